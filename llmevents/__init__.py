@@ -1,0 +1,98 @@
+"""Streaming LLM responses as bracketed events on a blinker bus.
+
+Whatever the provider and however a stream ends, every start gets its end, one `message_end` comes
+last, and a cut-off answer is never passed off as whole.
+"""
+
+from llmevents.bus import Bus
+from llmevents.client.client import Client
+from llmevents.client.wire import to_wire
+from llmevents.errors import ConfigError, LLMEventsError, StreamError
+from llmevents.events import (
+    CitationAdded,
+    Event,
+    MessageEnd,
+    MessageStart,
+    PartAdded,
+    RawFrame,
+    Retry,
+    TextDelta,
+    TextEnd,
+    TextStart,
+    ThinkingDelta,
+    ThinkingEnd,
+    ThinkingStart,
+    ToolCallDelta,
+    ToolCallEnd,
+    ToolCallStart,
+)
+from llmevents.message import (
+    Citation,
+    Image,
+    Message,
+    Part,
+    ProviderPart,
+    Text,
+    Thinking,
+    ToolCall,
+    ToolResult,
+)
+from llmevents.outcome import ErrorInfo, ErrorKind, Observation, StopReason, Usage
+from llmevents.parser import Parser
+from llmevents.policy import Policy
+from llmevents.request import Request, Tool
+from llmevents.serialize import event_from_dict, message_from_dict, to_dict
+from llmevents.stream import Stream
+from llmevents.subscriber import Subscriber
+from llmevents.subscription import Subscription
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Bus",
+    "Citation",
+    "CitationAdded",
+    "Client",
+    "ConfigError",
+    "ErrorInfo",
+    "ErrorKind",
+    "Event",
+    "Image",
+    "LLMEventsError",
+    "Message",
+    "MessageEnd",
+    "MessageStart",
+    "Observation",
+    "Parser",
+    "Part",
+    "PartAdded",
+    "Policy",
+    "ProviderPart",
+    "RawFrame",
+    "Request",
+    "Retry",
+    "StopReason",
+    "Stream",
+    "StreamError",
+    "Subscriber",
+    "Subscription",
+    "Text",
+    "TextDelta",
+    "TextEnd",
+    "TextStart",
+    "Thinking",
+    "ThinkingDelta",
+    "ThinkingEnd",
+    "ThinkingStart",
+    "Tool",
+    "ToolCall",
+    "ToolCallDelta",
+    "ToolCallEnd",
+    "ToolCallStart",
+    "ToolResult",
+    "Usage",
+    "event_from_dict",
+    "message_from_dict",
+    "to_dict",
+    "to_wire",
+]

@@ -1,0 +1,5 @@
+import sys
+
+from llmevents.cli import main
+
+sys.exit(main())

@@ -1,0 +1,72 @@
+"""What a block holds while it is being assembled."""
+
+from collections.abc import Hashable
+from typing import Any, Literal
+
+import attrs
+
+from llmevents.jsonvalue import mend
+from llmevents.message import Citation
+
+ProseKind = Literal["text", "refusal", "thinking"]
+
+# A token as a string of its own takes ten times its length, so pieces are joined in batches.
+BATCH = 256
+
+
+@attrs.define(eq=False)
+class Block:
+    """Growing text. Appending is O(1), and memory stays near the size of the text."""
+
+    key: Hashable
+    index: int = -1  # Until it starts.
+    ended: bool = False
+    provider_data: dict[str, Any] = attrs.Factory(dict)
+    pieces: list[str] = attrs.Factory(list)
+    half: str = ""  # A high surrogate that waits for the next delta.
+    _batches: list[str] = attrs.field(factory=list, init=False)
+
+    def whole_characters(self, delta: str) -> str:
+        """`delta` as valid Unicode, less a last half character that the next one may finish."""
+        delta, self.half = self.half + delta, ""
+        if "\ud800" <= delta[-1:] <= "\udbff":
+            delta, self.half = delta[:-1], delta[-1]
+        return mend(delta)
+
+    def compact(self) -> None:
+        self._batches.append("".join(self.pieces))
+        self.pieces.clear()
+
+    def text(self) -> str:
+        if self.pieces or len(self._batches) != 1:
+            self._batches[:] = ["".join(self._batches + self.pieces)]
+            self.pieces.clear()
+        return self._batches[0]
+
+
+@attrs.define(eq=False)
+class Prose(Block):
+    """A text or thinking block."""
+
+    kind: ProseKind = "text"
+    citations: list[Citation] = attrs.Factory(list)
+
+
+@attrs.define(eq=False)
+class Call(Block):
+    """A tool call. Its text is its arguments."""
+
+    id: str = ""
+    wire_id: str = ""
+    name: str = ""
+    kind: Literal["function", "custom"] = "function"
+    size: int = 0
+    last_fragment: str = ""
+    restarts: list[int] = attrs.Factory(list)  # Offsets of the fragments that open an object.
+    snapshot: str = ""  # The arguments, should no fragment bring any.
+    named_again: bool = False
+    checks_left: int = 16
+    wire_closed: bool = False
+    followed: bool = False  # Something began after it, so the token limit did not cut it.
+    withdrawn: bool = False
+    arguments: dict[str, Any] | None = None  # Set once it has ended whole.

@@ -1,0 +1,250 @@
+"""Events to subscribers, on blinker."""
+
+import functools
+import inspect
+import logging
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, TypeVar
+
+import attrs
+import blinker
+
+from llmevents.delivery import Delivery
+from llmevents.errors import unknown_name
+from llmevents.events import EVENT_CLASSES, Event, MessageEnd
+from llmevents.mailbox import Handler, Mailbox
+from llmevents.masking import Masker
+from llmevents.outcome import ErrorInfo, ErrorKind, StopReason
+from llmevents.signals import EventSignal
+from llmevents.subscriber import Registrar, find_handlers
+from llmevents.subscription import Full, Receiver, Subscription
+
+log = logging.getLogger("llmevents")
+
+_R = TypeVar("_R")
+Plan = list[Receiver]  # Never changed once made.
+
+
+@attrs.define
+class Trouble:
+    """What a publisher must deal with, once everyone has had the event."""
+
+    event: Event  # As the last subscriber got it.
+    fatal: BaseException | None = None
+    full: list[Mailbox] = attrs.Factory(list)
+
+
+def subscriber_error(error: BaseException) -> ErrorInfo:
+    return ErrorInfo(ErrorKind.SUBSCRIBER, f"a subscriber raised {type(error).__name__}: {error}")
+
+
+def amend(end: MessageEnd, error: ErrorInfo | None) -> MessageEnd:
+    """The same ending, but cancelled, or failed with a subscriber's `error`."""
+    reason = StopReason.ERROR if error else StopReason.CANCELLED
+    outcome = "subscriber_error" if error else "cancelled"
+    return attrs.evolve(
+        end,
+        message=attrs.evolve(end.message, stop_reason=reason, error=error),
+        observation=attrs.evolve(end.observation, outcome=outcome),
+    )
+
+
+def in_order(receivers: Iterable[Receiver]) -> Plan:
+    return sorted(receivers, key=lambda r: (not r.subscription._critical, r.order))
+
+
+class Bus(Registrar):
+    """Carries the events of any number of streams, on any number of threads.
+
+    Handlers are held strongly and called in the order subscribed. They may subscribe,
+    unsubscribe or cancel. One that raises affects neither the stream nor the others.
+
+    Args:
+        on_error: Called with the exception, the event and the subscriber when a handler raises.
+            By default the exception is logged. With `"raise"`, meant for tests, the stream closes
+            and then raises it.
+    """
+
+    def __init__(
+        self,
+        *,
+        on_error: Callable[[Exception, Event, Any], object] | Literal["raise"] | None = None,
+    ) -> None:
+        if not (on_error in (None, "raise") or callable(on_error)):
+            raise TypeError('on_error is a function (exception, event, subscriber), or "raise"')
+        self._on_error = on_error
+        self._lock = threading.RLock()
+        self._plans: dict[type, Plan] = {}
+        self._subscriptions: list[Subscription] = []
+        self._signals = {n: EventSignal(n, self._lock, self._plans.clear) for n in EVENT_CLASSES}
+        self._stoppers: dict[str, Callable[[BaseException], None]] = {}  # Of the running streams.
+        self._plain = Subscription(None, [], None, False, self._report_late, lambda _: None)
+
+    def subscribe(
+        self, subscriber: object, *, via: Delivery | None = None, critical: bool = False
+    ) -> Subscription:
+        """Subscribe a callable to all events, or an object to those it has `on_<type>` methods for.
+
+        Args:
+            subscriber: The callable or the object.
+            via: Where it runs. By default inline, on the thread that drives the stream.
+            critical: It runs inline, first, and even when muted. If it raises, the stream stops
+                with a `subscriber` error.
+        """
+        return self._add(subscriber, find_handlers(subscriber), via, critical)
+
+    def off(self, subscriber: object) -> None:
+        """Undo every `on_<type>` and `subscribe` of this function or object."""
+        with self._lock:
+            found = [s for s in self._subscriptions if is_same(s._subscriber, subscriber)]
+        for subscription in found:
+            subscription.close()
+
+    def signal(self, name: str) -> blinker.Signal:
+        """The signal for an event type. It is sent as `send(event.stream_id, event=event)`."""
+        if name not in self._signals:
+            raise unknown_name("event type", name, self._signals)
+        return self._signals[name]
+
+    def publish(self, event: Event) -> None:
+        """Send an event. If a critical subscriber raises, so does this, after all have had it."""
+        if not isinstance(event, Event):
+            raise TypeError(f"publish() takes an event, not {type(event).__name__}")
+        trouble = self._send(event, self._plan(type(event)))
+        if isinstance(event, MessageEnd):
+            self._forget(event.stream_id)
+        if trouble:
+            for mailbox in trouble.full:
+                mailbox.wait(mailbox.mark(for_room=True))
+            if trouble.fatal:
+                raise trouble.fatal
+
+    def _on(self, name: str, handler: Callable[[Any], _R]) -> Callable[[Any], _R]:
+        self._add(handler, [(name, handler)], None, False)
+        return handler
+
+    def _add(
+        self,
+        owner: object,
+        handlers: list[tuple[str, Handler]],
+        via: Delivery | None,
+        critical: bool,
+    ) -> Subscription:
+        subscription = Subscription(owner, handlers, via, critical, self._report_late, self._remove)
+        with self._lock:
+            self._subscriptions.append(subscription)
+            for receiver in subscription._receivers:
+                self._signals[receiver.name].connect(receiver, weak=False)
+        return subscription
+
+    def _remove(self, subscription: Subscription) -> None:
+        with self._lock:
+            if subscription in self._subscriptions:
+                self._subscriptions.remove(subscription)
+                for receiver in subscription._receivers:
+                    self._signals[receiver.name].disconnect(receiver)
+
+    def _plan(self, cls: type[Event]) -> Plan:
+        """Who hears this type of event, in order. Cached until its signal changes."""
+        plan = self._plans.get(cls)
+        if plan is not None:
+            return plan
+        with self._lock:
+            signal = self._signals[cls.type]
+            connected = list(signal.receivers.values())
+            ours = [receiver for receiver in connected if isinstance(receiver, Receiver)]
+            if len(ours) < len(connected):
+                send = functools.partial(self._send_to_plain, signal)
+                ours.append(Receiver(cls.type, send, self._plain, order=2**63))
+            plan = self._plans[cls] = in_order(self._audible(cls, ours))
+            return plan
+
+    def _audible(self, cls: type[Event], receivers: Iterable[Receiver]) -> list[Receiver]:
+        muted = self._signals[cls.type].is_muted
+        return [r for r in receivers if r.subscription._critical or not muted]
+
+    def _send(self, event: Event, plan: Plan) -> Trouble | None:
+        trouble = None
+        for receiver in plan:
+            try:
+                receiver.call(event)
+            except BaseException as error:
+                trouble = self._note(trouble or Trouble(event), error, receiver.subscription)
+                event = trouble.event
+        return trouble
+
+    def _note(self, trouble: Trouble, error: BaseException, subscription: Subscription) -> Trouble:
+        if isinstance(error, Full):
+            trouble.full.append(error.mailbox)
+        elif not isinstance(error, Exception):  # Ctrl-C waits until the others have this event.
+            trouble.fatal = error
+        elif subscription._critical or self._on_error == "raise":
+            trouble.fatal = trouble.fatal or error
+            event = trouble.event
+            if callable(self._on_error):  # No need to log it: the publisher will raise it.
+                self._report(error, event, subscription)
+            if isinstance(event, MessageEnd) and subscription._critical and not event.message.error:
+                trouble.event = amend(event, Masker().error(subscriber_error(error)))
+        else:
+            self._report(error, trouble.event, subscription)
+        return trouble
+
+    def _send_to_plain(self, signal: EventSignal, event: Event) -> None:
+        """Receivers that were connected with blinker's own API keep its rules."""
+        fatal = None
+        with self._lock:
+            receivers = list(signal.receivers_for(event.stream_id))
+        for receiver in receivers:
+            try:
+                if inspect.iscoroutinefunction(receiver):
+                    raise RuntimeError(f"subscribe async handlers with bus.on_{event.type}")
+                if not isinstance(receiver, Receiver):
+                    receiver(event.stream_id, event=event)
+            except Exception as error:
+                if self._on_error == "raise":
+                    fatal = fatal or error
+                else:
+                    self._report(error, event, self._plain, receiver)
+        if fatal:
+            raise fatal
+
+    def _forget(self, stream_id: str) -> None:
+        for signal in self._signals.values():
+            if stream_id in signal.stream_ids:
+                signal.forget(stream_id)
+
+    def _report_late(self, error: Exception, event: Event, subscription: Subscription) -> None:
+        """For a handler that did not run inline."""
+        stop = self._stoppers.get(event.stream_id)
+        if self._on_error == "raise" and stop:
+            stop(error)
+        else:
+            self._report(error, event, subscription)
+
+    def _report(
+        self, error: Exception, event: Event, subscription: Subscription, receiver: object = None
+    ) -> None:
+        subscriber = receiver or subscription._subscriber
+        if callable(self._on_error):
+            try:
+                self._on_error(error, event, subscriber)
+            except Exception as second:
+                error = second
+            else:
+                return
+        subscription._errors += 1
+        if str(subscription._errors).rstrip("0") == "1":
+            log.error(
+                "%s raised on %s (error %d; the next to be logged is number %d)",
+                getattr(subscriber, "__qualname__", type(subscriber).__qualname__),
+                event.type,
+                subscription._errors,
+                subscription._errors * 10,
+                exc_info=error,
+            )
+
+
+def is_same(subscribed: object, given: object) -> bool:
+    # A bound method is a new object each time it is looked up.
+    return subscribed is given or (inspect.isroutine(given) and subscribed == given)

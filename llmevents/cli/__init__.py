@@ -1,0 +1,44 @@
+"""The `llmevents` command. Each module with a `register` function adds a subcommand."""
+
+import argparse
+import importlib
+import os
+import pkgutil
+import sys
+from collections.abc import Sequence
+
+import llmevents
+from llmevents.errors import ConfigError, LLMEventsError
+from llmevents.subscribers.wording import one_line
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="llmevents", description="Streaming LLM responses as bracketed events."
+    )
+    parser.add_argument("--version", action="version", version=llmevents.__version__)
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for found in pkgutil.iter_modules(__path__):
+        module = importlib.import_module(f"{__name__}.{found.name}")
+        if hasattr(module, "register"):
+            module.register(commands)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exits with 1 if a stream or a check failed, 2 for a mistake in the call, 130 on Ctrl-C."""
+    args = build_parser().parse_args(argv)
+    try:
+        return int(args.run(args))
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # Python would try to flush the closed pipe again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (LLMEventsError, ImportError, OSError) as error:
+        reason = str(error)
+        if isinstance(error, OSError) and error.filename:
+            reason = f"{error.filename}: {error.strerror}"
+        print(f"llmevents: {one_line(reason)}", file=sys.stderr)
+        return 2 if isinstance(error, ConfigError | ImportError) else 1

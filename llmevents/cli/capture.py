@@ -1,0 +1,63 @@
+"""Undoes what shells and curl add to a saved response."""
+
+import codecs
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from llmevents.errors import Failure, malformed
+from llmevents.formats.failures import error_from_body
+from llmevents.sources.base import READ_SIZE
+from llmevents.sources.response import read_error_text
+
+_MAX_HEADERS = 65536
+_STATUS = re.compile(rb"HTTP/[\d.]+ (\d{3})([^\r\n]*)")
+_BLANK_LINE = re.compile(rb"\r*\n\r*\n|\r\r(?!\n)")
+_ENCODINGS = (
+    (re.compile(rb"\xff\xfe\0\0|\0\0\xfe\xff"), "utf-32"),
+    (re.compile(rb"\xff\xfe|\xfe\xff"), "utf-16"),
+    (re.compile(rb"[\t-~]\0[\t-~]\0"), "utf-16-le"),
+    (re.compile(rb"\0[\t-~]\0[\t-~]"), "utf-16-be"),
+)
+
+
+def read_capture(file: Any) -> Iterator[bytes]:
+    """The response body, as promptly as the file gives it."""
+    chunks = _to_utf8(iter(lambda: file.read1(READ_SIZE), b""))
+    head, status, reason = b"", 200, b""
+    while True:
+        head = _fill(head, chunks, lambda data: len(data.lstrip()) >= 8)
+        text = head.removeprefix(codecs.BOM_UTF8).lstrip()
+        if not text.startswith(b"HTTP/"):
+            break
+        # `curl -i` prints one set of headers for each proxy, redirect and "100 Continue".
+        head = _fill(text, chunks, lambda d: bool(_BLANK_LINE.search(d)) or len(d) > _MAX_HEADERS)
+        line, end = _STATUS.match(head), _BLANK_LINE.search(head)
+        if not line or not end:
+            raise malformed("the capture has HTTP headers that never end")
+        head, status, reason = head[end.end() :], int(line[1]), line[2].strip()
+    if status >= 300:
+        body = _fill(head, chunks, lambda data: len(data) > _MAX_HEADERS)
+        said = read_error_text(body, reason.decode("latin-1"))
+        raise Failure(error_from_body(said, status), "http_error")
+    if head.startswith(b"\x1f\x8b"):
+        raise malformed("the capture is gzipped: pipe it through gunzip, or give curl --compressed")
+    yield head
+    yield from chunks
+
+
+def _fill(head: bytes, chunks: Iterator[bytes], enough: Callable[[bytes], bool]) -> bytes:
+    while not enough(head) and (more := next(chunks, None)) is not None:
+        head += more
+    return head
+
+
+def _to_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """PowerShell's `>` writes UTF-16."""
+    head = _fill(b"", chunks, lambda data: len(data) >= 4)
+    everything = itertools.chain([head], chunks)
+    encoding = next((name for start, name in _ENCODINGS if start.match(head)), None)
+    if encoding is None:
+        return everything
+    return (text.encode() for text in codecs.iterdecode(everything, encoding, "replace"))

@@ -1,0 +1,31 @@
+"""`llmevents chat`: one prompt to one model."""
+
+import argparse
+import contextlib
+from pathlib import Path
+
+from llmevents.cli.common import Commands, add_json_option, add_provider_options, client_from, show
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "chat",
+        help="send one prompt to a model",
+        description="Send one prompt. The answer goes to stdout, and all else to stderr.",
+    )
+    parser.add_argument("prompt", metavar="PROMPT")
+    add_provider_options(parser)
+    add_json_option(parser)
+    parser.add_argument(
+        "--record", type=Path, metavar="FILE", help="save the response body, for `llmevents parse`"
+    )
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    with contextlib.ExitStack() as stack:
+        client = stack.enter_context(client_from(args))
+        stream = client.stream(args.prompt, system=args.system)
+        if args.record:
+            stream._pump.source.record = stack.enter_context(args.record.open("wb"))
+        return show(stream, as_json=args.json)

@@ -1,0 +1,49 @@
+"""What the subcommands share."""
+
+import argparse
+import json
+import sys
+from typing import TYPE_CHECKING
+
+from llmevents import Client, Event, Stream, StreamError, to_dict
+from llmevents.client.providers import PROVIDERS
+from llmevents.subscribers import ConsoleRenderer
+
+if TYPE_CHECKING:
+    Commands = argparse._SubParsersAction[argparse.ArgumentParser]
+else:
+    Commands = argparse._SubParsersAction
+
+
+def add_provider_options(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
+    parser.add_argument("--provider", required=required, metavar="P", help=", ".join(PROVIDERS))
+    parser.add_argument("--model", required=required, metavar="M", help="the model's name")
+    parser.add_argument("--base-url", metavar="U", help="the server, if not the provider's own")
+    parser.add_argument("--system", metavar="S", help="a system prompt")
+
+
+def add_json_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one event a line, as JSON")
+
+
+def client_from(args: argparse.Namespace) -> Client:
+    return Client(args.provider, model=args.model, base_url=args.base_url)
+
+
+def print_json(event: Event) -> None:
+    print(json.dumps(to_dict(event)), flush=True)
+
+
+def show(stream: Stream, *, as_json: bool) -> int:
+    """Run a stream, with the answer on standard output. Returns the exit status."""
+    # Critical, so that a closed pipe stops the model too.
+    stream.subscribe(print_json if as_json else ConsoleRenderer(notes=sys.stderr), critical=True)
+    try:
+        stream.run()
+    except StreamError as error:
+        if error.error.kind == "subscriber" and error.__cause__:
+            raise error.__cause__ from None
+        if as_json:
+            raise
+        return 1  # The renderer's closing line has named the cause.
+    return 0

@@ -1,0 +1,81 @@
+"""`llmevents demo`: the real client and three subscribers, on a recording."""
+
+import argparse
+import logging
+import sys
+from collections import Counter
+
+from llmevents import Bus, Message, MessageEnd, StreamError, Thinking, Tool, ToolCall, Usage
+from llmevents.cli.common import Commands
+from llmevents.subscribers import ConsoleRenderer
+
+QUESTION = "Should I cycle or take the tram to the harbour this evening?"
+TOOLS = [Tool("get_weather", "The forecast."), Tool("next_tram", "The next departure.")]
+RESULTS = {"get_weather": "rain from 18:30, 9 C", "next_tram": "line 4 at 18:12"}
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "demo",
+        help="play a recording: needs no key, model or network",
+        description="Play a recording through the real client, over loopback HTTP.",
+    )
+    parser.add_argument("--fast", action="store_true", help="do not pause between frames")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    from llmevents.testing import FakeServer, Fault, Reply
+
+    pace = 0 if args.fast else 0.06
+    first = Reply(
+        Thinking("It depends on the weather and on the timetable. I can look up both at once."),
+        "Let me check the forecast and the trams.",
+        ToolCall("call_1", "get_weather", {"place": "harbour", "time": "18:00"}),
+        ToolCall("call_2", "next_tram", {"to": "harbour", "after": "18:00"}),
+        usage=Usage(input_tokens=112, output_tokens=64),
+        delta_size=4,
+        pace=pace,
+    )
+    second = Reply(
+        "Take the tram. Rain starts at 18:30, and line 4 leaves at 18:12, so you would get there "
+        "dry. If you do cycle, avoid the old bridge.",
+        usage=Usage(input_tokens=205),
+        delta_size=4,
+        pace=pace,
+        fault=Fault.drop(at="avoid the"),
+    )
+
+    bus, counts = Bus(), Counter[str]()
+    bus.subscribe(ConsoleRenderer())
+    bus.on_message_end(_log_ending)
+    bus.on_any(lambda event: counts.update([event.type]))
+    logging.basicConfig(stream=sys.stdout, level=logging.INFO, format="logger: %(message)s")
+
+    print("This is a recording, not a live model. It is served over loopback HTTP to the real")
+    print("Client, and a renderer, a logger and a counter each subscribe on their own.\n")
+    with FakeServer(first, second) as server:
+        client = server.client("anthropic", bus=bus)
+        print(f"You: {QUESTION}\n")
+        history = [Message.user(QUESTION)]
+        reply = client.stream(history, tools=TOOLS).run()
+        history += [reply, *(Message.tool_result(c, RESULTS[c.name]) for c in reply.tool_calls)]
+        print("\nThe tools' results go back. This time the connection drops in mid-sentence.\n")
+        try:
+            client.stream(history, tools=TOOLS).run()
+        except StreamError as error:
+            print(f"\nrun() raised StreamError, and partial.complete is {error.partial.complete}.")
+    print("counter: every start got its end")
+    for kind in ("message", "thinking", "text", "tool_call"):
+        started, ended = counts[f"{kind}_start"], counts[f"{kind}_end"]
+        print(f"  {kind:<10} {started} started, {ended} ended")
+    return 0
+
+
+def _log_ending(event: MessageEnd) -> None:
+    logging.getLogger("llmevents.demo").info(
+        "stop_reason=%s outcome=%s frames=%d",
+        event.message.stop_reason,
+        event.observation.outcome,
+        event.observation.frames,
+    )

@@ -1,0 +1,228 @@
+"""The client that users hold."""
+
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
+
+import attrs
+
+from llmevents.bus import Bus
+from llmevents.client import inputs
+from llmevents.client.endpoint import resolve
+from llmevents.client.providers import provider_named
+from llmevents.client.wire import encode
+from llmevents.errors import ConfigError
+from llmevents.formats.registry import check_format, encoder_for
+from llmevents.jsonvalue import dumps, mend, plain_copy
+from llmevents.message import Message
+from llmevents.policy import Policy
+from llmevents.request import Request
+from llmevents.stream import Stream
+
+if TYPE_CHECKING:
+    import requests
+
+
+class _ChatOptions(TypedDict, total=False):
+    model: str | None
+    system: str | None
+    tools: inputs.Tools | None
+    tool_choice: str | Mapping[str, Any] | None
+    max_tokens: int | None
+    temperature: float | None
+    thinking: bool | int | str | None
+    extra_body: Mapping[str, Any] | None
+    metadata: Mapping[str, Any] | None
+    stream_id: str | None
+    total_timeout: float | None
+    raw_frames: bool
+
+
+class Client:
+    """Calls one provider, and publishes every reply on `bus`. Threads may share it.
+
+    Args:
+        provider: A name from the provider table, such as `"anthropic"` or `"openai-compatible"`.
+        model: The model for calls that name none.
+        bus: Where to publish. By default, a new one.
+        base_url: As in the provider's own SDK.
+        api_key: By default, from the provider's environment variable.
+        format: The wire format, for a server that speaks several.
+        headers: Added to every request, and replacing ours.
+        auth: A `requests` auth, in place of a key.
+        session: Your own `requests.Session`, for proxies or certificates. It is not closed.
+        policy: How strictly replies are read.
+        max_retries: Further attempts after a passing failure, before the first block only.
+        connect_timeout: Seconds to connect, for each attempt.
+        idle_timeout: Seconds that the server may be silent.
+        total_timeout: Seconds for a whole call, retries included.
+        pool_size: Connections kept for reuse. It does not limit concurrent streams.
+
+    Raises:
+        ConfigError: The provider is unknown, or its key or address is missing or unusable.
+    """
+
+    def __init__(
+        self,
+        provider: str,
+        *,
+        model: str | None = None,
+        bus: Bus | None = None,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        format: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        auth: Any = None,
+        session: "requests.Session | None" = None,
+        policy: Policy = Policy.DEFAULT,
+        max_retries: int = 2,
+        connect_timeout: float | None = 10,
+        idle_timeout: float | None = 300,
+        total_timeout: float | None = None,
+        pool_size: int = 100,
+    ) -> None:
+        # Imported here so that programs which only parse never pay for `requests`.
+        from llmevents.client.transport import Transport, new_session
+
+        row = provider_named(provider)
+        format = check_format(format or row.format)
+        if type(max_retries) is not int or max_retries < 0:
+            raise ConfigError(f"max_retries must be 0 or more, not {max_retries!r}")
+        if type(pool_size) is not int or pool_size < 1:
+            raise ConfigError(f"pool_size must be 1 or more, not {pool_size!r}")
+        has_auth = bool(auth or (session and session.auth))
+        self._endpoint = resolve(provider, row, format, base_url, api_key, headers or {}, has_auth)
+        self._model = model
+        self._policy = policy
+        self._total_timeout = inputs.check_seconds("total_timeout", total_timeout)
+        self._owns_session = session is None
+        self._transport = Transport(
+            connect_timeout=inputs.check_seconds("connect_timeout", connect_timeout),
+            idle_timeout=inputs.check_seconds("idle_timeout", idle_timeout),
+            session=session or new_session(pool_size),
+            auth=auth,
+            max_retries=max_retries,
+        )
+        self._lock = threading.Lock()
+        self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
+        self._closed = False
+        self._bus = bus or Bus()
+
+    def __repr__(self) -> str:
+        return f"Client({self._endpoint.provider!r}, model={self._model!r})"
+
+    @property
+    def bus(self) -> Bus:
+        """The bus that hears every call."""
+        return self._bus
+
+    def stream(
+        self,
+        messages: inputs.Messages,
+        *,
+        model: str | None = None,
+        system: str | None = None,
+        tools: inputs.Tools | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        thinking: bool | int | str | None = None,
+        extra_body: Mapping[str, Any] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        stream_id: str | None = None,
+        total_timeout: float | None = None,
+        raw_frames: bool = False,
+        buffered: bool = False,
+    ) -> Stream:
+        """Prepare a call. Nothing is sent until the stream is driven.
+
+        Args:
+            messages: A string, or a list of `Message`s or OpenAI-style dicts.
+            model: In place of the client's.
+            system: The system prompt.
+            tools: `Tool`s or OpenAI-style dicts. Other dicts are sent as they are.
+            tool_choice: `"auto"`, `"none"`, `"required"` or the name of a tool.
+            max_tokens: The most tokens to generate.
+            temperature: The sampling temperature.
+            thinking: On or off, an effort such as `"high"`, or a token budget.
+            extra_body: Laid over the request's JSON. `None` removes a field.
+            metadata: Your own JSON tags for subscribers. They are not sent.
+            stream_id: The id on every event.
+            total_timeout: In place of the client's.
+            raw_frames: Publish a `raw_frame` event for each frame too.
+            buffered: Make the non-streaming call. Each block then has one delta.
+
+        Raises:
+            ConfigError: A mistake that can be seen before sending.
+        """
+        from llmevents.client.transport import CallSource
+
+        model = model or self._model
+        if not model or not isinstance(model, str):
+            raise ConfigError("no model is set: pass model= to Client(...) or to this call")
+        request = Request(
+            model=model,
+            messages=inputs.read_messages(messages),
+            system=system,
+            tools=inputs.read_tools(tools),
+            tool_choice=inputs.read_tool_choice(tool_choice),
+            max_tokens=max_tokens,
+            temperature=temperature,
+            thinking=thinking,
+            extra_body=plain_copy("extra_body", extra_body),
+            buffered=buffered,
+        )
+        inputs.check(request)
+        endpoint = self._endpoint
+        source = CallSource(
+            self._transport,
+            endpoint.url(encoder_for(endpoint.format).path(request), model),
+            endpoint.headers,
+            mend(dumps(encode(request, endpoint.provider, endpoint.format))).encode(),
+            inputs.check_seconds("total_timeout", total_timeout) or self._total_timeout,
+            endpoint.masker.copy(),
+        )
+        source.request = self._without_credentials(request)
+        stream = Stream(
+            source,
+            endpoint.format,
+            bus=self._bus,
+            policy=self._policy,
+            stream_id=stream_id,
+            metadata=metadata,
+            provider=endpoint.provider,
+            model=model,
+            raw_frames=raw_frames,
+        )
+        with self._lock:
+            if self._closed:
+                raise ConfigError("this Client is closed: make a new one")
+            self._streams.add(stream)
+        return stream
+
+    def chat(self, messages: inputs.Messages, **options: Unpack[_ChatOptions]) -> Message:
+        """Make the non-streaming call: short for `stream(..., buffered=True).run()`."""
+        return self.stream(messages, buffered=True, **options).run()
+
+    def close(self) -> None:
+        """Cancel this client's unfinished streams, and close its connections."""
+        with self._lock:
+            self._closed = True
+            streams = list(self._streams)
+        for stream in streams:
+            stream.cancel()
+        if self._owns_session:
+            self._transport.session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _without_credentials(self, request: Request) -> Request:
+        """`extra_body` and a provider's own tools may hold tokens for other services."""
+        mask = self._endpoint.masker.value
+        tools = tuple(mask(tool) if isinstance(tool, dict) else tool for tool in request.tools)
+        return attrs.evolve(request, tools=tools, extra_body=mask(request.extra_body))

@@ -1,0 +1,114 @@
+"""The provider table. A new server that speaks a known format is one more row."""
+
+import re
+
+import attrs
+
+from llmevents.errors import unknown_name
+from llmevents.formats.encoding import Dialect
+
+
+@attrs.frozen
+class Provider:
+    format: str
+    base_url: str | None
+    key_variables: tuple[str, ...] = ()
+    url_variable: str | None = attrs.field(default=None, kw_only=True)
+    needs_key: bool = attrs.field(default=True, kw_only=True)
+    key_header: str = attrs.field(default="Authorization", kw_only=True)
+    dialect: Dialect = attrs.field(default=Dialect(), kw_only=True)
+
+
+_CHAT = "openai-chat"
+_OPENAI = Dialect(
+    max_tokens_field="max_completion_tokens", call_id=re.compile(r"[\w-]{1,40}", re.A)
+)
+
+PROVIDERS = {
+    "openai-chat": Provider(
+        _CHAT,
+        "https://api.openai.com/v1",
+        ("OPENAI_API_KEY",),
+        url_variable="OPENAI_BASE_URL",
+        dialect=_OPENAI,
+    ),
+    "anthropic": Provider(
+        "anthropic",
+        "https://api.anthropic.com",
+        ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
+        url_variable="ANTHROPIC_BASE_URL",
+        key_header="x-api-key",
+    ),
+    "azure": Provider(
+        _CHAT,
+        None,
+        ("AZURE_OPENAI_API_KEY",),
+        url_variable="AZURE_OPENAI_ENDPOINT",
+        key_header="api-key",
+        dialect=_OPENAI,
+    ),
+    "deepseek": Provider(
+        _CHAT,
+        "https://api.deepseek.com",
+        ("DEEPSEEK_API_KEY",),
+        dialect=Dialect(
+            thinking_history="reasoning_content", thinking_switch="type", thinking_always=True
+        ),
+    ),
+    "openrouter": Provider(
+        _CHAT,
+        "https://openrouter.ai/api/v1",
+        ("OPENROUTER_API_KEY",),
+        dialect=Dialect(thinking_history="details", thinking_switch="reasoning"),
+    ),
+    "groq": Provider(
+        _CHAT,
+        "https://api.groq.com/openai/v1",
+        ("GROQ_API_KEY",),
+        dialect=Dialect(max_tokens_field="max_completion_tokens", thinking_history="reasoning"),
+    ),
+    "mistral": Provider(
+        _CHAT,
+        "https://api.mistral.ai/v1",
+        ("MISTRAL_API_KEY",),
+        dialect=Dialect(
+            include_usage=False,
+            thinking_history="chunk",
+            call_id=re.compile("[A-Za-z0-9]{9}"),
+            user_after_tool=False,
+        ),
+    ),
+    "xai": Provider(
+        _CHAT,
+        "https://api.x.ai/v1",
+        ("XAI_API_KEY",),
+        dialect=Dialect(max_tokens_field="max_completion_tokens"),
+    ),
+    "dashscope": Provider(
+        _CHAT,
+        "https://dashscope-intl.aliyuncs.com/compatible-mode/v1",
+        ("DASHSCOPE_API_KEY",),
+        dialect=Dialect(thinking_history="reasoning_content", thinking_switch="enable"),
+    ),
+    "vllm": Provider(
+        _CHAT,
+        "http://localhost:8000/v1",
+        ("VLLM_API_KEY",),
+        needs_key=False,
+        dialect=Dialect(thinking_history="reasoning", thinking_switch="template"),
+    ),
+    "llama-cpp": Provider(
+        _CHAT,
+        "http://localhost:8080/v1",
+        ("LLAMA_API_KEY",),
+        needs_key=False,
+        dialect=Dialect(thinking_history="reasoning_content", thinking_switch="template"),
+    ),
+    "openai-compatible": Provider(_CHAT, None, needs_key=False),
+}
+
+
+def provider_named(name: str) -> Provider:
+    if not isinstance(name, str) or name not in PROVIDERS:
+        raise unknown_name("provider", name, PROVIDERS)
+    return PROVIDERS[name]

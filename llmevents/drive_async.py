@@ -1,0 +1,134 @@
+"""Drives a pump from an event loop, without ever blocking it."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
+from time import monotonic
+
+from llmevents.events import Event
+from llmevents.mailbox import RECHECK, Mailbox
+from llmevents.pump import Pump
+from llmevents.sources.threaded import ThreadedRead
+
+_TIME_SLICE = 0.005  # Of a burst, before other tasks get a turn.
+
+
+class AsyncDriver:
+    def __init__(self, pump: Pump) -> None:
+        self._pump = pump
+        self._loop = asyncio.get_running_loop()
+        self._thread: ThreadedRead | None = None
+        self._waiting: asyncio.Timeout | None = None
+        pump.stop.wake = threadsafe(self._loop, self._end_wait)
+
+    async def events(self) -> AsyncGenerator[Event, None]:
+        """However this generator is left, the grammar is closed and so is the source."""
+        pump = self._pump
+        try:
+            turn_ends = monotonic() + _TIME_SLICE
+            async with contextlib.aclosing(self._steps()) as steps:
+                async for step in steps:
+                    for event in step:
+                        yield event
+                        while pump.full:
+                            mailbox = pump.full.pop()
+                            await self._unless_stopped(_reach(mailbox, mailbox.mark(for_room=True)))
+                    if monotonic() > turn_ends:
+                        await asyncio.sleep(0)
+                        turn_ends = monotonic() + _TIME_SLICE
+        except BaseException as error:  # Task cancellation, or a loop that was left early.
+            pump.request_stop(None if isinstance(error, GeneratorExit) else error)
+            for _ in pump.finish():
+                pass
+            raise
+        finally:
+            pump.stop.wake = None
+            with contextlib.suppress(Exception):
+                if self._thread:
+                    self._thread.abandon(close_source=True)
+                else:
+                    await pump.source.aclose()
+        for mailbox in pump.awaited_mailboxes():
+            await _reach(mailbox, mailbox.mark())
+
+    async def _steps(self) -> AsyncGenerator[Iterator[Event], None]:
+        pump = self._pump
+        yield pump.begin()
+        while (delay := pump.next_attempt()) is not None:
+            chunks = self._open(delay)
+            while pump.wants_input:
+                try:
+                    chunk = await self._unless_stopped(anext(chunks))
+                except StopAsyncIteration:
+                    yield pump.reach_eof()
+                except Exception as error:
+                    yield pump.break_off(error)
+                else:
+                    yield _absorb(pump, chunk)
+        yield pump.finish()
+        if self._thread and pump.end and pump.end.observation.saw_end_marker:
+            await self._thread.drain(pump.source.linger())
+
+    def _open(self, delay: float) -> AsyncIterator[object]:
+        source = self._pump.source
+        if source.is_async:
+            return source.aread()
+        if not source.blocks:
+            return _as_async(source.read(delay))
+        if self._thread:
+            self._thread.abandon(close_source=False)
+        self._thread = ThreadedRead(source, delay)
+        return self._thread
+
+    async def _unless_stopped(self, waiting: Awaitable[object]) -> object:
+        """The result, or no bytes if the stream is stopped first."""
+        scope = asyncio.timeout(None)
+        try:
+            async with scope:
+                self._waiting = scope
+                if self._pump.stop.requested:
+                    self._end_wait()
+                return await waiting
+        except TimeoutError:
+            if not scope.expired():
+                raise
+            return b""
+        finally:
+            self._waiting = None
+
+    def _end_wait(self) -> None:
+        if self._waiting and not self._waiting.expired():
+            self._waiting.reschedule(self._loop.time())
+
+
+def _absorb(pump: Pump, chunk: object) -> Iterator[Event]:
+    try:
+        yield from pump.absorb(chunk)
+    except Exception as error:  # The source gave something that is no chunk.
+        yield from pump.break_off(error)
+
+
+async def _as_async(chunks: Iterator[object]) -> AsyncIterator[object]:
+    for chunk in chunks:
+        yield chunk
+
+
+def threadsafe(
+    loop: asyncio.AbstractEventLoop, callback: Callable[[], object]
+) -> Callable[[], None]:
+    def call() -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(callback)
+
+    return call
+
+
+async def _reach(mailbox: Mailbox, mark: int) -> None:
+    if mailbox.reentered:
+        return
+    woken = asyncio.Event()
+    mailbox.call_at(mark, threadsafe(asyncio.get_running_loop(), woken.set))
+    while not mailbox.reached(mark):
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(RECHECK):
+                await woken.wait()

@@ -1,0 +1,77 @@
+"""The exceptions that llmevents raises."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from llmevents.message import Message
+from llmevents.outcome import ErrorInfo, ErrorKind
+
+
+class LLMEventsError(Exception):
+    """The base of this library's exceptions."""
+
+
+class ConfigError(LLMEventsError, ValueError):
+    """A mistake that was seen before anything was sent."""
+
+
+class StreamError(LLMEventsError):
+    """A stream failed. Its subscribers have already had their `message_end`.
+
+    Attributes:
+        error: Why it failed.
+        partial: The reply as far as it came. It can go back into the history.
+    """
+
+    def __init__(self, error: ErrorInfo, partial: Message) -> None:
+        super().__init__(error, partial)
+        self.error = error
+        self.partial = partial
+
+    def __str__(self) -> str:
+        return describe(self.error)
+
+    def __repr__(self) -> str:
+        return f"StreamError({str(self)!r})"
+
+
+class Failure(Exception):  # noqa: N818
+    """Carries an error from where it is found to where the stream is ended. Never escapes."""
+
+    def __init__(self, error: ErrorInfo, outcome: str) -> None:
+        super().__init__(error, outcome)
+        self.error = error
+        self.outcome = outcome
+
+
+def malformed(detail: str) -> Failure:
+    return Failure(ErrorInfo(ErrorKind.MALFORMED, detail), "invalid_frame")
+
+
+def over_limit(what: str, field: str, value: int) -> Failure:
+    return Failure(ErrorInfo(ErrorKind.LIMIT, f"{what} is over Policy.{field} ({value})"), "limit")
+
+
+def describe(error: ErrorInfo) -> str:
+    """One printable line: a server's words must not forge a log line or drive a terminal."""
+    status = f" (HTTP {error.status})" if error.status else ""
+    detail = " ".join(error.detail.split())
+    printable = "".join(c if c.isprintable() else "\ufffd" for c in detail)
+    return f"{error.kind}{status}: {printable}" if printable else f"{error.kind}{status}"
+
+
+def unknown_name(what: str, name: object, known: Iterable[str]) -> ConfigError:
+    names = list(known)
+    near = difflib.get_close_matches(str(name).lower(), names, n=1)
+    hint = f" Did you mean {near[0]!r}?" if near else ""
+    return ConfigError(f"unknown {what} {name!r}.{hint} Choose from: {', '.join(names)}")
+
+
+@contextmanager
+def needs(package: str, feature: str) -> Iterator[None]:
+    """Wrap the import of an optional dependency, so that its absence says what to install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ImportError(f"{feature} needs {package}. Run: pip install {package}") from error

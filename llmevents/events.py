@@ -1,0 +1,182 @@
+"""Every event that a stream can publish. The order in which they come is in assembler.py."""
+
+import typing
+from typing import Any, ClassVar, Literal
+
+import attrs
+
+from llmevents.message import Citation, Message, ProviderPart, ToolCall
+from llmevents.outcome import ErrorInfo, Observation
+from llmevents.request import Request
+
+
+@attrs.frozen
+class _Event:
+    stream_id: str
+    seq: int
+    time: float = attrs.field(eq=False)
+
+
+@attrs.frozen
+class MessageStart(_Event):
+    """Always first, and before the request is sent. `metadata` is the caller's own tags."""
+
+    type: ClassVar[Literal["message_start"]] = "message_start"
+    provider: str | None = None
+    model: str | None = None
+    request: Request | None = None
+    metadata: dict[str, Any] = attrs.Factory(dict)
+
+
+@attrs.frozen
+class TextStart(_Event):
+    """A text block opens. A refusal streams as text, flagged."""
+
+    type: ClassVar[Literal["text_start"]] = "text_start"
+    block: int
+    refusal: bool = False
+
+
+@attrs.frozen
+class TextDelta(_Event):
+    """More text. Never empty."""
+
+    type: ClassVar[Literal["text_delta"]] = "text_delta"
+    block: int
+    delta: str
+
+
+@attrs.frozen
+class TextEnd(_Event):
+    """A text block closes. `complete` is false if the stream broke off inside it."""
+
+    type: ClassVar[Literal["text_end"]] = "text_end"
+    block: int
+    text: str
+    complete: bool
+
+
+@attrs.frozen
+class ThinkingStart(_Event):
+    """A thinking block opens. It may get no deltas."""
+
+    type: ClassVar[Literal["thinking_start"]] = "thinking_start"
+    block: int
+
+
+@attrs.frozen
+class ThinkingDelta(_Event):
+    """More thinking. Never empty."""
+
+    type: ClassVar[Literal["thinking_delta"]] = "thinking_delta"
+    block: int
+    delta: str
+
+
+@attrs.frozen
+class ThinkingEnd(_Event):
+    """A thinking block closes. `complete` is false if the stream broke off inside it."""
+
+    type: ClassVar[Literal["thinking_end"]] = "thinking_end"
+    block: int
+    text: str
+    complete: bool
+
+
+@attrs.frozen
+class ToolCallStart(_Event):
+    """A call for the application opens. Its `id` and `name` are final."""
+
+    type: ClassVar[Literal["tool_call_start"]] = "tool_call_start"
+    block: int
+    id: str
+    name: str
+
+
+@attrs.frozen
+class ToolCallDelta(_Event):
+    """More argument text, as it arrived. Never empty."""
+
+    type: ClassVar[Literal["tool_call_delta"]] = "tool_call_delta"
+    block: int
+    id: str
+    delta: str
+
+
+@attrs.frozen
+class ToolCallEnd(_Event):
+    """A call closes. The message may yet fail, so run tools from `Message.tool_calls`."""
+
+    type: ClassVar[Literal["tool_call_end"]] = "tool_call_end"
+    block: int
+    call: ToolCall
+    complete: bool
+
+
+@attrs.frozen
+class CitationAdded(_Event):
+    """A source for the text block `block`, which may have ended, or for the reply (`None`)."""
+
+    type: ClassVar[Literal["citation_added"]] = "citation_added"
+    block: int | None
+    citation: Citation
+
+
+@attrs.frozen
+class PartAdded(_Event):
+    """A whole block of any other kind."""
+
+    type: ClassVar[Literal["part_added"]] = "part_added"
+    block: int
+    part: ProviderPart
+
+
+@attrs.frozen
+class Retry(_Event):
+    """Attempt number `attempt` failed, and the next follows in `delay` seconds."""
+
+    type: ClassVar[Literal["retry"]] = "retry"
+    attempt: int
+    delay: float
+    error: ErrorInfo
+
+
+@attrs.frozen
+class RawFrame(_Event):
+    """A wire frame, ahead of the events that it causes. Only with `raw_frames=True`."""
+
+    type: ClassVar[Literal["raw_frame"]] = "raw_frame"
+    name: str | None
+    data: str
+
+
+@attrs.frozen
+class MessageEnd(_Event):
+    """Always, once, last. `message.complete` says whether the answer is whole."""
+
+    type: ClassVar[Literal["message_end"]] = "message_end"
+    message: Message
+    observation: Observation
+    metadata: dict[str, Any] = attrs.Factory(dict)
+
+
+Event = (
+    MessageStart
+    | TextStart
+    | TextDelta
+    | TextEnd
+    | ThinkingStart
+    | ThinkingDelta
+    | ThinkingEnd
+    | ToolCallStart
+    | ToolCallDelta
+    | ToolCallEnd
+    | CitationAdded
+    | PartAdded
+    | Retry
+    | RawFrame
+    | MessageEnd
+)
+Delta = TextDelta | ThinkingDelta | ToolCallDelta
+
+EVENT_CLASSES: dict[str, type[Event]] = {cls.type: cls for cls in typing.get_args(Event)}

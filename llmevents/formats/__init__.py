@@ -1,0 +1,1 @@
+"""One package per wire format. `registry.py` lists them."""

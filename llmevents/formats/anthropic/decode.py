@@ -1,0 +1,204 @@
+"""Reads Messages API events and whole replies."""
+
+from typing import Any
+
+import msgspec
+
+from llmevents.assembler import Assembler
+from llmevents.errors import malformed
+from llmevents.formats.decoder import (
+    Decoder,
+    Json,
+    SplitInputUsage,
+    Wire,
+    count,
+    string,
+    to_citation,
+)
+from llmevents.formats.pending import PendingParts
+from llmevents.jsonvalue import dumps
+
+
+class _Delta(Wire):
+    type: str = ""
+    text: str | None = None
+    thinking: str | None = None
+    partial_json: str | None = None
+    signature: str | None = None
+    citation: Json | None = None
+    stop_reason: str | None = None
+
+
+class _Block(Wire):
+    type: str
+    text: str | None = None
+    citations: list[Json] | None = None
+    thinking: str | None = None
+    signature: str | None = None
+    id: str | None = None
+    name: str | None = None
+
+
+class _Message(Wire):
+    id: Any = None
+    model: Any = None
+    content: list[Json] | None = None
+    stop_reason: str | None = None
+    usage: Json | None = None
+
+
+class _Event(Wire):
+    type: str = ""
+    index: int | None = None
+    delta: Any = None
+    content_block: Any = None
+    message: Any = None
+    usage: Any = None
+    incomplete: Any = None
+    error: Any = None
+    request_id: Any = None
+
+
+_EVENTS = {
+    *("message_start", "message_delta", "message_stop"),
+    *("content_block_start", "content_block_delta", "content_block_stop"),
+}
+_OWN_BLOCKS = {"text", "thinking", "redacted_thinking", "tool_use"}
+_PROVIDER_BLOCKS = {
+    *("server_tool_use", "mcp_tool_use", "mcp_tool_listing"),
+    *("container_upload", "compaction", "fallback"),
+}
+_CALL_FIELDS = ("type", "id", "name", "input")
+
+
+class AnthropicDecoder(Decoder[_Event]):
+    wire = _Event
+
+    def __init__(self, out: Assembler) -> None:
+        super().__init__(out)
+        self._usage = SplitInputUsage(out)
+        self._pending = PendingParts(out)
+        self._stop_at_start: str | None = None
+
+    @staticmethod
+    def recognises(name: str, frame: Json) -> bool:
+        return (string(frame.get("type")) or name) in _EVENTS or (
+            frame.get("type") == "message" and "content" in frame
+        )
+
+    @staticmethod
+    def owns(name: str) -> bool:
+        return name in _EVENTS
+
+    def read_reply(self, body: Json) -> bool:
+        if body.get("type", "message") != "message" or not isinstance(body.get("content"), list):
+            return False
+        self._read_message(body)
+        return True
+
+    def read(self, name: str, frame: _Event) -> None:
+        kind = frame.type or name
+        if kind == "content_block_delta":
+            self._read_delta(frame.index, frame.delta)
+        elif kind == "content_block_start":
+            self._start_block(frame.index, msgspec.convert(frame.content_block, Json))
+        elif kind == "content_block_stop":
+            self._stop_block(frame.index, withdrawn=frame.incomplete is True)
+        elif kind == "message_start":
+            self._read_message(frame.message)
+        elif kind == "message_delta":
+            self._finish(msgspec.convert(frame.delta or {}, _Delta).stop_reason)
+            self._read_usage(frame.usage)
+        elif kind == "message_stop":
+            self.out.end_marker()
+        elif kind == "error" or frame.error or (not kind and isinstance(frame.message, str)):
+            self.fail(msgspec.structs.asdict(frame))
+
+    def flush(self) -> None:
+        self._pending.close_all()
+        if self.ledger.finish is None and self.ledger.saw_end_marker:
+            self._finish(self._stop_at_start)
+
+    def _read_message(self, body: object) -> None:
+        """A whole reply, or the opening of a stream, which may hold all of the reply too."""
+        message = msgspec.convert(body, _Message)
+        if self.out.has_content:
+            raise malformed("a second message begins inside the first")
+        self.ledger.saw_reply = True
+        self.identify(message.id, message.model)
+        self._read_usage(message.usage)
+        for index, block in enumerate(message.content or ()):
+            self._start_block(index, block)
+            self._stop_block(index)
+        self._stop_at_start = message.stop_reason
+
+    def _start_block(self, index: int | None, data: Json) -> None:
+        out, kind = self.out, msgspec.convert(data.get("type"), str)
+        self.ledger.saw_reply = True
+        self._pending.close(index)
+        out.renew(index)
+        if kind not in _OWN_BLOCKS:
+            known = kind in _PROVIDER_BLOCKS or kind.endswith("_tool_result")
+            self._pending.open(index, kind, data, known=known)
+            if kind == "fallback" and isinstance(data.get("to"), dict):
+                self.identify(None, data["to"].get("model"))
+            return
+        block = msgspec.convert(data, _Block)
+        if kind == "text":
+            out.text(block.text or "", index)
+            for citation in block.citations or ():
+                out.citation(to_citation(citation), index)
+        elif kind == "thinking":
+            out.annotate("thinking", index, **_signed(block.signature))
+            out.prose("thinking", block.thinking or "", index)
+        elif kind == "redacted_thinking":
+            out.annotate("thinking", index, redacted=data.get("data"))
+        else:
+            out.call(index, block.id or "", block.name or "")
+            extra = {key: value for key, value in data.items() if key not in _CALL_FIELDS}
+            snapshot = "" if data.get("input") in (None, {}, "") else dumps(data["input"])
+            out.annotate_call(index, snapshot=snapshot, **({"block": extra} if extra else {}))
+
+    def _read_delta(self, index: int | None, data: object) -> None:
+        out, delta = self.out, msgspec.convert(data, _Delta)
+        self.ledger.saw_reply = True
+        if index in self._pending:
+            if delta.partial_json:
+                self._pending.add_input(index, delta.partial_json)
+            elif isinstance(data, dict) and delta.type != "input_json_delta":
+                self._pending.merge(index, {k: v for k, v in data.items() if k != "type"})
+        elif delta.text:
+            out.text(delta.text, index)
+        elif delta.partial_json:
+            out.call(index, "", "", delta.partial_json)
+        elif delta.thinking:
+            out.prose("thinking", delta.thinking, index)
+        elif delta.type == "signature_delta":
+            out.annotate("thinking", index, signature=delta.signature or "")
+        elif delta.citation:
+            out.citation(to_citation(delta.citation), index)
+
+    def _stop_block(self, index: int | None, withdrawn: bool = False) -> None:
+        self._pending.close(index, withdrawn=withdrawn)
+        self.out.close(index, withdrawn=withdrawn)
+
+    def _finish(self, word: str | None) -> None:
+        if word:
+            self.ledger.saw_reply = True
+            self._pending.close_all()
+            self.out.finish(word)
+            self.out.content_closed()
+
+    def _read_usage(self, usage: object) -> None:
+        if usage:
+            self._usage.report(
+                count(usage, "input_tokens"),
+                count(usage, "cache_read_input_tokens"),
+                count(usage, "cache_creation_input_tokens"),
+                output_tokens=count(usage, "output_tokens"),
+                reasoning_tokens=count(usage, "output_tokens_details", "thinking_tokens"),
+            )
+
+
+def _signed(signature: str | None) -> dict[str, str]:
+    return {"signature": signature} if signature else {}

@@ -1,0 +1,153 @@
+"""Turns any provider's error body, over HTTP or inside a stream, into an `ErrorInfo`."""
+
+import re
+from typing import Any
+
+from llmevents.jsonvalue import dumps, loads
+from llmevents.outcome import ErrorInfo, ErrorKind
+
+_CODES = {
+    ErrorKind.QUOTA: """insufficient_quota credit_balance_exhausted billing_not_active billing_error
+        organization_spend_limit_exceeded project_spend_limit_exceeded api_key_spend_limit_exceeded
+        organization_usage_limit_exceeded enforced_spend_limit_reached contract_spend_limit_reached
+        servicequotaexceededexception""",
+    ErrorKind.CONTEXT_OVERFLOW: "context_length_exceeded exceed_context_size_error",
+    ErrorKind.AUTH: """authentication_error permission_error invalid_api_key api_key_invalid
+        unauthenticated permission_denied accessdeniedexception unrecognizedclientexception""",
+    ErrorKind.OVERLOADED: """overloaded_error server_is_overloaded unavailable unavailable_error
+        serviceunavailableexception modelnotreadyexception""",
+    ErrorKind.RATE_LIMIT: """rate_limit_error rate_limit_exceeded slow_down ramp_limit_exceeded
+        resource_exhausted throttlingexception""",
+    ErrorKind.TIMEOUT: "timeout_error deadline_exceeded modeltimeoutexception",
+    ErrorKind.BAD_REQUEST: """invalid_request_error not_found_error request_too_large invalid_prompt
+        invalid_argument failed_precondition validationexception resourcenotfoundexception""",
+}
+_KIND_OF_CODE = {code: kind for kind, codes in _CODES.items() for code in codes.split()}
+_KIND_OF_STATUS = {
+    401: ErrorKind.AUTH,
+    402: ErrorKind.QUOTA,
+    403: ErrorKind.AUTH,
+    408: ErrorKind.TIMEOUT,
+    409: ErrorKind.PROVIDER,
+    424: ErrorKind.PROVIDER,
+    429: ErrorKind.RATE_LIMIT,
+    503: ErrorKind.OVERLOADED,
+    504: ErrorKind.TIMEOUT,
+    529: ErrorKind.OVERLOADED,
+}
+_PASSING = (ErrorKind.RATE_LIMIT, ErrorKind.OVERLOADED, ErrorKind.TIMEOUT)
+_PASSING_CODES = re.compile("server_error|api_error|internal|modelstreamerror")
+_OVERFLOW = re.compile(
+    "maximum context length|prompt is too long|exceed context limit|input is too long"
+    "|exceeds the maximum number of tokens allowed|too many input tokens|maximum prompt length"
+    "|exceeds the available context size|longer than the context length|exceeds the context window",
+    re.IGNORECASE,
+)
+_SPENT = re.compile("credit balance is too low|reached your specified .{0,20}usage limits")
+_SECONDS = re.compile(r"(\d{1,9}(?:\.\d+)?)s")
+
+
+def error_from_body(body: object, status: int | None = None, code: str | None = None) -> ErrorInfo:
+    """`body` is parsed JSON or plain text. `status` and `code` come from HTTP, if that failed."""
+    outer, error = _unwrap(body)
+    details = _details(error)
+    codes = [
+        *(entry.get("error_code") or entry.get("reason") for entry in details),
+        *(error.get(name) for name in ("code", "status", "type")),
+        code,
+    ]
+    words = [word for word in codes if word and isinstance(word, str) and word != "error"]
+    numbers = [n for n in codes if type(n) is int and 400 <= n < 600]
+    implied = status or (numbers[0] if numbers else None)
+    message = _message(error)
+    kind = _classify([word.lower() for word in words], implied, message, details)
+    return ErrorInfo(
+        kind,
+        message,
+        retryable=_is_passing(kind, implied, words),
+        status=status,
+        code=next(map(str, words + numbers), None),
+        retry_after=_retry_delay(details),
+        request_id=outer["request_id"] if isinstance(outer.get("request_id"), str) else None,
+    )
+
+
+def _unwrap(body: object) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The body, and the object in it that describes the error."""
+    if isinstance(body, list) and body:
+        body = body[0]
+    outer: dict[str, Any] = body if isinstance(body, dict) else {"message": body}
+    inner = outer.get("error")
+    if isinstance(inner, dict):
+        return outer, inner
+    if isinstance(inner, str) and not outer.get("message"):
+        return outer, {**outer, "message": inner}
+    return outer, outer
+
+
+def _details(error: dict[str, Any]) -> list[dict[str, Any]]:
+    details = error.get("details")
+    return [d for d in (details if isinstance(details, list) else [details]) if isinstance(d, dict)]
+
+
+def _as_text(value: object) -> str:
+    try:
+        return value if isinstance(value, str) else dumps(value)
+    except (RecursionError, ValueError):
+        return "an error that is too deeply nested to show"
+
+
+def _message(error: dict[str, Any]) -> str:
+    found = error.get("message") or error.get("Message") or error.get("detail")
+    text = _as_text(found or {key: value for key, value in error.items() if value} or "")
+    if text.startswith("{") and isinstance(found, str):
+        try:  # Bedrock's exception frames, and some gateways, wrap one error in another.
+            text = _as_text(loads(text).get("message") or text)
+        except (ValueError, RecursionError):
+            return text
+    metadata = error.get("metadata")
+    if isinstance(metadata, dict) and metadata.get("raw"):  # OpenRouter quotes its upstream here.
+        text = f"{text}: {_as_text(metadata['raw'])}"
+    return text or "the provider gave no reason"
+
+
+def _classify(
+    codes: list[str], status: int | None, message: str, details: list[dict[str, Any]]
+) -> ErrorKind:
+    named = [_KIND_OF_CODE[code] for code in codes if code in _KIND_OF_CODE]
+    if ErrorKind.QUOTA in named or _SPENT.search(message) or "PerDay" in _as_text(details):
+        return ErrorKind.QUOTA
+    # OpenAI calls even a bad key an `invalid_request_error`, so that word yields to all others.
+    kind: ErrorKind | None = next((k for k in named if k is not ErrorKind.BAD_REQUEST), None)
+    kind = kind or _KIND_OF_STATUS.get(status or 0)
+    if kind:
+        return kind
+    if _OVERFLOW.search(message):
+        return ErrorKind.CONTEXT_OVERFLOW
+    refused = status < 500 if status else bool(named)
+    return ErrorKind.BAD_REQUEST if refused else ErrorKind.PROVIDER
+
+
+def _is_passing(kind: ErrorKind, status: int | None, codes: list[str]) -> bool:
+    if kind is not ErrorKind.PROVIDER:
+        return kind in _PASSING
+    if status:
+        return status == 409 or status >= 500
+    return any(_PASSING_CODES.search(code.lower()) for code in codes)
+
+
+def _retry_delay(details: list[dict[str, Any]]) -> float | None:
+    for entry in details:
+        delay = entry.get("retryDelay")
+        if isinstance(delay, str) and (match := _SECONDS.fullmatch(delay)):
+            return float(match[1])
+    return None
+
+
+def is_error_body(body: dict[str, Any]) -> bool:
+    """Whether an object that no format recognises is a report of failure."""
+    if body.get("error") or "error" in (body.get("type"), body.get("object")):
+        return True
+    return "type" not in body and any(
+        body.get(name) for name in ("message", "Message", "detail", "msg")
+    )

@@ -1,0 +1,325 @@
+"""Reads Chat Completions chunks and whole replies."""
+
+from typing import Any
+
+import msgspec
+
+from llmevents.assembler import Assembler
+from llmevents.formats.decoder import Decoder, Json, Wire, count, first, string, to_citation
+from llmevents.formats.failures import is_error_body
+from llmevents.jsonvalue import dumps, mend
+from llmevents.message import Citation
+
+
+class _Function(Wire):
+    name: str | None = None
+    arguments: Any = None
+    input: str | None = None
+
+
+class _Fragment(Wire):
+    index: int | None = None
+    id: str | None = None
+    function: _Function | None = None
+    custom: _Function | None = None
+    extra_content: Json | None = None
+
+
+class _Delta(Wire):
+    content: str | list[Json | str] | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    reasoning_details: list[Json] | None = None
+    refusal: str | None = None
+    tool_calls: list[_Fragment] | None = None
+    function_call: _Function | None = None
+    annotations: list[Json] | None = None
+    output_blocks: list[Json] | None = None
+    content_blocks: list[Json] | None = None
+    executed_tools: list[Json] | None = None
+    images: list[Json] | None = None
+    audio: Json | None = None
+
+
+class _Choice(Wire):
+    index: int | None = None
+    delta: _Delta | None = None
+    message: _Delta | None = None
+    finish_reason: str | None = None
+    usage: Json | None = None
+    error: Any = None
+
+
+class _Chunk(Wire):
+    id: Any = None
+    model: Any = None
+    object: Any = None
+    choices: list[_Choice] | None = None
+    usage: Json | None = None
+    x_groq: Json | None = None
+    citations: list[Any] | None = None
+    search_results: list[Any] | None = None
+    output_blocks: list[Json] | None = None
+    content_blocks: list[Json] | None = None
+    error: Any = None
+    message: Any = None
+    detail: Any = None
+    type: Any = None
+    code: Any = None
+
+
+_READABLE = ("reasoning.text", "reasoning.summary")
+
+
+class ChatDecoder(Decoder[_Chunk]):
+    wire = _Chunk
+    ends_with_done = True
+    finish_closes_content = False
+
+    def __init__(self, out: Assembler) -> None:
+        super().__init__(out)
+        self._details: list[Json] = []
+        self._detail_pieces: list[str] = []
+        self._sources: set[str] = set()
+        self._audio: Json = {}
+        self._audio_pieces: dict[str, list[str]] = {"transcript": [], "data": []}
+        self._snapshot: _Delta | None = None
+
+    @staticmethod
+    def recognises(name: str, frame: Json) -> bool:
+        return "choices" in frame or string(frame.get("object")).startswith("chat.completion")
+
+    def read_reply(self, body: Json) -> bool:
+        chunk = msgspec.convert(body, _Chunk)
+        choices = chunk.choices or []
+        if not choices or any(c.message is None or c.delta is not None for c in choices):
+            return False
+        self.read("", chunk)
+        return True
+
+    def read(self, name: str, frame: _Chunk) -> None:
+        if frame.model != self.ledger.model or not self.ledger.id:
+            self.identify(frame.id, frame.model)
+        for choice in frame.choices or ():
+            if choice.index:
+                self.ledger.multiple_choices = True
+                continue
+            self.ledger.saw_reply = True
+            if choice.delta is not None:
+                self._read_delta(choice.delta)
+            if choice.message is not None:
+                self._snapshot = choice.message
+            if choice.finish_reason:
+                self._read_snapshot()
+                self.out.finish(choice.finish_reason)
+            if choice.usage:
+                self._read_usage(choice.usage)
+            if choice.error:
+                self.fail({"error": choice.error})
+        if frame.citations or frame.search_results:
+            self._read_sources(frame.search_results or frame.citations or [])
+        if frame.output_blocks or frame.content_blocks:
+            self._read_output_blocks(frame.output_blocks or frame.content_blocks or [])
+        if frame.x_groq:
+            self._read_groq(frame.x_groq)
+        if frame.usage:
+            self._read_usage(frame.usage, final=not frame.choices and self.ledger.saw_reply)
+        if frame.error:
+            self.fail({"error": frame.error})
+        elif frame.choices is None:
+            self._read_unwrapped_error(frame)
+
+    def flush(self) -> None:
+        self._read_snapshot()
+        if self._audio:
+            joined = {key: "".join(pieces) for key, pieces in self._audio_pieces.items() if pieces}
+            self.out.part("audio", self._audio | joined)
+
+    def finalise(self) -> None:
+        self._join_detail()
+
+    def _read_delta(self, delta: _Delta) -> None:
+        out = self.out
+        # Servers mirror the same thinking in up to three fields.
+        thinking = delta.reasoning_content or delta.reasoning
+        if thinking:
+            out.prose("thinking", thinking)
+        if delta.reasoning_details:
+            self._read_reasoning_details(delta.reasoning_details, shown=bool(thinking))
+        if content := delta.content:
+            if isinstance(content, str):
+                out.text(content)
+            else:
+                self._read_content_list(content)
+        if delta.refusal:
+            out.prose("refusal", delta.refusal)
+        if delta.tool_calls:
+            for fragment in delta.tool_calls:
+                self._read_fragment(fragment)
+        if delta.function_call:
+            self._read_fragment(_Fragment(function=delta.function_call))
+        if (
+            delta.annotations
+            or delta.output_blocks
+            or delta.content_blocks
+            or delta.executed_tools
+            or delta.images
+            or delta.audio
+        ):
+            self._read_extras(delta)
+
+    def _read_snapshot(self) -> None:
+        """A `message` beside the deltas repeats them, so only what had none is read from it."""
+        message, self._snapshot = self._snapshot, None
+        if message is None:
+            return
+        if self.out.calls:
+            message.tool_calls = message.function_call = None
+        for position, fragment in enumerate(message.tool_calls or ()):
+            fragment.index = position
+        if not self.out.has_content:
+            self._read_delta(message)
+            return
+        content = None if self.out.has_text else message.content
+        self._read_delta(_Delta(content=content, tool_calls=message.tool_calls))
+
+    def _read_fragment(self, fragment: _Fragment) -> None:
+        key = fragment.index
+        if custom := fragment.custom:
+            self.out.call(key, fragment.id or "", custom.name or "", custom.input or "", "custom")
+            if custom.name:
+                self.out.annotate_call(key, custom=True)
+        else:
+            function = fragment.function or _Function()
+            arguments = function.arguments
+            if not isinstance(arguments, str):
+                arguments = "" if arguments is None else dumps(arguments)
+            self.out.call(key, fragment.id or "", function.name or "", arguments)
+        if fragment.extra_content:
+            self.out.annotate_call(key, extra_content=fragment.extra_content)
+
+    def _read_content_list(self, content: list[Json | str]) -> None:
+        for entry in content:
+            part = {"text": entry} if isinstance(entry, str) else entry
+            kind = string(part.get("type")) or "text"
+            if kind in ("text", "output_text"):
+                self.out.text(msgspec.convert(part.get("text") or "", str))
+            elif kind == "refusal":
+                self.out.prose("refusal", msgspec.convert(part.get("refusal") or "", str))
+            elif kind in ("thinking", "reasoning"):
+                self._read_thinking_chunk(part)
+            else:
+                self.out.part(kind, part, known=kind in ("image_url", "reference"))
+
+    def _read_thinking_chunk(self, part: Json) -> None:
+        """Mistral nests text chunks under `thinking`; Databricks, under `summary`."""
+        inner = part.get("thinking") or part.get("summary") or part.get("text") or []
+        pieces = inner if isinstance(inner, list) else [{"text": inner}]
+        for piece in [*msgspec.convert(pieces, list[Json]), {"signature": part.get("signature")}]:
+            self.out.prose("thinking", string(piece.get("text")))
+            if piece.get("signature"):
+                self.out.annotate("thinking", None, signature=piece["signature"])
+
+    def _read_reasoning_details(self, entries: list[Json], *, shown: bool) -> None:
+        """OpenRouter wants these back, with the fragments of each text joined."""
+        for entry in entries:
+            kind = entry.get("type")
+            field = "summary" if kind == "reasoning.summary" else "text"
+            text = string(entry.get(field)) if kind in _READABLE else ""
+            if not shown:
+                self.out.prose("thinking", text)
+            last = self._details[-1] if self._details else {}
+            same = (last.get("type"), last.get("index")) == (kind, entry.get("index"))
+            if kind in _READABLE and same and not (last.get("signature") and text):
+                self.out.retain(len(text) + 56)
+                self._detail_pieces.append(text)
+                if new := {k: v for k, v in entry.items() if v and k != field and not last.get(k)}:
+                    last.update(self.out.keep(new))
+                continue
+            self._join_detail()
+            self._details.append(self.out.keep(entry))
+            self._detail_pieces = [text] if kind in _READABLE else []
+            data = self.out.annotate("thinking", None)
+            assert data is not None
+            data.setdefault("reasoning_details", []).append(self._details[-1])
+
+    def _join_detail(self) -> None:
+        if len(self._detail_pieces) > 1:
+            last = self._details[-1]
+            field = "summary" if last["type"] == "reasoning.summary" else "text"
+            last[field] = mend("".join(self._detail_pieces))
+
+    def _read_extras(self, delta: _Delta) -> None:
+        for annotation in delta.annotations or ():
+            nested = annotation.get(string(annotation.get("type")))
+            self.out.citation(to_citation(annotation, nested))
+        self._read_output_blocks(delta.output_blocks or delta.content_blocks or [])
+        for tool in delta.executed_tools or ():
+            self.out.part("executed_tool", tool)
+        for image in delta.images or ():
+            self.out.part("image", image)
+        for key, value in (delta.audio or {}).items():
+            if key in self._audio_pieces and isinstance(value, str):
+                self.out.retain(56)
+                self._audio_pieces[key].append(value)
+            self._audio[key] = self.out.keep(value)
+
+    def _read_output_blocks(self, blocks: list[Json]) -> None:
+        for block in blocks:
+            kind = string(block.get("type"))
+            if kind == "citation":
+                self.out.citation(to_citation(block, block.get("citation")))
+            elif kind not in ("text", "thinking"):  # Those mirror the delta's own fields.
+                self.out.part(kind or "unknown", block, known=False)
+
+    def _read_sources(self, sources: list[Any]) -> None:
+        """Perplexity repeats its list of sources on every chunk."""
+        for source in sources:
+            citation = (
+                to_citation(source)
+                if isinstance(source, dict)
+                else Citation(url=string(source) or None, data={"url": source})
+            )
+            if (identity := citation.url or dumps(source)) not in self._sources:
+                self._sources.add(identity)
+                self.out.source(citation)
+
+    def _read_groq(self, extension: Json) -> None:
+        if isinstance(extension.get("usage"), dict):
+            self._read_usage(extension["usage"])
+        if extension.get("error"):
+            self.fail({"error": extension["error"]})
+
+    def _read_unwrapped_error(self, frame: _Chunk) -> None:
+        """Mistral, vLLM and FastAPI servers leave out the `error` wrapper."""
+        names = ("object", "message", "detail", "type", "code")
+        body = {name: value for name in names if (value := getattr(frame, name))}
+        if is_error_body(body):
+            self.fail(body)
+
+    def _read_usage(self, usage: Json, final: bool = False) -> None:
+        prompt, completion = count(usage, "prompt_tokens"), count(usage, "completion_tokens")
+        stated_total = count(usage, "total_tokens")
+        reasoning = first(
+            count(usage, "completion_tokens_details", "reasoning_tokens"),
+            count(usage, "reasoning_tokens"),
+        )
+        # xAI leaves reasoning out of the completion count, which shows in its total.
+        if reasoning and prompt is not None and completion is not None:
+            completion += reasoning if prompt + completion + reasoning == stated_total else 0
+        self.out.usage(
+            final=final,
+            input_tokens=prompt,
+            output_tokens=completion,
+            total_tokens=stated_total,
+            reasoning_tokens=reasoning,
+            cache_read_tokens=first(
+                count(usage, "prompt_tokens_details", "cached_tokens"),
+                count(usage, "prompt_cache_hit_tokens"),
+                count(usage, "cache_read_input_tokens"),
+            ),
+            cache_write_tokens=first(
+                count(usage, "prompt_tokens_details", "cache_write_tokens"),
+                count(usage, "cache_creation_input_tokens"),
+            ),
+        )

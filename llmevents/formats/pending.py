@@ -1,0 +1,66 @@
+"""Provider parts that arrive in pieces. Subscribers hear of each once, whole."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import attrs
+
+from llmevents.assembler import Assembler
+from llmevents.jsonvalue import loads
+
+_OVERHEAD = 56
+
+
+@attrs.define
+class _Part:
+    kind: str
+    data: dict[str, Any]
+    known: bool
+    input: list[str] = attrs.Factory(list)
+    strings: dict[str, list[str]] = attrs.Factory(dict)
+
+
+class PendingParts(dict[Hashable, _Part]):
+    """By wire index. What a broken stream leaves here is never announced."""
+
+    def __init__(self, out: Assembler) -> None:
+        super().__init__()
+        self._out = out
+
+    def open(self, key: Hashable, kind: str, data: dict[str, Any], *, known: bool = True) -> None:
+        self._out.expect_block(len(self))
+        self[key] = _Part(kind, self._out.keep(data), known)
+
+    def add_input(self, key: Hashable, fragment: str) -> None:
+        """More JSON text for the part's `input`."""
+        self._out.retain(len(fragment) + _OVERHEAD)
+        self[key].input.append(fragment)
+
+    def merge(self, key: Hashable, fields: dict[str, Any]) -> None:
+        """Strings and lists grow; other values are replaced."""
+        part = self[key]
+        for name, value in self._out.keep(fields).items():
+            held = part.data.get(name)
+            if isinstance(value, str):
+                start = [held] if isinstance(held, str) else []
+                part.strings.setdefault(name, start).append(value)
+            elif isinstance(value, list) and isinstance(held, list):
+                held += value
+            elif value is not None or name not in part.data:
+                part.data[name] = value
+
+    def close(self, key: Hashable, *, withdrawn: bool = False) -> None:
+        part = self.pop(key, None)
+        if part is None or withdrawn:
+            return
+        part.data.update({name: "".join(pieces) for name, pieces in part.strings.items()})
+        if text := "".join(part.input).strip():
+            try:
+                part.data["input"] = loads(text)
+            except ValueError:
+                part.data["partial_json"] = text  # Cut off: kept to read, never sent back.
+        self._out.part(part.kind, part.data, known=part.known)
+
+    def close_all(self) -> None:
+        for key in list(self):
+            self.close(key)

@@ -1,0 +1,99 @@
+"""Reading JSON that a stranger wrote, and making it safe to hand on."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from llmevents.errors import ConfigError, over_limit
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_skim = msgspec.json.Decoder(msgspec.Raw).decode
+
+
+def mend(text: str) -> str:
+    """Join surrogate pairs and replace lone halves, so that the text encodes as UTF-8."""
+    if text.isascii() or not _SURROGATE.search(text):
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _refuse(constant: str) -> float:
+    raise ValueError(f"{constant} is not a JSON number")
+
+
+def _finite(number: str) -> float:
+    value = float(number)
+    return value if math.isfinite(value) else _refuse(number[:20])
+
+
+def loads(text: str) -> Any:
+    """Parse strict JSON. Raises `ValueError`, or `RecursionError` for very deep nesting."""
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, UnicodeError):
+        # msgspec refuses a lone surrogate escape, which JSON allows.
+        return json.loads(text, parse_constant=_refuse, parse_float=_finite)
+
+
+def loads_frame(data: bytes) -> Any:
+    """Parse a frame as servers really write them: invalid UTF-8, `-Infinity` in logprobs."""
+    return json.loads(data.decode("utf-8", "replace"))
+
+
+def is_whole(data: bytes | bytearray) -> bool:
+    """Whether `data` is one JSON value, with nothing missing and nothing after it."""
+    try:
+        _skim(data)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        try:
+            loads_frame(bytes(data))
+        except (ValueError, RecursionError):
+            return False
+    return True
+
+
+def dumps(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def clean(value: Any, max_depth: int) -> tuple[Any, int]:
+    """A copy that is plain JSON and encodes as UTF-8, and about how many bytes it retains."""
+    size = 0
+
+    def copy(item: Any, room: int) -> Any:
+        nonlocal size
+        size += 8
+        if isinstance(item, str):
+            size += len(item)
+            return mend(item)
+        if isinstance(item, dict | list):
+            if not room:
+                raise RecursionError
+            size += 56
+            if isinstance(item, list):
+                return [copy(member, room - 1) for member in item]
+            return {copy(key, 0): copy(member, room - 1) for key, member in item.items()}
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    try:
+        return copy(value, max_depth), size
+    except RecursionError:
+        raise over_limit("the nesting of a JSON value", "max_json_depth", max_depth) from None
+
+
+def plain_copy(what: str, value: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A caller's mapping as JSON values, so that every event can be stored and read back."""
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping):
+        raise ConfigError(f"{what} must be a dict, not {type(value).__name__}")
+    try:
+        copied: dict[str, Any] = json.loads(mend(dumps(msgspec.to_builtins(dict(value)))))
+        json.dumps(copied, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ConfigError(f"{what} must hold JSON values: {error}") from None
+    return copied

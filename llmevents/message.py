@@ -1,0 +1,204 @@
+"""Messages and their parts. One class serves requests, replies and history."""
+
+import json
+from collections.abc import Iterable
+from typing import Any, ClassVar, Literal, Self, get_args
+
+import attrs
+
+from llmevents.outcome import ErrorInfo, StopReason, Usage
+
+
+@attrs.frozen(kw_only=True)
+class Citation:
+    """A source for some text. `data` is the provider's own record of it."""
+
+    url: str | None = None
+    title: str | None = None
+    text: str | None = None
+    data: dict[str, Any] = attrs.Factory(dict)
+
+
+def _to_citations(citations: Iterable[Citation]) -> tuple[Citation, ...]:
+    return tuple(citations)
+
+
+@attrs.frozen
+class Text:
+    """Text for the reader. `refusal` flags text in which the model declines."""
+
+    type: ClassVar[Literal["text"]] = "text"
+    text: str
+    refusal: bool = False
+    citations: tuple[Citation, ...] = attrs.field(default=(), converter=_to_citations)
+    provider_data: dict[str, Any] = attrs.field(factory=dict, kw_only=True)
+
+
+@attrs.frozen
+class Thinking:
+    """The model's reasoning. `text` is empty where the provider sent only a signature."""
+
+    type: ClassVar[Literal["thinking"]] = "thinking"
+    text: str
+    provider_data: dict[str, Any] = attrs.field(factory=dict, kw_only=True)
+
+
+@attrs.frozen
+class ToolCall:
+    """A call that the application must run. Run only those in `Message.tool_calls`.
+
+    `raw_arguments` is the text as it arrived. `arguments` is empty for a call that is not
+    `complete`, and for a `"custom"` one, whose input is free text.
+    """
+
+    type: ClassVar[Literal["tool_call"]] = "tool_call"
+    id: str
+    name: str
+    kind: Literal["function", "custom"] = attrs.field(default="function", kw_only=True)
+    arguments: dict[str, Any] = attrs.Factory(dict)
+    raw_arguments: str = attrs.field(default="", kw_only=True)
+    complete: bool = attrs.field(default=True, kw_only=True)
+    provider_data: dict[str, Any] = attrs.field(factory=dict, kw_only=True)
+
+
+@attrs.frozen
+class ProviderPart:
+    """Anything else in a reply, as the provider sent it: its own tool runs, images and so on."""
+
+    type: ClassVar[Literal["provider_part"]] = "provider_part"
+    kind: str
+    data: dict[str, Any]
+    provider_data: dict[str, Any] = attrs.field(factory=dict, kw_only=True)
+
+
+def _sniff_media_type(data: bytes) -> str:
+    for magic, name in ((b"\x89PNG", "png"), (b"\xff\xd8\xff", "jpeg"), (b"GIF8", "gif")):
+        if data.startswith(magic):
+            return f"image/{name}"
+    if data[:4] == b"RIFF" and data[8:12] == b"WEBP":
+        return "image/webp"
+    raise ValueError("the image is not PNG, JPEG, GIF or WebP: pass media_type=")
+
+
+@attrs.frozen(kw_only=True)
+class Image:
+    """An image to send: `Image(data=path.read_bytes())` or `Image(url=...)`."""
+
+    type: ClassVar[Literal["image"]] = "image"
+    data: bytes | None = attrs.field(default=None, repr=False)
+    url: str | None = None
+    media_type: str | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if (self.data is None) == (self.url is None):
+            raise ValueError("an Image takes either data= or url=")
+        if not isinstance(self.data, bytes | None):
+            raise TypeError("Image data is the bytes of the file, such as path.read_bytes()")
+        if self.data is not None and self.media_type is None:
+            object.__setattr__(self, "media_type", _sniff_media_type(self.data))
+
+
+@attrs.frozen
+class ToolResult:
+    """The answer to a tool call. Build one with `Message.tool_result`."""
+
+    type: ClassVar[Literal["tool_result"]] = "tool_result"
+    call_id: str
+    name: str
+    content: tuple[Text | Image, ...]
+    is_error: bool = False
+
+    @property
+    def text(self) -> str:
+        """The text of `content`, joined."""
+        return "".join(part.text for part in self.content if isinstance(part, Text))
+
+
+Part = Text | Thinking | ToolCall | ProviderPart | Image | ToolResult
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+def _to_parts(content: Iterable[str | Part]) -> tuple[Part, ...]:
+    items = [content] if isinstance(content, str) else list(content)
+    for item in items:
+        if not isinstance(item, str | Part):
+            raise TypeError(f"a message holds strings and parts, not {type(item).__name__}")
+    return tuple(Text(item) if isinstance(item, str) else item for item in items)
+
+
+def _result_part(item: object) -> Text | Image:
+    if isinstance(item, Text | Image):
+        return item
+    return Text(item if isinstance(item, str) else json.dumps(item, ensure_ascii=False))
+
+
+def _result_content(content: object) -> tuple[Text | Image, ...]:
+    if isinstance(content, list | tuple) and any(isinstance(c, Text | Image) for c in content):
+        return tuple(map(_result_part, content))
+    return (_result_part(content),)
+
+
+@attrs.frozen
+class Message:
+    """One turn of a conversation. The keyword fields are set on a reply.
+
+    `sources` holds the citations that belong to no one text part.
+    """
+
+    role: Role = attrs.field(validator=attrs.validators.in_(get_args(Role)))
+    parts: tuple[Part, ...] = attrs.field(default=(), converter=_to_parts)
+    id: str | None = attrs.field(default=None, kw_only=True)
+    model: str | None = attrs.field(default=None, kw_only=True)
+    format: str | None = attrs.field(default=None, kw_only=True)
+    provider: str | None = attrs.field(default=None, kw_only=True)
+    stop_reason: StopReason | None = attrs.field(default=None, kw_only=True)
+    raw_stop_reason: str | None = attrs.field(default=None, kw_only=True)
+    usage: Usage = attrs.field(default=Usage(), kw_only=True)
+    error: ErrorInfo | None = attrs.field(default=None, kw_only=True)
+    sources: tuple[Citation, ...] = attrs.field(default=(), kw_only=True)
+
+    @classmethod
+    def system(cls, text: str) -> Self:
+        """Instructions for the model."""
+        return cls("system", [text])
+
+    @classmethod
+    def user(cls, *content: str | Text | Image) -> Self:
+        """What the user says: strings and images, in order."""
+        return cls("user", content)
+
+    @classmethod
+    def assistant(cls, *content: str | Part) -> Self:
+        """A model turn that you write yourself. It counts as complete."""
+        calls = any(isinstance(part, ToolCall) and part.complete for part in content)
+        reason = StopReason.TOOL_CALLS if calls else StopReason.STOP
+        return cls("assistant", content, stop_reason=reason)
+
+    @classmethod
+    def tool_result(cls, call: ToolCall, content: object, is_error: bool = False) -> Self:
+        """The result of `call`: a string, an `Image`, a list of both, or any JSON value."""
+        if not isinstance(call, ToolCall):
+            raise TypeError("pass the ToolCall itself, from message.tool_calls")
+        return cls("tool", [ToolResult(call.id, call.name, _result_content(content), is_error)])
+
+    @property
+    def text(self) -> str:
+        """The text parts, joined with nothing between."""
+        return "".join([part.text for part in self.parts if isinstance(part, Text)])
+
+    @property
+    def thinking(self) -> str:
+        """The thinking parts, joined with nothing between."""
+        return "".join([part.text for part in self.parts if isinstance(part, Thinking)])
+
+    @property
+    def complete(self) -> bool:
+        """Whether this is a whole answer: not cut off, filtered, failed or cancelled."""
+        return self.stop_reason in (StopReason.STOP, StopReason.TOOL_CALLS)
+
+    @property
+    def tool_calls(self) -> tuple[ToolCall, ...]:
+        """The calls that are safe to run: none unless the message is complete."""
+        if not self.complete:
+            return ()
+        return tuple(part for part in self.parts if isinstance(part, ToolCall) and part.complete)

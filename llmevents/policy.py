@@ -1,0 +1,71 @@
+"""What to accept from a server, and how much of it."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+import attrs
+
+from llmevents.outcome import Observation
+
+
+def _accept_always(observation: Observation) -> bool:
+    return True
+
+
+def _accept_either_sign(observation: Observation) -> bool:
+    # Good servers leave out the finish reason or the end marker, but never both.
+    if observation.last_frame == "partial":
+        return observation.content_closed
+    return observation.saw_end_marker or observation.finish is not None
+
+
+def _accept_never(observation: Observation) -> bool:
+    return False
+
+
+def _check_tags(policy: object, field: object, tags: object) -> None:
+    pair = isinstance(tags, tuple) and len(tags) == 2 and all(t and type(t) is str for t in tags)
+    if not (pair or isinstance(tags, bool)):
+        raise ValueError('think_tags is True, False or a pair such as ("<think>", "</think>")')
+
+
+_positive = attrs.validators.gt(0)
+
+
+@attrs.frozen(kw_only=True)
+class Policy:
+    """How strictly a stream is read. Start from a preset, and change it with `attrs.evolve`.
+
+    Attributes:
+        accept_eof: Asked when an ending is incomplete. False makes it a `truncated` error.
+        strict_framing: Refuse invalid UTF-8, and a last frame without its blank line.
+        strict_blocks: Refuse a block of an unknown kind.
+        strict_tool_calls: Refuse `null` arguments, a missing id, a tool finish reason with no
+            call, and calls that a token limit or a filter follows.
+        think_tags: Turn a leading `<think>...</think>`, or this pair of tags, into thinking.
+        max_frame_bytes: The largest wire frame.
+        max_message_bytes: The most content that one reply may hold.
+        max_blocks: The most blocks in one reply.
+        max_json_depth: The deepest nesting in a value that is handed to you.
+    """
+
+    LENIENT: ClassVar["Policy"]
+    DEFAULT: ClassVar["Policy"]
+    STRICT: ClassVar["Policy"]
+
+    accept_eof: Callable[[Observation], bool] = _accept_either_sign
+    strict_framing: bool = False
+    strict_blocks: bool = False
+    strict_tool_calls: bool = False
+    think_tags: bool | tuple[str, str] = attrs.field(default=False, validator=_check_tags)
+    max_frame_bytes: int = attrs.field(default=32 * 2**20, validator=_positive)
+    max_message_bytes: int = attrs.field(default=128 * 2**20, validator=_positive)
+    max_blocks: int = attrs.field(default=10_000, validator=_positive)
+    max_json_depth: int = attrs.field(default=200, validator=_positive)
+
+
+Policy.LENIENT = Policy(accept_eof=_accept_always)
+Policy.DEFAULT = Policy()
+Policy.STRICT = Policy(
+    accept_eof=_accept_never, strict_framing=True, strict_blocks=True, strict_tool_calls=True
+)

@@ -1,0 +1,51 @@
+"""A blinker signal that tells its bus when anything about it changes."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import blinker
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+class EventSignal(blinker.NamedSignal):
+    """The bus caches who hears what, because asking blinker costs more than the rest of a delta."""
+
+    def __init__(self, name: str, lock: threading.RLock, changed: Callable[[], None]) -> None:
+        self._lock = lock
+        self._changed = changed
+        self.stream_ids: set[str] = set()  # Those that plain receivers have asked for.
+        super().__init__(name)
+
+    @property
+    def is_muted(self) -> bool:
+        return self._muted
+
+    @is_muted.setter
+    def is_muted(self, muted: bool) -> None:
+        with self._lock:
+            self._muted = muted
+            self._changed()
+
+    def connect(self, receiver: _F, sender: Any = blinker.ANY, weak: bool = True) -> _F:
+        with self._lock:
+            if isinstance(sender, str):
+                self.stream_ids.add(sender)
+            self._changed()
+            return super().connect(receiver, sender, weak)
+
+    def disconnect(self, receiver: Callable[..., Any], sender: Any = blinker.ANY) -> None:
+        with self._lock:
+            self._changed()
+            super().disconnect(receiver, sender)
+
+    def forget(self, stream_id: str) -> None:
+        """Drop what was connected for a finished stream, which blinker would keep for ever."""
+        with self._lock:
+            self.stream_ids.discard(stream_id)
+            others = [r for sender in (None, *self.stream_ids) for r in self.receivers_for(sender)]
+            for receiver in list(self.receivers_for(stream_id)):
+                self.disconnect(receiver, stream_id if receiver in others else blinker.ANY)
+            # Documented by blinker for this purpose. Without it, only an empty set is left behind.
+            getattr(self, "_cleanup_bookkeeping", lambda: None)()

@@ -1,0 +1,162 @@
+"""The two sides of `on_<type>`: methods that receive events, and methods that ask for them."""
+
+import difflib
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from llmevents import events as ev
+from llmevents.mailbox import Handler
+
+ANY = "any"
+_METHODS = [f"on_{name}" for name in (*ev.EVENT_CLASSES, ANY)]
+_R = TypeVar("_R")
+
+
+class Subscriber:
+    """An optional base class that gives completion and types. Override what you need.
+
+    Any handler may be `async def`. `on_any` runs as well as the handler for the event's type.
+    """
+
+    def on_message_start(self, event: ev.MessageStart) -> object: ...
+    def on_text_start(self, event: ev.TextStart) -> object: ...
+    def on_text_delta(self, event: ev.TextDelta) -> object: ...
+    def on_text_end(self, event: ev.TextEnd) -> object: ...
+    def on_thinking_start(self, event: ev.ThinkingStart) -> object: ...
+    def on_thinking_delta(self, event: ev.ThinkingDelta) -> object: ...
+    def on_thinking_end(self, event: ev.ThinkingEnd) -> object: ...
+    def on_tool_call_start(self, event: ev.ToolCallStart) -> object: ...
+    def on_tool_call_delta(self, event: ev.ToolCallDelta) -> object: ...
+    def on_tool_call_end(self, event: ev.ToolCallEnd) -> object: ...
+    def on_citation_added(self, event: ev.CitationAdded) -> object: ...
+    def on_part_added(self, event: ev.PartAdded) -> object: ...
+    def on_retry(self, event: ev.Retry) -> object: ...
+    def on_raw_frame(self, event: ev.RawFrame) -> object: ...
+    def on_message_end(self, event: ev.MessageEnd) -> object: ...
+    def on_any(self, event: ev.Event) -> object: ...
+
+
+class Registrar(ABC):
+    """Each `on_<type>` subscribes a function and returns it, so it works as a decorator."""
+
+    @abstractmethod
+    def _on(self, name: str, handler: Callable[[Any], _R]) -> Callable[[Any], _R]: ...
+
+    def on_message_start(
+        self, handler: Callable[[ev.MessageStart], _R]
+    ) -> Callable[[ev.MessageStart], _R]:
+        return self._on("message_start", handler)
+
+    def on_text_start(self, handler: Callable[[ev.TextStart], _R]) -> Callable[[ev.TextStart], _R]:
+        return self._on("text_start", handler)
+
+    def on_text_delta(self, handler: Callable[[ev.TextDelta], _R]) -> Callable[[ev.TextDelta], _R]:
+        return self._on("text_delta", handler)
+
+    def on_text_end(self, handler: Callable[[ev.TextEnd], _R]) -> Callable[[ev.TextEnd], _R]:
+        return self._on("text_end", handler)
+
+    def on_thinking_start(
+        self, handler: Callable[[ev.ThinkingStart], _R]
+    ) -> Callable[[ev.ThinkingStart], _R]:
+        return self._on("thinking_start", handler)
+
+    def on_thinking_delta(
+        self, handler: Callable[[ev.ThinkingDelta], _R]
+    ) -> Callable[[ev.ThinkingDelta], _R]:
+        return self._on("thinking_delta", handler)
+
+    def on_thinking_end(
+        self, handler: Callable[[ev.ThinkingEnd], _R]
+    ) -> Callable[[ev.ThinkingEnd], _R]:
+        return self._on("thinking_end", handler)
+
+    def on_tool_call_start(
+        self, handler: Callable[[ev.ToolCallStart], _R]
+    ) -> Callable[[ev.ToolCallStart], _R]:
+        return self._on("tool_call_start", handler)
+
+    def on_tool_call_delta(
+        self, handler: Callable[[ev.ToolCallDelta], _R]
+    ) -> Callable[[ev.ToolCallDelta], _R]:
+        return self._on("tool_call_delta", handler)
+
+    def on_tool_call_end(
+        self, handler: Callable[[ev.ToolCallEnd], _R]
+    ) -> Callable[[ev.ToolCallEnd], _R]:
+        return self._on("tool_call_end", handler)
+
+    def on_citation_added(
+        self, handler: Callable[[ev.CitationAdded], _R]
+    ) -> Callable[[ev.CitationAdded], _R]:
+        return self._on("citation_added", handler)
+
+    def on_part_added(self, handler: Callable[[ev.PartAdded], _R]) -> Callable[[ev.PartAdded], _R]:
+        return self._on("part_added", handler)
+
+    def on_retry(self, handler: Callable[[ev.Retry], _R]) -> Callable[[ev.Retry], _R]:
+        return self._on("retry", handler)
+
+    def on_raw_frame(self, handler: Callable[[ev.RawFrame], _R]) -> Callable[[ev.RawFrame], _R]:
+        return self._on("raw_frame", handler)
+
+    def on_message_end(
+        self, handler: Callable[[ev.MessageEnd], _R]
+    ) -> Callable[[ev.MessageEnd], _R]:
+        return self._on("message_end", handler)
+
+    def on_any(self, handler: Callable[[ev.Event], _R]) -> Callable[[ev.Event], _R]:
+        return self._on("any", handler)
+
+
+def find_handlers(subscriber: object) -> list[tuple[str, Handler]]:
+    """A subscriber's handlers, by event name. Raises `TypeError` for the usual slips."""
+    if isinstance(subscriber, type):
+        raise TypeError(f"subscribe an instance, not the class: {subscriber.__name__}()")
+    if isinstance(subscriber, Registrar):
+        raise TypeError("to forward events to another bus, subscribe its publish method")
+    _refuse_near_misses(type(subscriber))
+    handlers: list[tuple[str, Handler]] = []
+    for method in _METHODS:
+        handler = getattr(subscriber, method, None)
+        if callable(handler) and getattr(handler, "__func__", None) is not vars(Subscriber)[method]:
+            handlers.append((method.removeprefix("on_"), handler))
+    if handlers:
+        return handlers
+    if callable(subscriber):
+        return [(ANY, subscriber)]
+    hint = " Did you mean on_any, not on_event?" if hasattr(subscriber, "on_event") else ""
+    raise TypeError(
+        f"{type(subscriber).__name__} is not callable and has no handler, such as on_text_delta "
+        f"or on_any.{hint}"
+    )
+
+
+def _refuse_near_misses(cls: type) -> None:
+    # Only its own class: a toolkit's base classes have many `on_` methods of their own.
+    for name in vars(cls):
+        if name.startswith("on") and name not in _METHODS:
+            for near in difflib.get_close_matches(name.lower(), _METHODS, n=1, cutoff=0.87):
+                raise TypeError(
+                    f"{cls.__name__}.{name} would never be called. Did you mean {near}?"
+                )
+
+
+def check_handler(handler: Handler) -> None:
+    if not callable(handler):
+        raise TypeError(f"a handler is a function of one event, not {type(handler).__name__}")
+    try:
+        signature = inspect.signature(handler, follow_wrapped=False)
+    except (TypeError, ValueError):
+        return  # Some built-ins have none.
+    try:
+        signature.bind(None)
+    except TypeError:
+        name = getattr(handler, "__qualname__", repr(handler))
+        raise TypeError(f"{name}{signature} must take one argument, the event") from None
+
+
+def is_async(handler: Handler) -> bool:
+    return any(map(inspect.iscoroutinefunction, (handler, type(handler).__call__)))

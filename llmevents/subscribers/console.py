@@ -1,0 +1,117 @@
+"""Streams a reply to a terminal or a pipe."""
+
+import os
+import sys
+import threading
+from typing import TextIO
+
+from llmevents import events as ev
+from llmevents.subscribers import wording
+
+_DIM, _CYAN, _YELLOW, _RED = "2", "36", "33", "31"
+
+
+def wants_color(file: TextIO) -> bool:
+    if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
+        return False
+    return file.isatty()
+
+
+class ConsoleRenderer:
+    """Prints thinking dimmed, text, tool calls, and a closing line. Model text stays text.
+
+    Args:
+        file: Where the answer goes. By default, standard output.
+        notes: Where all else goes. By default, with the answer.
+        color: By default, on for a terminal unless `NO_COLOR` is set.
+    """
+
+    def __init__(
+        self, file: TextIO | None = None, *, notes: TextIO | None = None, color: bool | None = None
+    ) -> None:
+        self._file = file or sys.stdout
+        self._notes = notes or self._file
+        self._color = wants_color(self._notes) if color is None else color
+        self._one_screen = self._notes is self._file or (
+            self._file.isatty() and self._notes.isatty()
+        )
+        self._lock = threading.Lock()
+        self._open_lines: dict[TextIO, object] = {}  # What each unfinished line belongs to.
+        self._last_writer: object = None
+        self._started: dict[str, float] = {}
+        self._call_names: dict[tuple[str, int], str] = {}
+        self._sources: dict[str, dict[str, None]] = {}
+
+    def on_any(self, event: ev.Event) -> None:
+        with self._lock:
+            self._show(event)
+
+    def _show(self, event: ev.Event) -> None:
+        stream = event.stream_id
+        match event:
+            case ev.MessageStart():
+                self._started[stream] = event.time
+            case ev.TextDelta():
+                self._write(self._file, stream, event.delta)
+            case ev.ThinkingDelta():
+                self._continue((stream, event.block), "thinking: ", event.delta, _DIM)
+            case ev.ToolCallStart():
+                self._call_names[stream, event.block] = wording.one_line(event.name)
+                self._continue_call(stream, event.block, "")
+            case ev.ToolCallDelta():
+                self._continue_call(stream, event.block, event.delta)
+            case ev.ToolCallEnd():
+                if not event.complete:
+                    self._continue_call(stream, event.block, " [incomplete]")
+                self._call_names.pop((stream, event.block), None)
+            case ev.CitationAdded():
+                self._sources.setdefault(stream, {})[wording.citation_label(event.citation)] = None
+            case ev.PartAdded():
+                self._note(f"[{wording.one_line(event.part.kind)}]", _DIM)
+            case ev.Retry():
+                self._note(wording.retry_notice(event), _YELLOW)
+            case ev.MessageEnd():
+                self._close(event)
+
+    def _close(self, event: ev.MessageEnd) -> None:
+        self._end_line(self._file)
+        for label in self._sources.pop(event.stream_id, ()):
+            self._note(f"source: {label}", _DIM)
+        started, message = self._started.pop(event.stream_id, None), event.message
+        line = wording.closing_line(message, None if started is None else event.time - started)
+        self._note(f"[{line}]", _RED if message.error else _DIM if message.complete else _YELLOW)
+
+    def _continue_call(self, stream: str, block: int, text: str) -> None:
+        label = f"-> {self._call_names.get((stream, block), '')} "
+        self._continue((stream, block), label, text, _CYAN)
+
+    def _continue(self, owner: object, label: str, text: str, style: str) -> None:
+        self._write(self._notes, owner, text if self._last_writer == owner else label + text, style)
+
+    def _note(self, line: str, style: str) -> None:
+        self._write(self._notes, object(), line, style)
+        self._end_line(self._notes)
+
+    def _write(self, file: TextIO, owner: object, text: str, style: str = "") -> None:
+        for used in (self._file, self._notes) if self._one_screen else (file,):
+            if self._open_lines.get(used, owner) != owner:
+                self._end_line(used)
+        if file is self._notes or self._one_screen:
+            self._last_writer = owner
+        if text := wording.printable(text):
+            self._open_lines[file] = owner
+            if text.endswith("\n"):
+                del self._open_lines[file]
+            _print(file, f"\x1b[{style}m{text}\x1b[0m" if style and self._color else text)
+
+    def _end_line(self, file: TextIO) -> None:
+        if self._open_lines.pop(file, None) is not None:
+            _print(file, "\n")
+
+
+def _print(file: TextIO, text: str) -> None:
+    try:
+        file.write(text)
+    except UnicodeEncodeError:
+        file.write(text.encode(file.encoding, "replace").decode(file.encoding))
+    file.flush()

@@ -1,0 +1,63 @@
+"""How events read to a person. Every renderer and view takes its words from here."""
+
+from llmevents.errors import describe
+from llmevents.events import Retry
+from llmevents.message import Citation, Message
+from llmevents.outcome import StopReason, Usage
+
+# One character at a time, so a sequence that is split over deltas is disarmed all the same.
+_VISIBLE = {
+    **{code: 0x2400 + code for code in range(0x20) if chr(code) not in "\n\t"},
+    **dict.fromkeys([*range(0x7F, 0xA0), 0x202D, 0x202E, *range(0xD800, 0xE000)], 0xFFFD),
+    ord("\r"): None,
+}
+
+_MARKS = {
+    StopReason.LENGTH: "Cut off: the token limit was reached",
+    StopReason.CONTENT_FILTER: "Cut off by a content filter",
+    StopReason.REFUSAL: "Refused by the model",
+    StopReason.PAUSE: "Paused: the answer is unfinished",
+    StopReason.CANCELLED: "Stopped",
+}
+
+
+def printable(text: str) -> str:
+    """`text` with control characters made visible, so that it cannot drive a terminal."""
+    return text.translate(_VISIBLE)
+
+
+def one_line(text: str) -> str:
+    return printable(" ".join(text.split()))
+
+
+def ending_mark(message: Message) -> str | None:
+    """What to tell the reader about an answer that is not whole. `None` if it is."""
+    if message.complete or message.stop_reason is None:
+        return None
+    if message.error:
+        return f"Failed: {describe(message.error)}"
+    unknown = f"Ended early: {one_line(message.raw_stop_reason or 'no reason was given')}"
+    return _MARKS.get(message.stop_reason, unknown)
+
+
+def retry_notice(retry: Retry) -> str:
+    return f"Retrying in {retry.delay:.1f} s after {describe(retry.error)}"
+
+
+def citation_label(citation: Citation) -> str:
+    return one_line(" - ".join(filter(None, (citation.title, citation.url))) or "unnamed source")
+
+
+def token_counts(usage: Usage) -> str | None:
+    counts = (("in", usage.input_tokens), ("out", usage.output_tokens))
+    known = [f"{count:,} {direction}" for direction, count in counts if count is not None]
+    return f"tokens: {', '.join(known)}" if known else None
+
+
+def closing_line(message: Message, seconds: float | None) -> str:
+    mark = ending_mark(message)
+    reason = str(message.stop_reason)
+    if mark:
+        reason = mark if message.error else f"{mark} ({reason})"
+    duration = None if seconds is None else f"{seconds:.1f} s"
+    return " | ".join(filter(None, (reason, token_counts(message.usage), duration)))

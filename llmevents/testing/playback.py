@@ -1,0 +1,152 @@
+"""Plays replies on one connection of a `FakeServer`."""
+
+import json
+import os
+import socket
+import socketserver
+import struct
+import threading
+import zlib
+from collections.abc import Callable
+from http.server import BaseHTTPRequestHandler
+from time import sleep
+from typing import Any
+
+import attrs
+
+from llmevents.testing.reply import Reply, writer_for
+
+_FORMATS = {
+    "/chat/completions": "openai-chat",
+    "/messages": "anthropic",
+}
+_TICK = 0.02  # Between keep-alives, and between looks at whether a stall is over.
+_LINGER_OFF = struct.pack("HH" if os.name == "nt" else "ii", 1, 0)
+
+
+@attrs.frozen(eq=False)
+class RecordedRequest:
+    """A request as the server saw it.
+
+    Attributes:
+        path: With its query.
+        headers: By lower-case name.
+        json: The parsed body.
+        connection: Counts from 1. Equal numbers mean that a connection was used again.
+        stalled: Set when the reply reaches its stall.
+        hung_up: Set when the client is seen to close the connection before the reply's end.
+    """
+
+    path: str
+    headers: dict[str, str] = attrs.field(repr=False)
+    json: Any
+    connection: int
+    stalled: threading.Event = attrs.field(factory=threading.Event, init=False, repr=False)
+    hung_up: threading.Event = attrs.field(factory=threading.Event, init=False, repr=False)
+    _resumed: threading.Event = attrs.field(factory=threading.Event, init=False, repr=False)
+
+
+class Playback(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def __init__(
+        self,
+        sock: socket.socket,
+        number: int,
+        answer: Callable[[RecordedRequest], Reply],
+        listener: socketserver.BaseServer,
+    ) -> None:
+        self._number = number
+        self._answer = answer
+        super().__init__(sock, ("127.0.0.1", 0), listener)
+
+    def log_message(self, format: str, *args: Any) -> None:
+        pass
+
+    def do_POST(self) -> None:
+        body = self.rfile.read(int(self.headers.get("content-length", 0)))
+        path = self.path.partition("?")[0]
+        format = next((f for suffix, f in _FORMATS.items() if path.endswith(suffix)), None)
+        try:
+            parsed = json.loads(body)
+        except ValueError:
+            parsed = None
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        request = RecordedRequest(self.path, headers, parsed, self._number)
+        reply = self._answer(request)
+        if format is None and reply._capture is None:
+            reply = Reply.http_error(404, f"no such path: {path}")
+        try:
+            self._play(reply, request, format or "openai-chat", _is_buffered(path, parsed))
+        except OSError:
+            self.close_connection = True
+            request.hung_up.set()
+
+    def _play(self, reply: Reply, request: RecordedRequest, format: str, buffered: bool) -> None:
+        fault = reply._fault._kind if reply._fault else ""
+        try:
+            head, tail = reply._split(format, buffered)
+        except ValueError as error:  # The test's own mistake: say so where it will be seen.
+            self._play(Reply.http_error(400, str(error)), request, format, buffered)
+            return
+        writer = writer_for(format)
+        if fault == "stall_before_headers":
+            self._stall(request, b"")
+        is_json = buffered or reply._status != 200
+        self._send_headers(reply, "application/json" if is_json else writer.CONTENT_TYPE)
+        self._send_frames(head, reply._pace)
+        if fault == "reset":
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _LINGER_OFF)
+        if fault in ("reset", "drop"):
+            self.close_connection = True
+            return
+        if fault in ("stall", "keep_alive"):
+            self._stall(request, writer.KEEP_ALIVE if fault == "keep_alive" else b"")
+        if fault not in ("cut", "error"):
+            self._send_frames(tail, reply._pace)
+        if self._compressor:
+            self._send_raw(self._compressor.flush())
+        if self._chunked:
+            self.wfile.write(b"0\r\n\r\n")
+
+    def _send_headers(self, reply: Reply, content_type: str) -> None:
+        self._chunked = reply._transfer == "chunked"
+        self._compressor = zlib.compressobj(wbits=31) if reply._gzip else None
+        headers = {"content-type": content_type}
+        headers |= {"transfer-encoding": "chunked"} if self._chunked else {"connection": "close"}
+        headers |= {"content-encoding": "gzip"} if reply._gzip else {}
+        headers |= {name.lower(): value for name, value in reply._headers.items()}
+        self.send_response(reply._status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def _send_frames(self, frames: list[bytes], pace: float) -> None:
+        for frame in frames:
+            if pace:
+                sleep(pace)
+            if self._compressor:
+                frame = self._compressor.compress(frame) + self._compressor.flush(zlib.Z_SYNC_FLUSH)
+            self._send_raw(frame)
+
+    def _send_raw(self, data: bytes) -> None:
+        self.wfile.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+
+    def _stall(self, request: RecordedRequest, keep_alive: bytes) -> None:
+        request.stalled.set()
+        while not request._resumed.is_set():
+            if keep_alive:
+                self._send_frames([keep_alive], 0)
+            self.connection.settimeout(_TICK)
+            try:
+                if not self.connection.recv(1):
+                    raise ConnectionResetError
+            except TimeoutError:
+                pass
+            finally:
+                self.connection.settimeout(None)
+
+
+def _is_buffered(path: str, body: Any) -> bool:
+    return not (isinstance(body, dict) and body.get("stream"))

@@ -1,0 +1,33 @@
+"""A subscriber that remembers."""
+
+import threading
+
+from llmevents.errors import unknown_name
+from llmevents.events import EVENT_CLASSES, Event
+
+
+class EventRecorder:
+    """Keeps every event in `events`. Threads may share it."""
+
+    def __init__(self) -> None:
+        self.events: list[Event] = []
+        self._arrived = threading.Condition()
+
+    def on_any(self, event: Event) -> None:
+        with self._arrived:
+            self.events.append(event)
+            self._arrived.notify_all()
+
+    @property
+    def types(self) -> list[str]:
+        """The `type` of each event, in order."""
+        return [event.type for event in self.events]
+
+    def wait_for(self, type: str, *, count: int = 1, timeout: float = 10) -> Event:
+        """Block until `count` events of this type have come, and return the last of them."""
+        if type not in EVENT_CLASSES:
+            raise unknown_name("event type", type, EVENT_CLASSES)
+        with self._arrived:
+            if not self._arrived.wait_for(lambda: self.types.count(type) >= count, timeout):
+                raise TimeoutError(f"no {type} within {timeout} s; the last were {self.types[-5:]}")
+            return [event for event in self.events if event.type == type][count - 1]

@@ -1,0 +1,1 @@
+"""Each module writes a scripted reply as one wire format would send it."""

@@ -1,0 +1,35 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from llmevents import Bus
+from llmevents.client.providers import PROVIDERS
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile(
+    "long", settings.get_profile("quick"), derandomize=False, max_examples=5000
+)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(autouse=True)
+def _no_real_credentials(monkeypatch):
+    """No test may pick up a developer's key, server or proxy."""
+    rows = PROVIDERS.values()
+    ours = {name for row in rows for name in (*row.key_variables, row.url_variable)}
+    for name in list(os.environ):
+        if name in ours or name.lower().endswith("_proxy") or name.startswith("AWS_"):
+            monkeypatch.delenv(name)
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+
+
+@pytest.fixture
+def bus(event_recorder):
+    """A bus that `event_recorder` listens to, and on which no failed assertion goes unheard."""
+    bus = Bus(on_error="raise")
+    bus.subscribe(event_recorder)
+    return bus

@@ -1,0 +1,133 @@
+"""Builders of wire bytes, and shorthands, for all tests."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from llmevents import Parser, Policy, StreamError, Thinking, ToolCall
+from llmevents.formats.registry import FORMATS
+from llmevents.testing import Reply, check_grammar
+
+ROOT = Path(__file__).parent.parent
+WAIT = 20  # Seconds after which a wait for an event has plainly failed.
+DONE = b"data: [DONE]\n\n"
+PROVIDER_OF = {format: {"openai-responses": "openai"}.get(format, format) for format in FORMATS}
+POLICIES = {"lenient": Policy.LENIENT, "default": Policy.DEFAULT, "strict": Policy.STRICT}
+
+
+def rich_reply(**options):
+    return Reply(
+        Thinking("Two cities."),
+        "Looking up both, café ☕.",
+        ToolCall("call_a", "get_weather", {"city": "Oslo"}),
+        ToolCall("call_b", "get_weather", {"city": "Lima", "days": [1, 2]}),
+        **options,
+    )
+
+
+def sse(*payloads):
+    return b"".join(b"data: %s\n\n" % json.dumps(payload).encode() for payload in payloads)
+
+
+def chunk(finish=None, usage=None, **delta):
+    choice = {"index": 0, "delta": delta, "finish_reason": finish}
+    return sse({"choices": [choice]} | ({"usage": usage} if usage else {}))
+
+
+def fragment(arguments=None, name=None, id=None, index=0):
+    function = {"name": name, "arguments": arguments}
+    return chunk(tool_calls=[{"index": index, "id": id, "function": function}])
+
+
+def named(kind, **fields):
+    return b"event: %s\n" % kind.encode() + sse({"type": kind, **fields})
+
+
+CLAUDE_START = named("message_start", message={"id": "m", "usage": {"input_tokens": 7}})
+
+
+def block(index, start, *deltas, stop=True, **stop_fields):
+    body = named("content_block_start", index=index, content_block=start)
+    body += b"".join(named("content_block_delta", index=index, delta=delta) for delta in deltas)
+    return body + (named("content_block_stop", index=index, **stop_fields) if stop else b"")
+
+
+def claude_text(index, text, **options):
+    return block(
+        index, {"type": "text", "text": ""}, {"type": "text_delta", "text": text}, **options
+    )
+
+
+def claude_call(index, *fragments, type="tool_use", **options):
+    start = {"type": type, "id": f"tu_{index}", "name": "f", "input": {}}
+    deltas = [{"type": "input_json_delta", "partial_json": text} for text in fragments]
+    return block(index, start, *deltas, **options)
+
+
+def claude_end(reason="end_turn", marker=True):
+    body = named("message_delta", delta={"stop_reason": reason}, usage={"output_tokens": 3})
+    return body + (named("message_stop") if marker else b"")
+
+
+def feed(reads, format=None, policy=Policy.DEFAULT):
+    parser = Parser(format, policy=policy, stream_id="s")
+    return [event for data in reads for event in parser.feed(data)] + parser.close()
+
+
+def parse(body, format="openai-chat", policy=Policy.DEFAULT):
+    """The events of a body, having checked the grammar, and that splitting it changes nothing."""
+    events = feed([body], format, policy)
+    check_grammar(events)
+    error = events[-1].message.error
+    assert not (error and "a bug in it" in error.detail)
+    if len(body) < 10_000:
+        assert feed([body[i : i + 1] for i in range(len(body))], format, policy) == events
+    return events
+
+
+def reply_of(body, format="openai-chat", policy=Policy.DEFAULT):
+    return parse(body, format, policy)[-1].message
+
+
+def verdict(message):
+    return message.error.kind if message.error else message.stop_reason
+
+
+def failure_of(stream):
+    with pytest.raises(StreamError) as caught:
+        stream.run()
+    return caught.value
+
+
+def outcome_of(stream):
+    try:
+        return stream.run()
+    except StreamError as error:
+        return error.partial
+
+
+def closed_port_url():
+    with socket.socket() as sock:
+        sock.bind(("127.0.0.1", 0))
+        return f"http://127.0.0.1:{sock.getsockname()[1]}"
+
+
+def unavailable(reason):
+    """A missing system program is a skip on a laptop, and a failure in CI."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def need_program(*names):
+    found = next(filter(None, map(shutil.which, names)), None)
+    return found or unavailable(f"{names[0]} is not installed")
+
+
+def run_python(*args, **options):
+    options = {"capture_output": True, "text": True, "timeout": 100} | options
+    return subprocess.run([sys.executable, *map(str, args)], **options)

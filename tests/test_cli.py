@@ -1,0 +1,121 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from helpers import WAIT, chunk, closed_port_url, rich_reply, run_python
+
+from llmevents import event_from_dict
+from llmevents.cli import main
+from llmevents.testing import Fault, Reply, check_grammar
+
+ANSWER = "Looking up both, café ☕.\n"
+posix_only = pytest.mark.skipif(os.name != "posix", reason="sends a signal")
+
+
+def spawn(*args):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    return subprocess.Popen([sys.executable, "-m", "llmevents", *args], **pipes)
+
+
+def chat_args(url):
+    return ["chat", "Hi", "--provider", "openai-compatible", "--model", "m", "--base-url", url]
+
+
+def test_demo():
+    done = run_python("-m", "llmevents", "demo", "--fast")
+    assert (done.returncode, done.stderr) == (0, "")
+    for words in ("recording", "thinking:", "-> get_weather", "-> next_tram", "Failed: connection"):
+        assert words in done.stdout
+    assert "text       2 started, 2 ended" in done.stdout
+
+
+def test_chat_records_what_parse_reads(llm_server, tmp_path, capsys):
+    llm_server.add(Reply.http_error(500, headers={"retry-after": "0"}), rich_reply())
+    file = str(tmp_path / "reply.sse")
+    assert main([*chat_args(llm_server.url), "--system", "Be brief", "--record", file]) == 0
+    chat = capsys.readouterr()
+    assert chat.out == ANSWER
+    assert "Retrying" in chat.err and "[tool_calls | tokens: 10 in, 5 out" in chat.err
+    assert llm_server.requests[0].json["messages"][0] == {"role": "system", "content": "Be brief"}
+    assert main(["parse", file, "--json"]) == 0
+    events = [event_from_dict(json.loads(line)) for line in capsys.readouterr().out.splitlines()]
+    check_grammar(events)
+    assert events[-1].message.text + "\n" == ANSWER
+
+
+def bare_lines(text):
+    return "".join(line[6:] + "\n" for line in text.split("\n") if line.startswith("data: "))
+
+
+HEADERS = "HTTP/1.1 100 Continue\r\n\r\nHTTP/2 200 \r\ncontent-type: text/event-stream\r\n\r\n"
+SAVED = {
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "powershell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16-be": lambda text: text.encode("utf-16-be"),
+    "curl-i": lambda text: (HEADERS + text).encode(),
+    "curl-i-powershell": lambda text: (HEADERS + text.replace("\n", "\r\n")).encode("utf-16"),
+    "bare-lines": lambda text: bare_lines(text).encode(),
+    "bare-lines-no-marker": lambda text: bare_lines(text).replace("[DONE]", "").strip().encode(),
+}
+
+
+@pytest.mark.parametrize("format", ["openai-chat", "anthropic"])
+@pytest.mark.parametrize("how", SAVED)
+def test_parse_reads_a_capture_however_it_was_saved(how, format, tmp_path, capsys):
+    (tmp_path / "saved").write_bytes(SAVED[how](rich_reply().body(format).decode()))
+    assert main(["parse", str(tmp_path / "saved")]) == 0
+    output = capsys.readouterr()
+    assert output.out == ANSWER
+    assert "[tool_calls | tokens: 10 in, 5 out" in output.err
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (None, "No such file"),
+        (b"", "truncated"),
+        (chunk(content="Hi"), "truncated"),
+        (bytes(range(256)), "malformed"),
+        (b"\x1f\x8b\x08\0\0\0\0\0\0", "gzipped"),
+        (b'HTTP/1.1 401 No\r\n\r\n{"error": {"message": "bad\\nkey"}}', "auth (HTTP 401): bad key"),
+    ],
+)
+def test_a_failure_is_one_line_and_exit_1(content, words, flags, tmp_path, capsys):
+    if content is not None:
+        (tmp_path / "saved").write_bytes(content)
+    assert main(["parse", str(tmp_path / "saved"), *flags]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert words in line
+
+
+def test_a_missing_key_says_what_to_set(capsys):
+    assert main([*chat_args(closed_port_url()), "--provider", "groq"]) == 2
+    assert capsys.readouterr().err.startswith("llmevents: groq needs a key: set GROQ_API_KEY")
+
+
+def test_parse_is_live_and_survives_a_closed_pipe():
+    with spawn("parse") as process:
+        process.stdin.write(chunk(content="First"))
+        process.stdin.flush()
+        assert process.stdout.read(5) == b"First"
+        process.stdout.close()
+        process.stdin.write(chunk(content="Second"))
+        process.stdin.flush()
+        assert process.wait(WAIT) == 141
+        assert b"Traceback" not in process.stderr.read()
+
+
+@posix_only
+def test_ctrl_c_ends_a_chat_cleanly(llm_server):
+    llm_server.add(Reply("Hello", fault=Fault.stall()))
+    with spawn(*chat_args(llm_server.url)) as process:
+        assert process.stdout.read(5) == b"Hello"
+        process.send_signal(signal.SIGINT)
+        assert process.wait(WAIT) == 130
+        assert process.stderr.read().startswith(b"[Stopped (cancelled)")
+    assert llm_server.requests[0].hung_up.wait(WAIT)
