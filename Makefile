@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 LIVE_DIR ?= .live
+SECONDS ?= 300
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-live lint snapshots
+.PHONY: demo test test-live lint snapshots fuzz soak
 
 demo: $(VENV)/.base
 	@$(BIN)/llmevents demo
@@ -15,6 +16,14 @@ test: $(VENV)/.dev
 test-live: $(VENV)/.dev
 	bash tests/live/setup.sh $(LIVE_DIR)
 	LIVE_DIR=$(LIVE_DIR) $(BIN)/pytest -q -m live --timeout 600 tests/live
+
+fuzz: $(VENV)/.dev
+	$(BIN)/python -m pip install -q atheris
+	HYPOTHESIS_PROFILE=long $(BIN)/pytest -q --timeout 0 tests/test_properties.py
+	$(BIN)/python tests/stress/fuzz.py -max_total_time=$(SECONDS)
+
+soak: $(VENV)/.dev
+	$(BIN)/python tests/stress/soak.py 20000
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

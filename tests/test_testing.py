@@ -1,0 +1,128 @@
+"""The testing kit itself."""
+
+import os
+
+import attrs
+import pytest
+from helpers import ROOT, failure_of, rich_reply, run_python
+
+from llmevents import ErrorInfo, Retry, StopReason, ToolCall
+from llmevents.testing import Fault, GrammarError, Reply, check_grammar
+from llmevents.testing.snapshots import describe
+
+GOOD = list(rich_reply().stream("anthropic"))
+
+
+def edit(type, **changes):
+    at = [event.type for event in GOOD].index(type)
+    return [*GOOD[:at], attrs.evolve(GOOD[at], **changes), *GOOD[at + 1 :]]
+
+
+def renumber(events):
+    return [attrs.evolve(event, seq=seq, time=0) for seq, event in enumerate(events)]
+
+
+def drop(type):
+    return renumber(event for event in GOOD if event.type != type)
+
+
+def end_with(**changes):
+    return edit("message_end", message=attrs.evolve(GOOD[-1].message, **changes))
+
+
+RETRY = Retry(GOOD[0].stream_id, 0, 0, 1, 0.5, ErrorInfo("timeout"))
+BROKEN = [
+    ([], "no events"),
+    (drop("message_start"), "message_start comes first"),
+    (drop("message_end"), "ends with message_end"),
+    (renumber([*GOOD, GOOD[-1]]), "nothing follows message_end"),
+    (GOOD[:2] + GOOD[3:], "seq counts up"),
+    (edit("text_delta", time=0), "time never decreases"),
+    (drop("tool_call_end"), "every start has an end"),
+    (drop("thinking_end"), "end before another block begins"),
+    (drop("text_start"), "only after their block's start"),
+    (edit("text_start", block=7), "blocks count from 0"),
+    (edit("text_delta", delta=""), "no delta is empty"),
+    (edit("text_delta", delta="\ud800"), "encodes as UTF-8"),
+    (edit("text_end", text="other"), "the deltas joined"),
+    (edit("tool_call_delta", id="other"), "id never changes"),
+    (edit("tool_call_end", complete=False), "agree on complete"),
+    (renumber([*GOOD[:3], RETRY, *GOOD[3:]]), "retry comes only before"),
+    (end_with(parts=GOOD[-1].message.parts[::-1]), "block 0 differs"),
+    (end_with(stop_reason=StopReason.ERROR), "error is set just when"),
+    (end_with(stop_reason=StopReason.STOP), "means calls to run"),
+]
+
+
+@pytest.mark.parametrize(("events", "rule"), BROKEN, ids=[rule for _, rule in BROKEN])
+def test_check_grammar_names_the_rule_and_the_event(events, rule):
+    with pytest.raises(GrammarError, match=rule) as caught:
+        check_grammar(events)
+    assert not events or GOOD[0].stream_id in str(caught.value)
+
+
+def test_check_grammar_takes_interleaved_streams():
+    other = list(rich_reply().stream("anthropic"))
+    check_grammar(event for pair in zip(GOOD, other, strict=True) for event in pair)
+
+
+def test_snapshots_leave_out_what_varies_and_can_survive_rechunking():
+    def shown(size, merge):
+        reply = Reply("Some text", ToolCall("", "f", {"a": 1}), delta_size=size)
+        return describe(list(reply.stream()), merge_deltas=merge)
+
+    assert shown(2, False) == shown(2, False) != shown(5, False)
+    assert shown(2, True) == shown(5, True)
+    assert 'text_delta block=0 delta="Some text"\n' in shown(2, True)
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [(Fault.cut, "truncated"), (Fault.reset, "connection"), (Fault.error, "provider")],
+)
+def test_a_scripted_stream_has_faults_too(fault, kind):
+    error = failure_of(Reply("One two three", delta_size=4, fault=fault(at="two")).stream())
+    assert (error.error.kind, error.partial.text) == (kind, "One two ")
+
+
+def test_a_mistake_in_the_script_is_reported(llm_server):
+    assert "has no reply" in failure_of(llm_server.client().stream("Hi")).error.detail
+    llm_server.add(Reply("Hi", fault=Fault.cut(at="Bye")))
+    assert "'Bye'" in failure_of(llm_server.client().stream("Hi")).error.detail
+
+
+def test_a_reply_may_depend_on_the_request(llm_server):
+    llm_server.add(lambda request: Reply(request.json["messages"][0]["content"].upper()))
+    assert llm_server.client().chat("echo").text == "ECHO"
+
+
+USER_TESTS = """
+import sys
+
+def test_nothing_is_loaded():
+    assert not {"llmevents", "requests", "msgspec"} & set(sys.modules)
+
+def test_the_server(llm_server):
+    llm_server.add("Hi")
+    assert llm_server.client().chat("Hi").text == "Hi"
+
+def test_a_snapshot(event_snapshot):
+    from llmevents.testing import Reply
+    assert list(Reply("Hi").stream()) == event_snapshot
+"""
+
+
+@pytest.mark.parametrize("with_syrupy", [True, False])
+def test_in_a_users_project(with_syrupy, tmp_path):
+    (tmp_path / "test_user.py").write_text(USER_TESTS)
+    flags = ["-p", "syrupy", "--snapshot-update"]
+    if not with_syrupy:
+        (tmp_path / "conftest.py").write_text("import sys; sys.modules['syrupy'] = None")
+        flags = []
+    env = os.environ | {"PYTHONPATH": str(ROOT), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    done = run_python("-m", "pytest", "-p", "llmevents_pytest", *flags, cwd=tmp_path, env=env)
+    if with_syrupy:
+        assert "3 passed" in done.stdout
+        assert "text_delta" in next(tmp_path.glob("__snapshots__/*/*.txt")).read_text()
+    else:
+        assert "2 passed, 1 error" in done.stdout and "pip install syrupy" in done.stdout
