@@ -50,6 +50,7 @@ class Assembler:
         self.policy = policy
         self.out: deque[ev.Event] = deque()
         self.seq = 0
+        self.token_limit: int | None = None  # As requested, if known.
         self._now = 0.0
         self.begin_attempt()
 

@@ -55,7 +55,7 @@ class Ledger:
         reason = reason or _STOP_REASONS.get(word.lower(), StopReason.OTHER)
         self.finish_frames += 1
         # Some gateways add a `stop` of their own, which must not hide a `length`.
-        if self.finish in (None, *NORMAL) or reason not in NORMAL:
+        if self.finish in (None, StopReason.OTHER, *NORMAL) or reason not in NORMAL:
             self.finish, self.raw_finish = reason, word
 
     def record_usage(self, counts: dict[str, Any], final: bool) -> None:

@@ -20,6 +20,7 @@ from llmevents.masking import Masker
 from llmevents.message import Message
 from llmevents.outcome import ErrorInfo, ErrorKind, Observation, StopReason, Usage
 from llmevents.policy import Policy
+from llmevents.request import Request
 from llmevents.toolcalls import all_parse
 
 _NOT_DECODED = (msgspec.DecodeError, UnicodeError, RecursionError)
@@ -54,8 +55,9 @@ class Reader:
         self._earlier_usage = Usage()
         self._begin_attempt()
 
-    def start(self, request: Any = None) -> None:
+    def start(self, request: Request | None = None) -> None:
         if not self.assembler.seq:
+            self.assembler.token_limit = request.max_tokens if request else None
             self.assembler.emit(
                 ev.MessageStart, self.provider, self.model, request, dict(self.metadata)
             )
@@ -318,6 +320,8 @@ class Reader:
 
     def _end_with(self, failure: Failure) -> None:
         assembler, ledger = self.assembler, self._ledger
+        if self._decoder:
+            self._decoder.finalise()
         error = attrs.evolve(
             failure.error,
             retryable=failure.error.retryable and not ledger.paid,

@@ -3,10 +3,15 @@
 import json
 
 import anthropic
+import botocore.exceptions
+import botocore.session
+import ollama
 import openai
 import pytest
+from google import genai
 from helpers import rich_reply
 
+from llmevents import Stream
 from llmevents.testing import Fault, Reply
 
 TEXT = "Looking up both, café ☕."
@@ -51,3 +56,47 @@ def test_anthropic(llm_server):
             list(client.messages.create(**ASK, max_tokens=9, stream=True))
         with pytest.raises(anthropic.RateLimitError):
             client.messages.create(**ASK, max_tokens=9)
+
+
+def test_openai_responses(gpt):
+    with gpt.responses.stream(model="m", input="Hi") as stream:
+        streamed = stream.get_final_response()
+    for reply in (streamed, gpt.responses.create(model="m", input="Hi")):
+        assert (reply.output_text, reply.output[0].summary[0].text) == (TEXT, "Two cities.")
+        assert [json.loads(call.arguments) for call in reply.output[2:]] == ARGUMENTS
+
+
+def read_again(chunks):
+    """These SDKs' chunks are sources too."""
+    message = Stream(chunks).run()
+    assert (message.text, [call.arguments for call in message.tool_calls]) == (TEXT, ARGUMENTS)
+    return message
+
+
+def test_gemini(llm_server):
+    llm_server.add(rich_reply())
+    with genai.Client(api_key="k", http_options={"base_url": llm_server.url}) as client:
+        chunks = list(client.models.generate_content_stream(model="m", contents="Hi"))
+        reply = client.models.generate_content(model="m", contents="Hi")
+    assert [call.args for call in reply.function_calls] == ARGUMENTS
+    assert read_again(chunks).parts == rich_reply().stream("gemini").run().parts
+
+
+def test_ollama(llm_server):
+    llm_server.add(rich_reply())
+    client = ollama.Client(llm_server.url)
+    assert client.chat(**ASK).message.content == TEXT
+    assert read_again(client.chat(**ASK, stream=True)).thinking == "Two cities."
+
+
+def test_bedrock(llm_server):
+    llm_server.add(rich_reply(), rich_reply(), Reply("Hi", fault=Fault.error("lost")))
+    keys = {"aws_access_key_id": "a", "aws_secret_access_key": "s"}
+    session = botocore.session.get_session()
+    client = session.create_client(
+        "bedrock-runtime", "us-east-1", endpoint_url=llm_server.url, **keys
+    )
+    assert client.converse(modelId="m")["output"]["message"]["content"][1] == {"text": TEXT}
+    assert read_again(client.converse_stream(modelId="m")["stream"]).usage.total_tokens == 15
+    with pytest.raises(botocore.exceptions.EventStreamError, match="lost"):
+        list(client.converse_stream(modelId="m")["stream"])

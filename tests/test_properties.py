@@ -8,10 +8,12 @@ import attrs
 from helpers import POLICIES, feed, rich_reply
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scenarios import SCENARIOS
 
 from llmevents import ErrorInfo, Parser, Policy, Stream, Thinking, ToolCall, to_wire
 from llmevents.client.providers import PROVIDERS
 from llmevents.formats.registry import FORMATS
+from llmevents.framing.eventstream import EventStreamFramer
 from llmevents.sources.chunked import Dechunker
 from llmevents.testing import EventRecorder, Reply, check_grammar
 
@@ -94,7 +96,8 @@ def test_cancelling_at_any_event(reply, at):
 
 QUIRKS = [p for p in sorted(Path(__file__).parent.glob("quirks/*/*")) if p.suffix != ".json"]
 SEEDS = [(path.parent.name, path.read_bytes()) for path in QUIRKS]
-SEEDS += [(format, rich_reply().body(format)) for format in FORMATS] * 10
+SEEDS += [(format, rich_reply().body(format)) for format in FORMATS] * 5
+SEEDS += list(SCENARIOS.values()) * 3
 JSON_LINE = re.compile(rb"^(?:data: ?)?(\{.*\})\r?$", re.MULTILINE)
 strange = st.sampled_from(
     [None, True, -1, 10**12, 10**400, 1e308, float("nan"), "", "\ud800", "\udc00x", "{", "error"]
@@ -124,6 +127,8 @@ def mutate(data, frames):
 
 
 def frames_of(body):
+    if body.startswith(b"\0"):  # As boto3 gives them, so that they can be sent as text.
+        return [{name: json.loads(data)} for name, data in EventStreamFramer(2**20).feed(body)]
     found = []
     for line in JSON_LINE.findall(body):
         try:

@@ -38,6 +38,8 @@ def test_second_turn(provider, llm_server, json_snapshot):
     [
         ("openai-chat", {"stream": True, "stream_options": {"include_usage": True}}),
         ("mistral", {"stream": True}),
+        ("openai", {"stream": True, "store": False}),
+        ("ollama", {"stream": True}),
         ("anthropic", {"stream": True, "max_tokens": 8192}),
     ],
 )
@@ -45,7 +47,7 @@ def test_only_what_was_given_is_sent(provider, needed, llm_server):
     llm_server.add("Hi")
     llm_server.client(provider).stream("Hi", metadata={"user": "not sent"}).run()
     body = llm_server.requests[0].json
-    assert body == {"model": "fake-model", "messages": body["messages"], **needed}
+    assert body == {"model": "fake-model", **to_wire("Hi", provider), **needed}
 
 
 def test_extra_body_overrides_anything(llm_server):
@@ -68,6 +70,9 @@ def test_extra_body_overrides_anything(llm_server):
         ("openai-chat", False, {"reasoning_effort": "none"}),
         ("deepseek", False, {"thinking": {"type": "disabled"}}),
         ("openrouter", 500, {"reasoning": {"max_tokens": 500}}),
+        ("openai", False, {"reasoning": {"effort": "none"}}),
+        ("gemini", False, {"generationConfig": {"thinkingConfig": {"thinkingBudget": 0}}}),
+        ("ollama", True, {"think": True}),
         ("dashscope", True, {"enable_thinking": True}),
     ],
 )

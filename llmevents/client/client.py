@@ -101,7 +101,7 @@ class Client:
             connect_timeout=inputs.check_seconds("connect_timeout", connect_timeout),
             idle_timeout=inputs.check_seconds("idle_timeout", idle_timeout),
             session=session or new_session(pool_size),
-            auth=auth,
+            auth=auth or self._endpoint.auth,
             max_retries=max_retries,
         )
         self._lock = threading.Lock()

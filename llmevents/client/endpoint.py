@@ -1,8 +1,10 @@
 """Where a provider's requests go, and with which credentials."""
 
+import contextlib
 import os
 import re
 from collections.abc import Mapping
+from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, urlsplit, urlunsplit
 
 import attrs
@@ -23,7 +25,7 @@ class Endpoint:
     base_url: str
     headers: dict[str, str]
     masker: Masker
-    has_key: bool
+    auth: Any
 
     def url(self, path: str, model: str) -> str:
         base = urlsplit(self.base_url)
@@ -32,6 +34,10 @@ class Endpoint:
             prefix = _azure_prefix(prefix, "api-version" in base.query, model)
         elif self.format == "anthropic" and self.provider != "anthropic":
             prefix = prefix.removesuffix("/v1")  # The path brings its own.
+        elif self.provider == "ollama" and self.format != "ollama":
+            prefix = prefix.removesuffix("/v1") + "/v1"
+        elif self.format == "gemini" and re.search(r"/v1\w*(/|$)", prefix):
+            path = path[path.index("/", 1) :]  # The base URL has chosen the API version.
         path, _, query = path.partition("?")
         query = "&".join(filter(None, (base.query, query)))
         return urlunsplit((base.scheme, base.netloc, prefix + path, query, ""))
@@ -65,8 +71,9 @@ def resolve(
         variable = next((v for v in row.key_variables if os.environ.get(v, "").strip()), "")
         key = os.environ.get(variable)
     key = None if key is None else _checked(variable, key)
-    if row.needs_key and not (key or brings_own or name == "bedrock"):
-        raise ConfigError(f"{name} needs a key: set {row.key_variables[0]}, or pass api_key=")
+    if row.needs_key and not (key or brings_own):
+        variables = " or ".join(row.key_variables)
+        raise ConfigError(f"{name} needs a key: set {variables}, or pass api_key=")
 
     sent = {"Content-Type": "application/json", "User-Agent": "llmevents"}
     if format == "anthropic":
@@ -80,7 +87,37 @@ def resolve(
     password = parts.password or ""
     secrets = header_secrets([*own.items(), *parse_qsl(parts.query)])
     masker = Masker([key or "", password, unquote(password), *secrets])
-    return Endpoint(name, format, url, sent | own, masker, bool(key or brings_own))
+    auth = _signer(url) if name == "bedrock" and not (key or brings_own) else None
+    return Endpoint(name, format, url, sent | own, masker, auth)
+
+
+def _signer(url: str) -> Any:
+    from llmevents.client.sigv4 import SigV4
+
+    in_host = re.search(r"bedrock-runtime(?:-fips)?\.([a-z0-9-]+)\.", urlsplit(url).netloc)
+    return SigV4(in_host[1] if in_host else _aws_region())
+
+
+def _aws_region() -> str:
+    region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+    if not region:
+        with contextlib.suppress(ImportError):
+            from llmevents.client.sigv4 import configured_region
+
+            region = configured_region()
+    if not region or not re.fullmatch("[a-z0-9-]+", region):
+        raise ConfigError("bedrock needs a region, such as us-east-1: set AWS_REGION")
+    return region
+
+
+def _with_ollama_defaults(host: str) -> str:
+    """OLLAMA_HOST may lack its scheme, its port, or even its host."""
+    if "://" in host:
+        return host
+    address, slash, path = host.partition("/")
+    address = f"127.0.0.1{address}" if address.startswith(":") else address
+    port = "" if re.search(r":\d+$", address) else ":11434"
+    return f"http://{address}{port}{slash}{path}"
 
 
 def _base_url(name: str, row: Provider, given: str | None) -> str:
@@ -88,6 +125,10 @@ def _base_url(name: str, row: Provider, given: str | None) -> str:
     if not url:
         variable = f", or set {row.url_variable}" if row.url_variable else ""
         raise ConfigError(f"{name} needs the server's address: pass base_url={variable}")
+    if name == "ollama":
+        url = _with_ollama_defaults(url)
+    elif name == "bedrock" and url == row.base_url:
+        url = url.format(region=_aws_region())
     try:
         parts = urlsplit(url)
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

@@ -25,6 +25,13 @@ _OPENAI = Dialect(
 )
 
 PROVIDERS = {
+    "openai": Provider(
+        "openai-responses",
+        "https://api.openai.com/v1",
+        ("OPENAI_API_KEY",),
+        url_variable="OPENAI_BASE_URL",
+        dialect=_OPENAI,
+    ),
     "openai-chat": Provider(
         _CHAT,
         "https://api.openai.com/v1",
@@ -38,6 +45,28 @@ PROVIDERS = {
         ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
         url_variable="ANTHROPIC_BASE_URL",
         key_header="x-api-key",
+    ),
+    "gemini": Provider(
+        "gemini",
+        "https://generativelanguage.googleapis.com",
+        ("GOOGLE_API_KEY", "GEMINI_API_KEY"),
+        url_variable="GOOGLE_GEMINI_BASE_URL",
+        key_header="x-goog-api-key",
+    ),
+    "ollama": Provider(
+        "ollama",
+        "http://127.0.0.1:11434",
+        ("OLLAMA_API_KEY",),
+        url_variable="OLLAMA_HOST",
+        needs_key=False,
+        dialect=Dialect(thinking_history="reasoning"),
+    ),
+    "bedrock": Provider(
+        "bedrock",
+        "https://bedrock-runtime.{region}.amazonaws.com",
+        ("AWS_BEARER_TOKEN_BEDROCK",),
+        url_variable="AWS_ENDPOINT_URL_BEDROCK_RUNTIME",
+        needs_key=False,  # Without one, requests are signed.
     ),
     "azure": Provider(
         _CHAT,

@@ -63,7 +63,7 @@ class Decoder(ABC, Generic[W]):
         """The stream has ended well: hand over whatever still waits for a closing frame."""
 
     def finalise(self) -> None:
-        """The stream has ended, well or not: put provider data in its final form."""
+        """The stream has ended, well or not: hand over what was put off for speed."""
 
     def identify(self, id: object, model: object) -> None:
         if id and isinstance(id, str) and not self.ledger.id:

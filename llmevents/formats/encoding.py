@@ -8,7 +8,7 @@ from typing import Any, Literal
 import attrs
 
 from llmevents.errors import ConfigError
-from llmevents.message import Image, Message, ToolCall
+from llmevents.message import Image, Message, ToolCall, ToolResult
 
 Json = dict[str, Any]
 
@@ -49,6 +49,11 @@ def require_data(image: Image, provider: str) -> Image:
 def arguments_of(call: ToolCall) -> Json:
     """Free text is wrapped for formats that know only JSON arguments."""
     return {"input": call.raw_arguments} if call.kind == "custom" else call.arguments
+
+
+def result_text(result: ToolResult) -> str:
+    """For formats that have no error flag."""
+    return f"Error: {result.text}" if result.is_error else result.text
 
 
 def system_texts(messages: Iterable[Message]) -> list[str]:

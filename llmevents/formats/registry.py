@@ -14,6 +14,10 @@ from llmevents.request import Request
 _DECODERS = {
     "openai-chat": "ChatDecoder",
     "anthropic": "AnthropicDecoder",
+    "openai-responses": "ResponsesDecoder",
+    "gemini": "GeminiDecoder",
+    "ollama": "OllamaDecoder",
+    "bedrock": "BedrockDecoder",
 }
 FORMATS = tuple(_DECODERS)
 

@@ -19,6 +19,12 @@ from llmevents.testing.reply import Reply, writer_for
 _FORMATS = {
     "/chat/completions": "openai-chat",
     "/messages": "anthropic",
+    "/responses": "openai-responses",
+    ":streamGenerateContent": "gemini",
+    ":generateContent": "gemini",
+    "/api/chat": "ollama",
+    "/converse-stream": "bedrock",
+    "/converse": "bedrock",
 }
 _TICK = 0.02  # Between keep-alives, and between looks at whether a stall is over.
 _LINGER_OFF = struct.pack("HH" if os.name == "nt" else "ii", 1, 0)
@@ -149,4 +155,5 @@ class Playback(BaseHTTPRequestHandler):
 
 
 def _is_buffered(path: str, body: Any) -> bool:
-    return not (isinstance(body, dict) and body.get("stream"))
+    streams_by_default = path.endswith((":streamGenerateContent", "/converse-stream", "/api/chat"))
+    return not (body if isinstance(body, dict) else {}).get("stream", streams_by_default)

@@ -44,3 +44,11 @@ def llama_url(tmp_path_factory):
     args += ["--chat-template-file", template, "--reasoning-budget", "16"]
     with serving("llama-server", args, f"{url}/health", tmp_path_factory.mktemp("llama") / "log"):
         yield url
+
+
+@pytest.fixture(scope="session")
+def ollama_url(tmp_path_factory):
+    url, home = closed_port_url(), Path(os.environ.get("LIVE_DIR", ".live")).resolve() / "home"
+    env = {"HOME": str(home), "OLLAMA_HOST": url, "OLLAMA_NO_CLOUD": "1"}
+    with serving("ollama", ["serve"], url, tmp_path_factory.mktemp("ollama") / "log", **env):
+        yield url

@@ -3,6 +3,7 @@
 usage: fuzz.py [libFuzzer options, such as -max_total_time=300]
 """
 
+import importlib
 import re
 import sys
 import tempfile
@@ -53,6 +54,8 @@ def write_seeds(folder):
         (p.parent.name, p.read_bytes()) for p in TESTS.glob("quirks/*/*") if p.suffix != ".json"
     ]
     seeds += [(format, reply.body(format)) for format in FORMATS]
+    sys.path.insert(0, str(TESTS))
+    seeds += importlib.import_module("scenarios").SCENARIOS.values()
     seeds += [(format, body.replace(b"data: ", b"")) for format, body in seeds[::5]]
     for number, (format, body) in enumerate(seeds):
         (folder / str(number)).write_bytes(bytes([CHOICES.index(format), 0, 7]) + body)

@@ -2,7 +2,15 @@
 
 import re
 
-from llmevents.formats.encoding import Dialect, Json, arguments_of, effort_of, given, url_of
+from llmevents.formats.encoding import (
+    Dialect,
+    Json,
+    arguments_of,
+    effort_of,
+    given,
+    result_text,
+    url_of,
+)
 from llmevents.jsonvalue import dumps
 from llmevents.message import Image, Message, Part, Text, Thinking, ToolCall, ToolResult
 from llmevents.request import Request, Tool
@@ -84,11 +92,6 @@ def _content(parts: tuple[Part, ...]) -> str | list[Json]:
         for part in parts
         if isinstance(part, Text | Image)
     ]
-
-
-def result_text(result: ToolResult) -> str:
-    """For formats that have no error flag."""
-    return f"Error: {result.text}" if result.is_error else result.text
 
 
 def _results(results: list[ToolResult]) -> list[Json]:

@@ -65,3 +65,8 @@ def content_of(part: Scripted) -> str:
 def sse(data: Json, *, named: bool = False) -> bytes:
     name = f"event: {data['type']}\n" if named else ""
     return f"{name}data: {dumps(data)}\n\n".encode()
+
+
+def whole_arguments(call: ToolCall) -> Json | str:
+    """For formats that send an object. Text that is meant to be broken is sent as text."""
+    return call.arguments or call.raw_arguments or {}

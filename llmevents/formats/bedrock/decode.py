@@ -1,0 +1,194 @@
+"""Reads ConverseStream events and whole Converse replies."""
+
+from typing import Any
+
+import attrs
+import msgspec
+
+from llmevents.assembler import Assembler
+from llmevents.formats.decoder import (
+    Decoder,
+    Json,
+    SplitInputUsage,
+    Wire,
+    count,
+    string,
+    to_citation,
+)
+from llmevents.formats.pending import PendingParts
+from llmevents.jsonvalue import dumps
+
+
+class _Event(Wire, rename="camel"):
+    content_block_index: int | None = None
+    start: Json | None = None
+    delta: Json | None = None
+    stop_reason: str | None = None
+    usage: Json | None = None
+    # boto3 wraps each event in its name.
+    message_start: Any = None
+    content_block_start: Any = None
+    content_block_delta: Any = None
+    content_block_stop: Any = None
+    message_stop: Any = None
+    metadata: Any = None
+
+
+class _ToolUse(Wire, rename="camel"):
+    tool_use_id: str | None = None
+    name: str | None = None
+    type: str | None = None
+    input: Any = None
+
+
+class _Reasoning(Wire, rename="camel"):
+    text: str | None = None
+    signature: str | None = None
+    redacted_content: str | None = None
+    reasoning_text: "_Reasoning | None" = None
+
+
+class _Cited(Wire):
+    content: list[Json] | None = None
+    citations: list[Json] | None = None
+
+
+_EVENTS = {
+    field.encode_name: field.name for field in msgspec.structs.fields(_Event) if field.type is Any
+}
+_PROVIDER_BLOCKS = ("toolUse", "toolResult", "image", "audio", "video", "document", "searchResult")
+
+
+class BedrockDecoder(Decoder[_Event]):
+    wire = _Event
+
+    def __init__(self, out: Assembler) -> None:
+        super().__init__(out)
+        self._usage = SplitInputUsage(out)
+        self._pending = PendingParts(out)
+
+    @staticmethod
+    def recognises(name: str, frame: Json) -> bool:
+        wrapped = len(frame) == 1 and next(iter(frame)) in _EVENTS.keys() - {"metadata"}
+        return name in _EVENTS or wrapped or {"output", "stopReason"} <= frame.keys()
+
+    @staticmethod
+    def owns(name: str) -> bool:
+        return name in _EVENTS
+
+    def read_reply(self, body: Json) -> bool:
+        output = body.get("output")
+        if not isinstance(output, dict) or not isinstance(output.get("message"), dict):
+            return False
+        blocks = msgspec.convert(output["message"].get("content") or [], list[Json])
+        for index, block in enumerate(blocks):
+            self._read_whole_block(index, block)
+            self._stop(index)
+        ending = msgspec.convert({key: body.get(key) for key in ("stopReason", "usage")}, _Event)
+        self.read("messageStop", ending)
+        self.read("metadata", ending)
+        return True
+
+    def read(self, name: str, frame: _Event) -> None:
+        if name not in _EVENTS:
+            for inner, field in _EVENTS.items():
+                if getattr(frame, field) is not None:
+                    self.read(inner, msgspec.convert(getattr(frame, field), _Event))
+            return
+        self.ledger.saw_reply = True
+        index = frame.content_block_index
+        if name == "contentBlockDelta":
+            for kind, value in (frame.delta or {}).items():
+                self._read_delta(index, kind, value)
+        elif name == "contentBlockStart":
+            self._pending.close(index)
+            self.out.renew(index)
+            for kind, value in (frame.start or {}).items():
+                self._start(index, kind, value)
+        elif name == "contentBlockStop":
+            self._stop(index)
+        elif name == "messageStop" and frame.stop_reason:
+            self._pending.close_all()
+            self.out.finish(frame.stop_reason)
+            self.out.content_closed()
+        elif name == "metadata":
+            self._read_usage(frame.usage)
+            if self.ledger.finish is not None:
+                self.out.end_marker()
+
+    def flush(self) -> None:
+        self._pending.close_all()
+
+    def _start(self, index: int | None, kind: str, value: object) -> None:
+        if kind == "toolUse":
+            use = msgspec.convert(value, _ToolUse)
+            if use.type != "server_tool_use":
+                self.out.call(index, use.tool_use_id or "", use.name or "")
+                self.out.annotate_call(
+                    index, snapshot="" if use.input is None else dumps(use.input)
+                )
+                return
+        if value is not None:
+            data = value if isinstance(value, dict) else {"value": value}
+            self._pending.open(index, kind, data, known=kind in _PROVIDER_BLOCKS)
+
+    def _stop(self, index: int | None) -> None:
+        self._pending.close(index)
+        self.out.close(index)
+
+    def _read_delta(self, index: int | None, kind: str, value: Any) -> None:
+        out = self.out
+        if kind == "text":
+            out.text(value if type(value) is str else msgspec.convert(value or "", str), index)
+        elif value is None:
+            return
+        elif kind == "toolUse":
+            text = value.get("input") if type(value) is dict else None
+            if type(text) is not str:
+                text = msgspec.convert(msgspec.convert(value, Json).get("input") or "", str)
+            if index in self._pending:
+                self._pending.add_input(index, text)
+            else:
+                out.call(index, "", "", text)
+        elif kind == "reasoningContent":
+            self._read_reasoning(index, msgspec.convert(value, _Reasoning))
+        elif kind == "citation":
+            self._cite(index, msgspec.convert(value, Json))
+        elif index in self._pending:
+            self._pending.merge(index, value if isinstance(value, dict) else {"content": value})
+        else:
+            self._start(index, kind, value)
+
+    def _read_reasoning(self, index: int | None, reasoning: _Reasoning) -> None:
+        reasoning = reasoning.reasoning_text or reasoning
+        self.out.prose("thinking", reasoning.text or "", index)
+        if reasoning.signature:
+            self.out.annotate("thinking", index, signature=reasoning.signature)
+        if reasoning.redacted_content:
+            self.out.annotate("thinking", index, redacted=reasoning.redacted_content)
+
+    def _cite(self, index: int | None, data: Json) -> None:
+        location, quoted = data.get("location"), data.get("sourceContent")
+        citation = to_citation(data, location.get("web") if isinstance(location, dict) else None)
+        text = "".join(string(q.get("text")) for q in msgspec.convert(quoted or [], list[Json]))
+        self.out.citation(attrs.evolve(citation, text=text or None), index)
+
+    def _read_whole_block(self, index: int, block: Json) -> None:
+        for kind, value in block.items():
+            if kind == "citationsContent":
+                cited = msgspec.convert(value, _Cited)
+                self.out.text("".join(string(c.get("text")) for c in cited.content or ()), index)
+                for citation in cited.citations or ():
+                    self._cite(index, citation)
+            elif kind == "toolUse":
+                self._start(index, kind, value)
+            else:
+                self._read_delta(index, kind, value)
+
+    def _read_usage(self, usage: Json | None) -> None:
+        self._usage.report(
+            count(usage, "inputTokens"),
+            count(usage, "cacheReadInputTokens"),
+            count(usage, "cacheWriteInputTokens"),
+            output_tokens=count(usage, "outputTokens"),
+        )

@@ -1,0 +1,244 @@
+"""Reads generateContent chunks. A whole reply has the same shape as one chunk."""
+
+from typing import Any
+
+import attrs
+import msgspec
+
+from llmevents.assembler import Assembler
+from llmevents.blocks import ProseKind
+from llmevents.formats.decoder import Decoder, Json, Wire, count, string, to_citation, total
+from llmevents.formats.encoding import given
+from llmevents.formats.gemini.partial_args import ArgumentWriter
+from llmevents.jsonvalue import dumps
+from llmevents.outcome import StopReason
+
+
+class _Wire(Wire, rename="camel"):
+    pass
+
+
+class _Call(_Wire):
+    id: str | None = None
+    name: str | None = None
+    args: Any = None
+    partial_args: list[Json] | None = None
+    will_continue: bool | None = None
+
+
+class _Support(_Wire):
+    segment: Json | None = None
+    grounding_chunk_indices: list[int] | None = None
+
+
+class _Grounding(_Wire):
+    grounding_chunks: list[Json] | None = None
+    grounding_supports: list[_Support] | None = None
+    search_entry_point: Json | None = None
+
+
+class _Content(_Wire):
+    parts: list[Json] | None = None
+
+
+class _Candidate(_Wire):
+    index: int | None = None
+    content: _Content | None = None
+    finish_reason: str | None = None
+    finish_message: str | None = None
+    continuation_token: str | None = None
+    grounding_metadata: _Grounding | None = None
+    citation_metadata: dict[str, Any] | None = None
+
+
+class _Usage(_Wire):
+    prompt_token_count: Any = None
+    tool_use_prompt_token_count: Any = None
+    candidates_token_count: Any = None
+    thoughts_token_count: Any = None
+    cached_content_token_count: Any = None
+    total_token_count: Any = None
+
+
+class _Chunk(_Wire):
+    candidates: list[_Candidate] | None = None
+    usage_metadata: _Usage | None = None
+    prompt_feedback: Json | None = None
+    model_version: Any = None
+    response_id: Any = None
+    error: Any = None
+
+
+_PART_KINDS = (
+    *("inlineData", "fileData", "executableCode", "codeExecutionResult"),
+    *("toolCall", "toolResponse", "functionResponse"),
+)
+_PART_FLAGS = ("thought", "thoughtSignature", "partMetadata")
+_SIGNATURE = "thoughtSignature"
+
+
+class GeminiDecoder(Decoder[_Chunk]):
+    wire = _Chunk
+    has_end_marker = False
+    finish_closes_content = False
+    has_call_ids = False
+
+    def __init__(self, out: Assembler) -> None:
+        super().__init__(out)
+        # Parts have no index, so each run of one kind is given a key.
+        self._key = 0
+        self._kind: ProseKind | None = None
+        self._length = 0
+        self._text_keys: list[int] = []
+        self._call: tuple[int, ArgumentWriter] | None = None
+        self._chunks: list[Json] = []
+        self._seen: set[str] = set()
+        self._usage: _Usage | None = None
+
+    @staticmethod
+    def recognises(name: str, frame: Json) -> bool:
+        return not frame.keys().isdisjoint(("candidates", "promptFeedback", "usageMetadata"))
+
+    def read(self, name: str, frame: _Chunk) -> None:
+        if frame.model_version != self.ledger.model or not self.ledger.id:
+            self.identify(frame.response_id, frame.model_version)
+        usage = frame.usage_metadata
+        if usage is not None and (usage.prompt_token_count or usage.candidates_token_count):
+            self._usage = usage  # Every chunk has running counts, and only the last matter.
+        for candidate in frame.candidates or ():
+            if candidate.index:
+                self.ledger.multiple_choices = True
+            else:
+                self._read_candidate(candidate)
+        if frame.prompt_feedback and (blocked := string(frame.prompt_feedback.get("blockReason"))):
+            self.ledger.saw_reply = True
+            self.out.finish(blocked, StopReason.CONTENT_FILTER)
+        if self.ledger.finish is not None:
+            self.finalise()
+        if frame.error:
+            self.fail({"error": frame.error})
+
+    def finalise(self) -> None:
+        usage, self._usage = self._usage, None
+        if usage is None:
+            return
+        thoughts = count(usage.thoughts_token_count)
+        prompts = count(usage.prompt_token_count), count(usage.tool_use_prompt_token_count)
+        self.out.usage(
+            input_tokens=total(*prompts),
+            output_tokens=total(count(usage.candidates_token_count), thoughts),
+            total_tokens=count(usage.total_token_count),
+            cache_read_tokens=count(usage.cached_content_token_count),
+            reasoning_tokens=thoughts,
+        )
+
+    def _read_candidate(self, candidate: _Candidate) -> None:
+        self.ledger.saw_reply = True
+        for part in (candidate.content.parts or ()) if candidate.content else ():
+            text = part.get("text")
+            if part.get("functionCall") is not None:
+                self._read_call(msgspec.convert(part["functionCall"], _Call), part.get(_SIGNATURE))
+            elif text or not self._read_other(part):
+                self._read_text(
+                    text if type(text) is str else msgspec.convert(text or "", str), part
+                )
+        if candidate.grounding_metadata:
+            self._read_grounding(candidate.grounding_metadata)
+        if recited := candidate.citation_metadata:
+            found = recited.get("citations") or recited.get("citationSources") or []
+            for source in msgspec.convert(found, list[Json]):
+                self._cite(source, source, "")
+        if candidate.continuation_token:
+            self._add_part("continuation", {"continuationToken": candidate.continuation_token})
+        if candidate.finish_reason:
+            self.out.finish(candidate.finish_reason, why=candidate.finish_message)
+
+    def _begin_run(self, kind: ProseKind | None) -> int:
+        self._key, self._kind, self._length = self._key + 1, kind, 0
+        if kind == "text":
+            self._text_keys.append(self._key)
+        return self._key
+
+    def _read_text(self, text: str, part: Json) -> None:
+        kind: ProseKind = "thinking" if part.get("thought") else "text"
+        if text and kind != self._kind:
+            self._begin_run(kind)
+        if kind == "text":
+            self.out.text(text, self._key)
+        else:
+            self.out.prose(kind, text, self._key)
+        self._length += len(text)
+        if signature := part.get(_SIGNATURE):
+            self._sign(signature, kind, len(text))
+
+    def _sign(self, signature: object, kind: ProseKind, size: int) -> None:
+        """A signature must go back on the very part that it came on, so its place is noted."""
+        data = self.out.annotate(kind, self._key) if kind == self._kind else None
+        if data is None:
+            flags = {"thought": True} if kind == "thinking" else {}
+            key = self._begin_run(None)
+            self.out.annotate("thinking", key, part={"text": "", **flags, _SIGNATURE: signature})
+            self.out.close(key)
+        else:
+            entry = {"start": self._length - size, "end": self._length, "signature": signature}
+            data.setdefault("signatures", []).append(self.out.keep(entry))
+
+    def _read_other(self, part: Json) -> bool:
+        names = [name for name, value in part.items() if value and name not in _PART_FLAGS]
+        if names:
+            self._add_part(next((name for name in names if name in _PART_KINDS), names[0]), part)
+        return bool(names)
+
+    def _add_part(self, kind: str, data: Json) -> None:
+        self._begin_run(None)
+        self.out.part(kind, data, known=kind in (*_PART_KINDS, "continuation", "searchEntryPoint"))
+
+    def _read_call(self, call: _Call, signature: object) -> None:
+        out = self.out
+        if call.name or self._call is None:
+            self._call = self._begin_run(None), ArgumentWriter(out.policy.max_json_depth)
+            out.call(self._key, call.id or "", call.name or "")
+        key, writer = self._call
+        out.annotate_call(key, **given(id=call.id, signature=signature))
+        if call.args is not None and not (call.args == {} and call.will_continue):
+            out.call(key, "", "", call.args if isinstance(call.args, str) else dumps(call.args))
+        for entry in call.partial_args or ():
+            out.keep(entry)
+            out.call(key, "", "", writer.add(entry))
+        if not call.will_continue:
+            self._call = None
+            if rest := writer.close():
+                out.call(key, "", "", rest)
+            out.close(key)
+
+    def _read_grounding(self, grounding: _Grounding) -> None:
+        self._chunks = grounding.grounding_chunks or self._chunks
+        uncited = dict(enumerate(grounding.grounding_chunks or ()))
+        for support in grounding.grounding_supports or ():
+            for index in support.grounding_chunk_indices or ():
+                if 0 <= index < len(self._chunks):
+                    uncited.pop(index, None)
+                    chunk, segment = self._chunks[index], support.segment or {}
+                    self._cite({**chunk, "segment": segment}, chunk, string(segment.get("text")))
+        for chunk in uncited.values():
+            if self._is_new(chunk):
+                self.out.source(to_citation(chunk, *chunk.values()))
+        if grounding.search_entry_point and self._is_new(grounding.search_entry_point):
+            self._add_part("searchEntryPoint", {"searchEntryPoint": grounding.search_entry_point})
+
+    def _cite(self, data: Json, source: Json, text: str) -> None:
+        if not self._is_new(data):
+            return
+        citation = attrs.evolve(to_citation(source, *source.values()), text=text or None, data=data)
+        if len(self._text_keys) == 1:
+            self.out.citation(citation, self._text_keys[0])
+        else:  # Its offsets do not say which block is meant.
+            self.out.source(citation)
+
+    def _is_new(self, record: Json) -> bool:
+        """Later chunks repeat the metadata of earlier ones."""
+        identity = dumps(record)
+        if identity in self._seen:
+            return False
+        self._seen.add(identity)
+        return True

@@ -1,0 +1,135 @@
+"""Writes generateContent requests."""
+
+import mimetypes
+import re
+from urllib.parse import quote
+
+from llmevents.formats.encoding import (
+    Dialect,
+    Json,
+    arguments_of,
+    base64_of,
+    given,
+    merge_turns,
+    system_texts,
+)
+from llmevents.message import Image, Message, ProviderPart, Text, Thinking, ToolCall, ToolResult
+from llmevents.request import Request, Tool
+
+CALL_ID = re.compile(r".+")
+_FOREIGN_CALL = "skip_thought_signature_validator"  # Gemini 3 refuses a call with no signature.
+_NOT_PARTS = ("continuation", "searchEntryPoint")
+
+
+def path(request: Request) -> str:
+    model = quote(request.model if "/" in request.model else f"models/{request.model}")
+    version = "v1beta" if model.endswith("-latest") else "v1"  # The aliases exist only there.
+    method = "generateContent" if request.buffered else "streamGenerateContent?alt=sse"
+    return f"/{version}/{model}:{method}"
+
+
+def history(messages: list[Message], dialect: Dialect) -> Json:
+    calls = [part for message in messages for part in message.parts if isinstance(part, ToolCall)]
+    with_ids = {call.id for call in calls if call.provider_data.get("id")}
+    turns = (
+        ("model", _reply(message))
+        if message.role == "assistant"
+        else ("user", _said(message, with_ids))
+        for message in messages
+        if message.role != "system"
+    )
+    system = given(parts=[{"text": text} for text in system_texts(messages)])
+    return given(systemInstruction=system) | {"contents": merge_turns(turns, "parts")}
+
+
+def options(request: Request, dialect: Dialect) -> Json:
+    functions = [
+        given(name=tool.name, description=tool.description, parametersJsonSchema=tool.parameters)
+        for tool in request.tools
+        if isinstance(tool, Tool)
+    ]
+    tools = [{"functionDeclarations": functions}] if functions else []
+    return given(
+        tools=tools + [tool for tool in request.tools if not isinstance(tool, Tool)],
+        toolConfig=given(functionCallingConfig=_tool_choice(request.tool_choice)),
+        generationConfig=given(
+            maxOutputTokens=request.max_tokens,
+            temperature=request.temperature,
+            thinkingConfig=_thinking(request.thinking),
+        ),
+    )
+
+
+def _tool_choice(choice: str | None) -> Json | None:
+    if choice is None:
+        return None
+    mode = {"auto": "AUTO", "none": "NONE", "required": "ANY"}.get(choice)
+    return {"mode": mode} if mode else {"mode": "ANY", "allowedFunctionNames": [choice]}
+
+
+def _thinking(thinking: bool | int | str | None) -> Json | None:
+    if thinking is None:
+        return None
+    if thinking in (False, "none"):
+        return {"thinkingBudget": 0}
+    return given(
+        includeThoughts=True,
+        thinkingLevel=thinking.upper() if isinstance(thinking, str) else None,
+        thinkingBudget=thinking if type(thinking) is int else None,
+    )
+
+
+def _said(message: Message, with_ids: set[str]) -> list[Json]:
+    results = [part for part in message.parts if isinstance(part, ToolResult)]
+    images = [item for result in results for item in result.content if isinstance(item, Image)]
+    rest = [part for part in (*message.parts, *images) if isinstance(part, Text | Image)]
+    return [
+        *(_result(result, result.call_id in with_ids) for result in results),
+        *({"text": part.text} if isinstance(part, Text) else _image(part) for part in rest),
+    ]
+
+
+def _result(result: ToolResult, echo_id: bool) -> Json:
+    response = {"error" if result.is_error else "output": result.text}
+    fields = given(id=result.call_id if echo_id else None, name=result.name, response=response)
+    return {"functionResponse": fields}
+
+
+def _image(image: Image) -> Json:
+    if image.url is None:
+        return {"inlineData": {"mimeType": image.media_type, "data": base64_of(image)}}
+    media_type = image.media_type or mimetypes.guess_type(image.url.partition("?")[0])[0]
+    return {"fileData": given(mimeType=media_type, fileUri=image.url)}
+
+
+def _reply(message: Message) -> list[Json]:
+    parts: list[Json] = []
+    for part in message.parts:
+        if isinstance(part, Text | Thinking):
+            parts += _prose(part)
+        elif isinstance(part, ToolCall):
+            signature = (
+                part.provider_data.get("signature") if message.format == "gemini" else _FOREIGN_CALL
+            )
+            call = given(id=part.id if part.provider_data.get("id") else None, name=part.name)
+            call["args"] = arguments_of(part)
+            parts.append(given(functionCall=call, thoughtSignature=signature))
+        elif isinstance(part, ProviderPart) and part.kind not in _NOT_PARTS:
+            parts.append(part.data)
+    return [] if all(part.get("thought") or part.get("text") == "" for part in parts) else parts
+
+
+def _prose(part: Text | Thinking) -> list[Json]:
+    """Splits the text again where its signed parts were."""
+    if "part" in part.provider_data:
+        return [part.provider_data["part"]]
+    flags = {"thought": True} if isinstance(part, Thinking) else {}
+    pieces: list[Json] = []
+    position = 0
+    for signed in part.provider_data.get("signatures", ()):
+        pieces.append({"text": part.text[position : signed["start"]]})
+        position = signed["end"]
+        text = part.text[signed["start"] : position]
+        pieces.append({"text": text, "thoughtSignature": signed["signature"]})
+    pieces.append({"text": part.text[position:]})
+    return [piece | flags for piece in pieces if piece != {"text": ""}]

@@ -1,0 +1,77 @@
+"""Reads the lines of /api/chat and /api/generate. A whole reply is one such line."""
+
+from typing import Any
+
+from llmevents.formats.decoder import Decoder, Json, Wire, count
+from llmevents.jsonvalue import dumps
+
+
+class _Function(Wire):
+    name: str | None = None
+    arguments: Any = None
+
+
+class _Call(Wire):
+    id: str | None = None
+    function: _Function | None = None
+
+
+class _Message(Wire):
+    content: str | None = None
+    thinking: str | None = None
+    tool_calls: list[_Call] | None = None
+
+
+class _Line(Wire):
+    model: Any = None
+    message: _Message | None = None
+    response: str | None = None
+    thinking: str | None = None
+    done: bool | None = None
+    done_reason: str | None = None
+    prompt_eval_count: Any = None
+    eval_count: Any = None
+    error: Any = None
+
+
+class OllamaDecoder(Decoder[_Line]):
+    wire = _Line
+    has_finish_reason = False
+    has_call_ids = False
+
+    @staticmethod
+    def recognises(name: str, frame: Json) -> bool:
+        return isinstance(frame.get("done"), bool)
+
+    def read(self, name: str, frame: _Line) -> None:
+        out = self.out
+        if frame.model != self.ledger.model:
+            self.identify(None, frame.model)
+        if frame.done is not None:
+            self.ledger.saw_reply = True
+        message = frame.message or _Message(frame.response, frame.thinking)
+        if message.thinking:
+            out.prose("thinking", message.thinking)
+        if message.content:
+            out.text(message.content)
+        for call in message.tool_calls or ():
+            self._read_call(call.id or "", call.function or _Function())
+        if frame.done:
+            if frame.done_reason:
+                out.finish(frame.done_reason)
+            out.usage(
+                final=True,
+                input_tokens=count(frame.prompt_eval_count),
+                output_tokens=count(frame.eval_count),
+            )
+            out.end_marker()
+        if frame.error:
+            self.fail({"error": frame.error})
+
+    def _read_call(self, id: str, function: _Function) -> None:
+        """Each comes whole."""
+        key, arguments = self.ledger.tool_fragments, function.arguments
+        if not isinstance(arguments, str):
+            arguments = "" if arguments is None else dumps(arguments)
+        self.out.call(key, id, function.name or "", arguments)
+        self.out.close(key)

@@ -1,0 +1,299 @@
+"""Reads Responses API events and whole replies."""
+
+from typing import Any
+
+import msgspec
+
+from llmevents.assembler import Assembler
+from llmevents.blocks import ProseKind
+from llmevents.formats.decoder import Decoder, Json, Wire, count, string, to_citation
+from llmevents.formats.openai_responses import items
+from llmevents.formats.openai_responses.items import Item
+from llmevents.jsonvalue import dumps
+from llmevents.outcome import StopReason
+
+
+class _Event(Wire):
+    type: str = ""
+    output_index: int | None = None
+    content_index: int | None = None
+    summary_index: int | None = None
+    item_id: Any = None
+    delta: Any = None
+    text: Any = None
+    refusal: Any = None
+    arguments: Any = None
+    input: Any = None
+    item: Any = None
+    annotation: Any = None
+    response: Any = None
+    error: Any = None
+    code: Any = None
+    message: Any = None
+
+
+class _Response(Wire):
+    id: Any = None
+    model: Any = None
+    status: str | None = None
+    output: list[Json] | None = None
+    usage: Json | None = None
+    error: Any = None
+    incomplete_details: Json | None = None
+
+
+class _Content(Wire):
+    type: str = ""
+    text: str | None = None
+    refusal: str | None = None
+    annotations: list[Json] | None = None
+
+
+class _Item(Wire):
+    type: str
+    call_id: str | None = None
+    name: str | None = None
+    content: list[_Content] | None = None
+    summary: list[_Content] | None = None
+
+
+# By an event's stem: its item's kind, the list that it fills, and the field of its `.done`.
+_STREAMS = {
+    "output_text": ("message", "text", "text"),
+    "refusal": ("message", "refusal", "refusal"),
+    "reasoning_summary_text": ("reasoning", "summary", "text"),
+    "reasoning_text": ("reasoning", "content", "text"),
+    "reasoning": ("reasoning", "content", "text"),
+    "function_call_arguments": ("function_call", "", "arguments"),
+    "custom_tool_call_input": ("custom_tool_call", "", "input"),
+}
+_DELTAS = {f"response.{stem}.delta": row for stem, row in _STREAMS.items()}
+_DONES = {f"response.{stem}.done": row for stem, row in _STREAMS.items()}
+_OPENINGS = ("response.created", "response.queued", "response.in_progress")
+_ENDINGS = ("response.completed", "response.incomplete", "response.failed", "response.cancelled")
+_PROSE: dict[str, ProseKind] = {"text": "text", "refusal": "refusal"}
+_ITEM_OVERHEAD = 600
+
+
+class ResponsesDecoder(Decoder[_Event]):
+    wire = _Event
+
+    def __init__(self, out: Assembler) -> None:
+        super().__init__(out)
+        self._table = items.ItemTable()
+        self._saw_incomplete = False
+
+    @staticmethod
+    def recognises(name: str, frame: Json) -> bool:
+        kind = string(frame.get("type")) or name
+        return kind.startswith("response.") or frame.get("object") == "response"
+
+    @staticmethod
+    def owns(name: str) -> bool:
+        return name.startswith("response.")
+
+    def read_reply(self, body: Json) -> bool:
+        if "type" in body or not ("output" in body or body.get("object") == "response"):
+            return False
+        self._end("completed", body)
+        return True
+
+    def read(self, name: str, frame: _Event) -> None:
+        kind = frame.type or name
+        if row := _DELTAS.get(kind):
+            item, key = self._place(row, frame)
+            item.had_deltas = True
+            delta = frame.delta
+            self._fill(item, row[1], key, delta if type(delta) is str else _text(delta))
+        elif row := _DONES.get(kind):
+            item, key = self._place(row, frame)
+            if key not in item.filled:
+                self._fill(item, row[1], key, _text(getattr(frame, row[2])))
+            if item.kind not in items.CALLS:
+                self.out.close(key)
+        elif kind == "response.output_item.added":
+            self._add(frame.output_index, msgspec.convert(frame.item, Json))
+        elif kind == "response.output_item.done":
+            data = msgspec.convert(frame.item, Json)
+            index = frame.output_index
+            found = self._table.find(_kind(data), index, data.get("id"), data.get("call_id"))
+            self._complete(found or self._add(index, data), data)
+        elif kind == "response.output_text.annotation.added":
+            item, key = self._place(_STREAMS["output_text"], frame)
+            item.cited = True
+            self.out.citation(to_citation(msgspec.convert(frame.annotation, Json)), key)
+        elif kind in _OPENINGS:
+            self._read_header(frame.response)
+        elif kind in _ENDINGS:
+            self._end(kind.removeprefix("response."), frame.response)
+        elif kind in ("error", "response.error") or frame.error or (not kind and frame.message):
+            self.fail({"error": frame.error, "code": frame.code, "message": frame.message})
+
+    def flush(self) -> None:
+        for item in self._table.items:
+            if item.opening is not None:
+                self.out.part(item.kind, item.opening, known=items.is_known(item.kind))
+
+    def _new_item(self, kind: str, index: int | None, *ids: object) -> Item:
+        self.ledger.saw_reply = True
+        self.out.retain(_ITEM_OVERHEAD + len(kind) + sum(len(string(id)) for id in ids))
+        return self._table.add(kind, index, *ids)
+
+    def _place(self, row: tuple[str, str, str], frame: _Event) -> tuple[Item, tuple[int, int]]:
+        kind, field, _ = row
+        item = self._table.find(kind, frame.output_index, frame.item_id)
+        item = item or self._new_item(kind, frame.output_index, frame.item_id)
+        index = frame.summary_index if field == "summary" else frame.content_index
+        return item, item.keys.get((field, index or 0)) or self._new_key(item, field, index)
+
+    def _new_key(self, item: Item, field: str, index: int | None) -> tuple[int, int]:
+        self.out.retain(_ITEM_OVERHEAD)
+        return item.key(field, index if field else 0)
+
+    def _fill(self, item: Item, field: str, key: tuple[int, int], text: str) -> None:
+        if not text:
+            return
+        item.filled.add(key)
+        if field == "text":
+            self.out.text(text, key)
+        elif field:
+            self.out.prose(_PROSE.get(field, "thinking"), text, key)
+        else:
+            self.out.call(
+                key, "", "", text, "function" if item.kind == "function_call" else "custom"
+            )
+
+    def _add(self, index: int | None, data: Json) -> Item:
+        item = self._new_item(_kind(data), index, data.get("id"), data.get("call_id"))
+        if item.kind in items.CALLS:
+            self._name_call(item, data)
+        elif item.kind == "reasoning":
+            self.out.annotate("thinking", (item.number, 0))
+        elif item.kind != "message":
+            item.opening = self.out.keep(data)
+        return item
+
+    def _name_call(self, item: Item, data: Json) -> None:
+        call, key = msgspec.convert(data, _Item), item.key("", 0)
+        if not item.named:
+            item.named = bool(call.name)
+            custom = item.kind == "custom_tool_call"
+            id = call.call_id or string(data.get("id"))
+            self.out.call(key, id, call.name or "", "", "custom" if custom else "function")
+        whole = data.get(items.CALLS[item.kind]) or ""
+        self.out.annotate_call(key, snapshot=whole if isinstance(whole, str) else dumps(whole))
+
+    def _complete(self, item: Item, data: Json) -> None:
+        if item.done:
+            return
+        item.done, item.opening = True, None
+        if item.kind in ("message", *items.CALLS) and data.get("status") == "incomplete":
+            self._saw_incomplete = True
+        if item.kind == "message":
+            self._complete_message(item, data)
+        elif item.kind == "reasoning":
+            self._complete_reasoning(item, data)
+        elif item.kind in items.CALLS:
+            self._name_call(item, data)
+            self._complete_call(item, data, _without(data, items.CALLS[item.kind]))
+        elif items.is_run_by_client(item.kind, data):
+            # Its id and arguments can change until now, so it starts only now.
+            arguments = data.get(items.BUILT_IN_CALLS[item.kind])
+            arguments = (
+                _without(data, "id", "call_id", "type", "status")
+                if arguments is None
+                else arguments
+            )
+            text = arguments if isinstance(arguments, str) else dumps(arguments)
+            self.out.call(item.key("", 0), string(data.get("call_id")), item.kind, text)
+            self._complete_call(item, data, data)
+        else:
+            self.out.part(item.kind, data, known=items.is_known(item.kind))
+
+    def _complete_call(self, item: Item, data: Json, kept: Json) -> None:
+        self.out.annotate_call(item.key("", 0), item=kept)
+        if data.get("status") != "incomplete":
+            self.out.close(item.key("", 0))
+
+    def _complete_message(self, item: Item, data: Json) -> None:
+        for index, part in enumerate(msgspec.convert(data, _Item).content or ()):
+            field = "refusal" if part.type == "refusal" else "text"
+            key = self._new_key(item, field, index)
+            if not item.had_deltas and key not in item.filled:
+                self._fill(item, field, key, part.refusal or part.text or "")
+            for annotation in () if item.cited else part.annotations or ():
+                self.out.citation(to_citation(annotation), key)
+            if part.type not in ("", "output_text", "text", "refusal"):
+                self.out.part(part.type, data["content"][index], known=False)
+        for key in item.keys.values():
+            self.out.close(key)
+            self.out.annotate("text", key, item=_without(data, "content"))
+
+    def _complete_reasoning(self, item: Item, data: Json) -> None:
+        reasoning = msgspec.convert(data, _Item)
+        if not item.filled:
+            field = "summary" if reasoning.summary else "content"
+            for index, part in enumerate(reasoning.summary or reasoning.content or ()):
+                self._fill(item, field, self._new_key(item, field, index), part.text or "")
+        last = max(item.filled, default=(item.number, 0))
+        self.out.annotate("thinking", last, item=data)
+        self.out.close(last)
+
+    def _read_header(self, body: object) -> _Response:
+        response = msgspec.convert(body or {}, _Response)
+        self.ledger.saw_reply = True
+        self.identify(response.id, response.model)
+        return response
+
+    def _end(self, event: str, body: object) -> None:
+        response = self._read_header(body)
+        status = response.status if event == "completed" and response.status else event
+        reason = string((response.incomplete_details or {}).get("reason"))
+        self._read_usage(response.usage)
+        self._read_output(response.output or [])
+        self.out.finish(reason or status, self._hidden_cut(status, reason))
+        if response.error or status == "failed":
+            self.fail({"error": response.error or "the response failed"})
+        self.out.end_marker()
+
+    def _hidden_cut(self, status: str, reason: str) -> StopReason | None:
+        """A stop reason for an answer that is cut, where the server's own word does not say so."""
+        spent = self.ledger.counts.get("output_tokens")
+        if status == "completed" and spent and spent == self.out.token_limit:
+            return StopReason.LENGTH  # llama.cpp and Ollama call even this `completed`.
+        cut = status == "incomplete" or (status == "completed" and self._saw_incomplete)
+        return StopReason.OTHER if cut and reason in ("", "stop", "completed") else None
+
+    def _read_output(self, output: list[Json]) -> None:
+        """The closing snapshot matters only for items that were never completed."""
+        unmatched = {kind: dict.fromkeys(found) for kind, found in self._table.by_kind.items()}
+        named = [self._table.with_id(_kind(d), d.get("id"), d.get("call_id")) for d in output]
+        for matched in filter(None, named):
+            unmatched[matched.kind].pop(matched, None)
+        in_order = {kind: iter(found) for kind, found in unmatched.items()}
+        for data, by_id in zip(output, named, strict=True):
+            item = by_id or next(in_order.get(_kind(data), iter(())), None)
+            self._complete(item or self._add(None, data), data)
+
+    def _read_usage(self, usage: Json | None) -> None:
+        self.out.usage(
+            final=True,
+            input_tokens=count(usage, "input_tokens"),
+            output_tokens=count(usage, "output_tokens"),
+            total_tokens=count(usage, "total_tokens"),
+            cache_read_tokens=count(usage, "input_tokens_details", "cached_tokens"),
+            cache_write_tokens=count(usage, "input_tokens_details", "cache_write_tokens"),
+            reasoning_tokens=count(usage, "output_tokens_details", "reasoning_tokens"),
+        )
+
+
+def _kind(item: Json) -> str:
+    return msgspec.convert(item.get("type"), str)
+
+
+def _text(value: object) -> str:
+    return "" if value is None else msgspec.convert(value, str)
+
+
+def _without(data: Json, *names: str) -> Json:
+    return {name: value for name, value in data.items() if name not in names}

@@ -1,0 +1,171 @@
+"""Writes Responses API requests."""
+
+import re
+
+from llmevents.formats.encoding import Dialect, Json, effort_of, given, result_text, url_of
+from llmevents.formats.openai_responses.items import BUILT_IN_CALLS
+from llmevents.jsonvalue import dumps, loads
+from llmevents.message import (
+    Image,
+    Message,
+    Part,
+    ProviderPart,
+    Text,
+    Thinking,
+    ToolCall,
+    ToolResult,
+)
+from llmevents.request import Request, Tool
+
+CALL_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
+
+
+def path(request: Request) -> str:
+    return "/responses"
+
+
+def history(messages: list[Message], dialect: Dialect) -> Json:
+    instructions: list[str] = []
+    wire: list[Json] = []
+    calls: dict[str, Json] = {}
+    for message in messages:
+        if message.role == "assistant":
+            wire += (items := _reply(message))
+            calls |= {
+                item["call_id"]: item for item in items if isinstance(item.get("call_id"), str)
+            }
+        elif message.role == "tool":
+            results = [part for part in message.parts if isinstance(part, ToolResult)]
+            wire += [_result(result, calls.get(result.call_id, {})) for result in results]
+        elif message.role == "system" and not wire:
+            instructions.append(message.text)
+        else:
+            wire.append({"role": message.role, "content": _content(message.parts)})
+    return given(instructions="\n\n".join(instructions)) | {"input": wire}
+
+
+def options(request: Request, dialect: Dialect) -> Json:
+    choice: str | Json | None = request.tool_choice
+    if choice not in (None, "auto", "none", "required"):
+        choice = {"type": "function", "name": choice}
+    return given(
+        model=request.model,
+        stream=not request.buffered,
+        store=False,  # The default keeps the conversation on the provider's servers.
+        tools=[_tool(tool) for tool in request.tools],
+        tool_choice=choice,
+        max_output_tokens=request.max_tokens,
+        temperature=request.temperature,
+        reasoning=None if request.thinking is None else _reasoning(request.thinking),
+    )
+
+
+def _reasoning(thinking: bool | int | str) -> Json:
+    effort = effort_of(thinking, "the Responses API")
+    return given(effort=effort, summary=None if effort == "none" else "auto")
+
+
+def _tool(tool: Tool | Json) -> Json:
+    if not isinstance(tool, Tool):
+        return tool
+    # Without `strict`, the server tightens the schema.
+    fields = given(name=tool.name, description=tool.description, strict=bool(tool.strict))
+    return {"type": "function", **fields, "parameters": tool.parameters}
+
+
+def _content(parts: tuple[Part, ...]) -> str | list[Json]:
+    if len(parts) == 1 and isinstance(parts[0], Text):
+        return parts[0].text
+    return [
+        {"type": "input_text", "text": part.text}
+        if isinstance(part, Text)
+        else {"type": "input_image", "image_url": url_of(part), "detail": "auto"}
+        for part in parts
+        if isinstance(part, Text | Image)
+    ]
+
+
+def _reply(message: Message) -> list[Json]:
+    """The server refuses reasoning without the item that followed it, and the other way round."""
+    wire: list[Json] = []
+    reasoning: list[Json] = []
+    orphaned = False
+    for part in message.parts:
+        if isinstance(part, Thinking):
+            item = part.provider_data.get("item")
+            if item and (item.get("encrypted_content") or item.get("content")):
+                reasoning.append(item)
+            else:  # With `store: false`, the server has forgotten a bare id.
+                orphaned = orphaned or bool(item)
+        elif item := _item(part, wire[-1] if wire and not reasoning else {}, keep_id=not orphaned):
+            wire += [*(reasoning if message.complete or "id" in item else ()), item]
+            reasoning = []
+    return wire
+
+
+def _item(part: Part, before: Json, *, keep_id: bool) -> Json | None:
+    if isinstance(part, ProviderPart):
+        whole = part.data.get("status") != "in_progress" and "id" in part.data
+        return part.data if whole and keep_id else None
+    assert isinstance(part, Text | ToolCall)
+    item = {k: v for k, v in part.provider_data.get("item", {}).items() if keep_id or k != "id"}
+    if isinstance(part, ToolCall):
+        return _call(part, item)
+    if not item.get("id"):
+        return {"role": "assistant", "content": part.text, **given(phase=item.get("phase"))}
+    content = (
+        {"type": "refusal", "refusal": part.text}
+        if part.refusal
+        else {
+            "type": "output_text",
+            "text": part.text,
+            "annotations": [c.data for c in part.citations],
+        }
+    )
+    if (before.get("type"), before.get("id")) == ("message", item["id"]):
+        before["content"].append(content)
+        return None
+    return {"role": "assistant", "status": "completed", **item, "content": [content]}
+
+
+def _call(call: ToolCall, item: Json) -> Json:
+    item = item | {"call_id": call.id}
+    if item.get("type") in BUILT_IN_CALLS:
+        return item
+    if call.kind == "custom":
+        return item | {"type": "custom_tool_call", "name": call.name, "input": call.raw_arguments}
+    return item | {"type": "function_call", "name": call.name, "arguments": dumps(call.arguments)}
+
+
+def _result(result: ToolResult, call: Json) -> Json:
+    kind, text = call.get("type", "function_call"), result_text(result)
+    images = [part for part in result.content if isinstance(part, Image)]
+    fields: Json = {"output": _content((Text(text), *images) if text else tuple(images)) or text}
+    if kind == "apply_patch_call":
+        fields = {"status": "failed" if result.is_error else "completed", "output": result.text}
+    elif kind == "local_shell_call":
+        fields = {"id": result.call_id, "output": text}
+    elif kind == "shell_call":
+        fields = {"output": _json_list(result) or [_shell_output(result)]}
+    elif kind == "computer_call":
+        shot = given(image_url=url_of(images[0]) if images else None)
+        fields = {"output": {"type": "computer_screenshot", **shot}}
+    elif kind == "tool_search_call":
+        kind, fields = "tool_search", {"execution": "client", "tools": _json_list(result)}
+    caller = given(caller=call.get("caller"))
+    return {"type": f"{kind}_output", "call_id": result.call_id, **fields, **caller}
+
+
+def _json_list(result: ToolResult) -> list[Json]:
+    """The result, if the application gave it as the list of objects that the protocol wants."""
+    try:
+        value = loads(result.text)
+    except ValueError:
+        return []
+    return value if isinstance(value, list) and all(isinstance(v, dict) for v in value) else []
+
+
+def _shell_output(result: ToolResult) -> Json:
+    streams = ("", result.text) if result.is_error else (result.text, "")
+    outcome = {"type": "exit", "exit_code": int(result.is_error)}
+    return {"stdout": streams[0], "stderr": streams[1], "outcome": outcome}

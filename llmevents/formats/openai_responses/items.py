@@ -1,0 +1,83 @@
+"""Which output item an event speaks of, and what kinds of item there are."""
+
+import attrs
+
+from llmevents.formats.decoder import Json, string
+
+CALLS = {"function_call": "arguments", "custom_tool_call": "input"}
+# The built-in tools that the client runs, and where their arguments are.
+BUILT_IN_CALLS = {
+    "local_shell_call": "action",
+    "shell_call": "action",
+    "apply_patch_call": "operation",
+    "computer_call": "action",
+    "tool_search_call": "arguments",
+}
+_OTHER_KINDS = {
+    *("compaction", "program", "additional_tools", "configuration_update"),
+    *("mcp_list_tools", "mcp_approval_request", "mcp_approval_response"),
+    *("reasoning_deadline", "current_time_reminder"),
+}
+
+
+def is_known(kind: str) -> bool:
+    return kind in _OTHER_KINDS or kind.endswith(("_call", "_output"))
+
+
+def is_run_by_client(kind: str, data: Json) -> bool:
+    if kind == "tool_search_call":
+        return data.get("execution") == "client"
+    environment = data.get("environment")
+    hosted = isinstance(environment, dict) and string(environment.get("type")).startswith(
+        "container"
+    )
+    return kind in BUILT_IN_CALLS and not hosted
+
+
+@attrs.define(eq=False)
+class Item:
+    number: int
+    kind: str
+    opening: Json | None = None  # Of an item that is announced only once it is whole.
+    done: bool = False
+    named: bool = False
+    had_deltas: bool = False
+    keys: dict[tuple[str, int], tuple[int, int]] = attrs.Factory(dict)
+    filled: set[tuple[int, int]] = attrs.Factory(set)
+    cited: bool = False
+
+    def key(self, field: str, index: int | None) -> tuple[int, int]:
+        """The assembler's key for one of the item's parts."""
+        return self.keys.setdefault((field, index or 0), (self.number, len(self.keys)))
+
+
+class ItemTable:
+    """Gateways rotate ids, and llama.cpp sends no index, so either may have to do."""
+
+    def __init__(self) -> None:
+        self.items: list[Item] = []
+        self.by_kind: dict[str, list[Item]] = {}
+        self._by_index: dict[int | None, Item] = {}
+        self._by_id: dict[str, Item] = {}
+
+    def add(self, kind: str, index: int | None, *ids: object) -> Item:
+        item = Item(len(self.items), kind)
+        self.items.append(item)
+        self.by_kind.setdefault(kind, []).append(item)
+        if index is not None:
+            self._by_index[index] = item
+        self._by_id.update({id: item for id in map(string, ids) if id})
+        return item
+
+    def find(self, kind: str, index: int | None, *ids: object) -> Item | None:
+        item = self._by_index.get(index)
+        if item is not None and item.kind == kind:
+            return item
+        if item := self.with_id(kind, *ids):
+            return item
+        latest = self.by_kind.get(kind, [None])[-1]
+        return latest if latest and index is None and not latest.done else None
+
+    def with_id(self, kind: str, *ids: object) -> Item | None:
+        found = (self._by_id.get(string(id)) for id in ids)
+        return next((item for item in found if item and item.kind == kind), None)

@@ -1,0 +1,172 @@
+"""Any reply goes back to its own provider intact, and to every other in a form that it takes."""
+
+import functools
+import json
+
+import pytest
+import scenarios
+from acceptance import CHECKS, ResponseCreateParamsStreaming, misfit
+from helpers import CLAUDE_START, PROVIDER_OF, claude_call, claude_text, outcome_of
+
+from llmevents import (
+    ConfigError,
+    Image,
+    Message,
+    Request,
+    Stream,
+    Thinking,
+    Tool,
+    ToolCall,
+    message_from_dict,
+    to_dict,
+    to_wire,
+)
+from llmevents.client.providers import PROVIDERS
+from llmevents.client.wire import encode
+from llmevents.testing import Fault, Reply
+from llmevents.testing.writers.script import SIGNATURE
+
+PNG = Image(data=b"\x89PNG\r\n\x1a\n")
+CONTENT = (
+    Thinking("Private thoughts"),
+    "Public words",
+    ToolCall("functions.f:0|" + "x" * 70, "f", {"a": 1}),
+    ToolCall("call_0", "g", {}),
+)
+
+
+@functools.cache
+def replies_from(provider):
+    """A whole reply first. Then one stopped at every event, and every other kind of ending."""
+    format = PROVIDERS[provider].format
+    replies = []
+    for at in [None, *range(len(list(Reply(*CONTENT).stream(format))))]:
+        stream = Reply(*CONTENT).stream(format, provider=provider)
+        stream.on_any(lambda event, at=at, stream=stream: event.seq == at and stream.cancel())
+        replies.append(stream.run())
+    others = [
+        Reply(*CONTENT, stop_reason="length"),
+        Reply(*CONTENT, fault=Fault.error()),
+        Reply(" "),
+    ]
+    bodies = [body for of, body in scenarios.SCENARIOS.values() if of == format]
+    streams = [reply.stream(format, provider=provider) for reply in others]
+    streams += [Stream(body, format, provider=provider) for body in bodies]
+    return replies + list(map(outcome_of, streams))
+
+
+def conversation(replies):
+    """Only a reply's first call is answered, and the whole reply comes twice, ids and all."""
+    history = [Message.system("Be brief."), Message.user("Look", PNG)]
+    for reply in [*replies, replies[0]]:
+        history += [reply, Message.user("Go on")]
+        history += [Message.tool_result(call, ["Seen", PNG]) for call in reply.tool_calls[:1]]
+    return history
+
+
+def body_for(history, provider, **options):
+    request = Request(model="claude", messages=tuple(history), **options)
+    return encode(request, provider, PROVIDERS[provider].format)
+
+
+@pytest.mark.parametrize("source", PROVIDERS)
+def test_every_pair(source):
+    history = conversation(replies_from(source))
+    stored = [message_from_dict(json.loads(json.dumps(to_dict(message)))) for message in history]
+    signed = SIGNATURE in json.dumps(to_dict(history[2]))
+    for target, row in PROVIDERS.items():
+        body = body_for(history, target)
+        CHECKS[row.format](body, target)
+        assert body_for(stored, target) == body
+        text = json.dumps(body)
+        assert "Public words" in text
+        assert (SIGNATURE in text) == (signed and target == source), target
+        assert target == source or "Private" not in text
+
+
+@pytest.mark.parametrize("choice", [None, "auto", "required", "f"])
+@pytest.mark.parametrize("thinking", [None, True, False, "high"])
+@pytest.mark.parametrize("format", CHECKS)
+def test_options_fit_the_sdks_types(format, thinking, choice):
+    options = {"system": "Hm", "max_tokens": 5, "thinking": thinking, "tool_choice": choice}
+    options["tools"] = (Tool("f", "Does it"), Tool("g"))
+    if format != "anthropic":  # Its SDK speaks only the API version that has no sampling options.
+        options["temperature"] = 0.5
+    if format == "ollama" and choice in ("required", "f"):
+        with pytest.raises(ConfigError, match="cannot force"):
+            body_for([Message.user("Hi")], "ollama", **options)
+    else:
+        CHECKS[format](body_for([Message.user("Hi")], PROVIDER_OF[format], **options), format)
+
+
+def test_the_type_check_can_fail():
+    for wrong in ({"input": [{"role": "user", "contents": "Hi"}]}, {"max_tokens": 1}, {"store": 1}):
+        assert misfit({"stream": True} | wrong, ResponseCreateParamsStreaming)
+
+
+def own_turn(scenario):
+    format, body = scenarios.SCENARIOS[scenario]
+    return to_wire([Stream(body).run()], PROVIDER_OF[format])
+
+
+def test_responses_items_return_as_they_came():
+    items = [scenarios.REASONING, scenarios.SEARCH, scenarios.ANSWER]
+    assert own_turn("openai-responses-search") == {"input": items}
+    calls = [scenarios.HOSTED, scenarios.SHELL, scenarios.PATCH, scenarios.CUSTOM]
+    assert own_turn("openai-responses-built-in-calls")["input"][:4] == calls
+
+
+def test_responses_reasoning_that_the_server_forgot_takes_the_next_id_with_it():
+    forgotten = scenarios.REASONING | {"encrypted_content": None}
+    reply = Stream(scenarios.completed(forgotten, scenarios.ANSWER)).run()
+    expected = {"role": "assistant", "content": "Hi", "phase": "final_answer"}
+    assert to_wire([reply], "openai") == {"input": [expected]}
+
+
+def test_gemini_signatures_return_on_the_parts_that_they_came_on():
+    assert own_turn("gemini-signatures")["contents"][0]["parts"] == [
+        {"text": "Hm", "thought": True, "thoughtSignature": "a"},
+        {"text": "One "},
+        {"text": "two ", "thoughtSignature": "b"},
+        {"text": "three"},
+        {"text": "", "thoughtSignature": "c"},
+        {"executableCode": {"code": "1", "language": "PYTHON"}, "thoughtSignature": "d"},
+        {"functionCall": {"name": "f", "args": {}}},
+        {"text": "", "thoughtSignature": "e"},
+    ]
+
+
+def test_a_foreign_call_gets_geminis_placeholder_signature():
+    (call,) = to_wire([Message.assistant(CONTENT[3])], "gemini")["contents"][0]["parts"]
+    assert call["thoughtSignature"] == "skip_thought_signature_validator"
+
+
+def test_bedrock_gets_its_own_blocks_back_and_a_tool_config_for_old_calls():
+    blocks = own_turn("bedrock-server-tool")["messages"][0]["content"]
+    assert [next(iter(b)) for b in blocks] == ["reasoningContent", "toolUse", "toolResult", "text"]
+    body = body_for([Message.user("Hi"), Message.assistant(CONTENT[3])], "bedrock")
+    assert [tool["toolSpec"]["name"] for tool in body["toolConfig"]["tools"]] == ["g"]
+
+
+def test_a_servers_call_that_was_cut_off_from_its_result_is_left_out():
+    body = CLAUDE_START + claude_text(0, "Hi") + claude_call(1, "{}", type="server_tool_use")
+    (turn,) = to_wire([outcome_of(Stream(body))], "anthropic")["messages"]
+    assert turn["content"] == [{"type": "text", "text": "Hi"}]
+
+
+def test_a_result_for_a_call_that_was_left_out_is_told_in_words():
+    cut = Reply("Hi", CONTENT[2], stop_reason="length").stream().run()
+    turns = to_wire([cut, Message.tool_result(cut.parts[1], "42")], "openai-chat")["messages"]
+    assert [turn["role"] for turn in turns] == ["assistant", "user"]
+    assert "42" in str(turns[1]) and "tool_calls" not in turns[0]
+
+
+def test_a_result_alone_is_kept_for_a_server_that_holds_the_call():
+    (item,) = to_wire([Message.tool_result(CONTENT[3], "42")], "openai")["input"]
+    assert item == {"type": "function_call_output", "call_id": "call_0", "output": "42"}
+
+
+@pytest.mark.parametrize("provider", ["ollama", "bedrock"])
+def test_an_image_url_is_refused_where_it_cannot_be_sent(provider):
+    with pytest.raises(ConfigError, match="no image URLs"):
+        to_wire([Message.user(Image(url="http://127.0.0.1/a.png"))], provider)
