@@ -1,0 +1,126 @@
+"""Reads a log's files one line at a time."""
+
+import codecs
+import contextlib
+import hashlib
+import io
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import attrs
+
+from llmevents.audit import records
+from llmevents.audit.records import AuditError, Record, StrPath
+from llmevents.events import EVENT_CLASSES, Event
+from llmevents.serialize import event_from_dict
+
+Progress = Callable[[int, int], None]  # Bytes read, of bytes in all.
+
+
+@attrs.define
+class Line:
+    """A line that is not blank. It is torn if it has no `record`."""
+
+    file: Path
+    number: int
+    data: bytes
+    record: Record | None = None
+
+    def event(self) -> Event | None:
+        """`None` for other records, and for a type of event that a later release added."""
+        data = self.record.event if self.record else None
+        if data is None or str(data.get("type")) not in EVENT_CLASSES:
+            return None
+        try:
+            return event_from_dict(data)
+        except ValueError as error:
+            raise BadLine(self, str(error)) from None
+
+
+class BadLine(AuditError):  # noqa: N818
+    def __init__(self, line: Line, problem: str) -> None:
+        super().__init__(line, problem)
+        self.line = line
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.line.file}, line {self.line.number}: {self.problem}"
+
+
+def read(path: StrPath) -> Iterator[Event]:
+    """Yield a log's events as they were written, rotated files first, in constant memory.
+
+    Torn lines are skipped. The chain is not checked: `verify` does that.
+
+    Raises:
+        AuditError: A line is damaged, or is of a later version of the format.
+    """
+    for line in scan(path):
+        if event := line.event():
+            yield event
+
+
+def scan(path: StrPath, progress: Progress | None = None) -> Iterator[Line]:
+    """Every record, and the first line of each torn run. Any other line raises `BadLine`."""
+    torn: Line | None = None
+    digest, ended = hashlib.sha256(), True
+    for line, ended in _lines(Path(path), progress):  # noqa: B007
+        try:
+            line.record = records.parse(line.data)
+        except AuditError as error:
+            raise BadLine(line, str(error)) from None
+        if line.record is None:
+            torn = torn or line
+            digest.update(line.data + b"\n")
+            if not records.may_be_torn(line.data):
+                raise BadLine(line, "it is not an audit record")
+            continue
+        if torn:
+            if (line.record.open or {}).get("torn") != digest.hexdigest():
+                raise BadLine(torn, "it is not a whole record, and no crash accounts for it")
+            yield torn
+            torn, digest = None, hashlib.sha256()
+        yield line
+    if torn:
+        if ended:
+            raise BadLine(torn, "it is not a whole record, and no crash accounts for it")
+        yield torn
+
+
+def _lines(path: Path, progress: Progress | None) -> Iterator[tuple[Line, bool]]:
+    """Each line, and whether it has a line ending."""
+    with contextlib.ExitStack() as stack:
+        path = path.resolve() if path.is_symlink() and path.is_file() else path
+        rotated = records.rotated_files(path) if path.name else []
+        # A crash in mid-rotation leaves no current file.
+        current = None if rotated and not path.exists() else stack.enter_context(path.open("rb"))
+        if current:
+            rotated = _older_than(os.fstat(current.fileno()), records.rotated_files(path))
+        paths = [*rotated, path] if current else rotated
+        total, done = sum(each.stat().st_size for each in paths), 0
+        for each in paths:
+            with current if current and each is path else each.open("rb") as file:
+                for number, text in enumerate(_decoded(file), 1):
+                    data = text.removesuffix("\n").encode(errors="surrogateescape")
+                    done += len(data) + 1
+                    if progress and number % 256 == 1:
+                        progress(min(done, total), total)
+                    if data.strip():
+                        yield Line(each, number, data), text.endswith("\n")
+
+
+def _older_than(current: os.stat_result, rotated: list[Path]) -> list[Path]:
+    """A live log may have rotated since its current file was opened."""
+    for index, path in enumerate(rotated):
+        if os.path.samestat(current, path.stat()):
+            return rotated[:index]
+    return rotated
+
+
+def _decoded(file: io.BufferedReader) -> Iterator[str]:
+    """Undoes what an editor does on saving: a BOM, other line endings, UTF-16."""
+    wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    encoding, errors = ("utf-16", "replace") if wide else ("utf-8-sig", "surrogateescape")
+    with io.TextIOWrapper(file, encoding, errors) as text:
+        yield from text

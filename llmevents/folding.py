@@ -1,0 +1,138 @@
+"""From events alone: the message so far, and an ending for a stream that never got one."""
+
+import io
+from typing import Any
+
+import attrs
+
+from llmevents import events as ev
+from llmevents.message import Citation, Message, Part, Text, Thinking, ToolCall
+from llmevents.outcome import ErrorInfo, Observation, StopReason
+
+
+class Fold:
+    """Adds up one stream's events. It may begin mid-stream. Not thread-safe.
+
+    Attributes:
+        start: The stream's `message_start`, if it was seen.
+        end: Its `message_end`, once that has come.
+        last: The latest event.
+    """
+
+    def __init__(self) -> None:
+        self.start: ev.MessageStart | None = None
+        self.end: ev.MessageEnd | None = None
+        self.last: ev.Event | None = None
+        self._parts: dict[int, Part] = {}
+        self._open: dict[int, io.StringIO] = {}
+        self._citations: dict[int | None, list[Citation]] = {}
+        self._attempts = 1
+
+    def add(self, event: ev.Event) -> None:
+        self.last = event
+        match event:
+            case ev.TextDelta() | ev.ThinkingDelta() | ev.ToolCallDelta():
+                if event.block not in self._open:
+                    self._begin(event)
+                self._open[event.block].write(event.delta)
+            case ev.TextStart() | ev.ThinkingStart() | ev.ToolCallStart():
+                self._begin(event)
+            case ev.TextEnd():
+                refusal = getattr(self._parts.get(event.block), "refusal", False)
+                self._settle(event.block, Text(event.text, refusal))
+            case ev.ThinkingEnd():
+                self._settle(event.block, Thinking(event.text))
+            case ev.ToolCallEnd():
+                self._settle(event.block, event.call)
+            case ev.PartAdded():
+                self._settle(event.block, event.part)
+            case ev.CitationAdded():
+                self._citations.setdefault(event.block, []).append(event.citation)
+            case ev.Retry():
+                self._attempts = event.attempt + 1
+            case ev.MessageStart():
+                self.start = event
+            case ev.MessageEnd():
+                self.end = event
+
+    @property
+    def blocks(self) -> int:
+        """How many blocks have been seen."""
+        return len(self._parts)
+
+    def is_open(self, block: int) -> bool:
+        return block in self._open
+
+    def part(self, block: int) -> Part:
+        """A block that has been seen, as far as it has come."""
+        part = self._parts[block]
+        if block in self._open:
+            text = self._open[block].getvalue()
+            if isinstance(part, ToolCall):
+                part = attrs.evolve(part, raw_arguments=text)
+            elif isinstance(part, Text | Thinking):
+                part = attrs.evolve(part, text=text)
+        if isinstance(part, Text):
+            part = attrs.evolve(part, citations=self._citations.get(block, ()))
+        return part
+
+    def message(self) -> Message:
+        """The reply so far. Until `message_end` it has no stop reason, so it is not `complete`."""
+        if self.end:
+            return self.end.message
+        return Message(
+            "assistant",
+            map(self.part, sorted(self._parts)),
+            model=self.start.model if self.start else None,
+            provider=self.start.provider if self.start else None,
+            sources=tuple(self._citations.get(None, ())),
+        )
+
+    def close(self, error: ErrorInfo | None, outcome: str) -> list[ev.Event]:
+        """Add and return the events that end the stream: failed, or with no `error` cancelled.
+
+        They bear the time of the last event. There are none if it has ended, or never began.
+        """
+        if self.end or self.last is None:
+            return []
+        closing: list[ev.Event] = []
+
+        def emit(cls: type[ev.Event], *fields: Any) -> None:
+            assert self.last is not None
+            closing.append(cls(self.last.stream_id, self.last.seq + 1, self.last.time, *fields))
+            self.add(closing[-1])
+
+        for block in sorted(self._open):
+            match self.part(block):
+                case Text(text=""):  # Its first delta was lost, and no text block may be empty.
+                    emit(ev.TextDelta, block, "\ufffd")
+                    emit(ev.TextEnd, block, "\ufffd", False)
+                case Text(text=text):
+                    emit(ev.TextEnd, block, text, False)
+                case Thinking(text=text):
+                    emit(ev.ThinkingEnd, block, text, False)
+                case call:
+                    emit(ev.ToolCallEnd, block, call, False)
+        reason = StopReason.ERROR if error else StopReason.CANCELLED
+        emit(
+            ev.MessageEnd,
+            attrs.evolve(self.message(), stop_reason=reason, error=error),
+            Observation(outcome=outcome, attempts=self._attempts),
+            self.start.metadata if self.start else {},
+        )
+        return closing
+
+    def _begin(self, event: ev.TextStart | ev.ThinkingStart | ev.ToolCallStart | ev.Delta) -> None:
+        part: Part
+        if isinstance(event, ev.ToolCallStart | ev.ToolCallDelta):
+            part = ToolCall(event.id, getattr(event, "name", ""), complete=False)
+        elif isinstance(event, ev.TextStart | ev.TextDelta):
+            part = Text("", getattr(event, "refusal", False))
+        else:
+            part = Thinking("")
+        self._parts[event.block] = part
+        self._open[event.block] = io.StringIO(newline="")
+
+    def _settle(self, block: int, part: Part) -> None:
+        self._parts[block] = part
+        self._open.pop(block, None)

@@ -1,0 +1,68 @@
+"""Shorthands for the tests of the audit log and the other observers."""
+
+from helpers import (
+    CLAUDE_START,
+    block,
+    claude_call,
+    claude_end,
+    outcome_of,
+    rich_reply,
+)
+
+from llmevents import Bus, Stream
+from llmevents.audit import AuditLog, replay
+from llmevents.testing import EventRecorder, check_grammar
+
+
+def events_of(stream):
+    stream.subscribe(recorder := EventRecorder())
+    outcome_of(stream)
+    return recorder.events
+
+
+def rich_events(stream_id="s", **options):
+    return events_of(rich_reply(**options).stream(stream_id=stream_id))
+
+
+def cited_events(word="tides"):
+    """Every kind of block, with `word` in each, split over deltas where there are any."""
+    head, tail = word[:3], word[3:]
+    source = {
+        "type": "web",
+        "url": f"https://example.org/{word}",
+        "title": word,
+        "cited_text": word,
+    }
+    body = CLAUDE_START + block(
+        0,
+        {"type": "thinking", "thinking": ""},
+        {"type": "thinking_delta", "thinking": f"Hm, {head}"},
+        {"type": "thinking_delta", "thinking": tail},
+        {"type": "signature_delta", "signature": f"signed {word}"},
+    )
+    body += block(1, {"type": "web_search_tool_result", "content": [{word: word}]})
+    body += block(
+        2,
+        {"type": "text", "text": ""},
+        {"type": "citations_delta", "citation": source},
+        {"type": "text_delta", "text": f"About {head}"},
+        {"type": "text_delta", "text": f"{tail}.\r\n"},
+    )
+    body += claude_call(3, '{"q": "' + head, tail + '"}') + claude_end("tool_use")
+    return events_of(Stream(body, "anthropic", stream_id="cited", raw_frames=True))
+
+
+def write(path, events, **options):
+    with AuditLog(path, **options) as log:
+        for event in events:
+            log.on_any(event)
+    return log
+
+
+def replayed(path, *args, **options):
+    """The events of a replay, having checked their grammar."""
+    bus = Bus(on_error="raise")
+    bus.subscribe(recorder := EventRecorder())
+    replay(path, bus, *args, **options)
+    check_grammar(recorder.events)
+    return recorder.events
