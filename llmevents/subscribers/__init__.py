@@ -1,5 +1,11 @@
-"""Ready-made subscribers. Each is built on events alone, as your own could be."""
+"""Ready-made subscribers. Each is built on events alone, as your own could be.
 
+`OpenTelemetry` is in `llmevents.subscribers.otel`, which needs the `otel` extra.
+"""
+
+from llmevents.subscribers.aggregator import Aggregator
+from llmevents.subscribers.calls import CallRecord, CallRecorder, Totals
 from llmevents.subscribers.console import ConsoleRenderer
+from llmevents.subscribers.logger import EventLogger
 
-__all__ = ["ConsoleRenderer"]
+__all__ = ["Aggregator", "CallRecord", "CallRecorder", "ConsoleRenderer", "EventLogger", "Totals"]

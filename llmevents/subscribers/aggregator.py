@@ -1,0 +1,49 @@
+"""The message so far, for each live stream."""
+
+import threading
+from collections.abc import Callable
+
+from llmevents.events import Event, MessageEnd
+from llmevents.folding import Fold
+from llmevents.message import Message
+from llmevents.subscribers.live import MAX_STREAMS, LiveStreams, check_callback
+
+
+class Aggregator:
+    """Builds each live stream's message from its events. It keeps nothing of a finished one.
+
+    Attached mid-stream, it has what it has heard until a block or the message ends, and then the
+    whole of it. Any thread may read it.
+
+    Args:
+        callback: Called with the stream's id and the final message, however the stream ended.
+        max_streams: Past this many live streams, the one that has been silent longest is forgotten.
+    """
+
+    def __init__(
+        self,
+        callback: Callable[[str, Message], object] | None = None,
+        *,
+        max_streams: int = MAX_STREAMS,
+    ) -> None:
+        check_callback(callback)
+        self._callback = callback
+        self._lock = threading.Lock()
+        self._live = LiveStreams(lambda event: Fold(), max_streams)
+
+    def on_any(self, event: Event) -> None:
+        with self._lock:
+            self._live.state_for(event).add(event)
+        if self._callback and isinstance(event, MessageEnd):
+            self._callback(event.stream_id, event.message)
+
+    def message(self, stream_id: str) -> Message | None:
+        """A snapshot of a stream's reply, which is never `complete`. `None` if it is not live."""
+        with self._lock:
+            fold = self._live.states.get(stream_id)
+            return fold.message() if fold else None
+
+    def messages(self) -> dict[str, Message]:
+        """A snapshot of every live stream's reply, by stream id."""
+        with self._lock:
+            return {stream_id: fold.message() for stream_id, fold in self._live.states.items()}

@@ -1,0 +1,145 @@
+"""One record for each call: what it cost, how long it took and how it ended."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from llmevents import events as ev
+from llmevents.outcome import ErrorInfo, StopReason, Usage
+from llmevents.subscribers.live import LiveStreams, check_callback
+
+_OUTPUT = frozenset({"text_start", "thinking_start", "tool_call_start", "part_added"})
+
+
+@attrs.frozen(kw_only=True)
+class CallRecord:
+    """A finished call. A time that is not known, as when attached mid-stream, is `None`.
+
+    Attributes:
+        stream_id: The id on its events.
+        provider: The provider's name.
+        model: The model that was asked for, or failing that the one that answered.
+        response_model: The model that the provider says answered.
+        metadata: The caller's own tags, such as a purpose.
+        usage: Token counts, of a failed call too.
+        stop_reason: How it ended.
+        error: Why it failed. Its `detail` may quote content.
+        attempts: 1, plus the retries.
+        started: Seconds since the epoch.
+        duration: Seconds from `message_start` to `message_end`, retries included.
+        time_to_first_token: Seconds from `message_start` to the first block of any kind.
+        tokens_per_second: Output tokens over the time from the first block to the end. For a reply
+            that came in one piece, over the whole duration.
+    """
+
+    stream_id: str
+    provider: str | None
+    model: str | None
+    response_model: str | None
+    metadata: dict[str, Any]
+    usage: Usage
+    stop_reason: StopReason | None
+    error: ErrorInfo | None
+    attempts: int
+    started: float | None
+    duration: float | None
+    time_to_first_token: float | None
+    tokens_per_second: float | None
+
+
+@attrs.frozen(kw_only=True)
+class Totals:
+    """The calls to one model, added up. A count that no call reported is `None`."""
+
+    calls: int = 0
+    failed: int = 0
+    cancelled: int = 0
+    usage: Usage = Usage()
+    duration: float = 0.0
+
+
+def add_up(totals: Totals, record: CallRecord) -> Totals:
+    counts = attrs.asdict(totals.usage)
+    for name, count in attrs.asdict(record.usage).items():
+        if count is not None:
+            counts[name] = (counts[name] or 0) + count
+    return Totals(
+        calls=totals.calls + 1,
+        failed=totals.failed + (record.stop_reason is StopReason.ERROR),
+        cancelled=totals.cancelled + (record.stop_reason is StopReason.CANCELLED),
+        usage=Usage(**counts),
+        duration=totals.duration + (record.duration or 0.0),
+    )
+
+
+class Stopwatch:
+    """Times one stream by its events' own times, so a queue or a replay changes nothing."""
+
+    def __init__(self, first: ev.Event) -> None:
+        self._started = first.time if isinstance(first, ev.MessageStart) else None
+        self._model = first.model if isinstance(first, ev.MessageStart) else None
+        self._first_output: float | None = None
+
+    def note(self, event: ev.Event) -> None:
+        if self._first_output is None and event.type in _OUTPUT:
+            self._first_output = event.time
+
+    def record(self, end: ev.MessageEnd) -> CallRecord:
+        message, started, first = end.message, self._started, self._first_output
+        duration = wait = rate = None
+        if started is not None:
+            duration = end.time - started
+        if started is not None and first is not None:
+            wait = first - started
+            seconds = end.time - first if end.observation.frames > 1 else duration
+            if seconds and message.usage.output_tokens:
+                rate = message.usage.output_tokens / seconds
+        return CallRecord(
+            stream_id=end.stream_id,
+            provider=message.provider,
+            model=self._model or message.model,
+            response_model=message.model,
+            metadata=end.metadata,
+            usage=message.usage,
+            stop_reason=message.stop_reason,
+            error=message.error,
+            attempts=end.observation.attempts,
+            started=started,
+            duration=duration,
+            time_to_first_token=wait,
+            tokens_per_second=rate,
+        )
+
+
+class CallRecorder:
+    """Makes a `CallRecord` of every call, streamed or not, however it ended, and keeps totals.
+
+    Args:
+        callback: Called with each record, on the thread that delivers its `message_end`.
+    """
+
+    def __init__(self, callback: Callable[[CallRecord], object] | None = None) -> None:
+        check_callback(callback)
+        self._callback = callback
+        self._lock = threading.Lock()
+        self._live = LiveStreams(Stopwatch)
+        self._totals: dict[str | None, Totals] = {}
+
+    @property
+    def totals(self) -> dict[str | None, Totals]:
+        """A snapshot of the running totals, by `CallRecord.model`."""
+        with self._lock:
+            return dict(self._totals)
+
+    def on_any(self, event: ev.Event) -> None:
+        with self._lock:
+            stopwatch = self._live.state_for(event)
+            stopwatch.note(event)
+            if not isinstance(event, ev.MessageEnd):
+                return
+            record = stopwatch.record(event)
+            self._totals[record.model] = add_up(self._totals.get(record.model, Totals()), record)
+        if self._callback:
+            self._callback(record)

@@ -1,0 +1,103 @@
+"""Events as records of the standard `logging` module."""
+
+import json
+import logging
+from typing import Any
+
+import attrs
+
+from llmevents import events as ev
+from llmevents.message import Message
+from llmevents.outcome import ErrorInfo
+from llmevents.serialize import to_dict
+
+_CONTENT = ("request", "delta", "text", "call", "citation", "part", "data", "message")
+
+
+class EventLogger:
+    """Logs each event as one line, with its fields in `extra` as `llm_<name>`.
+
+    A call's start and end are `INFO`, a retry `WARNING`, a failed end `ERROR`, the rest `DEBUG`.
+
+    Args:
+        logger: A logger or its name.
+        content: Also log the request, text, tool arguments, citations and error details.
+    """
+
+    def __init__(
+        self,
+        logger: "logging.Logger | logging.LoggerAdapter[Any] | str" = "llmevents.events",
+        *,
+        content: bool = False,
+    ) -> None:
+        self._logger = logging.getLogger(logger) if isinstance(logger, str) else logger
+        self._content = content
+
+    def on_any(self, event: ev.Event) -> None:
+        level = _level(event)
+        if not self._logger.isEnabledFor(level):
+            return
+        fields = {"stream_id": event.stream_id, "seq": event.seq, **self._fields(event)}
+        known = {name: value for name, value in fields.items() if value not in (None, {})}
+        words = " ".join(f"{name}={_one_line(value)}" for name, value in known.items())
+        extra = {f"llm_{name}": value for name, value in {"event": event.type, **fields}.items()}
+        self._logger.log(level, "%s %s", event.type, words, extra=extra)
+
+    def _fields(self, event: ev.Event) -> dict[str, Any]:
+        fields: dict[str, Any] = {
+            name: getattr(event, name)
+            for name in ("provider", "model", "block", "id", "name", "refusal", "complete")
+            if hasattr(event, name)
+        }
+        match event:
+            case ev.MessageStart():
+                fields["metadata"] = event.metadata
+            case ev.TextDelta() | ev.ThinkingDelta() | ev.ToolCallDelta():
+                fields["characters"] = len(event.delta)
+            case ev.TextEnd() | ev.ThinkingEnd():
+                fields["characters"] = len(event.text)
+            case ev.ToolCallEnd():
+                fields |= {"id": event.call.id, "name": event.call.name}
+            case ev.PartAdded():
+                fields["kind"] = event.part.kind
+            case ev.Retry():
+                fields |= {"attempt": event.attempt, "delay": event.delay}
+                fields |= self._error_fields(event.error)
+            case ev.MessageEnd(observation=seen):
+                fields |= _reply_fields(event.message) | self._error_fields(event.message.error)
+                fields |= {"outcome": seen.outcome, "attempts": seen.attempts}
+                fields["metadata"] = event.metadata
+        if self._content:
+            fields |= {name: value for name, value in to_dict(event).items() if name in _CONTENT}
+        return fields
+
+    def _error_fields(self, error: ErrorInfo | None) -> dict[str, Any]:
+        if error is None:
+            return {}
+        fields = {"error": error.kind.value, "status": error.status, "request_id": error.request_id}
+        return fields | {"detail": error.detail} if self._content else fields
+
+
+def _reply_fields(message: Message) -> dict[str, Any]:
+    return {
+        "provider": message.provider,
+        "model": message.model,
+        "stop_reason": message.stop_reason and message.stop_reason.value,
+        **attrs.asdict(message.usage),
+    }
+
+
+def _level(event: ev.Event) -> int:
+    if isinstance(event, ev.MessageEnd) and event.message.error:
+        return logging.ERROR
+    if isinstance(event, ev.MessageStart | ev.MessageEnd):
+        return logging.INFO
+    return logging.WARNING if isinstance(event, ev.Retry) else logging.DEBUG
+
+
+def _one_line(value: Any) -> str:
+    """As JSON, with whatever could break a line or drive a terminal escaped."""
+    text = json.dumps(value, ensure_ascii=False)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in text)

@@ -1,0 +1,219 @@
+"""A span and metrics for each call, named by the OpenTelemetry GenAI semantic conventions."""
+
+import threading
+from typing import Any
+
+import attrs
+
+import llmevents
+from llmevents import events as ev
+from llmevents.errors import describe, needs
+from llmevents.jsonvalue import dumps, mend
+from llmevents.message import Message, Part, Text, Thinking, ToolCall, ToolResult
+from llmevents.subscribers.calls import CallRecord, Stopwatch
+from llmevents.subscribers.live import LiveStreams
+
+with needs("opentelemetry-api", "llmevents.subscribers.otel"):
+    import opentelemetry.metrics as metrics
+    import opentelemetry.trace as trace
+
+__all__ = ["OpenTelemetry"]
+
+# The conventions are not yet stable. Every attribute and metric name is here, and nowhere else.
+_NAMES = {
+    "operation": "gen_ai.operation.name",
+    "provider": "gen_ai.provider.name",
+    "model": "gen_ai.request.model",
+    "max_tokens": "gen_ai.request.max_tokens",
+    "temperature": "gen_ai.request.temperature",
+    "streamed": "gen_ai.request.stream",
+    "response_id": "gen_ai.response.id",
+    "response_model": "gen_ai.response.model",
+    "finish_reasons": "gen_ai.response.finish_reasons",
+    "first_chunk": "gen_ai.response.time_to_first_chunk",
+    "input_tokens": "gen_ai.usage.input_tokens",
+    "output_tokens": "gen_ai.usage.output_tokens",
+    "cache_read_tokens": "gen_ai.usage.cache_read.input_tokens",
+    "cache_write_tokens": "gen_ai.usage.cache_creation.input_tokens",
+    "reasoning_tokens": "gen_ai.usage.reasoning.output_tokens",
+    "token_type": "gen_ai.token.type",
+    "system": "gen_ai.system_instructions",
+    "input": "gen_ai.input.messages",
+    "output": "gen_ai.output.messages",
+    "error": "error.type",
+    "duration_metric": "gen_ai.client.operation.duration",
+    "first_chunk_metric": "gen_ai.client.operation.time_to_first_chunk",
+    "tokens_metric": "gen_ai.client.token.usage",
+    "stream_id": "llmevents.stream_id",
+    "attempt": "llmevents.attempt",
+    "delay": "llmevents.delay",
+}
+_PROVIDERS = {
+    "openai-chat": "openai",
+    "azure": "azure.ai.openai",
+    "bedrock": "aws.bedrock",
+    "gemini": "gcp.gemini",
+    "mistral": "mistral_ai",
+    "xai": "x_ai",
+}
+_OPERATION = "chat"
+# The SDK's own buckets suit milliseconds, and would put nearly every call in the first two.
+_SECONDS = [0.01 * 2**power for power in range(14)]
+_TOKENS = [4**power for power in range(14)]
+
+
+@attrs.frozen
+class _Call:
+    span: trace.Span
+    stopwatch: Stopwatch
+    streamed: bool
+
+
+class OpenTelemetry:
+    """One client span for each call, and histograms of duration, first chunk and tokens.
+
+    Subscribe it inline, without `via=`: the span's parent is the one that is current where the
+    stream was run or started.
+
+    Args:
+        tracer_provider: By default, the global one.
+        meter_provider: By default, the global one.
+        content: Also record the prompt, the reply and error details on the span.
+    """
+
+    def __init__(
+        self,
+        *,
+        tracer_provider: trace.TracerProvider | None = None,
+        meter_provider: metrics.MeterProvider | None = None,
+        content: bool = False,
+    ) -> None:
+        self._content = content
+        self._lock = threading.Lock()
+        self._live = LiveStreams(self._begin, dropped=lambda call: call.span.end())
+        self._tracer = trace.get_tracer("llmevents", llmevents.__version__, tracer_provider)
+        meter = metrics.get_meter("llmevents", llmevents.__version__, meter_provider)
+
+        def histogram(name: str, unit: str, about: str) -> metrics.Histogram:
+            buckets = _SECONDS if unit == "s" else _TOKENS
+            return meter.create_histogram(
+                _NAMES[name], unit, about, explicit_bucket_boundaries_advisory=buckets
+            )
+
+        self._duration = histogram("duration_metric", "s", "How long a call took")
+        self._first_chunk = histogram("first_chunk_metric", "s", "The wait for a call's output")
+        self._tokens = histogram("tokens_metric", "{token}", "The tokens that a call used")
+
+    def on_any(self, event: ev.Event) -> None:
+        with self._lock:
+            call = self._live.state_for(event)
+        call.stopwatch.note(event)
+        if isinstance(event, ev.Retry):
+            retry = _named(attempt=event.attempt, delay=event.delay, error=event.error.kind.value)
+            call.span.add_event("retry", retry, _nanoseconds(event))
+        elif isinstance(event, ev.MessageEnd):
+            try:
+                self._finish(call, event)
+            finally:
+                call.span.end(_nanoseconds(event))
+
+    def _begin(self, event: ev.Event) -> _Call:
+        attributes = _named(operation=_OPERATION, stream_id=event.stream_id)
+        model, streamed = None, True
+        if isinstance(event, ev.MessageStart):
+            model = event.model
+            attributes |= _named(provider=_provider(event.provider), model=model)
+            if request := event.request:
+                streamed = not request.buffered
+                attributes |= _named(
+                    max_tokens=request.max_tokens,
+                    temperature=request.temperature,
+                    streamed=streamed,
+                )
+            if request and self._content:
+                attributes |= _named(
+                    system=request.system and _json([_part(Text(request.system))]),
+                    input=_json([_message(message) for message in request.messages]),
+                )
+        span = self._tracer.start_span(
+            _span_name(model),
+            kind=trace.SpanKind.CLIENT,
+            attributes=attributes,
+            start_time=_nanoseconds(event),
+        )
+        return _Call(span, Stopwatch(event), streamed)
+
+    def _finish(self, call: _Call, end: ev.MessageEnd) -> None:
+        span, message, record = call.span, end.message, call.stopwatch.record(end)
+        error, reason = record.error, str(record.stop_reason)
+        first_chunk = record.time_to_first_token if call.streamed else None
+        shared = _named(
+            operation=_OPERATION,
+            provider=_provider(record.provider),
+            model=record.model,
+            response_model=record.response_model,
+        )
+        failure = _named(error=error and error.kind.value)
+        counts = {k: v for k, v in attrs.asdict(record.usage).items() if k in _NAMES}
+        span.update_name(_span_name(record.model))
+        span.set_attributes(
+            shared
+            | failure
+            | _named(response_id=message.id, finish_reasons=[reason], first_chunk=first_chunk)
+            | _named(**counts)
+        )
+        if self._content:
+            output = _message(message) | {"finish_reason": reason}
+            span.set_attributes(_named(output=_json([output])))
+        if error:
+            shown = error if self._content else attrs.evolve(error, detail="")
+            span.set_status(trace.StatusCode.ERROR, describe(shown))
+        if record.duration is not None:
+            self._duration.record(record.duration, shared | failure)
+        if first_chunk is not None:
+            self._first_chunk.record(first_chunk, shared)
+        self._count_tokens(record, shared)
+
+    def _count_tokens(self, record: CallRecord, attributes: dict[str, Any]) -> None:
+        usage = record.usage
+        for kind, count in (("input", usage.input_tokens), ("output", usage.output_tokens)):
+            if count is not None:
+                self._tokens.record(count, attributes | _named(token_type=kind))
+
+
+def _named(**values: Any) -> dict[str, Any]:
+    return {_NAMES[name]: value for name, value in values.items() if value is not None}
+
+
+def _provider(name: str | None) -> str | None:
+    return name and _PROVIDERS.get(name, name)
+
+
+def _span_name(model: str | None) -> str:
+    return f"{_OPERATION} {model}" if model else _OPERATION
+
+
+def _nanoseconds(event: ev.Event) -> int:
+    return int(event.time * 1e9)
+
+
+def _json(value: Any) -> str:
+    return mend(dumps(value))
+
+
+def _message(message: Message) -> dict[str, Any]:
+    return {"role": message.role, "parts": [_part(part) for part in message.parts]}
+
+
+def _part(part: Part) -> dict[str, Any]:
+    match part:
+        case Text():
+            return {"type": "text", "content": part.text}
+        case Thinking():
+            return {"type": "reasoning", "content": part.text}
+        case ToolCall():
+            arguments = part.arguments or part.raw_arguments
+            return {"type": "tool_call", "id": part.id, "name": part.name, "arguments": arguments}
+        case ToolResult():
+            return {"type": "tool_call_response", "id": part.call_id, "response": part.text}
+    return {"type": getattr(part, "kind", part.type)}  # Images and the like are too large.
