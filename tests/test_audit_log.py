@@ -269,6 +269,7 @@ def test_rotation(path):
         (lambda data: codecs.BOM_UTF8 + data.replace(b"\n", b"\r\n"), True),
         (lambda data: data.rstrip(), True),
         (lambda data: data + b"\r\n", True),
+        (lambda data: data.replace(b"\n", b"\r"), False),
         (lambda data: data.decode().encode("utf-16"), False),
     ],
 )
@@ -292,6 +293,24 @@ def test_another_file_is_left_alone(path, text):
     assert path.read_text() == text and verify(path).bad_line == 1
     with pytest.raises(AuditError, match="line 1: it is not an audit record"):
         list(read(path))
+
+
+def test_reading_a_line_that_is_being_written(path):
+    write(path, EVENTS)
+    whole = path.read_bytes()
+
+    def finish_the_line(done, total):  # Called once the first line has been read.
+        path.write_bytes(whole)
+
+    path.write_bytes(whole[:20])
+    assert verify(path, progress=finish_the_line).bad_line is None
+
+
+@posix_only
+def test_a_pipe_is_not_replayed_as_nothing(path):
+    os.mkfifo(path)
+    with pytest.raises(AuditError, match="is a pipe"):
+        replayed(path)
 
 
 def test_a_later_version_is_named(path):

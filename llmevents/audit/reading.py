@@ -61,6 +61,12 @@ def read(path: StrPath) -> Iterator[Event]:
             yield event
 
 
+def refuse_pipe(path: StrPath) -> None:
+    """For those who scan twice, and would find nothing the second time."""
+    if Path(path).is_fifo():
+        raise AuditError(f"{path} is a pipe, and this reads the log twice: save it to a file")
+
+
 def scan(path: StrPath, progress: Progress | None = None) -> Iterator[Line]:
     """Every record, and the first line of each torn run. Any other line raises `BadLine`."""
     torn: Line | None = None
@@ -123,4 +129,7 @@ def _decoded(file: io.BufferedReader) -> Iterator[str]:
     wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     encoding, errors = ("utf-16", "replace") if wide else ("utf-8-sig", "surrogateescape")
     with io.TextIOWrapper(file, encoding, errors) as text:
-        yield from text
+        for line in text:
+            yield line
+            if not line.endswith("\n"):  # It may be in mid-write: its rest is not another line.
+                return

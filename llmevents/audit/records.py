@@ -94,7 +94,7 @@ def parse(line: bytes) -> Record | None:
 
 def may_be_torn(line: bytes) -> bool:
     """Whether a write that was cut short could have left this. A power cut can leave zeros."""
-    return _BEGINNING.startswith(line[: len(_BEGINNING)].rstrip(b"\0"))
+    return b"\r" not in line and _BEGINNING.startswith(line[: len(_BEGINNING)].rstrip(b"\0"))
 
 
 def rotated_name(path: Path, last_record: int) -> Path:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from llmevents import events as ev
 from llmevents.audit.mending import Mender
-from llmevents.audit.reading import Line, Progress, scan
+from llmevents.audit.reading import Line, Progress, refuse_pipe, scan
 from llmevents.audit.records import AuditError, StrPath
 from llmevents.bus import Bus, subscriber_error
 from llmevents.errors import ConfigError
@@ -40,6 +40,7 @@ def replay(
     """
     if speed is not None and not (isinstance(speed, int | float) and speed > 0):
         raise ConfigError(f"speed must be above 0, not {speed!r}")
+    refuse_pipe(path)
     count, dead_ends = _survey(path, stream_id, progress)
     live: dict[str, Mender] = {}
     began = origin = 0.0
