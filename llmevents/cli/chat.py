@@ -4,6 +4,7 @@ import argparse
 import contextlib
 from pathlib import Path
 
+from llmevents.cli.audit import add_audit_option, auditing
 from llmevents.cli.common import Commands, add_json_option, add_provider_options, client_from, show
 
 
@@ -16,6 +17,7 @@ def register(commands: Commands) -> None:
     parser.add_argument("prompt", metavar="PROMPT")
     add_provider_options(parser)
     add_json_option(parser)
+    add_audit_option(parser)
     parser.add_argument(
         "--record", type=Path, metavar="FILE", help="save the response body, for `llmevents parse`"
     )
@@ -26,6 +28,7 @@ def run(args: argparse.Namespace) -> int:
     with contextlib.ExitStack() as stack:
         client = stack.enter_context(client_from(args))
         stream = client.stream(args.prompt, system=args.system)
+        stack.enter_context(auditing(args, client.bus))
         if args.record:
             stream._pump.source.record = stack.enter_context(args.record.open("wb"))
         return show(stream, as_json=args.json)

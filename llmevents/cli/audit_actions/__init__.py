@@ -1,0 +1,1 @@
+"""What `llmevents audit` does. A package, so that other commands do not pay to import it."""
