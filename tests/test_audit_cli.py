@@ -97,6 +97,13 @@ def test_progress_and_bad_files(audit, path, action, monkeypatch):
     assert "No such file" in audit(action, status=1)
 
 
+@pytest.mark.parametrize("action", ["list", "show", "replay"])
+def test_a_log_with_no_calls_says_so(audit, path, action):
+    path.unlink()
+    write(path, [])
+    assert audit(action) == "The log holds no calls.\n"
+
+
 @pytest.mark.parametrize(
     ("name", "words"),
     [("audit", "Mail [REDACTED] today."), ("observers", "fake-model: 2 calls, 1 failed")],

@@ -285,7 +285,7 @@ def test_a_log_that_an_editor_saved(path, save, can_continue):
             AuditLog(path)
 
 
-@pytest.mark.parametrize("text", ["my notes", "my notes\n", '{"a": 1}\n'])
+@pytest.mark.parametrize("text", ["my notes", "my notes\n", '{"a": 1}\n', '{"v":"1"}'])
 def test_another_file_is_left_alone(path, text):
     path.write_text(text)
     with pytest.raises(AuditError, match="does not end as an audit log"):

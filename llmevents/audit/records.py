@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from llmevents.errors import ConfigError, LLMEventsError
-from llmevents.jsonvalue import dumps, mend
+from llmevents.jsonvalue import dumps, is_whole, mend
 
 VERSION = 1
 Key = str | bytes | None
@@ -94,7 +94,9 @@ def parse(line: bytes) -> Record | None:
 
 def may_be_torn(line: bytes) -> bool:
     """Whether a write that was cut short could have left this. A power cut can leave zeros."""
-    return b"\r" not in line and _BEGINNING.startswith(line[: len(_BEGINNING)].rstrip(b"\0"))
+    if b"\r" in line or is_whole(line):
+        return False
+    return _BEGINNING.startswith(line[: len(_BEGINNING)].rstrip(b"\0"))
 
 
 def rotated_name(path: Path, last_record: int) -> Path:

@@ -132,7 +132,7 @@ class _Chain:
                 return "the log was written with a key, and none was given"
             if self.key and records.is_sealed(data, None):
                 return "a key was given, but the log was written, or rewritten, without one"
-            return "the key is wrong, or the record was changed" if self.key else "it was changed"
+            return f"{'the key is wrong, or ' if self.key else ''}the record was changed"
         if record.prev != self.head:
             if self.records or self.head or not opening:
                 return "it does not follow the record before: one was removed, added or moved"

@@ -11,7 +11,7 @@ from llmevents.cli.audit_actions.calls import Call, calls_in, find_stream
 from llmevents.cli.audit_actions.progress import ProgressBar
 from llmevents.cli.common import print_json
 from llmevents.jsonvalue import dumps
-from llmevents.subscribers import ConsoleRenderer, Totals, wording
+from llmevents.subscribers import CallRecorder, ConsoleRenderer, Totals, wording
 from llmevents.subscribers.calls import add_up
 from llmevents.subscribers.wording import one_line
 
@@ -60,23 +60,29 @@ def list_calls(path: Path) -> None:
             _say(f"{header}\n{row}" if header else row)
             header = ""
     if header:
-        _say("The log holds no calls.")
+        _note_empty()
 
 
 def show(path: Path, stream: str | None) -> None:
+    number = None
     with ProgressBar() as bar:
         for number, call in enumerate(calls_in(path, bar, find_stream(path, stream, bar))):
             bar.clear()
             _say("\n" * bool(number) + "\n".join(_transcript(call)))
+    if number is None:
+        _note_empty()
 
 
 def replay(path: Path, stream: str | None, speed: float, *, as_json: bool) -> None:
     bus = Bus()
+    bus.subscribe(played := CallRecorder())
     with ProgressBar() as bar:
         bus.subscribe(lambda event: bar.clear(), critical=True)
         # Critical, so that a closed pipe ends the replay.
         bus.subscribe(print_json if as_json else ConsoleRenderer(), critical=True)
         audit.replay(path, bus, find_stream(path, stream, bar), speed, progress=bar)
+    if not played.totals:
+        _note_empty()
 
 
 def stats(path: Path) -> None:
@@ -155,6 +161,10 @@ def _clock(seconds: float) -> str:
 
 def _count(count: int | None) -> str:
     return "-" if count is None else f"{count:,}"
+
+
+def _note_empty() -> None:
+    print("The log holds no calls.", file=sys.stderr)
 
 
 def _say(text: str) -> None:
