@@ -16,7 +16,7 @@ def serving(program, args, ready_url, log, **env):
     home = Path(os.environ.get("LIVE_DIR", ".live"))
     if not (home / "ready").exists():
         unavailable("the model servers are not installed: run `make test-live`")
-    command, env = [home.resolve() / "env/bin" / program, *args], os.environ | env
+    command, env = [home.resolve() / program, *args], os.environ | env
     with (
         log.open("wb") as output,
         subprocess.Popen(command, cwd=home, env=env, stdout=output, stderr=output) as process,
@@ -42,7 +42,9 @@ def llama_url(tmp_path_factory):
     args = ["-m", "smol.gguf", "--host", "127.0.0.1", "--port", url.rpartition(":")[2]]
     args += ["-t", "1", "-np", "1", "-c", "2048", "--offline", "--no-ui"]
     args += ["--chat-template-file", template, "--reasoning-budget", "16"]
-    with serving("llama-server", args, f"{url}/health", tmp_path_factory.mktemp("llama") / "log"):
+    with serving(
+        "llama/bin/llama-server", args, f"{url}/health", tmp_path_factory.mktemp("llama") / "log"
+    ):
         yield url
 
 
@@ -50,5 +52,7 @@ def llama_url(tmp_path_factory):
 def ollama_url(tmp_path_factory):
     url, home = closed_port_url(), Path(os.environ.get("LIVE_DIR", ".live")).resolve() / "home"
     env = {"HOME": str(home), "OLLAMA_HOST": url, "OLLAMA_NO_CLOUD": "1"}
-    with serving("ollama", ["serve"], url, tmp_path_factory.mktemp("ollama") / "log", **env):
+    with serving(
+        "ollama/bin/ollama", ["serve"], url, tmp_path_factory.mktemp("ollama") / "log", **env
+    ):
         yield url

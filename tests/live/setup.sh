@@ -7,8 +7,10 @@ mkdir -p "$1" && cd "$1"
 [ -e ready ] && exit 0
 command -v micromamba >/dev/null || { echo "The live tests need micromamba on the PATH." >&2; exit 1; }
 
-rm -rf env
-micromamba create -q -y -p "$PWD/env" -c conda-forge 'llama.cpp=9222=cpu*' 'ollama=0.24.0=cpu*'
+# Apart, because Ollama's model runner aborts if it finds llama.cpp's copy of ggml beside its own.
+rm -rf llama ollama
+micromamba create -q -y -p "$PWD/llama" -c conda-forge 'llama.cpp=9222=cpu*'
+micromamba create -q -y -p "$PWD/ollama" -c conda-forge 'ollama=0.24.0=cpu*'
 mkdir -p smol home
 model=https://huggingface.co/HuggingFaceTB/SmolLM2-135M-Instruct/resolve/main
 for file in config.json model.safetensors tokenizer.json tokenizer_config.json special_tokens_map.json; do
@@ -17,15 +19,15 @@ done
 
 # Ollama converts safetensors to GGUF, which spares installing PyTorch.
 export HOME=$PWD/home OLLAMA_HOST=127.0.0.1:18434 OLLAMA_NO_CLOUD=1
-env/bin/ollama serve >ollama.log 2>&1 &
+ollama/bin/ollama serve >ollama.log 2>&1 &
 server=$!
 trap 'kill $server' EXIT
 for _ in $(seq 100); do curl -sf "$OLLAMA_HOST" >/dev/null && break; sleep .2; done
 echo 'FROM ./smol' >Modelfile
-env/bin/ollama create raw >create.log 2>&1
-weights=$(env/bin/ollama show raw --modelfile | sed -n 's/^FROM //p')
-env/bin/llama-quantize "$weights" smol.gguf Q8_0 1 >quantize.log 2>&1
+ollama/bin/ollama create raw >create.log 2>&1
+weights=$(ollama/bin/ollama show raw --modelfile | sed -n 's/^FROM //p')
+llama/bin/llama-quantize "$weights" smol.gguf Q8_0 1 >quantize.log 2>&1
 install -m 644 "$here/Modelfile.tools" .
-env/bin/ollama create smol -f Modelfile.tools >>create.log 2>&1
-env/bin/ollama rm raw >>create.log 2>&1
+ollama/bin/ollama create smol -f Modelfile.tools >>create.log 2>&1
+ollama/bin/ollama rm raw >>create.log 2>&1
 touch ready
