@@ -39,6 +39,7 @@ from llmevents.message import (
 )
 from llmevents.outcome import ErrorInfo, ErrorKind, Observation, StopReason, Usage
 from llmevents.parser import Parser
+from llmevents.partial_json import JsonChange, PartialJson
 from llmevents.policy import Policy
 from llmevents.request import Request, Tool
 from llmevents.serialize import event_from_dict, message_from_dict, to_dict
@@ -58,6 +59,7 @@ __all__ = [
     "ErrorKind",
     "Event",
     "Image",
+    "JsonChange",
     "LLMEventsError",
     "Message",
     "MessageEnd",
@@ -66,6 +68,7 @@ __all__ = [
     "Parser",
     "Part",
     "PartAdded",
+    "PartialJson",
     "Policy",
     "ProviderPart",
     "RawFrame",

@@ -1,6 +1,9 @@
 """Where a subscriber runs, if not inline: pass one of these as `via=`."""
 
+import contextlib
+import queue
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -14,7 +17,7 @@ __all__ = ["AsyncioDelivery", "Delivery", "ThreadDelivery"]
 class Delivery(ABC):
     """Runs handlers on one thread, in order. For another toolkit, override `schedule`.
 
-    Create a delivery on the thread that it runs handlers on.
+    Create a delivery on the thread that it runs handlers on. It closes when that thread ends.
 
     Args:
         coalesce: Merge the deltas of a block that have piled up, leaving gaps in `seq`. The
@@ -22,14 +25,12 @@ class Delivery(ABC):
         max_pending: Without `coalesce`, a stream waits while this many events are queued.
     """
 
-    _time_slice: float | None = 0.01  # Then the toolkit gets a turn, to paint and take input.
-
     def __init__(self, *, coalesce: bool = True, max_pending: int = 1000) -> None:
-        if max_pending < 1:
-            raise ValueError("max_pending must be at least 1")
+        if type(max_pending) is not int or max_pending < 1:
+            raise ValueError(f"max_pending must be 1 or more, not {max_pending!r}")
         self.coalesce = coalesce
         self.max_pending = max_pending
-        self._thread: int | None = threading.get_ident()
+        self._thread = threading.current_thread()
         self._closed = False
 
     @abstractmethod
@@ -43,37 +44,48 @@ class Delivery(ABC):
     @property
     def closed(self) -> bool:
         """Whether handlers can no longer run."""
-        return self._closed
+        return self._closed or not self._thread.is_alive()
 
     def close(self) -> None:
         """The toolkit has gone: drop what is queued, and end the subscriptions that use this."""
         self._closed = True
 
     def _is_current(self) -> bool:
-        return self._thread == threading.get_ident()
+        return self._thread is threading.current_thread()
+
+    def _waits_for_caller(self) -> bool:
+        """Whether handlers cannot run here now, yet no other thread will run them."""
+        return False
 
 
 class ThreadDelivery(Delivery):
     """Runs handlers on a worker thread of its own. What is queued at exit is still delivered."""
 
-    _time_slice = None
-
     def __init__(self, *, coalesce: bool = False, max_pending: int = 1000) -> None:
-        from concurrent.futures import ThreadPoolExecutor
-
         super().__init__(coalesce=coalesce, max_pending=max_pending)
-        self._thread = None
-        self._executor = ThreadPoolExecutor(1, thread_name_prefix="llmevents-delivery")
+        self._callbacks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        # A daemon: Python joins other threads before it cancels the streams that keep them busy.
+        self._thread = threading.Thread(
+            target=_work, args=(self._callbacks,), name="llmevents-delivery", daemon=True
+        )
+        self._thread.start()
+        self._retire = weakref.finalize(self, self._callbacks.put, None)
+        self._retire.atexit = False
 
     def schedule(self, callback: Callable[[], None]) -> None:
-        try:
-            self._executor.submit(self._run, callback)
-        except RuntimeError:  # The interpreter is exiting, and streams are closing their grammar.
-            self._run(callback)
+        self._callbacks.put(callback)
 
-    def _run(self, callback: Callable[[], None]) -> None:
-        self._thread = threading.get_ident()
-        callback()
+    def close(self) -> None:
+        """Drop what is queued, end the subscriptions that use this, and let the thread go."""
+        super().close()
+        self._retire()
+
+
+def _work(callbacks: "queue.SimpleQueue[Callable[[], None] | None]") -> None:
+    while callback := callbacks.get():
+        with contextlib.suppress(BaseException):  # A handler's sys.exit() must not end the others.
+            callback()
+        del callback  # It holds the delivery, which could then never be collected.
 
 
 class AsyncioDelivery(Delivery):
@@ -91,9 +103,14 @@ class AsyncioDelivery(Delivery):
         if loop is None:
             raise RuntimeError("no event loop is running: pass one, as AsyncioDelivery(loop)")
         self._loop = loop
+        self._loop_thread = self._thread if self._is_current() else None
 
     def schedule(self, callback: Callable[[], None]) -> None:
-        self._loop.call_soon_threadsafe(callback)
+        self._loop.call_soon_threadsafe(self._run, callback)
+
+    def _run(self, callback: Callable[[], None]) -> None:
+        self._loop_thread = threading.current_thread()
+        callback()
 
     @property
     def closed(self) -> bool:
@@ -101,6 +118,9 @@ class AsyncioDelivery(Delivery):
 
     def _is_current(self) -> bool:
         return running_loop() is self._loop
+
+    def _waits_for_caller(self) -> bool:
+        return self._loop_thread is threading.current_thread() and not self._loop.is_running()
 
 
 def running_loop() -> "AbstractEventLoop | None":

@@ -1,9 +1,11 @@
 """The queue between the streams and one subscriber that runs elsewhere."""
 
+import atexit
 import contextvars
 import inspect
 import math
 import threading
+import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable
 from time import monotonic
@@ -11,19 +13,21 @@ from typing import Any
 
 import attrs
 
-from llmevents.delivery import Delivery, running_loop
+from llmevents.delivery import Delivery, ThreadDelivery, running_loop
 from llmevents.events import Delta, Event, MessageEnd
 
 Handler = Callable[[Any], object]
 
 # A toolkit can vanish without a word, so waiters look at `Delivery.closed` this often.
 RECHECK = 0.1
+_TIME_SLICE = 0.01  # Then the toolkit, and other subscribers on that thread, get a turn.
 
 # Waiting for a mailbox from inside one of its own handlers would never end.
 _inside: contextvars.ContextVar[tuple["Mailbox", ...]] = contextvars.ContextVar(
     "inside", default=()
 )
 _tasks: set[object] = set()  # An event loop holds its tasks weakly.
+_on_workers: set["weakref.ref[Mailbox]"] = set()
 
 
 @attrs.define
@@ -52,6 +56,8 @@ class Mailbox:
         self._posted = 0
         self._handled = 0
         self._waiters: list[tuple[int, Callable[[], object]]] = []
+        if isinstance(delivery, ThreadDelivery):
+            _on_workers.add(weakref.ref(self, _on_workers.discard))
 
     def put(self, handler: Handler, event: Event) -> bool:
         """Queue an event. True if the mailbox is now full."""
@@ -93,16 +99,20 @@ class Mailbox:
 
     def wait(self, mark: int, timeout: float | None = None, stop: "Stop | None" = None) -> bool:
         """Block until `mark`. On the delivery's own thread, do the work instead."""
-        if self.delivery._is_current():
-            self._handle_letters(None)
-            return self._handled >= mark
         deadline = math.inf if timeout is None else monotonic() + timeout
+        if self.delivery._is_current():
+            self._handle_letters(deadline, mark, stop)
+            return self._handled >= mark
+        if self.delivery._waits_for_caller():
+            return self._handled >= mark
         woken = threading.Event()
         self.call_at(mark, woken.set)
         if stop:
             stop.wake = woken.set
         while not (self.reached(mark) or (stop and stop.requested) or monotonic() >= deadline):
             woken.wait(min(RECHECK, deadline - monotonic()))
+        with self._lock:
+            self._waiters = [waiter for waiter in self._waiters if waiter[1] != woken.set]
         return self._handled >= mark
 
     def _schedule(self) -> None:
@@ -112,10 +122,11 @@ class Mailbox:
             self.delivery.close()
 
     def _drain(self) -> None:
-        self._handle_letters(self.delivery._time_slice)
+        self._handle_letters(monotonic() + _TIME_SLICE)
 
-    def _handle_letters(self, time_slice: float | None) -> None:
-        deadline = monotonic() + (time_slice or math.inf)
+    def _handle_letters(
+        self, deadline: float, mark: float = math.inf, stop: "Stop | None" = None
+    ) -> None:
         while letter := self._take():
             event = letter.open()
             token = _inside.set((*_inside.get(), self))
@@ -134,7 +145,8 @@ class Mailbox:
                     self._finish_letter()
             if awaited:
                 return
-            if self._letters and monotonic() > deadline:
+            enough = self._handled >= mark or (stop and stop.requested) or monotonic() > deadline
+            if self._letters and enough:
                 self._schedule()
                 return
 
@@ -198,6 +210,14 @@ class Stop:
 
     requested: bool = False
     wake: Callable[[], object] | None = None
+
+
+@atexit.register
+def _drain_workers() -> None:
+    """Registered before the hook that closes background streams, so it runs after that."""
+    for reference in list(_on_workers):
+        if mailbox := reference():
+            mailbox.wait(mailbox.mark())
 
 
 def _key(handler: Handler, event: Delta) -> tuple[str, int, int]:

@@ -1,6 +1,7 @@
 """One subscriber's place on a bus or a stream."""
 
 import functools
+import inspect
 import itertools
 import math
 import threading
@@ -27,6 +28,13 @@ class Full(Exception):  # noqa: N818
 
 def _ignore(event: Event) -> None:
     pass
+
+
+def _default_via(subscriber: object) -> Delivery | None:
+    """A widget says where it must run, so that leaving out `via=` does no harm."""
+    owner = subscriber.__self__ if inspect.ismethod(subscriber) else subscriber
+    via = getattr(owner, "default_via", None)
+    return via if isinstance(via, Delivery) else None
 
 
 @attrs.define(eq=False)
@@ -60,11 +68,14 @@ class Subscription:
     ) -> None:
         if via is not None and not isinstance(via, Delivery):
             raise TypeError(f"via= takes a Delivery, such as ThreadDelivery(), not {via!r}")
+        via = via or _default_via(subscriber)
         for _, handler in handlers:
             check_handler(handler)
         awaits = any(is_async(handler) for _, handler in handlers)
         if critical and (via or awaits):
-            raise ValueError("a critical subscriber runs inline: it takes no via= and no async def")
+            raise ValueError(
+                "a critical subscriber runs inline: it takes no via=, default_via or async def"
+            )
         self._subscriber = subscriber
         self._critical = critical
         self._report = report

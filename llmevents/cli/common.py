@@ -1,7 +1,9 @@
 """What the subcommands share."""
 
 import argparse
+import contextlib
 import json
+import os
 import sys
 from typing import TYPE_CHECKING
 
@@ -34,10 +36,20 @@ def print_json(event: Event) -> None:
     print(json.dumps(to_dict(event)), flush=True)
 
 
+def _renderer() -> object:
+    """Rich if it is installed and neither output is redirected."""
+    if sys.stdout.isatty() and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+        with contextlib.suppress(ImportError):
+            from llmevents.ui.rich import RichRenderer
+
+            return RichRenderer()
+    return ConsoleRenderer(notes=sys.stderr)
+
+
 def show(stream: Stream, *, as_json: bool) -> int:
     """Run a stream, with the answer on standard output. Returns the exit status."""
     # Critical, so that a closed pipe stops the model too.
-    stream.subscribe(print_json if as_json else ConsoleRenderer(notes=sys.stderr), critical=True)
+    stream.subscribe(print_json if as_json else _renderer(), critical=True)
     try:
         stream.run()
     except StreamError as error:

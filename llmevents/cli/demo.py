@@ -4,11 +4,16 @@ import argparse
 import logging
 import sys
 from collections import Counter
+from typing import TYPE_CHECKING
 
 from llmevents import Bus, Message, MessageEnd, StreamError, Thinking, Tool, ToolCall, Usage
 from llmevents.cli.common import Commands
 from llmevents.subscribers import ConsoleRenderer
 
+if TYPE_CHECKING:
+    from llmevents.testing import Reply
+
+PACE = 0.06
 QUESTION = "Should I cycle or take the tram to the harbour this evening?"
 TOOLS = [Tool("get_weather", "The forecast."), Tool("next_tram", "The next departure.")]
 RESULTS = {"get_weather": "rain from 18:30, 9 C", "next_tram": "line 4 at 18:12"}
@@ -24,10 +29,10 @@ def register(commands: Commands) -> None:
     parser.set_defaults(run=run)
 
 
-def run(args: argparse.Namespace) -> int:
-    from llmevents.testing import FakeServer, Fault, Reply
+def recording(pace: float = PACE) -> "tuple[Reply, Reply]":
+    """The answer to `QUESTION`, and the answer to the results of its calls."""
+    from llmevents.testing import Fault, Reply
 
-    pace = 0 if args.fast else 0.06
     first = Reply(
         Thinking("It depends on the weather and on the timetable. I can look up both at once."),
         "Let me check the forecast and the trams.",
@@ -45,6 +50,15 @@ def run(args: argparse.Namespace) -> int:
         pace=pace,
         fault=Fault.drop(at="avoid the"),
     )
+    return first, second
+
+
+def tool_results(reply: Message) -> list[Message]:
+    return [Message.tool_result(call, RESULTS[call.name]) for call in reply.tool_calls]
+
+
+def run(args: argparse.Namespace) -> int:
+    from llmevents.testing import FakeServer
 
     bus, counts = Bus(), Counter[str]()
     bus.subscribe(ConsoleRenderer())
@@ -54,12 +68,12 @@ def run(args: argparse.Namespace) -> int:
 
     print("This is a recording, not a live model. It is served over loopback HTTP to the real")
     print("Client, and a renderer, a logger and a counter each subscribe on their own.\n")
-    with FakeServer(first, second) as server:
+    with FakeServer(*recording(0 if args.fast else PACE)) as server:
         client = server.client("anthropic", bus=bus)
         print(f"You: {QUESTION}\n")
         history = [Message.user(QUESTION)]
         reply = client.stream(history, tools=TOOLS).run()
-        history += [reply, *(Message.tool_result(c, RESULTS[c.name]) for c in reply.tool_calls)]
+        history += [reply, *tool_results(reply)]
         print("\nThe tools' results go back. This time the connection drops in mid-sentence.\n")
         try:
             client.stream(history, tools=TOOLS).run()

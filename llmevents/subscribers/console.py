@@ -62,12 +62,12 @@ class ConsoleRenderer:
                 self._continue_call(stream, event.block, event.delta)
             case ev.ToolCallEnd():
                 if not event.complete:
-                    self._continue_call(stream, event.block, " [incomplete]")
+                    self._continue_call(stream, event.block, f" {wording.INCOMPLETE}")
                 self._call_names.pop((stream, event.block), None)
             case ev.CitationAdded():
                 self._sources.setdefault(stream, {})[wording.citation_label(event.citation)] = None
             case ev.PartAdded():
-                self._note(f"[{wording.one_line(event.part.kind)}]", _DIM)
+                self._note(wording.part_label(event.part), _DIM)
             case ev.Retry():
                 self._note(wording.retry_notice(event), _YELLOW)
             case ev.MessageEnd():

@@ -2,7 +2,7 @@
 
 from llmevents.errors import describe
 from llmevents.events import Retry
-from llmevents.message import Citation, Message
+from llmevents.message import Citation, Message, ProviderPart
 from llmevents.outcome import StopReason, Usage
 
 # One character at a time, so a sequence that is split over deltas is disarmed all the same.
@@ -11,6 +11,8 @@ _VISIBLE = {
     **dict.fromkeys([*range(0x7F, 0xA0), 0x202D, 0x202E, *range(0xD800, 0xE000)], 0xFFFD),
     ord("\r"): None,
 }
+
+INCOMPLETE = "[incomplete]"
 
 _MARKS = {
     StopReason.LENGTH: "Cut off: the token limit was reached",
@@ -46,6 +48,10 @@ def retry_notice(retry: Retry) -> str:
 
 def citation_label(citation: Citation) -> str:
     return one_line(" - ".join(filter(None, (citation.title, citation.url))) or "unnamed source")
+
+
+def part_label(part: ProviderPart) -> str:
+    return f"[{one_line(part.kind)}]"
 
 
 def token_counts(usage: Usage) -> str | None:

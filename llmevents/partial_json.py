@@ -1,0 +1,229 @@
+"""Reads JSON as it arrives. The work for a fragment does not grow with what came before it."""
+
+import json
+import math
+import re
+from collections.abc import Callable
+from typing import Any, Literal
+
+import attrs
+
+from llmevents.jsonvalue import mend
+
+JsonPath = tuple[str | int, ...]
+
+_MAX_DEPTH = 200
+_MAX_NUMBER = 4300  # Characters. Python converts no longer integer.
+_WORDS = {"true": True, "false": False, "null": None}
+
+_NOT_SPACE = re.compile(r"[^ \t\n\r]")
+_CHARACTERS = re.compile(r'(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+')
+_HALF_ESCAPE = re.compile(r"\\(?:u[0-9a-fA-F]{0,3})?")
+_BARE = re.compile(r"[-+.0-9a-zE]*")
+_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+
+
+@attrs.frozen
+class JsonChange:
+    """One change to a `PartialJson`'s value.
+
+    Attributes:
+        op: `"set"` puts `value` at `path`, and `"append"` adds it to the string there. An object
+            or array is set empty, and its members follow. A number is set again as it grows.
+        path: Keys and indexes, from the top. It is `()` for the whole value.
+        value: What is set or appended.
+    """
+
+    op: Literal["set", "append"]
+    path: JsonPath
+    value: Any
+
+
+class PartialJson:
+    """An incremental JSON parser, for display. Never run a tool from its value.
+
+    Attributes:
+        error: `None`, or why the text is not JSON. From there on, all is ignored.
+    """
+
+    def __init__(self) -> None:
+        self.error: str | None = None
+        # A state reads from a position in the text, and returns the next position.
+        self._state: Callable[[str, int], int] = self._before_value
+        self._containers: list[Any] = [{0: None}]  # The open ones, below a holder for the root.
+        self._keys: list[str | int] = [0]  # The member being read in each.
+        self._may_close = False
+        self._changes: list[JsonChange] = []
+        self._offset = 0
+        self._held = ""  # Text that means nothing until more comes.
+        self._pieces: list[str] = []  # Of the open string, and not yet in the value.
+        self._half = ""  # A high surrogate that waits for its partner.
+        self._in_key = False
+        self._placed = False  # Whether the open string or number is in the value yet.
+
+    @property
+    def value(self) -> Any:
+        """The best value so far, or `None`. Later fragments change it in place."""
+        if not self._in_key:
+            self._store_pieces()
+        return self._containers[0][0]
+
+    def feed(self, text: str) -> list[JsonChange]:
+        """Read the next fragment, and return what it changed. Bad JSON sets `error`."""
+        if not isinstance(text, str):
+            raise TypeError(f"feed() takes a str, not {type(text).__name__}")
+        self._changes = []
+        text, self._held, position = self._held + text, "", 0
+        while position < len(text) and not self.error:
+            position = self._state(text, position)
+        self._offset += len(text) - len(self._held)
+        return self._changes
+
+    def _before_value(self, text: str, position: int) -> int:
+        if not (found := _NOT_SPACE.search(text, position)):
+            return len(text)
+        character, self._placed = found[0], False
+        if character == "]" and self._may_close:
+            self._close()
+        elif character in "{[":
+            if len(self._containers) > _MAX_DEPTH:
+                return self._fail(f"at most {_MAX_DEPTH} levels", found.start())
+            self._open(dict if character == "{" else list)
+        elif character == '"':
+            self._state = self._in_string
+            return self._in_string(text, found.end())
+        else:
+            self._state = self._in_bare_value
+            return found.start()
+        return found.end()
+
+    def _before_key(self, text: str, position: int) -> int:
+        if not (found := _NOT_SPACE.search(text, position)):
+            return len(text)
+        if found[0] == "}" and self._may_close:
+            self._close()
+        elif found[0] == '"':
+            self._state, self._in_key = self._in_string, True
+        else:
+            return self._fail("a key", found.start())
+        return found.end()
+
+    def _after_key(self, text: str, position: int) -> int:
+        if not (found := _NOT_SPACE.search(text, position)):
+            return len(text)
+        self._state, self._may_close = self._before_value, False
+        return found.end() if found[0] == ":" else self._fail("':'", found.start())
+
+    def _after_value(self, text: str, position: int) -> int:
+        if not (found := _NOT_SPACE.search(text, position)):
+            return len(text)
+        if len(self._containers) == 1:
+            return self._fail("the end", found.start())
+        container, self._may_close = self._containers[-1], False
+        closer = "]" if isinstance(container, list) else "}"
+        if found[0] == closer:
+            self._close()
+        elif found[0] != ",":
+            return self._fail(f"',' or '{closer}'", found.start())
+        elif closer == "]":
+            self._state, self._keys[-1] = self._before_value, len(container)
+        else:
+            self._state = self._before_key
+        return found.end()
+
+    def _in_string(self, text: str, position: int) -> int:
+        run = _CHARACTERS.match(text, position)
+        assert run
+        end = run.end()
+        closed = text.startswith('"', end)
+        piece = self._half + (json.loads(f'"{run[0]}"') if "\\" in run[0] else run[0])
+        self._half = piece[-1] if not closed and "\ud800" <= piece[-1:] <= "\udbff" else ""
+        self._extend_string(mend(piece.removesuffix(self._half)))
+        if closed:
+            self._end_string()
+            return end + 1
+        if end < len(text) and not _HALF_ESCAPE.fullmatch(text, end):
+            return self._fail("a valid character or escape", end)
+        self._held = text[end:]
+        return len(text)
+
+    def _in_bare_value(self, text: str, position: int) -> int:
+        """A number, or one of `_WORDS`. It is read again from its start until it ends."""
+        run = _BARE.match(text, position)
+        assert run
+        token, unfinished = run[0], run.end() == len(text)
+        if len(token) > _MAX_NUMBER:
+            return self._fail("a shorter number", position)
+        if token in _WORDS:
+            self._set(_WORDS[token])
+            unfinished = False
+        elif number := _NUMBER.fullmatch(token):
+            value = float(token) if number.lastindex else int(token)
+            if value in (math.inf, -math.inf):
+                return self._fail("a smaller number", position)
+            if not self._placed or repr(value) != repr(self._containers[-1][self._keys[-1]]):
+                self._set(value)
+        elif not (unfinished and _could_grow(token)):
+            return self._fail("a value", position)
+        if unfinished:
+            self._held = token
+        else:
+            self._state = self._after_value
+        return run.end()
+
+    def _extend_string(self, piece: str) -> None:
+        if self._in_key:
+            self._pieces.append(piece)
+        elif not self._placed:
+            self._set(piece)
+        elif piece:
+            self._pieces.append(piece)
+            self._changes.append(JsonChange("append", tuple(self._keys[1:]), piece))
+
+    def _end_string(self) -> None:
+        if self._in_key:
+            self._keys[-1] = "".join(self._pieces)
+            self._pieces.clear()
+            self._state, self._in_key = self._after_key, False
+        else:
+            self._store_pieces()
+            self._state = self._after_value
+
+    def _store_pieces(self) -> None:
+        if self._pieces:
+            container, key = self._containers[-1], self._keys[-1]
+            # With no other reference to it, CPython grows the string without copying it.
+            string, container[key] = container[key], ""
+            string += "".join(self._pieces)
+            container[key] = string
+            self._pieces.clear()
+
+    def _set(self, value: Any) -> None:
+        container, key = self._containers[-1], self._keys[-1]
+        if isinstance(container, list) and key == len(container):
+            container.append(value)
+        else:
+            container[key] = value
+        self._placed = True
+        told = value.copy() if isinstance(value, dict | list) else value
+        self._changes.append(JsonChange("set", tuple(self._keys[1:]), told))
+
+    def _open(self, kind: type) -> None:
+        self._set(container := kind())
+        self._containers.append(container)
+        self._keys.append(0)
+        self._state = self._before_key if kind is dict else self._before_value
+        self._may_close = True
+
+    def _close(self) -> None:
+        self._containers.pop()
+        self._keys.pop()
+        self._state = self._after_value
+
+    def _fail(self, expected: str, position: int) -> int:
+        self.error = f"expected {expected} at character {self._offset + position}"
+        return position
+
+
+def _could_grow(token: str) -> bool:
+    return any(word.startswith(token) for word in _WORDS) or bool(_NUMBER.fullmatch(token + "0"))

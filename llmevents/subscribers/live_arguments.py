@@ -1,0 +1,80 @@
+"""Tool arguments as values, while they stream."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from llmevents.events import ToolCallDelta, ToolCallEnd, ToolCallStart
+from llmevents.jsonvalue import dumps
+from llmevents.partial_json import JsonChange, PartialJson
+
+
+@attrs.frozen
+class ArgumentsUpdate:
+    """What `LiveArguments` tells its callback about one call.
+
+    Attributes:
+        stream_id: The stream that the call is in.
+        id: The call's id.
+        name: The tool's name.
+        changes: What is new since the last update.
+    """
+
+    stream_id: str
+    id: str
+    name: str
+    changes: tuple[JsonChange, ...]
+    _parser: PartialJson = attrs.field(repr=False, eq=False)
+
+    @property
+    def value(self) -> dict[str, Any]:
+        """The arguments so far. Later fragments change this dict in place."""
+        value = self._parser.value
+        return value if isinstance(value, dict) else {}
+
+
+class LiveArguments:
+    """Calls `callback(update)` whenever a tool call's arguments grow.
+
+    It is for display: the call may yet be cut off, so run tools from `Message.tool_calls`. A call
+    whose input is free text gives no updates.
+
+    Args:
+        callback: A plain function of one `ArgumentsUpdate`.
+    """
+
+    def __init__(self, callback: Callable[[ArgumentsUpdate], object]) -> None:
+        if not callable(callback) or inspect.iscoroutinefunction(callback):
+            raise TypeError(f"LiveArguments takes a plain function of one update, not {callback!r}")
+        self._callback = callback
+        self._calls: dict[tuple[str, int], tuple[ToolCallStart, PartialJson]] = {}
+
+    def on_tool_call_start(self, event: ToolCallStart) -> None:
+        self._calls[event.stream_id, event.block] = event, PartialJson()
+
+    def on_tool_call_delta(self, event: ToolCallDelta) -> None:
+        if call := self._calls.get((event.stream_id, event.block)):
+            self._feed(*call, event.delta)
+
+    def on_tool_call_end(self, event: ToolCallEnd) -> None:
+        call = self._calls.pop((event.stream_id, event.block), None)
+        if call and (settled := settled_arguments(event, call[1])):
+            self._feed(call[0], PartialJson(), settled)
+
+    def _feed(self, start: ToolCallStart, parser: PartialJson, text: str) -> None:
+        changes = tuple(parser.feed(text))
+        if changes and _is_in_object(changes[0]):
+            self._callback(ArgumentsUpdate(start.stream_id, start.id, start.name, changes, parser))
+
+
+def _is_in_object(change: JsonChange) -> bool:
+    return isinstance(change.path[0], str) if change.path else change.value == {}
+
+
+def settled_arguments(end: ToolCallEnd, parser: PartialJson) -> str | None:
+    """A whole call's arguments as JSON, if its deltas said otherwise: some servers resend them."""
+    if end.complete and end.call.kind == "function" and (parser.value or {}) != end.call.arguments:
+        return dumps(end.call.arguments)
+    return None

@@ -1,0 +1,1 @@
+"""Deliveries and views. Import the module for your toolkit: `tk`, `qt`, `textual` or `rich`."""

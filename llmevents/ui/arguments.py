@@ -1,0 +1,72 @@
+"""A tool call's arguments as `name: value` lines that fill in."""
+
+from llmevents.events import ToolCallEnd
+from llmevents.jsonvalue import dumps
+from llmevents.partial_json import JsonChange, JsonPath, PartialJson
+from llmevents.subscribers import wording
+from llmevents.subscribers.live_arguments import settled_arguments
+from llmevents.ui.pieces import Section
+
+
+class ArgumentLines:
+    """Input that does not open as a JSON object is shown as it came."""
+
+    def __init__(self, section: Section) -> None:
+        self._section = section
+        self._parser = PartialJson()
+        self._is_object: bool | None = None
+        self._unsettled: JsonChange | None = None  # A number may grow, and `[]` may fill.
+
+    def write(self, delta: str) -> None:
+        if self._is_object is None and delta.strip():
+            self._is_object = delta.lstrip().startswith("{")
+        if not self._is_object or self._parser.error:
+            self._section.write(self._settle() + delta)
+            return
+        text = "".join(map(self._describe, self._parser.feed(delta)))
+        if self._parser.error:
+            self._section.write(f"{text}{self._settle()}\n{delta}")
+        else:
+            self._section.write(text, provisional=_line(self._unsettled))
+
+    def restart(self, end: ToolCallEnd) -> str | None:
+        """If the call's arguments are not what was shown, start again and return them."""
+        if settled := settled_arguments(end, self._parser):
+            self._section.erase()
+            self._parser, self._is_object, self._unsettled = PartialJson(), None, None
+        return settled
+
+    def close(self, *, complete: bool) -> None:
+        self._section.write(self._settle() + ("" if complete else f" {wording.INCOMPLETE}"))
+        self._section.close()
+
+    def _describe(self, change: JsonChange) -> str:
+        if change.op == "append":
+            return _indented(change.value)
+        if (last := self._unsettled) and change.path[: len(last.path)] == last.path:
+            self._unsettled = None
+        text = self._settle()
+        if isinstance(change.value, str):
+            return text + _line(change)
+        self._unsettled = change
+        return text
+
+    def _settle(self) -> str:
+        line, self._unsettled = _line(self._unsettled), None
+        return line
+
+
+def _line(change: JsonChange | None) -> str:
+    if not (change and change.path):
+        return ""
+    value = _indented(change.value) if isinstance(change.value, str) else dumps(change.value)
+    return f"\n{_name(change.path)}: {value}"
+
+
+def _indented(text: str) -> str:
+    return text.replace("\n", "\n  ")  # So that a value cannot pass for another argument.
+
+
+def _name(path: JsonPath) -> str:
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step[:100]}" for step in path)
+    return wording.one_line("".join(steps)[1:])

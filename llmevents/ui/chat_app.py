@@ -1,0 +1,113 @@
+"""The Textual app behind `llmevents tui`."""
+
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+from llmevents import Client, ConfigError, Message, Stream, Tool
+from llmevents import events as ev
+from llmevents.errors import needs
+from llmevents.subscribers import wording
+
+with needs("textual", "llmevents tui"):
+    from textual.app import App, ComposeResult
+    from textual.binding import Binding, BindingType
+    from textual.widgets import Footer, Input, Static
+
+    from llmevents.ui.textual import StreamView, TextualDelivery
+
+
+class ChatApp(App[None]):
+    """A chat of many turns. `opening` is sent at once, and `run_tools` answers a reply's calls."""
+
+    ENABLE_COMMAND_PALETTE = False
+    AUTO_FOCUS = "Input"
+    CSS = """
+    StreamView { padding: 1 1 0 2; scrollbar-size-vertical: 1; }
+    #status { height: 1; margin-top: 1; padding: 0 2; color: $text-muted; }
+    """
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("escape", "stop", "Stop"),
+        Binding("pageup", "page(-1)", "Scroll up", priority=True),
+        Binding("pagedown", "page(1)", "Scroll down", priority=True),
+        Binding("ctrl+q", "quit", "Quit", priority=True),
+    ]
+
+    def __init__(
+        self,
+        client: Client,
+        label: str,
+        *,
+        system: str | None = None,
+        opening: str | None = None,
+        tools: Sequence[Tool] = (),
+        run_tools: Callable[[Message], list[Message]] = lambda reply: [],
+    ) -> None:
+        super().__init__()
+        self.history: list[Message] = []
+        self.stream: Stream | None = None  # The one in progress.
+        self._client = client
+        self._label = wording.one_line(label)
+        self._system = system
+        self._opening = opening
+        self._tools = tools
+        self._run_tools = run_tools
+        self._view = StreamView()
+        self._status = Static(self._label, id="status", markup=False)
+        self._started = 0.0
+        self._first_token: float | None = None
+
+    def compose(self) -> ComposeResult:
+        yield self._view
+        yield self._status
+        yield Input(placeholder="Type a message and press Enter")
+        yield Footer()
+
+    def on_mount(self) -> None:
+        self._client.bus.subscribe(self._view)
+        self._client.bus.subscribe(self._hear, via=TextualDelivery(self))
+        if self._opening:
+            self._send([Message.user(self._opening)])
+
+    def on_input_submitted(self, event: Input.Submitted) -> None:
+        if self.stream:
+            self.notify("The model is still answering. Press Esc to stop it.")
+        elif event.value.strip() and self._send([Message.user(event.value)]):
+            event.input.clear()
+            self._view.scroll_end(animate=False, immediate=True)
+
+    def action_stop(self) -> None:
+        if self.stream:
+            self.stream.cancel()
+
+    def action_page(self, direction: int) -> None:
+        self._view.scroll_relative(y=direction * (self._view.size.height - 1), animate=False)
+
+    def _send(self, messages: list[Message]) -> bool:
+        try:
+            stream = self._client.stream(
+                self.history + messages, system=self._system, tools=self._tools
+            )
+        except ConfigError as error:
+            self.notify(wording.one_line(str(error)), severity="error", markup=False)
+            return False
+        self.history += messages
+        self.stream = stream.start()
+        return True
+
+    def _hear(self, event: ev.Event) -> None:
+        if isinstance(event, ev.MessageStart):
+            self._started, self._first_token = event.time, None
+            self._report("waiting…")
+        elif isinstance(event, ev.Delta) and self._first_token is None:
+            self._first_token = event.time - self._started
+            self._report("answering…")
+        elif isinstance(event, ev.MessageEnd):
+            self.history.append(event.message)
+            self.stream = None
+            self._report(wording.token_counts(event.message.usage))
+            if results := self._run_tools(event.message):
+                self._send(results)
+
+    def _report(self, state: str | None) -> None:
+        first = None if self._first_token is None else f"first token: {self._first_token:.2f} s"
+        self._status.update(" · ".join(filter(None, (self._label, state, first))))

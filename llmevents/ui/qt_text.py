@@ -1,0 +1,123 @@
+"""A piece as Qt rich text."""
+
+from collections.abc import Iterator
+
+from PySide6.QtGui import (
+    QColor,
+    QFont,
+    QFontDatabase,
+    QPalette,
+    QTextBlock,
+    QTextBlockFormat,
+    QTextCharFormat,
+    QTextCursor,
+    QTextDocument,
+    QTextDocumentFragment,
+    QTextFormat,
+    QTextFrameFormat,
+    QTextTable,
+)
+
+from llmevents.subscribers.wording import printable
+from llmevents.ui import palette
+from llmevents.ui.pieces import Piece
+
+_GAP = 10
+_OBJECT = "\ufffc"  # What stands for an image in a document's text.
+_FEATURES = (
+    QTextDocument.MarkdownFeature.MarkdownDialectGitHub
+    | QTextDocument.MarkdownFeature.MarkdownNoHTML
+)
+
+
+def fragment_of(piece: Piece, font: QFont, colours: QPalette) -> QTextDocumentFragment:
+    """It opens with a paragraph break, so it leaves the paragraph before it alone."""
+    scratch = QTextDocument()
+    scratch.setDefaultFont(font)
+    if piece.kind == "text":
+        # Qt merges a fragment's first paragraph into its surroundings, so give it one to lose.
+        scratch.setMarkdown(f"x\n\n{piece.text}", _FEATURES)
+        _disarm(scratch)
+        _style_markdown(scratch, piece, font, colours)
+    else:
+        _write_plain(scratch, piece, font, dark=colours.base().color().lightness() < 128)
+    cursor = QTextCursor(scratch)
+    cursor.setPosition(1)
+    cursor.movePosition(QTextCursor.MoveOperation.End, QTextCursor.MoveMode.KeepAnchor)
+    return cursor.selection()
+
+
+def _write_plain(document: QTextDocument, piece: Piece, font: QFont, *, dark: bool) -> None:
+    block, characters = QTextBlockFormat(), QTextCharFormat()
+    block.setTopMargin(_GAP * piece.gap)
+    characters.setForeground(QColor(palette.colours(dark=dark)[piece.kind]))
+    characters.setFontItalic(piece.kind == "thinking")
+    if piece.kind in palette.BOLD:
+        characters.setFontWeight(QFont.Weight.Bold)
+    if piece.kind == "arguments":
+        block.setLeftMargin(18)
+        characters.merge(_fixed_width(font))
+    cursor = QTextCursor(document)
+    cursor.insertText("x")
+    cursor.insertBlock(block, characters)
+    cursor.insertText(piece.text.replace("\n", "\u2028"), characters)
+
+
+def _disarm(document: QTextDocument) -> None:
+    """Name images in place of loading them, and undo entities that spell control characters."""
+    image = document.find(_OBJECT)
+    while not image.isNull():
+        name = image.charFormat().toImageFormat().name().replace(_OBJECT, "")
+        image.insertText(f"[image: {name}]", QTextCharFormat())
+        image = document.find(_OBJECT, image)
+    for character in set(document.toRawText()):
+        if (visible := printable(character)) != character:
+            while not (found := document.find(character)).isNull():
+                found.insertText(visible)
+
+
+def _style_markdown(document: QTextDocument, piece: Piece, font: QFont, colours: QPalette) -> None:
+    shade = QColor(128, 128, 128, 32)
+    was_code = False
+    for number, block in enumerate(_blocks(document)):
+        cursor, style = QTextCursor(block), block.blockFormat()
+        is_code = style.hasProperty(QTextFormat.Property.BlockCodeLanguage)
+        if is_code:
+            style.setBackground(shade)
+            style.setNonBreakableLines(False)
+            cursor.movePosition(
+                QTextCursor.MoveOperation.EndOfBlock, QTextCursor.MoveMode.KeepAnchor
+            )
+            cursor.mergeCharFormat(_fixed_width(font))
+        joined = (is_code and was_code) or block.textList() or not block.length() > 1
+        style.setTopMargin(_GAP * (piece.gap if number == 0 else not joined))
+        if cursor.currentTable():
+            style.setTopMargin(0)
+        style.setBottomMargin(0)
+        cursor.setBlockFormat(style)
+        was_code = is_code
+    for table in document.rootFrame().childFrames():
+        if isinstance(table, QTextTable):
+            grid = table.format()
+            grid.setBorderCollapse(True)
+            grid.setBorder(1)
+            grid.setBorderStyle(QTextFrameFormat.BorderStyle.BorderStyle_Solid)
+            grid.setBorderBrush(colours.mid())
+            grid.setCellPadding(4)
+            grid.setTopMargin(_GAP)
+            table.setFormat(grid)
+
+
+def _fixed_width(font: QFont) -> QTextCharFormat:
+    style = QTextCharFormat()
+    fixed = QFontDatabase.systemFont(QFontDatabase.SystemFont.FixedFont)
+    style.setFontFamilies([fixed.family(), "monospace"])
+    if font.pointSizeF() > 0:
+        style.setFontPointSize(font.pointSizeF())
+    return style
+
+
+def _blocks(document: QTextDocument) -> Iterator[QTextBlock]:
+    block = document.begin()
+    while (block := block.next()).isValid():
+        yield block

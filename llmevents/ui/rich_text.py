@@ -1,0 +1,91 @@
+"""A piece as lines of Rich segments, for both terminal views."""
+
+import functools
+from typing import ClassVar
+
+from markdown_it import MarkdownIt
+from pygments.lexers import get_all_lexers
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.markdown import CodeBlock, Heading, Markdown, MarkdownElement
+from rich.padding import Padding
+from rich.segment import Segment
+from rich.syntax import Syntax
+from rich.text import Text
+
+from llmevents.subscribers.wording import printable
+from llmevents.ui.pieces import Kind, Piece
+
+Line = list[Segment]
+
+_STYLES: dict[Kind, str] = {
+    "prompt": "bold bright_blue",
+    "thinking": "dim italic",
+    "call": "bold cyan",
+    "arguments": "cyan",
+    "note": "dim",
+    "warning": "bold yellow",
+    "error": "bold red",
+}
+
+# Rich's own parser would drop HTML, which is to be shown as written.
+_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
+_PARSER.disable("image")
+
+
+@functools.cache
+def _languages() -> frozenset[str]:
+    return frozenset(name for _, names, *_ in get_all_lexers(plugins=False) for name in names)
+
+
+class _Heading(Heading):
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        self.text.justify = "left"
+        yield self.text
+
+
+class _Code(CodeBlock):
+    """With no padding above or below, so that the pieces of a long block join up."""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        # For any other name, Pygments would search every installed package.
+        language = self.lexer_name if self.lexer_name.lower() in _languages() else "text"
+        code = str(self.text).rstrip()
+        yield Syntax(code, language, theme=self.theme, word_wrap=True, padding=(0, 1))
+
+
+class _Markdown(Markdown):
+    elements: ClassVar[dict[str, type[MarkdownElement]]] = Markdown.elements | {
+        "heading_open": _Heading,
+        "fence": _Code,
+        "code_block": _Code,
+    }
+
+    def __init__(self, text: str) -> None:
+        super().__init__("", hyperlinks=False)  # A link shows its address, and hides nothing.
+        self.parsed = _PARSER.parse(text)
+
+
+def lines_of(piece: Piece, console: Console, width: int) -> list[Line]:
+    if not piece.text:
+        return []
+    options = console.options.update(width=width, height=None, highlight=False, markup=False)
+    lines = console.render_lines(_renderable(piece), options, pad=False)
+    if piece.kind == "text":
+        # Again, because an entity such as `&#x202e;` has now become its character.
+        lines = [[Segment(printable(part.text), part.style) for part in line] for line in lines]
+        while lines and _is_margin(lines[0]):
+            del lines[0]
+        while lines and _is_margin(lines[-1]):
+            del lines[-1]
+    return [[], *lines] if piece.gap else lines
+
+
+def _renderable(piece: Piece) -> RenderableType:
+    if piece.kind == "text":
+        return _Markdown(piece.text)
+    text = Text(piece.text, _STYLES[piece.kind])
+    return Padding(text, (0, 0, 0, 2), expand=False) if piece.kind == "arguments" else text
+
+
+def _is_margin(line: Line) -> bool:
+    return not any(part.text.strip() or (part.style and part.style.bgcolor) for part in line)

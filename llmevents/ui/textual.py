@@ -1,0 +1,135 @@
+"""Textual: a delivery and a view."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from llmevents.delivery import Delivery
+from llmevents.errors import needs
+from llmevents.events import Event
+from llmevents.ui.painter import Painter
+from llmevents.ui.pieces import Piece
+from llmevents.ui.transcript import Transcript
+
+with needs("textual", "llmevents.ui.textual"):
+    from textual.geometry import Size
+    from textual.message_pump import MessagePump
+    from textual.scroll_view import ScrollView
+    from textual.strip import Strip
+
+    from llmevents.ui.rich_text import lines_of
+
+__all__ = ["StreamView", "TextualDelivery"]
+
+_MOUNT_POLL = 0.05
+
+
+class TextualDelivery(Delivery):
+    """Runs handlers, plain or `async def`, in an app or a widget, until it exits or is removed.
+
+    Args:
+        node: The app or the widget.
+        coalesce: As for `Delivery`.
+        max_pending: As for `Delivery`.
+    """
+
+    def __init__(
+        self, node: MessagePump, *, coalesce: bool = True, max_pending: int = 1000
+    ) -> None:
+        if not isinstance(node, MessagePump):
+            raise TypeError(f"TextualDelivery takes an app or a widget, not {type(node).__name__}")
+        super().__init__(coalesce=coalesce, max_pending=max_pending)
+        self._node = node
+
+    def schedule(self, callback: Callable[[], None]) -> None:
+        if self.closed:
+            return
+        if self._node.is_running:
+            self._node.call_later(self._run, callback)
+        else:  # Until it runs, a node has no loop that another thread could post to.
+            timer = threading.Timer(_MOUNT_POLL, self.schedule, [callback])
+            timer.daemon = True
+            timer.start()
+
+    @property
+    def closed(self) -> bool:
+        # `is_running` cannot tell a node that has ended from one that has yet to start.
+        return super().closed or self._node._closing or self._node._closed
+
+    async def _run(self, callback: Callable[[], None]) -> None:
+        self._thread = threading.current_thread()
+        callback()
+        await asyncio.sleep(0)  # A node whose queue is never empty would keep the loop to itself.
+
+
+class StreamView(ScrollView, can_focus=True):
+    """A scrolling conversation, with Markdown. Subscribe it to a bus or a stream.
+
+    Args:
+        prompts: Show the user's message, or the tool results, that each request added.
+        options: Those of any widget, such as `id` and `classes`.
+
+    Attributes:
+        default_via: Where it runs if it is subscribed with no `via=`.
+    """
+
+    DEFAULT_CSS = """
+    StreamView { height: 1fr; padding: 0 1; overflow-x: hidden; scrollbar-gutter: stable; }
+    """
+
+    def __init__(self, *, prompts: bool = True, **options: Any) -> None:
+        super().__init__(**options)
+        self.default_via = TextualDelivery(self)
+        self._transcript = Transcript(prompts=prompts)
+        self._painter = Painter(self._transcript, self.default_via, self._paint_later, self._paint)
+        self._strips: list[Strip] = []
+        self._wrap_width = 80
+        self._following = True
+
+    def on_any(self, event: Event) -> None:
+        self._painter.add(event)
+
+    def clear(self) -> None:
+        """Empty the view."""
+        self._transcript.clear()
+        self._strips.clear()
+        self._following = True
+        self._show()
+
+    def render_line(self, y: int) -> Strip:
+        row, width = self.scroll_offset.y + y, self.size.width
+        strip = self._strips[row] if row < len(self._strips) else Strip([])
+        return strip.apply_style(self.rich_style).crop_extend(0, width, self.rich_style)
+
+    def on_resize(self) -> None:
+        width = self.scrollable_content_region.width
+        if width > 0 and width != self._wrap_width:
+            self._wrap_width = width
+            self._transcript.invalidate()
+            self._painter.wake()
+        self._show()
+
+    def watch_scroll_y(self, old_value: float, new_value: float) -> None:
+        super().watch_scroll_y(old_value, new_value)
+        if new_value >= self.max_scroll_y or new_value < old_value:
+            self._following = new_value >= self.max_scroll_y
+
+    def _paint_later(self, delay_ms: int, callback: Callable[[], None]) -> None:
+        self.set_timer(delay_ms / 1000, callback)
+
+    def _paint(self) -> None:
+        self._transcript.paint(self._draw)
+        self._show()
+
+    def _draw(self, piece: Piece, lines_after: int) -> int:
+        lines = lines_of(piece, self.app.console, self._wrap_width)
+        end = len(self._strips) - lines_after
+        self._strips[end - piece.size : end] = map(Strip, lines)
+        return len(lines)
+
+    def _show(self) -> None:
+        self.virtual_size = Size(self._wrap_width, len(self._strips))
+        if self._following:
+            self.scroll_end(animate=False, immediate=True, x_axis=False, force=True)
+        self.refresh()

@@ -1,0 +1,165 @@
+"""Tkinter: a delivery and a view."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from llmevents.delivery import Delivery
+from llmevents.events import Event
+from llmevents.ui import palette
+from llmevents.ui.painter import Painter
+from llmevents.ui.pieces import Piece
+from llmevents.ui.transcript import Transcript
+
+try:
+    import tkinter as tk
+    from tkinter import ttk
+except ImportError as error:  # It is part of Python, so pip cannot bring it.
+    raise ImportError(
+        "llmevents.ui.tk needs a Python with tkinter. On Debian, run: apt install python3-tk"
+    ) from error
+
+__all__ = ["StreamView", "TkDelivery"]
+
+_POLL_MS = 15
+
+# Tcl aborts the process if another thread frees an interpreter, as a stream's thread could when it
+# lets go of the last widget. So each is held until its own thread ends.
+_interpreters = threading.local()
+
+
+class TkDelivery(Delivery):
+    """Runs handlers in Tk's main loop, until `widget` is destroyed. Create it on Tk's thread.
+
+    Other threads only add to a queue that Tk polls: they never call Tk.
+
+    Args:
+        widget: Any widget, such as the root.
+        coalesce: As for `Delivery`.
+        max_pending: As for `Delivery`.
+    """
+
+    def __init__(self, widget: tk.Misc, *, coalesce: bool = True, max_pending: int = 1000) -> None:
+        if not isinstance(widget, tk.Misc):
+            raise TypeError(f"TkDelivery takes a Tk widget, not {type(widget).__name__}")
+        super().__init__(coalesce=coalesce, max_pending=max_pending)
+        vars(_interpreters)[str(id(widget.tk))] = widget.tk
+        self._widget = widget
+        self._callbacks: deque[Callable[[], None]] = deque()
+        self._timer = widget.after(_POLL_MS, self._poll)
+        # A tag of its own: the application's bindings cannot replace it, nor children trigger it.
+        tag = f"llmevents{id(self)}"
+        widget.bindtags((tag, *widget.bindtags()))
+        widget.tk.call("bind", tag, "<Destroy>", widget.register(self._destroyed))
+
+    def schedule(self, callback: Callable[[], None]) -> None:
+        self._callbacks.append(callback)
+
+    def _poll(self) -> None:
+        if self.closed:
+            return
+        # First, so that a handler may open a dialog or destroy the window.
+        self._timer = self._widget.after(1 if self._callbacks else _POLL_MS, self._poll)
+        for _ in range(len(self._callbacks)):
+            if self._callbacks:
+                self._callbacks.popleft()()
+
+    def _destroyed(self) -> None:
+        self.close()
+        self._widget.after_cancel(self._timer)
+
+
+class StreamView(ttk.Frame):
+    """A scrolling conversation. Subscribe it to a bus or a stream. Markdown is shown as written.
+
+    Args:
+        master: The parent widget.
+        prompts: Show the user's message, or the tool results, that each request added.
+        options: For the `Text` widget, such as `height` or `background`.
+
+    Attributes:
+        text: The `Text` widget. Restyle it through its tags: `prompt`, `thinking`, `text`, `call`,
+            `arguments`, `note`, `warning` and `error`.
+        default_via: Where it runs if it is subscribed with no `via=`.
+    """
+
+    def __init__(
+        self, master: tk.Misc | None = None, *, prompts: bool = True, **options: Any
+    ) -> None:
+        super().__init__(master)
+        look = {"wrap": "word", "font": "TkTextFont", "padx": 12, "pady": 10, "spacing1": 2}
+        flat = {"borderwidth": 0, "highlightthickness": 0, "state": "disabled"}
+        self.text = tk.Text(self, look | flat | options)
+        scrollbar = ttk.Scrollbar(self, command=self.text.yview)
+        self.text.configure(yscrollcommand=scrollbar.set)
+        scrollbar.pack(side="right", fill="y")
+        self.text.pack(fill="both", expand=True)
+        self.text.bind("<Configure>", self._resized)
+        self._style_tags()
+        self.default_via = TkDelivery(self)
+        self._transcript = Transcript(prompts=prompts)
+        self._painter = Painter(self._transcript, self.default_via, self._call_later, self._paint)
+        self._timer: str | None = None
+        self._followed_to: str | None = "1.0"  # The top of the window, when it was at the tail.
+
+    def on_any(self, event: Event) -> None:
+        self._painter.add(event)
+
+    def clear(self) -> None:
+        """Empty the view."""
+        self._transcript.clear()
+        self.text.configure(state="normal")
+        self.text.delete("1.0", "end")
+        self.text.configure(state="disabled")
+
+    def destroy(self) -> None:
+        if self._timer:
+            self.after_cancel(self._timer)
+            self._timer = None
+        super().destroy()
+
+    def _style_tags(self) -> None:
+        text = self.text
+        dark = sum(self.winfo_rgb(text["background"])) < 3 * 0x8000
+        family, size = (
+            self.tk.call("font", "actual", text["font"], f"-{name}") for name in ("family", "size")
+        )
+        for kind, colour in palette.colours(dark=dark).items():
+            text.tag_configure(kind, foreground=colour)
+        for kind in palette.BOLD:
+            text.tag_configure(kind, font=(family, size, "bold"))
+        text.tag_configure("thinking", font=(family, size, "italic"))
+        text.tag_configure("arguments", font="TkFixedFont", lmargin1=18, lmargin2=18)
+
+    def _call_later(self, delay_ms: int, callback: Callable[[], None]) -> None:
+        self._timer = self.after(delay_ms, callback)
+
+    def _paint(self) -> None:
+        text = self.text
+        top = text.index("@0,0")
+        following = top == self._followed_to or text.dlineinfo("end-1c") is not None
+        text.configure(state="normal")
+        self._transcript.paint(self._draw)
+        text.configure(state="disabled")
+        if following:
+            self._follow()
+        else:
+            self._followed_to = None
+            if text.index("@0,0") != top:
+                text.yview(top)
+
+    def _draw(self, piece: Piece, lines_after: int) -> int:
+        shown = piece.text.split("\n", piece.reopened)[-1]
+        content = "\n" * piece.gap + shown + "\n" if shown else ""
+        start, end = (f"end-1c-{lines}l" for lines in (lines_after + piece.size, lines_after))
+        self.text.replace(start, end, content, piece.kind)
+        return content.count("\n")
+
+    def _resized(self, event: object) -> None:
+        if self.text.index("@0,0") == self._followed_to:
+            self._follow()
+
+    def _follow(self) -> None:
+        self.text.yview("end")
+        self._followed_to = self.text.index("@0,0")
