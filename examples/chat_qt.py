@@ -23,6 +23,8 @@ class Chat(QWidget):
         self.entry.returnPressed.connect(self.ask)
         self.llm.bus.subscribe(self.view, via=QtDelivery(self))
         self.llm.bus.on_message_end(lambda event: self.history.append(event.message))
+        self.resize(560, 440)
+        self.entry.setFocus()
         self.show()
 
     def ask(self) -> None:

@@ -63,6 +63,10 @@ class ThreadDelivery(Delivery):
 
     def __init__(self, *, coalesce: bool = False, max_pending: int = 1000) -> None:
         super().__init__(coalesce=coalesce, max_pending=max_pending)
+        self._starting = threading.Lock()
+        self._start()
+
+    def _start(self) -> None:
         self._callbacks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         # A daemon: Python joins other threads before it cancels the streams that keep them busy.
         self._thread = threading.Thread(
@@ -73,7 +77,14 @@ class ThreadDelivery(Delivery):
         self._retire.atexit = False
 
     def schedule(self, callback: Callable[[], None]) -> None:
+        with self._starting:
+            if not (self._closed or self._thread.is_alive()):  # The process has forked.
+                self._start()
         self._callbacks.put(callback)
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
 
     def close(self) -> None:
         """Drop what is queued, end the subscriptions that use this, and let the thread go."""

@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 
 import attrs
@@ -21,6 +21,9 @@ Handler = Callable[[Any], object]
 # A toolkit can vanish without a word, so waiters look at `Delivery.closed` this often.
 RECHECK = 0.1
 _TIME_SLICE = 0.01  # Then the toolkit, and other subscribers on that thread, get a turn.
+
+# A toolkit gives up the GIL at each call, and in a burst would wait 5 ms each time to get it back.
+_BREATHE_EVERY = 64  # Events.
 
 # Waiting for a mailbox from inside one of its own handlers would never end.
 _inside: contextvars.ContextVar[tuple["Mailbox", ...]] = contextvars.ContextVar(
@@ -62,6 +65,8 @@ class Mailbox:
     def put(self, handler: Handler, event: Event) -> bool:
         """Queue an event. True if the mailbox is now full."""
         coalesce = self.delivery.coalesce
+        if coalesce and event.seq % _BREATHE_EVERY == _BREATHE_EVERY - 1 and self._scheduled:
+            sleep(0)
         letter = _Letter(handler, event)
         with self._lock:
             if coalesce and isinstance(event, Delta):

@@ -157,14 +157,14 @@ class PartialJson:
         if token in _WORDS:
             self._set(_WORDS[token])
             unfinished = False
-        elif number := _NUMBER.fullmatch(token):
-            value = float(token) if number.lastindex else int(token)
+        elif not (_could_grow(token) if unfinished else _NUMBER.fullmatch(token)):
+            return self._fail("a value", position)
+        elif number := _NUMBER.match(token):
+            value = float(number[0]) if number.lastindex else int(number[0])
             if value in (math.inf, -math.inf):
                 return self._fail("a smaller number", position)
             if not self._placed or repr(value) != repr(self._containers[-1][self._keys[-1]]):
                 self._set(value)
-        elif not (unfinished and _could_grow(token)):
-            return self._fail("a value", position)
         if unfinished:
             self._held = token
         else:
@@ -226,4 +226,5 @@ class PartialJson:
 
 
 def _could_grow(token: str) -> bool:
-    return any(word.startswith(token) for word in _WORDS) or bool(_NUMBER.fullmatch(token + "0"))
+    is_number = _NUMBER.fullmatch(token) or _NUMBER.fullmatch(token + "0")
+    return bool(is_number) or any(word.startswith(token) for word in _WORDS)

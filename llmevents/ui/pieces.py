@@ -19,6 +19,16 @@ _LIST_ITEM = re.compile(r"(?:[-*+]|\d+[.)])\s")
 _TABLE_RULE = re.compile(r"(?=.*\|)(?=.*-)[-|: \t]+")
 
 
+def opens_fence(line: str) -> re.Match[str] | None:
+    """Group 1 is the run of backticks or tildes."""
+    return _FENCE.match(line)
+
+
+def closes_fence(line: str, fence: str) -> bool:
+    bare = line.strip()
+    return bool(fence) and bare.startswith(fence) and not bare.strip(fence)
+
+
 @attrs.define(eq=False)
 class Piece:
     """Whole lines of one kind. Once it is `final`, it does not change."""
@@ -26,7 +36,6 @@ class Piece:
     kind: Kind
     text: str = ""
     gap: bool = False  # A blank line goes above it.
-    reopened: int = 0  # Its first lines that only repeat the opening of a code block or table.
     final: bool = False
     size: int = 0  # What it takes up in the view, in the view's own unit.
 
@@ -102,33 +111,29 @@ class MarkdownSection(Section):
 
     def mark(self, label: str) -> None:
         """Put `label` after the last word, unless that would break the Markdown."""
-        if self._line.strip() and not (self._opening or _FENCE.match(self._line)):
+        if self._line.strip() and not (self._opening or opens_fence(self._line)):
             self.write(label if self._line.endswith(" ") else f" {label}")
 
     def _add(self, line: str) -> None:
         outermost = bool(line) and not line[0].isspace() and not self._fence
         after_blank = bool(self._lines) and not self._lines[-1].strip()
         item = bool(_LIST_ITEM.match(line))
+        slack = 1 if outermost or self._fence else 2  # A cut inside a list item is a last resort.
         if outermost and after_blank and not (item and self._in_list):
             self._cut(gap=True)
             self._in_list = False
-        elif self._is_full(slack=1 if outermost or self._fence else 2) and not self._closes(line):
+        elif self._is_full(slack) and not closes_fence(line, self._fence):
             self._cut(gap=after_blank)
             self._lines += self._opening
-            self._piece.reopened = len(self._opening)
         self._in_list |= item and outermost
         self._follow(line)
         self._lines.append(line)
 
-    def _closes(self, line: str) -> bool:
-        bare = line.strip()
-        return bool(self._fence) and bare.startswith(self._fence) and not bare.strip(self._fence)
-
     def _follow(self, line: str) -> None:
         if self._fence:
-            if self._closes(line):
+            if closes_fence(line, self._fence):
                 self._fence, self._opening = "", []
-        elif fence := _FENCE.match(line):
+        elif fence := opens_fence(line):
             self._fence, self._opening = fence[1], [line[fence.start(1) :][:100]]
         elif "|" not in line:
             self._opening = []

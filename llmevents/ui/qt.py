@@ -99,6 +99,7 @@ class StreamView(QTextBrowser):
         self.setOpenLinks(False)
         self.setUndoRedoEnabled(False)
         self.document().setDocumentMargin(12)
+        self.document().setIndentWidth(24)
         # A scroll bar that came and went would have the whole document laid out again.
         self.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOn)
         self.default_via = QtDelivery(self)
@@ -134,8 +135,7 @@ class StreamView(QTextBrowser):
         cursor = QTextCursor(document)
         cursor.beginEditBlock()
         cursor.setPosition(length - characters_after - piece.size)
-        cursor.setPosition(length - characters_after, QTextCursor.MoveMode.KeepAnchor)
-        cursor.removeSelectedText()
+        _remove(cursor, piece.size)
         if piece.text:
             cursor.insertFragment(fragment_of(piece, self.font(), self.palette()))
         cursor.endEditBlock()
@@ -147,3 +147,16 @@ class StreamView(QTextBrowser):
     def _follow(self, minimum: int, maximum: int) -> None:
         if self._following:
             self.verticalScrollBar().setValue(maximum)
+
+
+def _remove(cursor: QTextCursor, characters: int) -> None:
+    """If the paragraph before is empty, Qt gives it the format of what goes. So put that back."""
+    was_empty = cursor.block().length() == 1
+    style, character_style = cursor.blockFormat(), cursor.blockCharFormat()
+    cursor.setPosition(cursor.position() + characters, QTextCursor.MoveMode.KeepAnchor)
+    cursor.removeSelectedText()
+    if was_empty and characters:
+        if gained := cursor.currentList():
+            gained.remove(cursor.block())
+        cursor.setBlockFormat(style)
+        cursor.setBlockCharFormat(character_style)

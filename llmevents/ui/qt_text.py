@@ -1,5 +1,6 @@
 """A piece as Qt rich text."""
 
+import re
 from collections.abc import Iterator
 
 from PySide6.QtGui import (
@@ -23,7 +24,9 @@ from llmevents.ui import palette
 from llmevents.ui.pieces import Piece
 
 _GAP = 10
+_REFERENCE = re.compile(r"\[[^\]]+\]:")
 _OBJECT = "\ufffc"  # What stands for an image in a document's text.
+_RESERVED = dict.fromkeys([0xFFFC, 0xFDD0, 0xFDD1], 0xFFFD)  # Qt's marks for objects and frames.
 _FEATURES = (
     QTextDocument.MarkdownFeature.MarkdownDialectGitHub
     | QTextDocument.MarkdownFeature.MarkdownNoHTML
@@ -32,22 +35,25 @@ _FEATURES = (
 
 def fragment_of(piece: Piece, font: QFont, colours: QPalette) -> QTextDocumentFragment:
     """It opens with a paragraph break, so it leaves the paragraph before it alone."""
-    scratch = QTextDocument()
+    scratch, text = QTextDocument(), piece.text.translate(_RESERVED)
     scratch.setDefaultFont(font)
     if piece.kind == "text":
         # Qt merges a fragment's first paragraph into its surroundings, so give it one to lose.
-        scratch.setMarkdown(f"x\n\n{piece.text}", _FEATURES)
+        escape = "\\" if _REFERENCE.match(text) else ""  # Apart from its link, it is lost.
+        scratch.setMarkdown(f"x\n\n{escape}{text}", _FEATURES)
         _disarm(scratch)
         _style_markdown(scratch, piece, font, colours)
     else:
-        _write_plain(scratch, piece, font, dark=colours.base().color().lightness() < 128)
+        _write_plain(scratch, piece, text, font, dark=colours.base().color().lightness() < 128)
     cursor = QTextCursor(scratch)
     cursor.setPosition(1)
     cursor.movePosition(QTextCursor.MoveOperation.End, QTextCursor.MoveMode.KeepAnchor)
     return cursor.selection()
 
 
-def _write_plain(document: QTextDocument, piece: Piece, font: QFont, *, dark: bool) -> None:
+def _write_plain(
+    document: QTextDocument, piece: Piece, text: str, font: QFont, *, dark: bool
+) -> None:
     block, characters = QTextBlockFormat(), QTextCharFormat()
     block.setTopMargin(_GAP * piece.gap)
     characters.setForeground(QColor(palette.colours(dark=dark)[piece.kind]))
@@ -60,7 +66,7 @@ def _write_plain(document: QTextDocument, piece: Piece, font: QFont, *, dark: bo
     cursor = QTextCursor(document)
     cursor.insertText("x")
     cursor.insertBlock(block, characters)
-    cursor.insertText(piece.text.replace("\n", "\u2028"), characters)
+    cursor.insertText(text.replace("\n", "\u2028"), characters)
 
 
 def _disarm(document: QTextDocument) -> None:

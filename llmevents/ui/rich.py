@@ -86,7 +86,8 @@ class RichRenderer:
             lines[:0] = self._lines(piece)
             if len(lines) >= room:
                 break
-        return SegmentLines(lines[-room:] or [[]], new_lines=True)
+        # The cursor rests on an empty line: an echoed ^C would wrap a full one, and shift the rest.
+        return SegmentLines([*lines[-room:], []], new_lines=True)
 
     def _lines(self, piece: Piece) -> list[Line]:
         return lines_of(piece, self._console, self._console.width)

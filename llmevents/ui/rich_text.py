@@ -11,6 +11,7 @@ from rich.padding import Padding
 from rich.segment import Segment
 from rich.syntax import Syntax
 from rich.text import Text
+from rich.theme import Theme
 
 from llmevents.subscribers.wording import printable
 from llmevents.ui.pieces import Kind, Piece
@@ -27,9 +28,17 @@ _STYLES: dict[Kind, str] = {
     "error": "bold red",
 }
 
+# Colour is kept for what is not the answer, so that a heading cannot be taken for a failure.
+_THEME = Theme(
+    {f"markdown.h{level}": "bold underline" if level < 3 else "bold" for level in range(1, 7)}
+    | {"markdown.block_quote": "italic", "markdown.link": "none", "markdown.link_url": "underline"}
+    | {"markdown.code": "bold cyan"},
+    inherit=False,
+)
+
 # Rich's own parser would drop HTML, which is to be shown as written.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
-_PARSER.disable("image")
+_PARSER.disable(["image", "reference"])  # A reference would be lost, apart from its link.
 
 
 @functools.cache
@@ -69,7 +78,8 @@ def lines_of(piece: Piece, console: Console, width: int) -> list[Line]:
     if not piece.text:
         return []
     options = console.options.update(width=width, height=None, highlight=False, markup=False)
-    lines = console.render_lines(_renderable(piece), options, pad=False)
+    with console.use_theme(_THEME):
+        lines = console.render_lines(_renderable(piece), options, pad=False)
     if piece.kind == "text":
         # Again, because an entity such as `&#x202e;` has now become its character.
         lines = [[Segment(printable(part.text), part.style) for part in line] for line in lines]

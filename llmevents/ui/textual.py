@@ -13,16 +13,22 @@ from llmevents.ui.pieces import Piece
 from llmevents.ui.transcript import Transcript
 
 with needs("textual", "llmevents.ui.textual"):
+    from rich.segment import Segment
+    from rich.style import Style
     from textual.geometry import Size
     from textual.message_pump import MessagePump
     from textual.scroll_view import ScrollView
     from textual.strip import Strip
 
-    from llmevents.ui.rich_text import lines_of
+    from llmevents.ui.rich_text import Line, lines_of
 
 __all__ = ["StreamView", "TextualDelivery"]
 
 _MOUNT_POLL = 0.05
+
+# Text and style numbers. The garbage collector skips such tuples; with a `Strip` for each line, its
+# pauses would grow with the conversation.
+_PackedLine = tuple[tuple[str, int], ...]
 
 
 class TextualDelivery(Delivery):
@@ -83,7 +89,9 @@ class StreamView(ScrollView, can_focus=True):
         self.default_via = TextualDelivery(self)
         self._transcript = Transcript(prompts=prompts)
         self._painter = Painter(self._transcript, self.default_via, self._paint_later, self._paint)
-        self._strips: list[Strip] = []
+        self._lines: list[_PackedLine] = []
+        self._line_styles: list[Style | None] = []
+        self._style_numbers: dict[Style | None, int] = {}
         self._wrap_width = 80
         self._following = True
 
@@ -93,13 +101,14 @@ class StreamView(ScrollView, can_focus=True):
     def clear(self) -> None:
         """Empty the view."""
         self._transcript.clear()
-        self._strips.clear()
+        self._lines.clear()
         self._following = True
         self._show()
 
     def render_line(self, y: int) -> Strip:
         row, width = self.scroll_offset.y + y, self.size.width
-        strip = self._strips[row] if row < len(self._strips) else Strip([])
+        line = self._lines[row] if row < len(self._lines) else ()
+        strip = Strip([Segment(text, self._line_styles[number]) for text, number in line])
         return strip.apply_style(self.rich_style).crop_extend(0, width, self.rich_style)
 
     def on_resize(self) -> None:
@@ -124,12 +133,19 @@ class StreamView(ScrollView, can_focus=True):
 
     def _draw(self, piece: Piece, lines_after: int) -> int:
         lines = lines_of(piece, self.app.console, self._wrap_width)
-        end = len(self._strips) - lines_after
-        self._strips[end - piece.size : end] = map(Strip, lines)
+        end = len(self._lines) - lines_after
+        self._lines[end - piece.size : end] = map(self._pack, lines)
         return len(lines)
 
+    def _pack(self, line: Line) -> _PackedLine:
+        for part in line:
+            if part.style not in self._style_numbers:
+                self._style_numbers[part.style] = len(self._line_styles)
+                self._line_styles.append(part.style)
+        return tuple((part.text, self._style_numbers[part.style]) for part in line)
+
     def _show(self) -> None:
-        self.virtual_size = Size(self._wrap_width, len(self._strips))
+        self.virtual_size = Size(self._wrap_width, len(self._lines))
         if self._following:
             self.scroll_end(animate=False, immediate=True, x_axis=False, force=True)
         self.refresh()

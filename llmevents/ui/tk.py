@@ -1,5 +1,6 @@
 """Tkinter: a delivery and a view."""
 
+import itertools
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from llmevents.events import Event
 from llmevents.ui import palette
 from llmevents.ui.painter import Painter
 from llmevents.ui.pieces import Piece
+from llmevents.ui.tk_text import runs_of
 from llmevents.ui.transcript import Transcript
 
 try:
@@ -71,7 +73,9 @@ class TkDelivery(Delivery):
 
 
 class StreamView(ttk.Frame):
-    """A scrolling conversation. Subscribe it to a bus or a stream. Markdown is shown as written.
+    """A scrolling conversation. Subscribe it to a bus or a stream.
+
+    Of Markdown it reads headings, bullets, emphasis and code. The rest is shown as written.
 
     Args:
         master: The parent widget.
@@ -127,9 +131,16 @@ class StreamView(ttk.Frame):
         )
         for kind, colour in palette.colours(dark=dark).items():
             text.tag_configure(kind, foreground=colour)
-        for kind in palette.BOLD:
+        for kind in (*palette.BOLD, "strong"):
             text.tag_configure(kind, font=(family, size, "bold"))
-        text.tag_configure("thinking", font=(family, size, "italic"))
+        for tag in ("thinking", "emphasis"):
+            text.tag_configure(tag, font=(family, size, "italic"))
+        shade = "#3a3a3a" if dark else "#f0f0f0"
+        text.tag_configure("code", font="TkFixedFont")
+        text.tag_configure("code_block", font="TkFixedFont", background=shade)
+        text.tag_configure("heading", font=(family, round(int(size) * 1.25), "bold"))
+        text.tag_configure("gap", font=(family, int(size) // 2))
+        text.tag_raise("sel")
         text.tag_configure("arguments", font="TkFixedFont", lmargin1=18, lmargin2=18)
 
     def _call_later(self, delay_ms: int, callback: Callable[[], None]) -> None:
@@ -150,14 +161,16 @@ class StreamView(ttk.Frame):
                 text.yview(top)
 
     def _draw(self, piece: Piece, lines_after: int) -> int:
-        shown = piece.text.split("\n", piece.reopened)[-1]
-        content = "\n" * piece.gap + shown + "\n" if shown else ""
+        runs = runs_of(piece) or [("", ())]
         start, end = (f"end-1c-{lines}l" for lines in (lines_after + piece.size, lines_after))
-        self.text.replace(start, end, content, piece.kind)
-        return content.count("\n")
+        self.text.replace(start, end, *itertools.chain.from_iterable(runs))
+        return sum(text.count("\n") for text, _ in runs)
 
     def _resized(self, event: object) -> None:
-        if self.text.index("@0,0") == self._followed_to:
+        # By line alone: wrapping anew moves the character that is at the top.
+        if self._followed_to and self.text.compare(
+            "@0,0 linestart", "==", f"{self._followed_to} linestart"
+        ):
             self._follow()
 
     def _follow(self) -> None:

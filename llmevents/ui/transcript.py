@@ -145,7 +145,7 @@ class Transcript:
         for message in reversed(new):
             if message.role == "user":
                 section = Section(self._append("prompt"), self._changed)
-                yield from _in_steps(section.write, _words(message.parts))
+                yield from _in_steps(section.write, f"You: {_words(message.parts)}")
                 section.close()
             for part in message.parts:
                 if isinstance(part, ToolResult):

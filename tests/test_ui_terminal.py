@@ -1,0 +1,177 @@
+"""RichRenderer and `llmevents tui`, down to a real terminal."""
+
+import io
+import os
+import re
+import shlex
+import subprocess
+import sys
+import time
+
+import pytest
+from helpers import ROOT, WAIT, need_program
+from ui_scenes import HOSTILE, tour
+from ui_toolkits import TextualWindow, require
+
+from llmevents import Thinking, ToolCall, Usage
+from llmevents.testing import Fault, Reply
+
+
+@pytest.fixture(autouse=True)
+def _environment(monkeypatch):
+    require("textual")
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "fake-api-key")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+
+
+class Terminal:
+    """Python in a tmux server of its own."""
+
+    def __init__(self, socket):
+        self._tmux = [need_program("tmux"), "-u", "-f", os.devnull, "-S", str(socket)]
+
+    def tmux(self, *args):
+        done = subprocess.run([*self._tmux, *args], capture_output=True, encoding="utf-8")
+        return done.stdout
+
+    def run(self, *args, then=""):
+        command = shlex.join([sys.executable, *map(str, args)])
+        script = f"trap : INT; PYTHONUTF8=1 {command} {then}; echo exit=$?; read x"
+        self.tmux("new-session", "-d", "-x", "100", "-y", "30", "sh", "-c", script)
+
+    def until(self, text):
+        deadline = time.monotonic() + WAIT
+        while text not in (screen := self.tmux("capture-pane", "-p", "-S", "-")):
+            assert time.monotonic() < deadline, screen
+            time.sleep(0.03)
+        assert "Traceback" not in screen
+        return screen
+
+
+@pytest.fixture
+def terminal(tmp_path_factory):
+    terminal = Terminal(tmp_path_factory.mktemp("t") / "s")
+    yield terminal
+    terminal.tmux("kill-session")
+
+
+def provider(server):
+    return "--provider", "anthropic", "--model", "m", "--base-url", server.url
+
+
+def rendered(events, **options):
+    from rich.console import Console
+
+    from llmevents.ui.rich import RichRenderer
+
+    renderer = RichRenderer(Console(file=(file := io.StringIO()), width=100, **options))
+    for event in events:
+        renderer.on_any(event)
+    return file.getvalue()
+
+
+def test_rich_in_a_pipe(snapshot):
+    text = rendered(tour(), force_terminal=False)
+    assert re.sub(r"\d+\.\d s|(?<=127.0.0.1:)\d+", "N", text).splitlines() == snapshot
+
+
+def test_rich_sends_a_terminal_nothing_of_the_models_but_text():
+    link = "[words](https://example.com) "
+    call = ToolCall("c", HOSTILE, {HOSTILE: HOSTILE})
+    events = list(Reply(Thinking(HOSTILE), link + HOSTILE, call).stream())
+    sent = rendered(events, force_terminal=True, force_interactive=False, color_system="standard")
+    text = re.sub(r"\x1b\[[\d;]*m", "", sent)
+    assert text != sent and text.replace("\n", "").isprintable()
+    assert text.count("[bold red]markup[/]") == 5
+
+
+def test_the_rich_example_stops_in_a_stall_and_takes_a_second_turn(terminal, llm_server):
+    items = "".join(f"- item {number}.\n" for number in range(60))
+    call = ToolCall("c", "draft_note", {"text": "Take a coat too"})
+    fault = Fault.stall(at="coat")
+    llm_server.add(Reply(items, call, delta_size=3, pace=0.001, fault=fault), "**Second** answer.")
+    terminal.run(ROOT / "examples/chat_rich.py", "anthropic", "m", llm_server.url)
+    terminal.until(">")
+    terminal.tmux("send-keys", "Note", "Enter")
+    terminal.until("text: Take a coat")
+    terminal.tmux("send-keys", "C-c")
+    terminal.until(" s\n\n>")
+    terminal.tmux("send-keys", "More", "Enter")
+    terminal.until("Second answer.\n\nstop |")
+    terminal.tmux("send-keys", "Enter")
+    screen = terminal.until("exit=0")
+    assert re.findall(r"• item (\d+)", screen) == [str(number) for number in range(60)]
+    assert "item 59.\n\n→ draft_note\n  text:" in screen
+    assert screen.count("Take a coat") == 1 and "[incomplete]\n\nStopped" in screen
+    assert "item 59" in str(llm_server.requests[1].json["messages"][1])
+
+
+@pytest.mark.parametrize(("then", "shown"), [("", "\nA bold word."), ("| cat", "A **bold** word.")])
+def test_chat_uses_rich_only_on_a_terminal(terminal, llm_server, then, shown):
+    llm_server.add(Reply(Thinking("Hm."), "A **bold** word.", delta_size=99))
+    terminal.run("-m", "llmevents", "chat", "Hi", *provider(llm_server), then=then)
+    assert shown in terminal.until("exit=0")
+
+
+def test_the_tui_demo_plays_and_quits_mid_stream(terminal):
+    terminal.run("-m", "llmevents", "tui", "--demo")
+    assert "a recording, not a live model" in terminal.until("Thinking: It")
+    terminal.tmux("send-keys", "C-q")
+    terminal.until("exit=0")
+
+
+@pytest.fixture
+def tui(llm_server):
+    from llmevents.ui.chat_app import ChatApp
+
+    windows = []
+
+    def start(**options):
+        app = ChatApp(llm_server.client("anthropic"), "[b]model", **options)
+        windows.append(TextualWindow(app=app))
+        return windows[0]
+
+    yield start
+    windows[0].close()
+
+
+def test_a_stopped_turn_stays_in_the_tuis_history(tui, llm_server):
+    usage = Usage(input_tokens=1200, output_tokens=7)
+    llm_server.add(Reply("Once upon", fault=Fault.stall()), Reply("The end.", usage=usage))
+    window = tui(system="Be brief.")
+    window.say("Story")
+    window.until_shown("Once upon")
+    window.say("Too soon")
+    assert window.app.query_one("Input").value == "Too soon" and len(llm_server.requests) == 1
+    window.stop()
+    window.until_shown("Stopped")
+    window.say("Go on")
+    window.until_shown("The end.")
+    status = str(window.app.query_one("#status").render())
+    assert re.fullmatch(r"\[b]model · tokens: 1,200 in, 7 out · first token: \d+\.\d\d s", status)
+    sent = llm_server.requests[1].json
+    assert "Once upon" in str(sent["messages"][1]) and "Be brief." in str(sent["system"])
+
+
+def test_the_tui_runs_the_recordings_tools(tui, llm_server):
+    from llmevents.cli import demo
+
+    llm_server.add(*demo.recording(pace=0))
+    window = tui(opening=demo.QUESTION, tools=demo.TOOLS, run_tools=demo.tool_results)
+    window.until_shown("← next_tram: line 4 at 18:12 Take the tram.")
+    window.until_shown("Failed: connection")
+
+
+@pytest.mark.parametrize(
+    ("args", "reason"),
+    [
+        ([], "give --provider and --model, or --demo"),
+        (["--demo", "--model", "m"], "it takes no --provider"),
+        (["--demo"], "tui needs a terminal"),
+    ],
+)
+def test_tui_mistakes_are_named(args, reason, capsys):
+    from llmevents.cli import main
+
+    assert main(["tui", *args]) == 2
+    assert reason in capsys.readouterr().err

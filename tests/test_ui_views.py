@@ -1,0 +1,260 @@
+"""The example chats, their views and their deliveries, in the real toolkits."""
+
+import os
+import threading
+
+import pytest
+from helpers import ROOT, WAIT, run_python
+from ui_scenes import MARKDOWN, tour
+from ui_toolkits import WINDOWS, require, virtual_display
+
+from llmevents import Bus, TextDelta, Thinking, ToolCall
+from llmevents.delivery import ThreadDelivery
+from llmevents.testing import EventRecorder, Fault, Reply, check_grammar
+
+
+def only(name):
+    return pytest.mark.parametrize("toolkit", [name], indirect=True)
+
+
+@pytest.fixture(scope="session")
+def display():
+    with virtual_display():
+        yield
+
+
+@pytest.fixture(params=WINDOWS)
+def toolkit(request, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "fake-api-key")
+    if request.param == "tk":
+        request.getfixturevalue("display")
+    else:
+        require({"qt": "PySide6.QtWidgets", "textual": "textual"}[request.param])
+    return request.param
+
+
+@pytest.fixture
+def window(toolkit, llm_server, caplog, capfd):
+    window = WINDOWS[toolkit](llm_server.url)
+    yield window
+    window.close()
+    assert not caplog.get_records("call")
+    assert "Traceback" not in capfd.readouterr().err
+
+
+def delta(text):
+    return TextDelta("s", 0, 0.0, 0, text)
+
+
+def test_a_chat_with_stop_during_a_stall_and_a_second_turn(window, llm_server):
+    call = ToolCall("call_1", "draft_note", {"text": "Take a coat and an umbrella"})
+    stalling = Reply(Thinking("Hm."), "Drafting.", call, delta_size=1, fault=Fault.stall(at="coat"))
+    llm_server.add(stalling, "Second answer.")
+    window.say("Note")
+    window.until_shown("You: Note Thinking: Hm. Drafting. → draft_note text: Take a coat")
+    window.stop()
+    window.until_shown("Take a coat [incomplete] Stopped")
+    assert llm_server.requests[0].hung_up.wait(WAIT)
+    window.until(lambda: len(window.app.history) == 2)
+    window.say("More")
+    window.until_shown("Stopped You: More Second answer.")
+    sent = llm_server.requests[1].json["messages"]
+    assert [message["role"] for message in sent] == ["user", "assistant", "user"]
+    assert "Drafting." in str(sent[1]) and "draft_note" not in str(sent[1])
+
+
+CLOSE_MID_STREAM = """
+import sys
+from ui_toolkits import WINDOWS
+window = WINDOWS[sys.argv[1]](sys.argv[2])
+bus = window.app.llm.bus
+bus.subscribe(lambda event: None, via=window.delivery(coalesce=False, max_pending=1))
+bus.on_message_end(lambda event: print(event.message.stop_reason, file=sys.__stdout__))
+window.say("Go")
+window.until_shown("word word")
+window.close()
+del window
+"""
+
+
+def test_closing_mid_stream_gives_no_traceback_and_no_hung_exit(toolkit, llm_server):
+    llm_server.add(Reply("word " * 20_000, pace=0.001, fault=Fault.stall()))
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
+    done = run_python("-c", CLOSE_MID_STREAM, toolkit, llm_server.url, env=env)
+    assert (done.returncode, done.stdout) == (0, "cancelled\n")
+    assert "Traceback" not in done.stderr and "invalid command" not in done.stderr
+
+
+def test_all_that_a_view_shows(window):
+    window.show(*tour())
+    shown = " ".join(window.text().split())
+    for expected in (
+        "You: How do I get there? Retrying in 0.0 s after overloaded (HTTP 529)",
+        "Thinking: It depends on the weather. Getting to the harbour Take the tram: rain",
+        "rain starts at 18:30 [1], so go early. [1] Harbour forecast - https://example.com/rain",
+        "Once upon a Stopped",
+        "There was a Cut off: the token limit was reached",
+        "[bold red]markup[/] [@click=app.quit]act[/] <b>html</b> <img src='pixel.png'>",
+        "␛[2J␛]0;title␇",
+        "Refused by the model",
+        "→ draft_note title: Tonight tags[0]: tram tags[1]: rain text: Leave at 18:05. Take a",
+        "[incomplete] Failed: connection",
+    ):
+        assert expected in shown
+    assert not {"\x1b", "\x07", "\u202e", "\ufffc"} & set(shown)  # The last is Qt's image.
+
+
+def test_a_link_reference_is_not_lost(window):
+    window.show(delta("See [this][1].\n\n[1]: https://example.com/a\n[2]: https://example.com/b\n"))
+    assert "example.com/a" in window.text() and "example.com/b" in window.text()
+
+
+def test_redrawing_leaves_what_drawing_once_would(window):
+    calls = [ToolCall(id, "save", {"text": f"{id} 😀\n" * 50}) for id in "ab"]
+    events = list(Reply(f"{MARKDOWN} 😀\n\n" * 2, *calls, delta_size=23).stream())
+    fragments = [event for event in events if event.type == "tool_call_delta"]
+    first = events.index(fragments[0])
+    starts = [event for event in events[first:] if event.type == "tool_call_start"]
+    half = len(fragments) // 2
+    by_turns = [e for pair in zip(fragments[:half], fragments[half:], strict=True) for e in pair]
+    ends = [event for event in events[first:] if event.type.endswith("_end")]
+    window.show(*events)
+    at_once = window.styled_text()
+    window.call(window.view.clear)
+    assert window.text() == ""
+    for event in events[:first] + starts + by_turns + ends:
+        window.call(window.view.on_any, event)
+        window.call(window.view._paint)
+    window.settle()
+    assert window.styled_text() == at_once
+    assert at_once.count("a 😀") == at_once.count("b 😀") == 50
+
+
+def test_it_follows_the_tail_unless_the_reader_has_scrolled_up(window):
+    window.show(delta("A paragraph.\n\n" * 150))
+    window.until(window.at_tail)
+    tail = window.position()
+    window.scroll(-1)
+    window.until(lambda: window.position() != tail)
+    reading = window.position()
+    window.show(delta("More.\n\n" * 10))
+    assert window.position() == reading and not window.at_tail()
+    window.scroll(1)
+    window.scroll(1)
+    window.until(window.at_tail)
+    tail = window.position()
+    window.show(delta("Yet more.\n\n" * 10))
+    window.until(lambda: window.at_tail() and window.position() != tail)
+
+
+@pytest.mark.parametrize("coalesce", [True, False])
+def test_handlers_run_on_the_toolkits_thread_in_order(window, coalesce):
+    errors, threads, recorder = [], set(), EventRecorder()
+    bus = Bus(on_error=lambda error, event, subscriber: errors.append((type(error), event.type)))
+    via = window.delivery(coalesce=coalesce, max_pending=5)
+    bus.subscribe(recorder, via=via)
+    bus.subscribe(lambda event: threads.add(threading.current_thread()), via=via)
+    bus.subscribe(lambda event: event.type == "text_end" and 1 / 0, via=via)
+    Reply("x" * 60, delta_size=1).stream(bus=bus).start()
+    window.until(lambda: "message_end" in recorder.types and errors)
+    assert "".join(e.delta for e in recorder.events if e.type == "text_delta") == "x" * 60
+    if not coalesce:
+        check_grammar(recorder.events)
+    assert threads == {threading.current_thread()}
+    assert errors == [(ZeroDivisionError, "text_end")]
+
+
+def test_a_closed_window_lets_a_waiting_stream_go_on(window):
+    stream = Reply("x" * 100, delta_size=1).stream()
+    subscription = stream.subscribe(
+        lambda event: None, via=window.delivery(coalesce=False, max_pending=1)
+    )
+    stream.start()
+    window.close()
+    assert stream.result(WAIT).text == "x" * 100
+    subscription.close()
+
+
+def test_leaving_out_via_is_safe_and_a_wrong_one_is_reported(window):
+    errors = []
+    bus = Bus(on_error=lambda error, event, subscriber: errors.append(str(error)))
+    bus.subscribe(window.view)
+    Reply("With no via.").stream(bus=bus).start().result(WAIT)
+    window.until_shown("With no via.")
+    assert errors == []
+    with pytest.raises(ValueError, match="default_via"):
+        bus.subscribe(window.view, critical=True)
+    bus.off(window.view)
+    with bus.subscribe(window.view, via=ThreadDelivery()):
+        Reply("On a worker.").stream(bus=bus).run()
+    window.settle()
+    assert "worker" not in window.text()
+    assert "called from another thread" in errors[0]
+
+
+@only("textual")
+def test_textual_wraps_again_when_resized(window):
+    window.show(delta("word " * 60))
+    wide = window.text()
+    window.runner.run(window.pilot.resize_terminal(40, 24))
+    window.until(lambda: window.text().count("\n") > wide.count("\n"))
+    assert window.text().split() == wide.split()
+    assert window.view.render_line(0).text.startswith("word word")
+
+
+@only("textual")
+def test_textual_keeps_what_comes_before_the_view_is_mounted(window):
+    window.view = type(window.view)()
+    stream = Reply("Early.").stream()
+    stream.subscribe(window.view)
+    stream.start().result(WAIT)
+    window.call(window.app.mount, window.view)
+    window.until_shown("Early.")
+
+
+@only("textual")
+def test_textual_runs_async_handlers_in_the_app(window):
+    from textual.widgets import Label
+
+    async def label(event):
+        await window.app.mount(Label(event.type))
+
+    stream = Reply("Hi").stream()
+    stream.subscribe(label, via=window.delivery())
+    stream.start()
+    window.until(lambda: len(window.app.query(Label)) == 5)
+
+
+@only("tk")
+def test_a_tk_delivery_outlives_a_child_and_the_applications_own_bindings(window):
+    via = window.delivery()
+    window.app.bind("<Destroy>", lambda event: None)
+    window.view.destroy()
+    assert window.view.default_via.closed and not via.closed
+    window.close()
+    assert via.closed
+
+
+@pytest.mark.parametrize("name", [*WINDOWS, "rich"])
+def test_an_example_chat_is_short_and_has_no_threading_code(name):
+    source = (ROOT / f"examples/chat_{name}.py").read_text("utf-8")
+    assert len([line for line in source.splitlines()[1:] if line.strip()]) <= 35
+    assert "thread" not in source.lower()
+
+
+def test_a_missing_toolkit_says_what_to_install():
+    program = """
+import importlib, sys
+import llmevents.cli, llmevents.ui
+llmevents.cli.build_parser()
+toolkits = {"tk": "tkinter", "qt": "PySide6", "textual": "textual", "rich": "rich"}
+assert not set(toolkits.values()) & set(sys.modules)
+for ours, theirs in toolkits.items():
+    sys.modules[theirs] = None
+    try:
+        importlib.import_module(f"llmevents.ui.{ours}")
+    except ImportError as error:
+        print(str(error).split()[-1])
+"""
+    done = run_python("-c", program, cwd=ROOT)
+    assert done.stdout.split() == ["python3-tk", "PySide6-Essentials", "textual", "rich"]
