@@ -6,6 +6,15 @@
 from llmevents.subscribers.aggregator import Aggregator
 from llmevents.subscribers.calls import CallRecord, CallRecorder, Totals
 from llmevents.subscribers.console import ConsoleRenderer
+from llmevents.subscribers.live_arguments import LiveArguments
 from llmevents.subscribers.logger import EventLogger
 
-__all__ = ["Aggregator", "CallRecord", "CallRecorder", "ConsoleRenderer", "EventLogger", "Totals"]
+__all__ = [
+    "Aggregator",
+    "CallRecord",
+    "CallRecorder",
+    "ConsoleRenderer",
+    "EventLogger",
+    "LiveArguments",
+    "Totals",
+]
