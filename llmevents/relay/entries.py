@@ -1,0 +1,166 @@
+"""Version 1 of what the relay keeps in Redis: its keys and entries. See docs/scaling.md."""
+
+import hashlib
+import re
+
+import attrs
+import msgspec
+
+from llmevents.errors import ConfigError
+from llmevents.events import EVENT_CLASSES, Event, MessageStart
+from llmevents.jsonvalue import dumps, mend
+from llmevents.serialize import event_from_dict, to_dict
+
+ALIVE, GIVEN_UP = b"alive", b"given-up"
+
+# Appends to one run. It skips what Redis has already, so a write can be repeated safely. It returns
+# the seq that it wants next, which is an earlier one if Redis has lost some that the publisher has.
+WRITE = """
+local events, pulse, latest, index = unpack(KEYS)
+local run, stream_id, keep, lease = unpack(ARGV, 1, 4)
+local oldest, first, count = tonumber(ARGV[5]), tonumber(ARGV[6]), #ARGV - 6
+local function data_of(seq) return ARGV[7 + seq - first] end
+
+local function next_seq(depth)
+  for _, entry in ipairs(redis.call('XREVRANGE', events, '+', '-', 'COUNT', depth)) do
+    local _, _, name, value, _, data = unpack(entry[2], 1, 6)
+    local seq = name == 'seq' and data and tonumber(string.match(value, '^%d+$'))
+    if seq and (seq < first or data == data_of(seq)) then return seq + 1 end
+  end
+end
+
+local stored = next_seq(1) or next_seq(100) or 0 -- The last entry may be a stranger's.
+if stored < first and oldest < first then return stored end
+
+local given_up = redis.call('SET', pulse, 'alive', 'PX', lease, 'GET') == 'given-up'
+local new = stored == 0 and count > 0
+if new or given_up then
+  local last = redis.call('XREVRANGE', index, '+', '-', 'COUNT', 1)[1]
+  local horizon = math.max(0, redis.call('TIME')[1] * 1000 - 24 * keep)
+  redis.call('XADD', index, 'MINID', string.format('%.0f', horizon), '*', 'v', 1, 'run', run,
+    'stream_id', stream_id, 'keep', keep, 'prev', last and last[1] or '0-0')
+end
+if new then
+  redis.call('XADD', latest, 'MAXLEN', 1, '*', 'v', 1, 'run', run, 'stream_id', stream_id,
+    'keep', keep)
+end
+for seq = math.max(stored, first), first + count - 1 do
+  local data = data_of(seq)
+  local field = string.byte(data) == string.byte('{') and 'event' or 'cut'
+  redis.call('XADD', events, '*', 'v', 1, 'seq', seq, field, data)
+end
+redis.call('PEXPIRE', events, keep)
+redis.call('PEXPIRE', latest, keep)
+return math.max(stored, first + count)
+"""
+WRITE_SHA = hashlib.sha1(WRITE.encode(), usedforsecurity=False).hexdigest()
+
+Entry = tuple[bytes, list[bytes]]  # As Redis gives it: the id, then names and values by turns.
+
+
+class LaterVersionError(ValueError):
+    """The entry may be sound, but this release cannot read it."""
+
+
+class Keys:
+    def __init__(self, prefix: str) -> None:
+        self._prefix = check_name("prefix", prefix)
+        self.index = f"{self._prefix}:index"
+
+    def latest(self, stream_id: str) -> str:
+        return f"{self._prefix}:stream:{stream_id}"
+
+    def events(self, run: str) -> str:
+        return f"{self._prefix}:events:{run}"
+
+    def pulse(self, run: str) -> str:
+        return f"{self._prefix}:pulse:{run}"
+
+
+@attrs.frozen
+class Notice:
+    """Says that a stream has begun. A `run` is one use of a stream id."""
+
+    run: str
+    stream_id: str
+    keep: int  # Milliseconds.
+
+
+@attrs.frozen
+class Step:
+    """One `seq` of a run. It has neither `event` nor `cut` if a later release added its type."""
+
+    seq: int
+    event: Event | None = None
+    cut: str | None = None
+
+
+def check_name(what: str, name: object) -> str:
+    if not (isinstance(name, str) and name):
+        raise ConfigError(f"{what} must be a string, and not empty")
+    return mend(name)
+
+
+def encode(event: Event) -> bytes:
+    data = to_dict(event)
+    try:
+        return msgspec.json.encode(data)
+    except UnicodeError:  # A lone surrogate in the caller's own request.
+        return mend(dumps(data)).encode()
+
+
+def id_order(entry_id: bytes) -> tuple[int, int]:
+    """An entry id as Redis orders it. The first number is its time, in milliseconds."""
+    found = re.fullmatch(rb"(\d{1,20})-(\d{1,20})", entry_id)
+    return (int(found[1]), int(found[2])) if found else (0, 0)
+
+
+def previous_id(entry: Entry) -> bytes:
+    """The id of the entry that came before this one in the index, even if it has been trimmed."""
+    return _as_dict(entry).get(b"prev", b"0-0")
+
+
+def read_notice(entry: Entry) -> Notice:
+    """Raises `ValueError`, in words that quote nothing of the entry."""
+    fields = _fields(entry)
+    run, stream_id = fields.get(b"run", b""), fields.get(b"stream_id")
+    if not (run.isalnum() and stream_id):
+        raise ValueError("it names no run and stream")
+    return Notice(run.decode(), stream_id.decode(errors="replace"), _number(fields, b"keep"))
+
+
+def read_step(entry: Entry, stream_id: str) -> Step:
+    """Raises `ValueError`, in words that quote nothing of the entry."""
+    fields = _fields(entry)
+    seq = _number(fields, b"seq")
+    if b"cut" in fields:
+        return Step(seq, cut=fields[b"cut"][:200].decode(errors="replace"))
+    try:
+        data = msgspec.json.decode(fields.get(b"event", b""), type=dict)
+        is_new = seq > 0 and isinstance(data.get("type"), str) and data["type"] not in EVENT_CLASSES
+        event = None if is_new else event_from_dict(data)
+    except (ValueError, RecursionError):
+        raise ValueError("it holds no event in JSON") from None
+    in_place = (data.get("stream_id"), data.get("seq")) == (stream_id, seq)
+    if not in_place or isinstance(event, MessageStart) != (seq == 0):
+        raise ValueError("its event belongs elsewhere")
+    return Step(seq, event)
+
+
+def _as_dict(entry: Entry) -> dict[bytes, bytes]:
+    values = iter(entry[1])
+    return dict(zip(values, values, strict=True))
+
+
+def _fields(entry: Entry) -> dict[bytes, bytes]:
+    fields = _as_dict(entry)
+    if (version := _number(fields, b"v")) != 1:
+        raise LaterVersionError(f"its format is version {version}, and this llmevents reads 1")
+    return fields
+
+
+def _number(fields: dict[bytes, bytes], name: bytes) -> int:
+    value = fields.get(name, b"")
+    if not (value.isdigit() and len(value) < 19):
+        raise ValueError(f"its {name.decode()} is missing, or no number")
+    return int(value)

@@ -1,0 +1,177 @@
+"""Follows one stream from another process."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator
+from typing import Any
+
+from llmevents.bus import Bus, subscriber_error
+from llmevents.drive_async import threadsafe
+from llmevents.errors import ConfigError, StreamError
+from llmevents.events import Event
+from llmevents.masking import Masker
+from llmevents.message import Message
+from llmevents.relay.entries import Keys, check_name
+from llmevents.relay.following import Following
+from llmevents.relay.link import (
+    RETRY_DELAY,
+    AsyncLink,
+    Link,
+    LinkError,
+    Server,
+    check_seconds,
+    succeeded,
+)
+from llmevents.relay.track import Track
+
+
+class RedisFollower:
+    """One relayed stream, from its start or after a `seq`. It runs once, and only when driven.
+
+    Drive it as you would a `Stream`: with `run()`, `for`, `async for` or `await`. Each publishes
+    the events, and raises `StreamError` after the `message_end` of a stream that failed, whether
+    at the provider or on its way here. It has one connection, and takes no thread.
+
+    Args:
+        url: As for `RedisPublisher`.
+        stream_id: The stream, which need not have begun.
+        after: The last `seq` that the reader has had. A `Last-Event-ID` header will do as it is.
+        bus: Where to publish.
+        prefix: The publisher's.
+        timeout: Seconds to wait for a stream to appear, for a producer whose heartbeats have
+            stopped, or for Redis to come back. A silent model is waited for without limit.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        stream_id: str,
+        *,
+        after: int | str | None = None,
+        bus: Bus | None = None,
+        prefix: str = "llmevents",
+        timeout: float = 15,
+    ) -> None:
+        self._server = Server(url)
+        self._track = Track(check_name("stream_id", stream_id), bus or Bus(), _as_seq(after))
+        self._following = Following(self._track, Keys(prefix), check_seconds("timeout", timeout))
+        self._claim = threading.Lock()
+        self._cancelled = False
+        self._wake: Callable[[], None] = lambda: None
+
+    def __repr__(self) -> str:
+        return f"<RedisFollower of {self._track.stream_id!r} from {self._server.name}>"
+
+    def run(self) -> Message:
+        """Follow in this thread. Returns the whole message, even with `after`."""
+        deque(self, maxlen=0)
+        return self._result()
+
+    def cancel(self) -> None:
+        """End this follower as `cancelled`, from any thread. The model call itself goes on."""
+        self._cancelled = True
+        self._wake()
+
+    def __iter__(self) -> Generator[Event, None, None]:
+        with self._driving(), contextlib.closing(Link(self._server)) as link:
+            while True:
+                yield from self._publish_unread()
+                if self._track.fold.end:
+                    break
+                self._fetch(link)
+        self._result()
+
+    async def __aiter__(self) -> AsyncGenerator[Event, None]:
+        with self._driving():
+            link = AsyncLink(self._server)
+            try:
+                while True:
+                    for event in self._publish_unread():
+                        yield event
+                    if self._track.fold.end:
+                        break
+                    await self._afetch_unless_cancelled(link)
+            finally:
+                await link.close()
+        self._result()
+
+    def __await__(self) -> Generator[Any, None, Message]:
+        return self._arun().__await__()
+
+    async def _arun(self) -> Message:
+        async for _ in self:
+            pass
+        return self._result()
+
+    def _result(self) -> Message:
+        message = self._track.fold.message()
+        if message.error:
+            raise StreamError(message.error, message)
+        return message
+
+    @contextlib.contextmanager
+    def _driving(self) -> Iterator[None]:
+        if not self._claim.acquire(blocking=False):
+            raise RuntimeError("a RedisFollower runs once: make another, with after= to resume")
+        try:
+            yield
+        except Exception as error:
+            self._track.abandon(Masker().error(subscriber_error(error)), "subscriber_error")
+            raise
+        except BaseException:  # Ctrl-C, a cancelled task, or a loop that was left early.
+            self._track.abandon(None, "cancelled")
+            raise
+
+    def _publish_unread(self) -> Iterator[Event]:
+        track, unread = self._track, self._following.unread
+        while True:
+            if track.ready:
+                yield track.publish_next()
+            elif self._cancelled and not track.fold.end:
+                track.close(None, "cancelled")
+            elif unread:
+                track.add(unread.popleft())
+            else:
+                return
+
+    def _fetch(self, link: Link) -> None:
+        following = self._following
+        try:
+            replies = link.exchange(following.commands(), unless=lambda: self._cancelled)
+            following.absorb(succeeded(replies))
+        except LinkError as error:
+            if not self._cancelled:
+                following.break_off(error)
+                time.sleep(RETRY_DELAY)
+
+    async def _afetch(self, link: AsyncLink) -> None:
+        following = self._following
+        try:
+            following.absorb(succeeded(await link.exchange(following.commands())))
+        except LinkError as error:
+            following.break_off(error)
+            await asyncio.sleep(RETRY_DELAY)
+
+    async def _afetch_unless_cancelled(self, link: AsyncLink) -> None:
+        fetching = asyncio.create_task(self._afetch(link))
+        self._wake = threadsafe(asyncio.get_running_loop(), fetching.cancel)
+        try:
+            if not self._cancelled:
+                await asyncio.wait([fetching])
+        finally:
+            fetching.cancel()
+        if not self._cancelled:
+            fetching.result()
+
+
+def _as_seq(after: int | str | None) -> int:
+    if after is None or after == "":
+        return -1
+    if isinstance(after, str) and after.isdecimal() and len(after) < 19:
+        return int(after)
+    if type(after) is not int or after < 0:
+        raise ConfigError(f"after must be the seq of an event, not {after!r:.40}")
+    return after

@@ -1,0 +1,100 @@
+"""A consumer's dealings with its Redis consumer group, whose entries are whole streams."""
+
+from collections.abc import Collection
+
+from llmevents.relay.entries import Entry, id_order, previous_id
+from llmevents.relay.link import Link, LinkError, blocking, log
+
+TAKE = 100
+# All members share one name. What shows that an entry has an owner is that it is kept from going
+# idle, so a dead member leaves nothing to be cleared away.
+_MEMBER = "member"
+_LONG_AGO = 10**10  # Milliseconds.
+
+
+class Group:
+    def __init__(self, link: Link, index: str, name: str) -> None:
+        self._link = link
+        self._index = index
+        self._name = name
+        self._joined = False
+        self._scanned = b"0-0"
+        self._reported = b""
+        self._furthest = (0, 0)
+
+    def join(self) -> None:
+        try:
+            self._link.ask("XGROUP", "CREATE", self._index, self._name, 0, "MKSTREAM")
+        except LinkError as error:
+            if "BUSYGROUP" not in str(error):
+                raise
+        else:
+            self._furthest = (0, 0)
+            if self._joined:
+                log.error(
+                    "Redis has lost group %r. Any streams that it had not read are lost",
+                    self._name,
+                )
+            else:
+                log.warning("group %r is new to Redis: it begins at the oldest stream", self._name)
+        self._joined = True
+
+    def report_losses(self) -> None:
+        """Of whole streams, which leave no id to publish an error for."""
+        place = self._place()
+        if id_order(place) < self._furthest:
+            self._furthest = id_order(place)
+            log.error(
+                "Redis has gone back to an earlier state. "
+                "Any later streams that group %r had not read are lost",
+                self._name,
+            )
+        for first in self._link.ask("XRANGE", self._index, "-", "+", "COUNT", 1):
+            if (0, 0) < id_order(place) < id_order(previous_id(first)) and place != self._reported:
+                self._reported = place
+                log.error(
+                    "group %r fell so far behind that the streams between entries %s and %s "
+                    "were trimmed away unread",
+                    *(self._name, place.decode(), first[0].decode()),
+                )
+
+    def take_new(self, wait: float) -> list[Entry]:
+        read = ("XREADGROUP", "GROUP", self._name, _MEMBER, "COUNT", TAKE)
+        reply = self._link.ask(*read, *blocking(wait), "STREAMS", self._index, ">")
+        taken: list[Entry] = reply[0][1] if reply else []
+        if taken:
+            self._furthest = id_order(taken[-1][0])
+        return taken
+
+    def take_abandoned(self, seconds: float) -> list[Entry]:
+        self._scanned, entries, *trimmed = self._link.ask(
+            *("XAUTOCLAIM", self._index, self._name, _MEMBER, round(seconds * 1000)),
+            *(self._scanned, "COUNT", 10 * TAKE),
+        )
+        if any(trimmed):
+            log.error(
+                "%d stream(s) were trimmed away before group %r had finished them",
+                *(len(trimmed[0]), self._name),
+            )
+        return [entry for entry in entries if entry]
+
+    def hold(self, ids: Collection[bytes]) -> None:
+        self._set_idle(ids, 0)
+
+    def release(self, ids: Collection[bytes]) -> None:
+        self._set_idle(ids, _LONG_AGO)
+
+    def acknowledge(self, ids: Collection[bytes]) -> None:
+        self._link.ask("XACK", self._index, self._name, *ids)
+
+    def _place(self) -> bytes:
+        for values in self._link.ask("XINFO", "GROUPS", self._index):
+            group: dict[bytes, bytes] = dict(zip(values[::2], values[1::2], strict=True))
+            if group[b"name"] == self._name.encode():
+                return group[b"last-delivered-id"]
+        raise LinkError(f"Redis has no group {self._name!r}")
+
+    def _set_idle(self, ids: Collection[bytes], idle: int) -> None:
+        if ids:
+            claim = ("XCLAIM", self._index, self._name, _MEMBER, 0)
+            self._link.ask(*claim, *ids, "IDLE", idle, "JUSTID")

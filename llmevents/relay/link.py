@@ -1,0 +1,194 @@
+"""One connection to Redis, sync or async. No password gets out of here.
+
+It is a bare redis-py connection. The client above that would repeat a failed command by itself,
+and shapes its replies differently from one release to the next.
+"""
+
+import contextlib
+import logging
+import math
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import Any
+from urllib.parse import urlsplit
+
+from llmevents.errors import ConfigError, LLMEventsError, needs
+from llmevents.masking import Masker
+
+with needs("redis", "llmevents.relay"):
+    import redis
+    import redis.asyncio
+
+log = logging.getLogger("llmevents.relay")
+
+Command = Sequence[str | bytes | int]
+RETRY_DELAY = 0.2
+_LOOK_UP = 0.05  # How often a blocked read looks whether it is still wanted.
+_FAULTS = (redis.RedisError, OSError)
+_DEFAULTS = {"socket_timeout": 5, "socket_connect_timeout": 2}
+_FIXED = {"protocol": 2, "decode_responses": False}
+_WILL_NOT_MEND = ("WRONGTYPE", "unknown command", "DB index")
+
+
+class RelayError(LLMEventsError):
+    """Events cannot be relayed. The message says why, and never holds a password."""
+
+
+class LinkError(RelayError):
+    """`denied` is for the password or permissions. What is `lasting` is not worth a retry."""
+
+    def __init__(self, message: str, denied: bool = False, lasting: bool = False) -> None:
+        super().__init__(message)
+        self.denied = denied
+        self.lasting = lasting or denied
+
+
+def check_seconds(name: str, value: float, least: float = 0.01) -> float:
+    if not (isinstance(value, int | float) and least <= value < math.inf):
+        raise ConfigError(f"{name} must be a number of seconds from {least} up, not {value!r}")
+    return value
+
+
+class Server:
+    """Where Redis is. Nothing connects until a link is used."""
+
+    def __init__(self, url: str) -> None:
+        if not isinstance(url, str):
+            raise ConfigError(
+                f"url is a string such as redis://host:6379, not {type(url).__name__}"
+            )
+        self._url = url
+        options = self._options()
+        if options is None:
+            raise ConfigError(
+                "url must be redis://[[user]:password@]host[:port][/db], the same with rediss://, "
+                "or unix:///path, with only options that redis-py knows. "
+                "Percent-encode any / ? # or @ in a password"
+            )
+        self._masker = Masker([options.get("password", ""), options.get("ssl_password", "")])
+        host, port = options.get("host", "localhost"), options.get("port", 6379)
+        self.name = f"Redis at {options.get('path') or f'{host}:{port}'}"
+
+    def connection(self, module: Any) -> Any:
+        """Of `redis` or of `redis.asyncio`."""
+        options = _DEFAULTS | module.connection.parse_url(self._url) | _FIXED
+        return module.ConnectionPool(**options).make_connection()
+
+    def failure(self, error: Exception) -> LinkError:
+        words = self._masker.text(str(error)) or type(error).__name__
+        denials = (redis.AuthenticationError, redis.exceptions.NoPermissionError)
+        lasting = any(phrase in str(error) for phrase in _WILL_NOT_MEND)
+        return LinkError(f"{self.name}: {words}", isinstance(error, denials), lasting)
+
+    def checked(self, replies: list[Any]) -> list[Any]:
+        return [self.failure(r) if isinstance(r, Exception) else r for r in replies]
+
+    def _options(self) -> dict[str, Any] | None:
+        """`None` rather than redis-py's complaint, which can quote a piece of the password."""
+        with contextlib.suppress(ValueError, TypeError, redis.RedisError):
+            parts = urlsplit(self._url)
+            ends_early = "@" in self._url and not (parts.path and parts.scheme == "unix")
+            if ends_early and "@" not in parts.netloc and "password=" not in parts.query:
+                return None
+            self.connection(redis)
+            return dict(redis.connection.parse_url(self._url))  # type: ignore[no-untyped-call]
+        return None
+
+
+class Link:
+    """Connects when it is used, and again after a failure. For one thread."""
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._connection = server.connection(redis)
+
+    def ask(self, *command: str | bytes | int) -> Any:
+        return succeeded(self.exchange([command]))[0]
+
+    def exchange(
+        self, commands: Sequence[Command], unless: Callable[[], bool] | None = None
+    ) -> list[Any]:
+        """Send a pipeline. A refused command has a `LinkError` for its reply.
+
+        Raises:
+            LinkError: The connection failed, or `unless` came true before the first reply.
+        """
+        connection = self._connection
+        try:
+            connection.send_packed_command(connection.pack_commands(commands))
+            deadline = monotonic() + connection.socket_timeout
+            while unless and not connection.can_read(_LOOK_UP):
+                if unless() or monotonic() > deadline:
+                    raise TimeoutError("no reply")
+            return self._server.checked([self._read() for _ in commands])
+        except BaseException as error:
+            self.close()  # Replies that were not read must not be taken for later ones.
+            if not isinstance(error, _FAULTS):
+                raise
+            failure = self._server.failure(error)
+        raise failure  # Out here, so that it has no context to show.
+
+    def close(self) -> None:
+        self._connection.disconnect()
+
+    def _read(self) -> Any:
+        try:
+            return self._connection.read_response()
+        except redis.ResponseError as error:
+            return error
+
+
+class AsyncLink:
+    """As `Link`. Close it after a cancelled exchange."""
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._connection = server.connection(redis.asyncio)
+
+    async def exchange(self, commands: Sequence[Command]) -> list[Any]:
+        try:
+            await self._connection.send_packed_command(self._connection.pack_commands(commands))
+            return self._server.checked([await self._read() for _ in commands])
+        except _FAULTS as error:
+            failure = self._server.failure(error)
+        await self.close()
+        raise failure
+
+    async def close(self) -> None:
+        with contextlib.suppress(*_FAULTS):
+            await self._connection.disconnect(nowait=True)
+
+    async def _read(self) -> Any:
+        try:
+            return await self._connection.read_response()
+        except redis.ResponseError as error:
+            return error
+
+
+def blocking(seconds: float) -> Command:
+    """To Redis, BLOCK 0 would mean for ever."""
+    return ("BLOCK", math.ceil(seconds * 1000)) if seconds else ()
+
+
+def succeeded(replies: list[Any]) -> list[Any]:
+    for reply in replies:
+        if isinstance(reply, LinkError):
+            raise reply
+    return replies
+
+
+class Outage:
+    """Logs the beginning and end of a spell of failures, and not each one."""
+
+    def __init__(self) -> None:
+        self.error: LinkError | None = None
+
+    def note(self, error: LinkError) -> None:
+        if self.error is None:
+            log.warning("%s (trying again)", error)
+        self.error = error
+
+    def end(self) -> None:
+        if self.error:
+            log.info("Redis answers again")
+        self.error = None

@@ -1,0 +1,77 @@
+"""The subscriber that writes events to Redis."""
+
+import os
+from typing import Self
+
+from llmevents.errors import ConfigError
+from llmevents.events import Event
+from llmevents.relay.entries import Keys
+from llmevents.relay.link import RelayError, Server, check_seconds, log
+from llmevents.relay.sender import CLOSE_TIMEOUT, Sender, Settings
+
+
+class RedisPublisher:
+    """A subscriber that writes events to Redis from a thread of its own. It never waits for Redis.
+
+    Threads may share it, and a forked child gets a buffer and a connection of its own. Whoever can
+    read that Redis can read every request and reply.
+
+    Args:
+        url: As for redis-py: `redis://`, `rediss://` or `unix://`.
+        prefix: Begins every key. Followers and consumers need the same.
+        retention: Seconds for which a stream is kept after it ends.
+        max_buffer: Bytes of events to hold while Redis is slow or away.
+        heartbeat: Seconds between the signs of life of a stream that is silent.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        prefix: str = "llmevents",
+        retention: float = 3600,
+        max_buffer: int = 64 << 20,
+        heartbeat: float = 1,
+    ) -> None:
+        if type(max_buffer) is not int or max_buffer < 1:
+            raise ConfigError(f"max_buffer must be a whole number above 0, not {max_buffer!r}")
+        check_seconds("heartbeat", heartbeat)
+        check_seconds("retention", retention, least=2 * heartbeat)
+        self._settings = Settings(Server(url), Keys(prefix), retention, heartbeat, max_buffer)
+        self._senders: dict[int, Sender] = {}
+
+    def __repr__(self) -> str:
+        return f"<RedisPublisher to {self._settings.server.name}>"
+
+    def on_any(self, event: Event) -> None:
+        """Queue an event.
+
+        Raises:
+            RelayError: Once for a stream that cannot be relayed whole, as when the buffer is full.
+                Its followers get closing events and an error.
+        """
+        self._sender().add(event)
+
+    def close(self, timeout: float = CLOSE_TIMEOUT) -> None:
+        """Send what is queued, and end unfinished streams for their followers. Also runs at exit.
+
+        Raises:
+            RelayError: Redis had not taken everything after `timeout` seconds.
+        """
+        self._sender().close(check_seconds("timeout", timeout, least=0))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, exc_type: type[BaseException] | None, *exc_info: object) -> None:
+        try:
+            self.close()
+        except RelayError as error:
+            if exc_type is None:
+                raise
+            log.error("%s", error)  # It must not hide the exception that is on its way.
+
+    def _sender(self) -> Sender:
+        """Threads do not survive a fork, and the parent's events are the parent's to send."""
+        pid = os.getpid()
+        return self._senders.get(pid) or self._senders.setdefault(pid, Sender(self._settings))

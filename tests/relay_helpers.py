@@ -1,0 +1,224 @@
+"""A real Redis of the test's own, a proxy that loses replies, and processes to kill.
+
+Set RELAY_TEST_SERVER to the path of another server, such as Valkey, to test against that.
+"""
+
+import contextlib
+import os
+import select
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import attrs
+import pytest
+import redis
+from audit_helpers import events_of
+from helpers import ROOT, WAIT, closed_port_url, need_program
+
+from llmevents import Bus, StreamError
+from llmevents.relay import RedisConsumer, RedisFollower, RedisPublisher
+from llmevents.testing import EventRecorder, Reply, check_grammar
+
+BEAT = 0.05
+SOON = 0.3  # A timeout that a test means to run out.
+
+
+def until(condition):
+    """For state in Redis, in a file or in a log, which has no event to wait on."""
+    deadline = time.monotonic() + WAIT
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never came true"
+        time.sleep(0.01)
+    return result
+
+
+def words(stream_id="s", count=20):
+    """Deltas have the seqs from 2 to `count` + 1."""
+    text = "".join(f"{number:04} " for number in range(count))
+    return events_of(Reply(text, delta_size=5).stream(stream_id=stream_id))
+
+
+def renamed(events, stream_id):
+    return [attrs.evolve(event, stream_id=stream_id) for event in events]
+
+
+def send(publisher, events):
+    for event in events:
+        publisher.on_any(event)
+
+
+def failed_after(events, told):
+    """The error of a stream that holds `told`, and then nothing but its closing events."""
+    check_grammar(events)
+    assert events[: len(told)] == told
+    assert all(event.type.endswith("_end") for event in events[max(1, len(told)) :])
+    assert not events[-1].message.complete
+    return events[-1].message.error
+
+
+class Heard(EventRecorder):
+    """A bus with a recorder on it, and what drives it."""
+
+    def __init__(self):
+        super().__init__()
+        self.bus = Bus(on_error="raise")
+        self.bus.subscribe(self)
+
+    def of(self, stream_id):
+        return [event for event in self.events if event.stream_id == stream_id]
+
+    def ended(self, count=1):
+        self.wait_for("message_end", count=count, timeout=WAIT)
+        return self.events
+
+    def reach(self, count):
+        until(lambda: len(self.events) >= count)
+
+
+class Relay:
+    """A server, and everything that a test starts around it."""
+
+    def __init__(self, directory, stack):
+        self.port = int(closed_port_url().rpartition(":")[2])
+        self.url = f"redis://127.0.0.1:{self.port}"
+        self.admin = redis.Redis.from_url(self.url, protocol=2)
+        self._directory = directory
+        self._stack = stack
+        self._server = None
+        self._pool = ThreadPoolExecutor(20)
+        stack.callback(self.kill)
+        stack.callback(self.admin.close)
+        stack.enter_context(self._pool)
+
+    def start(self, *options):
+        program = os.environ.get("RELAY_TEST_SERVER") or need_program(
+            "redis-server", "valkey-server"
+        )
+        place = ["--bind", "127.0.0.1", "--port", str(self.port), "--dir", self._directory]
+        self._server = subprocess.Popen(
+            [program, *place, "--save", "", *options], stdout=subprocess.PIPE, text=True
+        )
+        assert any("Ready to accept" in line for line in self._server.stdout)
+
+    def kill(self):
+        if self._server:
+            self._server.kill()
+            self._server.communicate()
+            self._server = None
+            self.admin.connection_pool.disconnect()
+
+    def events_key(self, stream_id="s"):
+        notices = until(lambda: self.admin.xrange(f"llmevents:stream:{stream_id}"))
+        return b"llmevents:events:" + notices[-1][1][b"run"]
+
+    def wait_for_entries(self, count, stream_id="s"):
+        key = self.events_key(stream_id)
+        until(lambda: self.admin.xlen(key) >= count)
+        return key
+
+    def pending(self, group="g"):
+        return self.admin.xpending("llmevents:index", group)["pending"]
+
+    def publisher(self, url=None, **options):
+        publisher = RedisPublisher(url or self.url, **{"heartbeat": BEAT} | options)
+        self._stack.callback(publisher.close)
+        return publisher
+
+    def publish(self, events, **options):
+        with RedisPublisher(self.url, **options) as publisher:
+            send(publisher, events)
+
+    def follow(self, stream_id="s", url=None, **options):
+        heard = Heard()
+        heard.follower = RedisFollower(url or self.url, stream_id, bus=heard.bus, **options)
+        heard.future = self._pool.submit(heard.follower.run)
+        self._stack.callback(heard.follower.cancel)
+        return heard
+
+    def consume(self, group="g", heard=None, url=None, **options):
+        heard = heard or Heard()
+        heard.consumer = RedisConsumer(url or self.url, group, bus=heard.bus, **options)
+        heard.future = self._pool.submit(heard.consumer.run)
+        self._stack.callback(self._stop, heard)
+        return heard
+
+    def spawn(self, *args):
+        env = os.environ | {"REDIS_URL": self.url, "PYTHONPATH": str(ROOT)}
+        pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+        process = subprocess.Popen([sys.executable, *map(str, args)], env=env, text=True, **pipes)
+        self._stack.enter_context(process)
+        self._stack.callback(process.kill)
+        return process
+
+    def proxy(self):
+        return self._stack.enter_context(contextlib.closing(Proxy(self.port)))
+
+    def _stop(self, heard):
+        if not heard.future.done():
+            heard.consumer.stop(0)
+            heard.future.result(WAIT)
+
+
+@pytest.fixture(name="unstarted")
+def unstarted_fixture(tmp_path):
+    with contextlib.ExitStack() as stack:
+        yield Relay(tmp_path, stack)
+
+
+@pytest.fixture(name="relay")
+def relay_fixture(unstarted):
+    unstarted.start()
+    return unstarted
+
+
+def drained(follower):
+    events = []
+    with contextlib.suppress(StreamError):
+        for event in follower:
+            events.append(event)
+    return events
+
+
+class Proxy:
+    """While `lose(request, reply)` is true, Redis does the work but the client is hung up on."""
+
+    def __init__(self, port):
+        self.lose = lambda request, reply: False
+        self.lost = 0
+        self.is_down = False
+        self._port = port
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.url = f"redis://127.0.0.1:{self._listener.getsockname()[1]}"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def close(self):
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                threading.Thread(
+                    target=self._serve, args=self._listener.accept()[:1], daemon=True
+                ).start()
+
+    def _serve(self, client):
+        address, request = ("127.0.0.1", self._port), b""
+        with contextlib.suppress(OSError), client, socket.create_connection(address) as server:
+            while True:
+                source = select.select([client, server], [], [])[0][0]
+                if self.is_down or not (data := source.recv(1 << 20)):
+                    return
+                if source is client:
+                    request = data
+                    server.sendall(data)
+                elif self.lose(request, data):
+                    self.lost += 1
+                    return
+                else:
+                    client.sendall(data)
