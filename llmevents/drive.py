@@ -5,25 +5,27 @@ from collections.abc import Generator, Iterator
 from time import monotonic
 
 from llmevents.events import Event
+from llmevents.interrupts import careful_interrupts
 from llmevents.pump import Pump
 
 
 def drive(pump: Pump) -> Generator[Event, None, None]:
     """However this generator is left, the grammar is closed and so is the source."""
-    try:
-        with contextlib.closing(_events(pump)) as events:
-            for event in events:
-                yield event
-                if pump.full:
-                    _wait_for_room(pump)
-    except BaseException as error:  # Ctrl-C, or a loop that was left early.
-        pump.request_stop(None if isinstance(error, GeneratorExit) else error)
-        for _ in pump.finish():
-            pass
-        raise
-    finally:
-        with contextlib.suppress(Exception):
-            pump.source.close()
+    with careful_interrupts(pump):
+        try:
+            with contextlib.closing(_events(pump)) as events:
+                for event in events:
+                    yield event
+                    if pump.full:
+                        _wait_for_room(pump)
+        except BaseException as error:  # Ctrl-C, or a loop that was left early.
+            pump.request_stop(None if isinstance(error, GeneratorExit) else error)
+            for _ in pump.finish():
+                pass
+            raise
+        finally:
+            with contextlib.suppress(Exception):
+                pump.source.close()
 
 
 def _events(pump: Pump) -> Generator[Event, None, None]:

@@ -1,7 +1,7 @@
 """Turns what a source gives into published events. It does no I/O: the drivers do."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from time import monotonic
 from typing import Any
 
@@ -32,6 +32,7 @@ class Pump:
         self.bus = bus
         self.stop = Stop()
         self.full: list[Mailbox] = []  # The driver waits for room in these.
+        self.events_wanted = True  # If not, a step may skip yields while no mailbox is full.
         self.end: ev.MessageEnd | None = None
         self.subscriptions: list[Subscription] = []  # For this stream alone.
         self._plans: dict[type, tuple[Plan, Plan]] = {}
@@ -50,6 +51,17 @@ class Pump:
             self.source.interrupt()
         if wake := self.stop.wake:
             wake()
+
+    @property
+    def interrupted(self) -> bool:
+        return isinstance(self._fatal, KeyboardInterrupt)
+
+    def interrupt(self) -> None:
+        """From a signal handler, which may be inside `request_stop` and hold the source's locks."""
+        if self.stop.requested:
+            self._fatal = KeyboardInterrupt()
+        else:
+            self.request_stop(KeyboardInterrupt())
 
     def add(self, subscription: Subscription) -> None:
         with self.bus._lock:
@@ -93,17 +105,14 @@ class Pump:
     def absorb(self, chunk: object) -> Iterator[ev.Event]:
         reader = self.reader
         reader.request_id = self.source.request_id
-        seq = reader.assembler.seq
-        if isinstance(chunk, bytes | bytearray | memoryview):
-            yield from self._read(reader.framer.feed(bytes(chunk)))
+        if type(chunk) is bytes:
+            frames = reader.framer.feed(chunk)
+        elif isinstance(chunk, bytes | bytearray | memoryview):
+            frames = reader.framer.feed(bytes(chunk))
         else:
             reader.decoded_chunks = True
-            frame = chunk_to_frame(chunk)
-            yield from self._read([frame] if frame else [])
-        if reader.assembler.seq != seq:
-            self._quiet_since = None
-        elif self.source.patience and self.wants_input:
-            yield from self._check_patience(self.source.patience)
+            frames = [frame] if (frame := chunk_to_frame(chunk)) else []
+        return self._read(frames, self.source.patience)
 
     def reach_eof(self) -> Iterator[ev.Event]:
         self.reader.request_id = self.source.request_id
@@ -154,15 +163,22 @@ class Pump:
 
     # Inner workings
 
-    def _read(self, frames: Iterable[Frame]) -> Iterator[ev.Event]:
-        reader, out, stop, parsing = self.reader, self.reader.out, self.stop, self._parsing
+    def _read(self, frames: list[Frame], patience: float | None = None) -> Iterator[ev.Event]:
+        reader, stop = self.reader, self.stop
+        out, quiet = reader.out, True
         for frame in frames:
             if stop.requested or reader.done or reader.retry_delay is not None:
                 return
-            with parsing:
+            with self._parsing:
                 reader.read(frame)
             while out:
-                yield self._publish()
+                event, quiet = self._publish(), False
+                if self.events_wanted or self.full:
+                    yield event
+        if not quiet:
+            self._quiet_since = None
+        elif patience and self.wants_input:
+            yield from self._check_patience(patience)
 
     def _check_patience(self, patience: float) -> Iterator[ev.Event]:
         self._quiet_since = self._quiet_since or monotonic()
@@ -176,11 +192,13 @@ class Pump:
             yield self._publish()
 
     def _publish(self) -> ev.Event:
-        out = self.reader.out
-        if type(out[0]) is ev.MessageEnd:
+        out, bus = self.reader.out, self.bus
+        cls = type(out[0])
+        if cls is ev.MessageEnd:
             return self._publish_end()
+        plan = None if self.subscriptions else bus._plans.get(cls)
         event = out.popleft()
-        if trouble := self.bus._send(event, self._plan(type(event))):
+        if trouble := bus._send(event, self._plan(cls) if plan is None else plan):
             self._deal_with(trouble)
         return event
 
