@@ -23,14 +23,15 @@ import attrs
 
 from llmevents import events as ev
 from llmevents.blocks import BATCH, Block, Call, Prose, ProseKind
+from llmevents.deltas import new_delta
 from llmevents.ending import NORMAL, Ledger, error_for_word
 from llmevents.errors import Failure, malformed, over_limit
 from llmevents.jsonvalue import clean, mend
-from llmevents.message import Citation, Part, ProviderPart, Text, Thinking, ToolCall
+from llmevents.message import Citation, Part, ProviderPart
 from llmevents.outcome import ErrorInfo, StopReason
 from llmevents.policy import Policy
 from llmevents.thinktags import ThinkTagSplitter
-from llmevents.toolcalls import CallTable, resolve_arguments
+from llmevents.toolcalls import CallTable, judge_arguments
 
 _DELTAS: dict[ProseKind, type[ev.TextDelta | ev.ThinkingDelta]] = {
     "text": ev.TextDelta,
@@ -83,6 +84,13 @@ class Assembler:
         self.out.append(event(self.stream_id, self.seq, self._now, *fields))
         self.seq += 1
 
+    def _emit_delta(self, cls: type[ev.Delta], block: int, id: str, delta: str) -> None:
+        now = time()
+        if now > self._now:
+            self._now = now
+        self.out.append(new_delta(cls, self.stream_id, self.seq, self._now, block, id, delta))
+        self.seq += 1
+
     def retain(self, size: int) -> None:
         """Count memory that the reply now holds, here or in a decoder."""
         self._room -= size
@@ -124,7 +132,7 @@ class Assembler:
             block = self._open_prose(kind, key)
         self._prose_deltas += 1
         if delta := self._append(block, delta):
-            self.emit(_DELTAS[kind], block.index, delta)
+            self._emit_delta(_DELTAS[kind], block.index, "", delta)
 
     def annotate(self, kind: ProseKind, key: Hashable, **data: Any) -> dict[str, Any] | None:
         """Add provider data to a block, even an ended one. Thinking opens for it if need be."""
@@ -290,7 +298,7 @@ class Assembler:
         return StopReason.TOOL_CALLS if runnable else StopReason.STOP
 
     def parts(self) -> list[Part]:
-        return [self._to_part(block) for block in self.blocks]
+        return [b if isinstance(b, ProviderPart) else b.to_part() for b in self.blocks]
 
     # Inner workings
 
@@ -385,7 +393,7 @@ class Assembler:
         call.size += len(arguments)
         call.last_fragment = arguments
         if call.index >= 0:
-            self.emit(ev.ToolCallDelta, call.index, call.id, arguments)
+            self._emit_delta(ev.ToolCallDelta, call.index, call.id, arguments)
 
     def _apply_snapshot(self, call: Call) -> None:
         snapshot, call.snapshot = call.snapshot, ""
@@ -436,42 +444,9 @@ class Assembler:
             call.pieces.append("\ufffd")
             self.emit(ev.ToolCallDelta, call.index, call.id, "\ufffd")
         if not broken:
-            call.arguments = self._judge_arguments(call, uncut or call.followed)
-        call.ended = True
-        self.emit(ev.ToolCallEnd, call.index, self._to_part(call), call.arguments is not None)
-
-    def _judge_arguments(self, call: Call, uncut: bool) -> dict[str, Any] | None:
-        free_text = call.kind == "custom"
-        value = {} if free_text else resolve_arguments(call)
-        if value is None and not self.policy.strict_tool_calls:
-            value = {}
-        # Free text, like no text, cannot show by itself that it is whole.
-        unproven = not call.text().strip() or (free_text and not call.wire_closed)
-        if value is ... or (unproven and not uncut):
-            cut = self.ledger.finish not in (None, *NORMAL) or value is not ...
-            fault = "were cut off" if cut else "are cut off or not JSON"
-        elif not isinstance(value, dict):
-            fault = "are not a JSON object"
-        else:
-            arguments: dict[str, Any] = clean(value, self.policy.max_json_depth)[0]
-            return arguments
-        self.call_fault = self.call_fault or f"the arguments for {call.name!r:.80} {fault}"
-        return None
-
-    def _to_part(self, block: Prose | Call | ProviderPart) -> Part:
-        if isinstance(block, ProviderPart):
-            return block
-        data = dict(block.provider_data)
-        if isinstance(block, Call):
-            return ToolCall(
-                block.id,
-                block.name,
-                block.arguments or {},
-                kind=block.kind,
-                raw_arguments=block.text(),
-                complete=block.arguments is not None,
-                provider_data=data,
+            call.arguments, fault = judge_arguments(
+                call, self.policy, self.ledger.finish, uncut=uncut or call.followed
             )
-        if block.kind == "thinking":
-            return Thinking(block.text(), provider_data=data)
-        return Text(block.text(), block.kind == "refusal", block.citations, provider_data=data)
+            self.call_fault = self.call_fault or fault
+        call.ended = True
+        self.emit(ev.ToolCallEnd, call.index, call.to_part(), call.arguments is not None)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import attrs
 
 from llmevents.jsonvalue import mend
-from llmevents.message import Citation
+from llmevents.message import Citation, Text, Thinking, ToolCall
 
 ProseKind = Literal["text", "refusal", "thinking"]
 
@@ -51,6 +51,12 @@ class Prose(Block):
     kind: ProseKind = "text"
     citations: list[Citation] = attrs.Factory(list)
 
+    def to_part(self) -> Text | Thinking:
+        data = dict(self.provider_data)
+        if self.kind == "thinking":
+            return Thinking(self.text(), provider_data=data)
+        return Text(self.text(), self.kind == "refusal", self.citations, provider_data=data)
+
 
 @attrs.define(eq=False)
 class Call(Block):
@@ -70,3 +76,14 @@ class Call(Block):
     followed: bool = False  # Something began after it, so the token limit did not cut it.
     withdrawn: bool = False
     arguments: dict[str, Any] | None = None  # Set once it has ended whole.
+
+    def to_part(self) -> ToolCall:
+        return ToolCall(
+            self.id,
+            self.name,
+            self.arguments or {},
+            kind=self.kind,
+            raw_arguments=self.text(),
+            complete=self.arguments is not None,
+            provider_data=dict(self.provider_data),
+        )

@@ -11,6 +11,7 @@ import msgspec
 from llmevents.errors import ConfigError, over_limit
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_LARGE = 65536
 _skim = msgspec.json.Decoder(msgspec.Raw).decode
 
 
@@ -32,11 +33,14 @@ def _finite(number: str) -> float:
 
 def loads(text: str) -> Any:
     """Parse strict JSON. Raises `ValueError`, or `RecursionError` for very deep nesting."""
-    try:
-        return msgspec.json.decode(text)
-    except (msgspec.DecodeError, UnicodeError):
-        # msgspec refuses a lone surrogate escape, which JSON allows.
-        return json.loads(text, parse_constant=_refuse, parse_float=_finite)
+    # msgspec is faster, but takes two more copies of text that is not ASCII, and refuses a lone
+    # surrogate escape, which JSON allows.
+    if text.isascii() or len(text) < _LARGE:
+        try:
+            return msgspec.json.decode(text)
+        except (msgspec.DecodeError, UnicodeError):
+            pass
+    return json.loads(text, parse_constant=_refuse, parse_float=_finite)
 
 
 def loads_frame(data: bytes) -> Any:

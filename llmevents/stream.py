@@ -213,6 +213,7 @@ class Stream(Registrar):
                 self._on_end.pop()()
 
     def _run(self) -> None:
+        self._pump.events_wanted = False
         with self._driving():
             deque(drive(self._pump), maxlen=0)
 

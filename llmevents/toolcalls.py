@@ -5,7 +5,10 @@ from itertools import pairwise
 from typing import Any
 
 from llmevents.blocks import Call
-from llmevents.jsonvalue import loads
+from llmevents.ending import NORMAL
+from llmevents.jsonvalue import clean, loads
+from llmevents.outcome import StopReason
+from llmevents.policy import Policy
 
 _PLACEHOLDER = "{}"
 _MAX_RESENDS_TRIED = 32  # Each try parses, so a bound keeps the work linear.
@@ -78,6 +81,26 @@ def _is_finished(call: Call) -> bool:
     finished = _parse(call.text()) is not ...
     call.checks_left -= 1
     return finished
+
+
+def judge_arguments(
+    call: Call, policy: Policy, finish: StopReason | None, *, uncut: bool
+) -> tuple[dict[str, Any], None] | tuple[None, str]:
+    """The arguments of a call that has ended, or what is wrong with them."""
+    free_text = call.kind == "custom"
+    value = {} if free_text else resolve_arguments(call)
+    if value is None and not policy.strict_tool_calls:
+        value = {}
+    # Free text, like no text, cannot show by itself that it is whole.
+    unproven = not call.text().strip() or (free_text and not call.wire_closed)
+    if value is ... or (unproven and not uncut):
+        cut = finish not in (None, *NORMAL) or value is not ...
+        fault = "were cut off" if cut else "are cut off or not JSON"
+    elif not isinstance(value, dict):
+        fault = "are not a JSON object"
+    else:
+        return clean(value, policy.max_json_depth)[0], None
+    return None, f"the arguments for {call.name!r:.80} {fault}"
 
 
 def resolve_arguments(call: Call) -> Any:

@@ -14,6 +14,7 @@ from llmevents import ErrorInfo, Parser, Policy, Stream, Thinking, ToolCall, to_
 from llmevents.client.providers import PROVIDERS
 from llmevents.formats.registry import FORMATS
 from llmevents.framing.eventstream import EventStreamFramer
+from llmevents.framing.sse import SseFramer
 from llmevents.sources.chunked import Dechunker
 from llmevents.testing import EventRecorder, Reply, check_grammar
 
@@ -191,3 +192,17 @@ def test_dechunking(chunks, extension, trailer, data):
 def test_corrupt_chunking_is_noticed_and_what_came_before_is_kept():
     dechunker = Dechunker()
     assert (dechunker.feed(b"2\r\nab\r\nxyz\r\n"), dechunker.broken) == (b"ab", True)
+
+
+SSE_BITS = [b"data: ", b"data:", b"event: a", b"event: ", b'{"a":1}', b"{", b":", b"x", b"\r"]
+SSE_BITS += [b"\n", b"\n\n", b"data: 1\n\n", b"event: a\ndata: {}\n\n"] * 2
+
+
+@settings(max_examples=500)
+@given(st.lists(st.sampled_from(SSE_BITS), max_size=20).map(b"".join), st.data())
+def test_whole_sse_records_read_as_they_do_a_byte_at_a_time(body, data):
+    def frames(reads):
+        framer = SseFramer(1000)
+        return [frame for read in reads for frame in framer.feed(read)] + framer.close()
+
+    assert frames(split(data, body)) == frames(body[i : i + 1] for i in range(len(body)))

@@ -14,12 +14,15 @@ from llmevents import (
     Parser,
     Stream,
     TextDelta,
+    ThinkingDelta,
     Tool,
     ToolCall,
+    ToolCallDelta,
     event_from_dict,
     message_from_dict,
     to_dict,
 )
+from llmevents.deltas import new_delta
 from llmevents.testing import Reply
 
 PNG = b"\x89PNG\r\n\x1a\n0000"
@@ -108,3 +111,17 @@ def test_a_stream_error_pickles_and_prints_on_one_safe_line():
 def test_mistakes_are_named(mistake, error, words):
     with pytest.raises(error, match=words):
         mistake()
+
+
+@pytest.mark.parametrize("cls", [TextDelta, ThinkingDelta, ToolCallDelta])
+def test_a_quickly_made_delta_is_the_same_as_any_other(cls):
+    quick = new_delta(cls, "s", 3, 1.5, 2, "call_1", "x")
+    usual = cls("s", 3, 1.5, 2, *["call_1"] * (cls is ToolCallDelta), "x")
+    assert (type(quick), attrs.astuple(quick), hash(quick)) == (
+        cls,
+        attrs.astuple(usual),
+        hash(usual),
+    )
+    assert pickle.loads(pickle.dumps(quick)) == usual
+    with pytest.raises(attrs.exceptions.FrozenInstanceError):
+        quick.delta = "y"

@@ -1,9 +1,14 @@
 """Server-sent events, with the departures from the standard that model servers make."""
 
+import re
+
 from llmevents.framing.frames import COMMENT, CORRUPT, DONE, OVERSIZE, PARTIAL, UNTERMINATED, Frame
 from llmevents.jsonvalue import is_whole
 
 _FIELDS = (b"data", b"event", b"error", b"id", b"retry")
+_CR, _LF = b"\r\n"  # As numbers, which `in` finds several times faster.
+_HEAD = re.compile(rb"(?:event: ([\w.]{1,100})\n)?")
+_MAX_HEADS = 100
 
 
 def _stands_alone(data: bytes | bytearray) -> bool:
@@ -17,6 +22,8 @@ class SseFramer:
     def __init__(self, max_frame_bytes: int) -> None:
         self._limit = max_frame_bytes
         self._line = bytearray()
+        self._in_record = False
+        self._names: dict[bytes, str] = {}  # By all that stands before `data: `.
         self._after_cr = False
         self._name = ""
         self._next_name = ""
@@ -26,18 +33,24 @@ class SseFramer:
         self._stray = b""
 
     def feed(self, data: bytes) -> list[Frame]:
-        if self._after_cr or b"\r" in data:
+        if self._after_cr or _CR in data:
             data = self._normalise_line_ends(data)
-        lines = data.split(b"\n")
-        rest = lines.pop()
         frames: list[Frame] = []
-        if lines and self._line:
-            self._line += lines[0]
-            lines[0] = bytes(self._line)
-            self._line.clear()
-        self._read_lines(lines, frames)
+        records = data.split(b"\n\n")
+        rest = records.pop()
+        for record in records:
+            # Nearly every record is one `data:` line, under a head that has been seen before.
+            head, _, payload = record.partition(b"data: ")
+            name = None if self._in_record else self._names.get(head)
+            if name is not None and payload and _LF not in payload and len(record) <= self._limit:
+                frames.append((name, payload))
+            else:
+                self._read_text(record + b"\n\n", frames)
+                self._in_record = False
+                self._learn(head)
         if rest:
-            self._hold(rest, frames)
+            self._read_text(rest, frames)
+            self._in_record = True
         return frames
 
     def close(self) -> list[Frame]:
@@ -68,20 +81,28 @@ class SseFramer:
         self._after_cr = data.endswith(b"\r")
         return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
-    def _read_lines(self, lines: list[bytes], frames: list[Frame]) -> None:
-        limit = self._limit
+    def _learn(self, head: bytes) -> None:
+        if self._saw_field and len(self._names) < _MAX_HEADS and (plain := _HEAD.fullmatch(head)):
+            self._names[head] = (plain[1] or b"").decode()
+
+    def _read_text(self, text: bytes, frames: list[Frame]) -> None:
+        lines = text.split(b"\n")
+        rest = lines.pop()
+        if lines and self._line:
+            self._line += lines[0]
+            lines[0] = bytes(self._line)
+            self._line.clear()
         for line in lines:
-            if not line:
-                if self._data is not None:
-                    frames.append((self._next_name or self._name, bytes(self._data)))
-                    self._data = None
-                    self._bare = False
-                self._name = self._next_name = ""
-            elif self._data is None and line[:6] == b"data: " and len(line) <= limit:
-                self._data = line[6:]
-                self._saw_field = True
-            else:
+            if line:
                 self._read_line(line, frames)
+                continue
+            if self._data is not None:
+                frames.append((self._next_name or self._name, bytes(self._data)))
+                self._data = None
+                self._bare = False
+            self._name = self._next_name = ""
+        if rest:
+            self._hold(rest, frames)
 
     def _hold(self, rest: bytes, frames: list[Frame]) -> None:
         known = len(self._line)

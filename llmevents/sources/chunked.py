@@ -5,9 +5,11 @@ urllib3 does this one chunk at a time, which for one token a chunk costs more th
 
 import re
 
-_SIZE_LINE = re.compile(rb"(?:\r?\n)?([0-9a-fA-F]{1,16})[ \t]*(?:;[^\n]*)?\r?\n")
+_SIZE_LINE = re.compile(rb"\r?\n([0-9a-fA-F]{1,16})[ \t]*(?:;[^\n]*)?\r?\n")
 _TRAILER_END = re.compile(rb"(?:^|\n)\r?\n")
 _MAX_LINE = 8192
+_MAX_SIZES = 256
+_LF = ord("\n")
 
 
 class Dechunker:
@@ -16,8 +18,9 @@ class Dechunker:
     def __init__(self) -> None:
         self.done = False
         self.broken = False
-        self._held = b""
+        self._held = b"\r\n"  # A size line includes the line end of the chunk before.
         self._owed = 0
+        self._sizes: dict[bytes, int] = {}  # A reply's chunks come in few sizes.
         self._in_trailers = False
 
     def feed(self, data: bytes) -> bytes:
@@ -25,14 +28,17 @@ class Dechunker:
             data, self._held = self._held + data, b""
         size, position = len(data), self._owed
         pieces = [data[:position]] if position else []
-        match_size = _SIZE_LINE.match
-        while position < size and not self._in_trailers:
-            line = match_size(data, position)
-            if not line:
-                self.broken = data.find(b"\n", position + 2) >= 0
+        sizes = self._sizes
+        while position + 2 < size and not self._in_trailers:
+            start = data.find(_LF, position + 2) + 1
+            if not start:
                 break
-            start = line.end()
-            position = start + int(line[1], 16)
+            line = data[position:start]
+            length = sizes.get(line) or self._read_size(line)
+            if length is None:
+                self.broken = True
+                break
+            position = start + length
             if position == start:
                 self._in_trailers = True
             else:
@@ -44,3 +50,12 @@ class Dechunker:
             self.done = self._in_trailers and bool(_TRAILER_END.search(self._held))
             self.broken = self.broken or len(self._held) > _MAX_LINE
         return b"".join(pieces)
+
+    def _read_size(self, line: bytes) -> int | None:
+        match = _SIZE_LINE.fullmatch(line)
+        if not match:
+            return None
+        length = int(match[1], 16)
+        if len(self._sizes) < _MAX_SIZES and len(line) < 16:
+            self._sizes[line] = length
+        return length
