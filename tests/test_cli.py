@@ -119,3 +119,10 @@ def test_ctrl_c_ends_a_chat_cleanly(llm_server):
         assert process.wait(WAIT) == 130
         assert process.stderr.read().startswith(b"[Stopped (cancelled)")
     assert llm_server.requests[0].hung_up.wait(WAIT)
+
+
+def test_a_redirected_answer_is_utf8_whatever_the_locale(tmp_path):
+    (tmp_path / "capture").write_bytes(rich_reply().body())
+    narrow = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0", "PYTHONIOENCODING": ""}
+    args = ("-m", "llmevents", "parse", tmp_path / "capture")
+    assert run_python(*args, env=os.environ | narrow, encoding="utf-8").stdout == ANSWER

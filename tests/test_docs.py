@@ -72,3 +72,10 @@ def test_the_tool_loop_example(llm_server, environment):
     done = run_python(example, "anthropic", "m", llm_server.url, env=environment)
     assert '-> get_weather {"city":"Oslo"}' in done.stdout
     assert "[stop |" in done.stdout
+
+
+def test_the_tests_that_the_guarantees_name_exist():
+    named = re.findall(r"`(test_\w+\.py)::(\w+)`", (ROOT / "docs/guarantees.md").read_text("utf-8"))
+    assert len(named) > 20
+    for file, test in named:
+        assert f"def {test}(" in (ROOT / "tests" / file).read_text("utf-8")

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import pkgutil
 import sys
@@ -25,9 +26,17 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _write_files_as_utf8() -> None:
+    """Windows gives a redirected stdout the old code page, which cannot hold most answers."""
+    redirected = isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty()
+    if redirected and not os.environ.get("PYTHONIOENCODING"):
+        sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Exits with 1 if a stream or a check failed, 2 for a mistake in the call, 130 on Ctrl-C."""
     args = build_parser().parse_args(argv)
+    _write_files_as_utf8()
     try:
         return int(args.run(args))
     except KeyboardInterrupt:
