@@ -1,0 +1,173 @@
+"""The response body: it starts the stream, keeps the line alive, and cancels when it is left."""
+
+import contextvars
+import threading
+import typing
+from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable
+from time import monotonic
+from typing import Literal
+
+from llmevents.errors import ConfigError, unknown_name
+from llmevents.events import Event
+from llmevents.stream import Stream
+from llmevents.web.ag_ui import AgUi
+from llmevents.web.ai_sdk import AiSdk
+from llmevents.web.encoder import Encoder
+from llmevents.web.feeds import Batch, TaskFeed, ThreadFeed
+from llmevents.web.privacy import Private, Screen
+from llmevents.web.protocol import OwnProtocol, Protocol
+
+ProtocolName = Literal["llmevents", "ag-ui", "ai-sdk"]
+
+_KEEP_ALIVE = b": keep-alive\n\n"
+# No `connection`: WSGI and HTTP/2 forbid it.
+_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache, no-transform",
+    "x-accel-buffering": "no",
+}
+
+
+class _Events(typing.Protocol):
+    def __iter__(self) -> typing.Iterator[Event]: ...
+    def cancel(self) -> object: ...
+
+
+class _AsyncEvents(typing.Protocol):
+    def __aiter__(self) -> typing.AsyncIterator[Event]: ...
+    def cancel(self) -> object: ...
+
+
+class SSEBody:
+    """One stream as a Server-Sent Events body: an iterable, and an async iterable, of bytes.
+
+    Give it and its `headers` to your framework's streaming response. Nothing happens until it is
+    iterated, which it can be once. If it is closed or dropped before its end, as when the browser
+    goes away, the stream is cancelled. A failure is reported in the body, and never raised.
+
+    Args:
+        stream: A `Stream` that has not been started, or any iterable or async iterable of one
+            stream's events that has a thread-safe `cancel()`. They may begin mid-stream.
+        protocol: `"llmevents"` (the events as JSON, with `seq` as the SSE id), `"ag-ui"`, or
+            `"ai-sdk"` (the Vercel AI SDK's UI message stream).
+        reveal: What to send that is otherwise emptied: any of `"request"`, `"metadata"`,
+            `"provider_data"`, `"raw_frames"` and `"errors"`.
+        keep_alive: Seconds of silence before a comment is sent. A WSGI server learns that the
+            browser has gone only when a write fails, which takes up to two of these.
+        thread_id: AG-UI's `threadId`. By default, the stream's id.
+        run_id: AG-UI's `runId`. By default, the stream's id.
+
+    Attributes:
+        headers: The response headers, by lower-case name.
+    """
+
+    _owes_cancel = False  # For `__del__`, should `__init__` raise.
+
+    def __init__(
+        self,
+        stream: _Events | _AsyncEvents,
+        protocol: ProtocolName = "llmevents",
+        *,
+        reveal: Iterable[Private] = (),
+        keep_alive: float = 2.0,
+        thread_id: str | None = None,
+        run_id: str | None = None,
+    ) -> None:
+        iterable = isinstance(stream, Iterable | AsyncIterable)
+        if not (iterable and callable(getattr(stream, "cancel", None))):
+            kind = type(stream).__name__
+            raise TypeError(
+                f"expected a Stream, or an iterable of events with cancel(), not {kind}"
+            )
+        if not (isinstance(keep_alive, int | float) and 0 < keep_alive <= threading.TIMEOUT_MAX):
+            raise ConfigError(f"keep_alive is a number of seconds above 0, not {keep_alive!r}")
+        chosen = _protocol_named(protocol, thread_id, run_id)
+        self.headers: dict[str, str] = {**_HEADERS, **chosen.headers}
+        self._stream = stream
+        self._encoder = Encoder(chosen, Screen(reveal))
+        self._keep_alive = keep_alive
+        self._quiet_until = 0.0
+        # The view's, so that handlers see its request and its trace.
+        self._context = contextvars.copy_context()
+        self._claim = threading.Lock()
+        self._feed: ThreadFeed | TaskFeed | None = None
+        self._closed = False
+        self._owes_cancel = True
+
+    def __iter__(self) -> Generator[bytes, None, None]:
+        if not isinstance(self._stream, Iterable):
+            raise TypeError("these events are async: use `async for`, under an ASGI server")
+        self._begin()
+        feed = self._feed = ThreadFeed(self._stream, self._context)
+        try:
+            batch = Batch()
+            yield self._chunk(batch)  # A keep-alive, which makes the server send the headers.
+            while not batch.last:
+                batch = feed.take(self._quiet_until - monotonic())
+                if chunk := self._chunk(batch):
+                    yield chunk
+        finally:
+            self.close()
+
+    async def __aiter__(self) -> AsyncGenerator[bytes, None]:
+        self._begin()
+        feed = self._feed = TaskFeed(self._stream, self._context)
+        try:
+            batch = Batch()
+            yield self._chunk(batch)
+            while not batch.last:
+                batch = await feed.take(self._quiet_until - monotonic())
+                if chunk := self._chunk(batch):
+                    yield chunk
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        """Cancel the stream, unless it has ended. WSGI servers call this. Safe to repeat."""
+        self._closed = True
+        try:
+            self._cancel()
+        finally:
+            if self._feed:
+                self._feed.release()
+        if self._claim.acquire(blocking=False) and isinstance(self._stream, Stream):
+            with self._stream:  # Closes its source, and sends no request.
+                pass
+
+    def __del__(self) -> None:
+        # ASGI frameworks drop, without a word, a body whose browser left before the first chunk.
+        self._cancel()
+
+    def _begin(self) -> None:
+        if not self._claim.acquire(blocking=False):
+            raise RuntimeError("an SSEBody is read once, and this one has been read or closed")
+
+    def _cancel(self) -> None:
+        if self._owes_cancel:
+            self._owes_cancel = False
+            self._stream.cancel()
+
+    def _chunk(self, batch: Batch) -> bytes:
+        """Silence counts from the last bytes sent, since some events cause none."""
+        chunk = self._encoder.encode(batch.events)
+        if batch.last:
+            if self._encoder.ended:
+                self._owes_cancel = False
+            return chunk + self._encoder.close(batch.raised, cancelled=self._closed)
+        now = monotonic()
+        if chunk or now >= self._quiet_until:
+            self._quiet_until = now + self._keep_alive
+            return chunk or _KEEP_ALIVE
+        return b""
+
+
+def _protocol_named(name: str, thread_id: str | None, run_id: str | None) -> Protocol:
+    if name not in typing.get_args(ProtocolName):
+        raise unknown_name("protocol", name, typing.get_args(ProtocolName))
+    if not (isinstance(thread_id, str | None) and isinstance(run_id, str | None)):
+        raise TypeError("thread_id and run_id are strings")
+    if name == "ag-ui":
+        return AgUi(thread_id, run_id)
+    if thread_id or run_id:
+        raise ConfigError(f"thread_id and run_id belong to the protocol 'ag-ui', not {name!r}")
+    return AiSdk() if name == "ai-sdk" else OwnProtocol()

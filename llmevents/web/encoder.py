@@ -1,0 +1,66 @@
+"""One stream's events to the bytes of a body, which is closed however the events end."""
+
+import logging
+from collections.abc import Iterable
+from time import time
+
+from llmevents import events as ev
+from llmevents.errors import StreamError
+from llmevents.folding import Fold
+from llmevents.outcome import ErrorInfo, ErrorKind
+from llmevents.parser import new_stream_id
+from llmevents.web.privacy import Screen
+from llmevents.web.protocol import Protocol
+
+_log = logging.getLogger("llmevents.web")
+
+
+class Encoder:
+    """No I/O and no threads."""
+
+    def __init__(self, protocol: Protocol, screen: Screen) -> None:
+        self._protocol = protocol
+        self._screen = screen
+        self._fold = Fold()
+
+    @property
+    def ended(self) -> bool:
+        return self._fold.end is not None
+
+    def encode(self, events: Iterable[ev.Event]) -> bytes:
+        frames = []
+        for event in events:
+            if self.ended:
+                break
+            self._fold.add(event)
+            if self._protocol.resumes:
+                frames.append(f"id: {event.seq}\n")
+            frames.append(self._frames(event))
+        return "".join(frames).encode()
+
+    def close(self, raised: BaseException | None, *, cancelled: bool) -> bytes:
+        """The ending that the events lacked, if they did. It has no ids: it is not the stream's."""
+        if isinstance(raised, Exception) and not isinstance(raised, StreamError):
+            _log.error("reading the events of an SSEBody failed", exc_info=raised)
+        closing: list[ev.Event] = []
+        if self._fold.last is None:
+            if self._protocol.resumes and not (raised or cancelled):
+                return b""  # Resumed after its last event.
+            closing.append(ev.MessageStart(new_stream_id(None), 0, time()))
+            self._fold.add(closing[0])
+        if cancelled:
+            closing += self._fold.close(None, "cancelled")
+        else:
+            closing += self._fold.close(_error_of(raised), "read_error" if raised else "clean_eof")
+        return "".join(map(self._frames, closing)).encode()
+
+    def _frames(self, event: ev.Event) -> str:
+        return self._protocol.encode(self._screen.event(event))
+
+
+def _error_of(raised: BaseException | None) -> ErrorInfo:
+    if isinstance(raised, StreamError):
+        return raised.error
+    if raised:  # Its text has not been masked, so only the log gets that.
+        return ErrorInfo(ErrorKind.CONNECTION, f"reading the events raised {type(raised).__name__}")
+    return ErrorInfo(ErrorKind.TRUNCATED, "the events ended before message_end")

@@ -1,0 +1,140 @@
+"""Read events in a thread or a task of their own, so that a body can wait with a timeout.
+
+A feed that has been released reads on and discards. Its stream has been cancelled by then, so
+that is brief, and the stream's subscribers get their closing events.
+"""
+
+import asyncio
+import contextlib
+import contextvars
+import threading
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Iterator
+
+import attrs
+
+from llmevents.drive_async import threadsafe
+from llmevents.events import Event
+from llmevents.sources.base import Source
+from llmevents.sources.threaded import ThreadedRead
+
+MAX_BUFFERED = 256  # Events. Past that, a slow browser slows the stream.
+_tasks: set["asyncio.Task[None]"] = set()  # An event loop holds its tasks weakly.
+
+
+@attrs.define
+class Batch:
+    events: list[Event] = attrs.Factory(list)
+    last: bool = False
+    raised: BaseException | None = None
+
+
+class ThreadFeed:
+    def __init__(self, source: Iterable[object], context: contextvars.Context) -> None:
+        self._batch = Batch()
+        self._released = False
+        self._changed = threading.Condition()
+        name = "llmevents-web"
+        threading.Thread(
+            target=context.run, args=(self._read, source), name=name, daemon=True
+        ).start()
+
+    def take(self, timeout: float) -> Batch:
+        with self._changed:
+            self._changed.wait_for(lambda: self._batch.events or self._batch.last, timeout)
+            batch, self._batch = self._batch, Batch()
+            self._changed.notify_all()
+        return batch
+
+    def release(self) -> None:
+        with self._changed:
+            self._released = self._batch.last = True
+            self._changed.notify_all()
+
+    def _read(self, source: Iterable[object]) -> None:
+        raised = None
+        try:
+            for event in source:
+                with self._changed:
+                    self._changed.wait_for(self._has_room)
+                    if not self._released:
+                        self._batch.events.append(_checked(event))
+                        self._changed.notify_all()
+        except BaseException as error:
+            raised = error
+        with self._changed:
+            self._batch.last, self._batch.raised = True, raised
+            self._changed.notify_all()
+
+    def _has_room(self) -> bool:
+        return self._released or len(self._batch.events) < MAX_BUFFERED
+
+
+class TaskFeed:
+    """Its own task also keeps the stream's clean-up out of the framework's cancelled scope."""
+
+    def __init__(
+        self, source: AsyncIterable[object] | Iterable[object], context: contextvars.Context
+    ) -> None:
+        self._batch = Batch()
+        self._released = False
+        self._ready = asyncio.Event()
+        self._room = asyncio.Event()
+        loop = asyncio.get_running_loop()
+        self.release = threadsafe(loop, self._release)
+        events = source if isinstance(source, AsyncIterable) else _in_thread(source)
+        task = loop.create_task(self._read(events), name="llmevents-web", context=context)
+        _tasks.add(task)
+        task.add_done_callback(_tasks.discard)
+
+    async def take(self, timeout: float) -> Batch:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self._ready.wait()
+        batch, self._batch = self._batch, Batch()
+        self._ready.clear()
+        self._room.set()
+        return batch
+
+    def _release(self) -> None:
+        self._released = self._batch.last = True
+        self._ready.set()
+        self._room.set()
+
+    async def _read(self, source: AsyncIterable[object]) -> None:
+        try:
+            async for event in source:
+                if self._released:
+                    continue
+                self._batch.events.append(_checked(event))
+                self._ready.set()
+                if len(self._batch.events) >= MAX_BUFFERED:
+                    self._room.clear()
+                    await self._room.wait()
+        except Exception as error:
+            self._batch.raised = error
+        finally:
+            self._batch.last = True
+            self._ready.set()
+
+
+def _checked(event: object) -> Event:
+    if not isinstance(event, Event):
+        raise TypeError(f"an SSEBody takes events, and was given {type(event).__name__}")
+    return event
+
+
+class _Blocking(Source):
+    def __init__(self, events: Iterable[object]) -> None:
+        self._events = events
+
+    def read(self, delay: float) -> Iterator[object]:
+        return iter(self._events)
+
+
+async def _in_thread(source: Iterable[object]) -> AsyncGenerator[object, None]:
+    events = ThreadedRead(_Blocking(source), 0)
+    try:
+        async for event in events:
+            yield event
+    finally:
+        events.abandon(close_source=False)
