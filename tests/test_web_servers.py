@@ -1,0 +1,99 @@
+"""`SSEBody` under real WSGI and ASGI servers."""
+
+import logging
+import socket
+import threading
+
+import pytest
+import requests
+from helpers import WAIT, parse, rich_reply
+from web_helpers import SyncEvents, events_in, with_fastapi, with_flask, with_wsgiref
+
+from llmevents.testing import Fault, Reply, check_grammar
+from llmevents.web import SSEBody
+
+
+@pytest.fixture(params=[with_flask, with_wsgiref, with_fastapi])
+def serve(request, caplog, capfd):
+    yield request.param
+    assert not [r for r in caplog.get_records("call") if r.levelno >= logging.WARNING]
+    assert "Traceback" not in capfd.readouterr().err
+
+
+def get(url):
+    browser = socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2])), WAIT)
+    browser.sendall(b"GET /chat HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n")
+    return browser
+
+
+def read_until(browser, wanted, times=1):
+    data = b""
+    while data.count(wanted) < times:
+        more = browser.recv(65536)
+        assert more, data
+        data += more
+    return data
+
+
+@pytest.mark.parametrize(
+    ("reply", "ending"),
+    [
+        (rich_reply(), "tool_calls"),
+        (rich_reply(fault=Fault.drop(at="Lima")), "error"),
+        (Reply.http_error(401), "error"),
+    ],
+    ids=["whole", "dropped", "refused"],
+)
+def test_the_body_ends_properly(serve, reply, ending, llm_server):
+    llm_server.add(reply)
+    client = llm_server.client()
+    with serve(lambda path: SSEBody(client.stream("hi"))) as url:
+        response = requests.get(f"{url}/chat", timeout=WAIT)
+    assert response.headers["content-type"] == "text/event-stream; charset=utf-8"
+    events = events_in(response.content)
+    check_grammar(events)
+    assert events[-1].message.stop_reason == ending
+
+
+def test_text_arrives_at_once_and_silence_brings_keep_alives(serve, llm_server):
+    llm_server.add(Reply("Hello", " there", fault=Fault.stall(at="Hello")))
+    client = llm_server.client()
+    with serve(lambda path: SSEBody(client.stream("hi"), keep_alive=0.02)) as url, get(url) as tab:
+        read_until(tab, b"Hello")
+        read_until(tab, b": keep-alive\n\n", times=3)
+        llm_server.resume()
+        read_until(tab, b'"stop_reason":"stop"')
+
+
+@pytest.mark.parametrize("unread", [False, True], ids=["closed", "reset"])
+@pytest.mark.parametrize("fault", [Fault.stall(), Fault.stall_before_headers()], ids=["mid", "pre"])
+def test_leaving_cancels_a_stalled_call(serve, fault, unread, llm_server, bus, event_recorder):
+    llm_server.add(Reply("Hello", fault=fault))
+    client, ended = llm_server.client(bus=bus), threading.Event()
+    bus.on_message_end(lambda event: ended.set())
+    # An ASGI server is told, and needs no write to find out.
+    keep_alive = 1000 if serve is with_fastapi else 0.02
+    with serve(lambda path: SSEBody(client.stream("hi"), keep_alive=keep_alive)) as url:
+        with get(url) as tab:
+            call = llm_server.wait_for_request()
+            assert call.stalled.wait(WAIT)
+            tab.recv(1) if unread else read_until(tab, b"message_start")
+        assert call.hung_up.wait(WAIT) and ended.wait(WAIT)
+    check_grammar(event_recorder.events)
+    assert event_recorder.events[-1].message.stop_reason == "cancelled"
+
+
+def test_leaving_before_the_first_byte_cancels_any_source(serve):
+    events = SyncEvents(parse(rich_reply().body())[:3], stall=True)
+    asked, gone = threading.Event(), threading.Event()
+
+    def slow_view(path):
+        asked.set()
+        assert gone.wait(WAIT)
+        return SSEBody(events, keep_alive=0.02)
+
+    with serve(slow_view) as url:
+        with get(url):
+            assert asked.wait(WAIT)
+        gone.set()
+        assert events.cancelled.wait(WAIT)

@@ -1,0 +1,69 @@
+// Usage: node read.mjs CLIENT URL SCENE...  Prints, as JSON, what the client made of each scene.
+// In the scene "stopped", the user presses Stop once the last call has begun.
+const [client, url, ...scenes] = process.argv.slice(2);
+let warnings;
+console.warn = console.error = (...words) => warnings.push(words.join(" "));
+
+async function agUi(scene) {
+  const { HttpAgent } = await import("@ag-ui/client");
+  const agent = new HttpAgent({ url: `${url}/ag-ui/${scene}`, threadId: "thread" });
+  const seen = { offered: [], custom: [], endings: [] };
+  await agent.runAgent({ runId: "run" }, {
+    onToolCallEndEvent: ({ event, toolCallArgs }) => void seen.offered.push([event.toolCallId, toolCallArgs]),
+    onCustomEvent({ event }) {
+      seen.custom.push(event.name);
+      if (scene === "stopped" && event.value.id === "call_c") agent.abortRun();
+    },
+    onRunFinishedEvent({ event, outcome, pendingToolCallIds }) {
+      seen.endings.push(outcome);
+      Object.assign(seen, { pending: pendingToolCallIds, usage: event.usage, run: [event.threadId, event.runId] });
+    },
+    onRunErrorEvent({ event }) {
+      seen.endings.push(`error: ${event.code}`);
+      seen.error = event.message;
+    },
+  });
+  return { ...seen, messages: agent.messages };
+}
+
+async function aiSdk(scene) {
+  const ai = await import(client);
+  const seen = { offered: [], custom: [], requests: 0 };
+  // What useChat keeps, without React.
+  const state = {
+    status: "ready",
+    messages: [],
+    pushMessage: (message) => state.messages.push(message),
+    popMessage: () => state.messages.pop(),
+    replaceMessage(index, message) {
+      state.messages[index] = message;
+      if (scene === "stopped" && message.parts.some((part) => part.toolCallId === "call_c")) chat.stop();
+    },
+    snapshot: (value) => structuredClone(value),
+  };
+  const chat = new (class extends ai.AbstractChat {})({
+    state,
+    transport: new ai.DefaultChatTransport({
+      api: `${url}/ai-sdk/${scene}`,
+      fetch: (...request) => (seen.requests++, fetch(...request)),
+    }),
+    sendAutomaticallyWhen: (options) => seen.requests < 2 && ai.lastAssistantMessageIsCompleteWithToolCalls(options),
+    onToolCall: ({ toolCall }) => void seen.offered.push([toolCall.toolCallId, toolCall.input]),
+    onData: ({ type }) => void seen.custom.push(type),
+    onFinish: ({ finishReason, isAbort }) => Object.assign(seen, { finishReason, isAbort }),
+  });
+  await chat.sendMessage({ text: "hi" });
+  return { ...seen, status: chat.status, error: chat.error?.message, message: chat.messages[1] };
+}
+
+// When a run is aborted, the AG-UI client cancels a reader that has failed, and drops the promise.
+process.on("unhandledRejection", (error) => {
+  if (error?.name !== "AbortError") throw error;
+});
+
+const results = {};
+for (const scene of scenes) {
+  warnings = [];
+  results[scene] = { ...(await (client === "ag-ui" ? agUi : aiSdk)(scene)), warnings };
+}
+console.log(JSON.stringify(results));
