@@ -123,6 +123,9 @@ class Relay:
     def pending(self, group="g"):
         return self.admin.xpending("llmevents:index", group)["pending"]
 
+    def followers(self):
+        return [client for client in self.admin.client_list() if client["cmd"] in ("xread", "get")]
+
     def publisher(self, url=None, **options):
         publisher = RedisPublisher(url or self.url, **{"heartbeat": BEAT} | options)
         self._stack.callback(publisher.close)
@@ -146,16 +149,16 @@ class Relay:
         self._stack.callback(self._stop, heard)
         return heard
 
-    def spawn(self, *args):
+    def spawn(self, *args, **options):
         env = os.environ | {"REDIS_URL": self.url, "PYTHONPATH": str(ROOT)}
-        pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
-        process = subprocess.Popen([sys.executable, *map(str, args)], env=env, text=True, **pipes)
+        options |= dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+        process = subprocess.Popen([sys.executable, *map(str, args)], env=env, text=True, **options)
         self._stack.enter_context(process)
         self._stack.callback(process.kill)
         return process
 
-    def proxy(self):
-        return self._stack.enter_context(contextlib.closing(Proxy(self.port)))
+    def proxy(self, port=None):
+        return self._stack.enter_context(contextlib.closing(Proxy(port or self.port)))
 
     def _stop(self, heard):
         if not heard.future.done():
@@ -184,7 +187,7 @@ def drained(follower):
 
 
 class Proxy:
-    """While `lose(request, reply)` is true, Redis does the work but the client is hung up on."""
+    """While `lose(request, reply)` is true, the server does the work, but no reply comes."""
 
     def __init__(self, port):
         self.lose = lambda request, reply: False
@@ -192,7 +195,8 @@ class Proxy:
         self.is_down = False
         self._port = port
         self._listener = socket.create_server(("127.0.0.1", 0))
-        self.url = f"redis://127.0.0.1:{self._listener.getsockname()[1]}"
+        self.port = self._listener.getsockname()[1]
+        self.url = f"redis://127.0.0.1:{self.port}"
         threading.Thread(target=self._accept, daemon=True).start()
 
     def close(self):

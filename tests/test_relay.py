@@ -80,6 +80,22 @@ def test_a_follower_runs_on_an_event_loop_with_no_thread(relay):
     assert asyncio.run(main()) == (events[3:], events[-1].message)
 
 
+def test_awaiting_followers_waits_for_their_async_handlers(relay):
+    relay.publish(events := words(count=1100))
+    bus, seen = Bus(), []
+
+    @bus.on_any
+    async def note(event):
+        await asyncio.sleep(0)
+        seen.append(event)
+
+    async def main():
+        await asyncio.gather(*(RedisFollower(relay.url, "s", bus=bus) for _ in range(3)))
+        return len(seen)
+
+    assert asyncio.run(main()) == 3 * len(events)
+
+
 def leave_by_cancel(follower, heard):
     threading.Thread(target=lambda: (heard.reach(5), follower.cancel())).start()
     assert follower.run().stop_reason == "cancelled"
@@ -114,9 +130,7 @@ def test_leaving_closes_the_grammar_and_the_connection_but_not_the_call(relay, l
     if waiting := leave(follower, heard):
         asyncio.run(waiting)
     assert failed_after(heard.events, events[:5]) is None
-    until(
-        lambda: not any(client["cmd"] in ("xread", "get") for client in relay.admin.client_list())
-    )
+    until(lambda: not relay.followers())
     with pytest.raises(RuntimeError, match="runs once"):
         follower.run()
     send(publisher, events[5:])

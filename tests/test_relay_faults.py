@@ -231,10 +231,13 @@ def test_trimmed_events_give_closing_events_and_an_error(relay, first_lost):
     assert drained(RedisFollower(relay.url, "s", after=22, timeout=0.1))[-1].message.error
 
 
-def test_a_consumer_that_was_away_too_long_is_told(relay, caplog):
-    relay.publish(words("read"))
+@pytest.mark.parametrize("has_read", [False, True])
+def test_a_consumer_that_was_away_too_long_is_told(relay, caplog, has_read):
     old = relay.consume()
-    old.ended()
+    until(lambda: "is new to Redis" in caplog.text)
+    if has_read:
+        relay.publish(words("read"))
+        old.ended()
     old.consumer.stop()
     old.future.result(WAIT)
     for name in ("trimmed", "expired"):
@@ -243,6 +246,7 @@ def test_a_consumer_that_was_away_too_long_is_told(relay, caplog):
     until(lambda: not relay.admin.exists("llmevents:stream:expired"))
     events = relay.consume(timeout=3600).ended()
     assert events[0].stream_id == "expired" and "expired" in failed_after(events, []).detail
+    assert relay.consume("new").ended()[0].stream_id == "expired"
     assert caplog.text.count("trimmed away unread") == 1
 
 

@@ -111,13 +111,13 @@ def encode(event: Event) -> bytes:
 
 def id_order(entry_id: bytes) -> tuple[int, int]:
     """An entry id as Redis orders it. The first number is its time, in milliseconds."""
-    found = re.fullmatch(rb"(\d{1,20})-(\d{1,20})", entry_id)
+    found = re.fullmatch(rb"(\d{1,19})-(\d{1,19})", entry_id)
     return (int(found[1]), int(found[2])) if found else (0, 0)
 
 
-def previous_id(entry: Entry) -> bytes:
+def previous_id(entry: Entry) -> tuple[int, int]:
     """The id of the entry that came before this one in the index, even if it has been trimmed."""
-    return _as_dict(entry).get(b"prev", b"0-0")
+    return id_order(_as_dict(entry).get(b"prev", b""))
 
 
 def read_notice(entry: Entry) -> Notice:

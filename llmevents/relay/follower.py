@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 from typing import Any
 
 from llmevents.bus import Bus, subscriber_error
-from llmevents.drive_async import threadsafe
+from llmevents.drive_async import _reach, threadsafe
 from llmevents.errors import ConfigError, StreamError
 from llmevents.events import Event
 from llmevents.masking import Masker
@@ -56,7 +56,8 @@ class RedisFollower:
         timeout: float = 15,
     ) -> None:
         self._server = Server(url)
-        self._track = Track(check_name("stream_id", stream_id), bus or Bus(), _as_seq(after))
+        self._bus = bus or Bus()
+        self._track = Track(check_name("stream_id", stream_id), self._bus, _as_seq(after))
         self._following = Following(self._track, Keys(prefix), check_seconds("timeout", timeout))
         self._claim = threading.Lock()
         self._cancelled = False
@@ -91,6 +92,7 @@ class RedisFollower:
                 while True:
                     for event in self._publish_unread():
                         yield event
+                    await self._await_handlers(for_room=not self._track.fold.end)
                     if self._track.fold.end:
                         break
                     await self._afetch_unless_cancelled(link)
@@ -105,6 +107,12 @@ class RedisFollower:
         async for _ in self:
             pass
         return self._result()
+
+    async def _await_handlers(self, *, for_room: bool) -> None:
+        for subscription in list(self._bus._subscriptions):
+            if subscription._awaits:
+                for mailbox in subscription._mailboxes():
+                    await _reach(mailbox, mailbox.mark(for_room=for_room))
 
     def _result(self) -> Message:
         message = self._track.fold.message()

@@ -5,7 +5,7 @@ from typing import Any
 
 from llmevents.outcome import ErrorInfo, ErrorKind
 from llmevents.relay.entries import ALIVE, Entry, Keys, read_notice
-from llmevents.relay.link import Command, LinkError, blocking, log
+from llmevents.relay.link import MAX_BLOCK, Command, LinkError, blocking, log
 from llmevents.relay.track import BEGINNING, Patience, Track, truncated
 
 _COUNT = 500
@@ -17,7 +17,7 @@ class Following:
         self.unread: deque[Entry] = deque()
         self._keys = keys
         self._run: str | None = None
-        self._block = blocking(min(1, timeout / 4))
+        self._block = blocking(min(MAX_BLOCK, timeout / 4))
         self._silence = Patience(timeout)
         self._outage = Patience(timeout)
 
@@ -60,7 +60,7 @@ class Following:
             self._silence.reset()
         elif self._silence.is_spent():
             detail = (
-                f"Redis had no stream {track.stream_id!r} for {self._silence.seconds} s: "
+                f"Redis had no stream {track.stream_id!r:.100} for {self._silence.seconds} s: "
                 "it has not begun, has expired, or has another prefix"
             )
             track.fail(ErrorInfo(ErrorKind.TIMEOUT, detail))

@@ -19,12 +19,13 @@ class Group:
         self._name = name
         self._joined = False
         self._scanned = b"0-0"
-        self._reported = b""
+        self._reported = (0, 0)
         self._furthest = (0, 0)
 
     def join(self) -> None:
+        start = "-".join(map(str, self._last_trimmed()))
         try:
-            self._link.ask("XGROUP", "CREATE", self._index, self._name, 0, "MKSTREAM")
+            self._link.ask("XGROUP", "CREATE", self._index, self._name, start, "MKSTREAM")
         except LinkError as error:
             if "BUSYGROUP" not in str(error):
                 raise
@@ -41,22 +42,21 @@ class Group:
 
     def report_losses(self) -> None:
         """Of whole streams, which leave no id to publish an error for."""
-        place = self._place()
-        if id_order(place) < self._furthest:
-            self._furthest = id_order(place)
+        trimmed, place = self._last_trimmed(), self._place()
+        if place < self._furthest:
+            self._furthest = place
             log.error(
                 "Redis has gone back to an earlier state. "
                 "Any later streams that group %r had not read are lost",
                 self._name,
             )
-        for first in self._link.ask("XRANGE", self._index, "-", "+", "COUNT", 1):
-            if (0, 0) < id_order(place) < id_order(previous_id(first)) and place != self._reported:
-                self._reported = place
-                log.error(
-                    "group %r fell so far behind that the streams between entries %s and %s "
-                    "were trimmed away unread",
-                    *(self._name, place.decode(), first[0].decode()),
-                )
+        if max(place, self._reported) < trimmed:
+            self._reported = trimmed
+            log.error(
+                "group %r fell so far behind that the streams after entry %d-%d, up to %d-%d, "
+                "were trimmed away unread",
+                *(self._name, *place, *trimmed),
+            )
 
     def take_new(self, wait: float) -> list[Entry]:
         read = ("XREADGROUP", "GROUP", self._name, _MEMBER, "COUNT", TAKE)
@@ -87,11 +87,15 @@ class Group:
     def acknowledge(self, ids: Collection[bytes]) -> None:
         self._link.ask("XACK", self._index, self._name, *ids)
 
-    def _place(self) -> bytes:
+    def _last_trimmed(self) -> tuple[int, int]:
+        first = self._link.ask("XRANGE", self._index, "-", "+", "COUNT", 1)
+        return previous_id(first[0]) if first else (0, 0)
+
+    def _place(self) -> tuple[int, int]:
         for values in self._link.ask("XINFO", "GROUPS", self._index):
             group: dict[bytes, bytes] = dict(zip(values[::2], values[1::2], strict=True))
             if group[b"name"] == self._name.encode():
-                return group[b"last-delivered-id"]
+                return id_order(group[b"last-delivered-id"])
         raise LinkError(f"Redis has no group {self._name!r}")
 
     def _set_idle(self, ids: Collection[bytes], idle: int) -> None:

@@ -23,8 +23,8 @@ log = logging.getLogger("llmevents.relay")
 
 Command = Sequence[str | bytes | int]
 RETRY_DELAY = 0.2
+MAX_BLOCK = 1.0  # Seconds for which Redis is asked to hold a read back.
 _LOOK_UP = 0.05  # How often a blocked read looks whether it is still wanted.
-_FAULTS = (redis.RedisError, OSError)
 _DEFAULTS = {"socket_timeout": 5, "socket_connect_timeout": 2}
 _FIXED = {"protocol": 2, "decode_responses": False}
 _WILL_NOT_MEND = ("WRONGTYPE", "unknown command", "DB index")
@@ -72,6 +72,7 @@ class Server:
     def connection(self, module: Any) -> Any:
         """Of `redis` or of `redis.asyncio`."""
         options = _DEFAULTS | module.connection.parse_url(self._url) | _FIXED
+        options["socket_timeout"] = max(options["socket_timeout"], 2 * MAX_BLOCK)
         return module.ConnectionPool(**options).make_connection()
 
     def failure(self, error: Exception) -> LinkError:
@@ -123,7 +124,7 @@ class Link:
             return self._server.checked([self._read() for _ in commands])
         except BaseException as error:
             self.close()  # Replies that were not read must not be taken for later ones.
-            if not isinstance(error, _FAULTS):
+            if not isinstance(error, Exception):
                 raise
             failure = self._server.failure(error)
         raise failure  # Out here, so that it has no context to show.
@@ -149,13 +150,13 @@ class AsyncLink:
         try:
             await self._connection.send_packed_command(self._connection.pack_commands(commands))
             return self._server.checked([await self._read() for _ in commands])
-        except _FAULTS as error:
+        except Exception as error:
             failure = self._server.failure(error)
         await self.close()
         raise failure
 
     async def close(self) -> None:
-        with contextlib.suppress(*_FAULTS):
+        with contextlib.suppress(Exception):
             await self._connection.disconnect(nowait=True)
 
     async def _read(self) -> Any:

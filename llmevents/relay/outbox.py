@@ -79,11 +79,11 @@ class Outbox:
 
     def close(self) -> None:
         self._refusal = "the publisher was closed"
-        for run in self._publishing.values():
+        for run in list(self._publishing.values()):
             self._cut(run, self._refusal)
 
     def undelivered(self) -> int:
-        return sum(not run.is_delivered for run in self.runs)
+        return sum(not run.is_delivered for run in list(self.runs))
 
     def wake_all(self) -> None:
         """A write with no entries is a heartbeat."""

@@ -41,7 +41,7 @@ class Sender:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._outbox = Outbox(settings.max_buffer)
-        self._changed = threading.Condition(threading.Lock())
+        self._changed = threading.Condition()  # Re-entrant: a collected stream publishes its end.
         self._thread: threading.Thread | None = None
         self._outage = Outage()
         self._pid = os.getpid()
