@@ -4,6 +4,7 @@ It is a bare redis-py connection. The client above that would repeat a failed co
 and shapes its replies differently from one release to the next.
 """
 
+import codecs
 import contextlib
 import logging
 import math
@@ -20,6 +21,9 @@ with needs("redis", "llmevents.relay"):
     import redis.asyncio
 
 log = logging.getLogger("llmevents.relay")
+
+# The first connection would import this, and a fork in mid-import leaves the child without it.
+codecs.lookup("idna")
 
 Command = Sequence[str | bytes | int]
 RETRY_DELAY = 0.2
