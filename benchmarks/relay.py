@@ -77,6 +77,7 @@ def main(url, path):
     print(f"{events:,} events of {STREAMS:,} streams from {PRODUCERS} processes in {seconds:.1f} s")
     print(f"{events / seconds:,.0f} events a second (target: at least {TARGET:,})")
     print(f"the log verifies: {report.ok}; streams with a lost or repeated event: {wrong}")
+    print(f"hiredis is installed: {redis.utils.HIREDIS_AVAILABLE}")
     print(f"Redis holds {memory / events:.0f} bytes an event")
     return events / seconds >= TARGET and report.ok and not wrong
 

@@ -55,6 +55,8 @@ return math.max(stored, first + count)
 """
 WRITE_SHA = hashlib.sha1(WRITE.encode(), usedforsecurity=False).hexdigest()
 
+_decode = msgspec.json.Decoder(dict).decode
+
 Entry = tuple[bytes, list[bytes]]  # As Redis gives it: the id, then names and values by turns.
 
 
@@ -86,7 +88,7 @@ class Notice:
     keep: int  # Milliseconds.
 
 
-@attrs.frozen
+@attrs.define
 class Step:
     """One `seq` of a run. It has neither `event` nor `cut` if a later release added its type."""
 
@@ -136,7 +138,7 @@ def read_step(entry: Entry, stream_id: str) -> Step:
     if b"cut" in fields:
         return Step(seq, cut=fields[b"cut"][:200].decode(errors="replace"))
     try:
-        data = msgspec.json.decode(fields.get(b"event", b""), type=dict)
+        data = _decode(fields.get(b"event", b""))
         is_new = seq > 0 and isinstance(data.get("type"), str) and data["type"] not in EVENT_CLASSES
         event = None if is_new else event_from_dict(data)
     except (ValueError, RecursionError):
