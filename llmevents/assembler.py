@@ -23,7 +23,7 @@ import attrs
 
 from llmevents import events as ev
 from llmevents.blocks import BATCH, Block, Call, Prose, ProseKind
-from llmevents.deltas import new_delta
+from llmevents.deltas import join_runs, new_delta
 from llmevents.ending import NORMAL, Ledger, error_for_word
 from llmevents.errors import Failure, malformed, over_limit
 from llmevents.jsonvalue import clean, mend
@@ -90,6 +90,13 @@ class Assembler:
             self._now = now
         self.out.append(new_delta(cls, self.stream_id, self.seq, self._now, block, id, delta))
         self.seq += 1
+
+    def merge_deltas(self) -> None:
+        """Join the runs of deltas in `out`, for a reply that came all at once."""
+        merged = join_runs(self.out)
+        self.seq -= len(self.out) - len(merged)
+        self.out.clear()
+        self.out += merged
 
     def retain(self, size: int) -> None:
         """Count memory that the reply now holds, here or in a decoder."""
@@ -211,6 +218,11 @@ class Assembler:
             self._add_arguments(call, arguments)
         if call.index < 0:
             self._start_ready_calls()
+
+    def abandon_call(self, key: Hashable) -> None:
+        """The wire promised more of this call, and will not send it."""
+        if call := self._table.by_key.get(key):
+            call.abandoned = True
 
     def annotate_call(self, key: Hashable, *, snapshot: str = "", **data: Any) -> None:
         """Provider data for a call. `snapshot` is its arguments, should no fragment bring any."""

@@ -75,6 +75,7 @@ class Call(Block):
     wire_closed: bool = False
     followed: bool = False  # Something began after it, so the token limit did not cut it.
     withdrawn: bool = False
+    abandoned: bool = False  # More of it was promised, and never came.
     arguments: dict[str, Any] | None = None  # Set once it has ended whole.
 
     def to_part(self) -> ToolCall:

@@ -177,37 +177,43 @@ class Bus(Registrar):
     def _note(self, trouble: Trouble, error: BaseException, subscription: Subscription) -> Trouble:
         if isinstance(error, Full):
             trouble.full.append(error.mailbox)
-        elif not isinstance(error, Exception):  # Ctrl-C waits until the others have this event.
+            return trouble
+        if not isinstance(error, Exception):  # Ctrl-C waits until the others have this event.
             trouble.fatal = error
-        elif subscription._critical or self._on_error == "raise":
+            return trouble
+        event = trouble.event
+        if subscription._critical or self._on_error == "raise":
             trouble.fatal = trouble.fatal or error
-            event = trouble.event
-            if callable(self._on_error):  # No need to log it: the publisher will raise it.
-                self._report(error, event, subscription)
             if isinstance(event, MessageEnd) and subscription._critical and not event.message.error:
                 trouble.event = amend(event, Masker().error(subscriber_error(error)))
-        else:
-            self._report(error, trouble.event, subscription)
+        if self._on_error != "raise":
+            try:
+                self._report(error, event, subscription)
+            except BaseException as interrupt:
+                trouble.fatal = interrupt
         return trouble
 
     def _send_to_plain(self, signal: EventSignal, event: Event) -> None:
         """Receivers that were connected with blinker's own API keep its rules."""
-        fatal = None
-        with self._lock:
-            receivers = list(signal.receivers_for(event.stream_id))
-        for receiver in receivers:
+        fatal: BaseException | None = None
+        for receiver in signal.in_order_for(event.stream_id):
             try:
-                if inspect.iscoroutinefunction(receiver):
-                    raise RuntimeError(f"subscribe async handlers with bus.on_{event.type}")
                 if not isinstance(receiver, Receiver):
-                    receiver(event.stream_id, event=event)
-            except Exception as error:
-                if self._on_error == "raise":
-                    fatal = fatal or error
-                else:
-                    self._report(error, event, self._plain, receiver)
+                    self._call_plain(receiver, event)
+            except BaseException as error:
+                fatal = fatal if fatal and isinstance(error, Exception) else error
         if fatal:
             raise fatal
+
+    def _call_plain(self, receiver: Callable[..., object], event: Event) -> None:
+        try:
+            if inspect.iscoroutinefunction(receiver):
+                raise RuntimeError(f"subscribe async handlers with bus.on_{event.type}")
+            receiver(event.stream_id, event=event)
+        except Exception as error:
+            if self._on_error == "raise":
+                raise
+            self._report(error, event, self._plain, receiver)
 
     def _forget(self, stream_id: str) -> None:
         for signal in self._signals.values():

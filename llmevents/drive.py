@@ -15,6 +15,7 @@ def drive(pump: Pump) -> Generator[Event, None, None]:
         try:
             with contextlib.closing(_events(pump)) as events:
                 for event in events:
+                    pump.raise_interrupt()
                     yield event
                     if pump.full:
                         _wait_for_room(pump)
@@ -22,6 +23,7 @@ def drive(pump: Pump) -> Generator[Event, None, None]:
             pump.request_stop(None if isinstance(error, GeneratorExit) else error)
             for _ in pump.finish():
                 pass
+            pump.raise_interrupt()
             raise
         finally:
             with contextlib.suppress(Exception):
@@ -64,4 +66,4 @@ def _drain(chunks: Iterator[object], seconds: float) -> None:
 def _wait_for_room(pump: Pump) -> None:
     while pump.full:
         mailbox = pump.full.pop()
-        mailbox.wait(mailbox.mark(for_room=True), stop=pump.stop)
+        mailbox.wait(mailbox.mark(for_room=True), pump.time_left(), pump.stop)

@@ -6,11 +6,12 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from time import monotonic
 
 from llmevents.events import Event
-from llmevents.mailbox import RECHECK, Mailbox
+from llmevents.mailbox import RECHECK, Mailbox, running_handlers
 from llmevents.pump import Pump
 from llmevents.sources.threaded import ThreadedRead
 
 _TIME_SLICE = 0.005  # Of a burst, before other tasks get a turn.
+_GRACE = 1.0
 
 
 class AsyncDriver:
@@ -29,10 +30,10 @@ class AsyncDriver:
             async with contextlib.aclosing(self._steps()) as steps:
                 async for step in steps:
                     for event in step:
+                        pump.raise_interrupt()
                         yield event
                         while pump.full:
-                            mailbox = pump.full.pop()
-                            await self._unless_stopped(_reach(mailbox, mailbox.mark(for_room=True)))
+                            await self._unless_stopped(self._wait_for_room(pump.full.pop()))
                     if monotonic() > turn_ends:
                         await asyncio.sleep(0)
                         turn_ends = monotonic() + _TIME_SLICE
@@ -48,8 +49,11 @@ class AsyncDriver:
                     self._thread.abandon(close_source=True)
                 else:
                     await pump.source.aclose()
-        for mailbox in pump.awaited_mailboxes():
-            await _reach(mailbox, mailbox.mark())
+
+    async def _wait_for_room(self, mailbox: Mailbox) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._pump.time_left()):
+                await _reach(mailbox, mailbox.mark(for_room=True))
 
     async def _steps(self) -> AsyncGenerator[Iterator[Event], None]:
         pump = self._pump
@@ -123,9 +127,31 @@ def threadsafe(
     return call
 
 
-async def _reach(mailbox: Mailbox, mark: int) -> None:
-    if mailbox.reentered:
+async def handlers_done(pump: Pump, *, hurried: bool) -> None:
+    """Wait for the `async def` handlers to have the ending, lest the loop close before they do.
+
+    A task that is being cancelled waits only briefly.
+    """
+    backlog = pump.async_backlog
+    if not backlog or running_handlers():  # Such as one of this very stream's, which awaits it.
         return
+    pump.attach()  # So that `on_error="raise"` covers them.
+    try:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_GRACE if hurried else None):
+                while backlog:
+                    mailbox, mark = next(iter(backlog.items()))
+                    await _reach(mailbox, mark)
+                    backlog.pop(mailbox, None)
+                    while mailbox.inherited:
+                        other, mark = mailbox.inherited.popitem()
+                        backlog[other] = max(mark, backlog.get(other, 0))
+    finally:
+        backlog.clear()
+        pump.release()
+
+
+async def _reach(mailbox: Mailbox, mark: int) -> None:
     woken = asyncio.Event()
     mailbox.call_at(mark, threadsafe(asyncio.get_running_loop(), woken.set))
     while not mailbox.reached(mark):

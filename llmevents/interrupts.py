@@ -50,14 +50,17 @@ def _handle(number: int, frame: FrameType | None) -> None:
 
 def _pump_at_work(frame: FrameType | None) -> Pump | None:
     """The pump that a driver has called into, unless it has called out to the user's code."""
-    pump = None
+    pump, callee = None, "llmevents"
     while frame is not None:
         module = frame.f_globals.get("__name__") or "attrs"  # Its generated methods have none.
         if module == "llmevents.drive":
             return pump
         if module.partition(".")[0] not in _NOT_THE_USERS:
             return None
-        if module == "llmevents.pump":
+        if module == "llmevents.bus" and frame.f_code.co_name == "_send":
+            if not callee.startswith("llmevents"):  # A handler such as `queue.put`.
+                return None
+        elif module == "llmevents.pump":
             pump = frame.f_locals.get("self", pump)
-        frame = frame.f_back
+        frame, callee = frame.f_back, module
     return None

@@ -25,12 +25,28 @@ _TIME_SLICE = 0.01  # Then the toolkit, and other subscribers on that thread, ge
 # A toolkit gives up the GIL at each call, and in a burst would wait 5 ms each time to get it back.
 _BREATHE_EVERY = 64  # Events.
 
-# Waiting for a mailbox from inside one of its own handlers would never end.
-_inside: contextvars.ContextVar[tuple["Mailbox", ...]] = contextvars.ContextVar(
+# The handlers that this code was called or started from: each one's mailbox, and its place in it.
+_inside: contextvars.ContextVar[tuple[tuple["Mailbox", int], ...]] = contextvars.ContextVar(
     "inside", default=()
 )
 _tasks: set[object] = set()  # An event loop holds its tasks weakly.
 _on_workers: set["weakref.ref[Mailbox]"] = set()
+
+
+def running_handlers() -> list[tuple["Mailbox", int]]:
+    return [(mailbox, place) for mailbox, place in _inside.get() if mailbox._handled == place]
+
+
+def backlog_to_await(mailboxes: list["Mailbox"]) -> dict["Mailbox", int]:
+    """The marks that a stream which has just ended should wait for.
+
+    One that a queued handler is waiting for must wait for no mailbox, or they could deadlock. It
+    leaves its marks to whoever waits for that handler.
+    """
+    marks, running = {mailbox: mailbox.mark() for mailbox in mailboxes}, running_handlers()
+    for mailbox, _ in running:
+        mailbox.inherited.update(marks)
+    return {} if running else marks
 
 
 @attrs.define
@@ -50,6 +66,7 @@ class Mailbox:
 
     def __init__(self, delivery: Delivery, report: Callable[[Exception, Event], None]) -> None:
         self.delivery = delivery
+        self.inherited: dict[Mailbox, int] = {}  # The marks of streams that its handlers ran.
         self._report = report
         self._lock = threading.Lock()
         self._letters: deque[_Letter] = deque()
@@ -82,11 +99,8 @@ class Mailbox:
             wake, self._scheduled = not self._scheduled, True
         if wake:
             self._schedule()
-        return not coalesce and len(self._letters) >= self.delivery.max_pending
-
-    @property
-    def reentered(self) -> bool:
-        return self in _inside.get()
+        full = not coalesce and len(self._letters) >= self.delivery.max_pending
+        return full and not running_handlers()  # See `backlog_to_await`.
 
     def mark(self, *, for_room: bool = False) -> int:
         """What to wait for: all that is queued, or enough of it to make room."""
@@ -134,7 +148,7 @@ class Mailbox:
     ) -> None:
         while letter := self._take():
             event = letter.open()
-            token = _inside.set((*_inside.get(), self))
+            token = _inside.set((*running_handlers(), (self, self._handled)))
             awaited = False
             try:
                 result = letter.handler(event)

@@ -9,7 +9,7 @@ from llmevents import events as ev
 from llmevents.bus import Bus, Plan, Trouble, amend, in_order, subscriber_error
 from llmevents.errors import Failure, StreamError
 from llmevents.framing.frames import Frame
-from llmevents.mailbox import Mailbox, Stop
+from llmevents.mailbox import Mailbox, Stop, backlog_to_await
 from llmevents.message import Message
 from llmevents.outcome import ErrorInfo, ErrorKind
 from llmevents.reader import Reader
@@ -34,6 +34,7 @@ class Pump:
         self.full: list[Mailbox] = []  # The driver waits for room in these.
         self.events_wanted = True  # If not, a step may skip yields while no mailbox is full.
         self.end: ev.MessageEnd | None = None
+        self.async_backlog: dict[Mailbox, int] = {}  # What `async def` handlers owe it.
         self.subscriptions: list[Subscription] = []  # For this stream alone.
         self._plans: dict[type, tuple[Plan, Plan]] = {}
         self._parsing = threading.RLock()
@@ -96,8 +97,13 @@ class Pump:
         self._cause = None
         return delay
 
-    def begin(self) -> Iterator[ev.Event]:
+    def attach(self) -> None:
+        """Until `release`, the bus can stop this stream for a handler that failed elsewhere."""
         self.bus._stoppers[self.reader.assembler.stream_id] = self.request_stop
+
+    def begin(self) -> Iterator[ev.Event]:
+        self.attach()
+        self.source.start_clock()
         self.reader.start(self.source.request)
         self.reader.retry_delay = 0.0
         return self._publish_pending()
@@ -146,15 +152,21 @@ class Pump:
         self.bus._stoppers.pop(self.reader.assembler.stream_id, None)
         self.subscriptions, self._plans = [], {}
 
-    def awaited_mailboxes(self) -> list[Mailbox]:
-        """Those of the `async def` handlers."""
-        subscriptions = [*self.bus._subscriptions, *self.subscriptions]
-        return [m for s in subscriptions if s._awaits for m in s._mailboxes()]
+    def time_left(self) -> float | None:
+        """Until `total_timeout`, which a full mailbox must not hold up."""
+        deadline = self.source.deadline
+        return None if deadline is None else max(0.0, deadline - monotonic())
+
+    def raise_interrupt(self) -> None:
+        """Ctrl-C and its kin wait for the grammar's sake, but for nothing else."""
+        if self._fatal and not isinstance(self._fatal, Exception):
+            raise self._fatal
 
     def result(self) -> Message:
         assert self.end is not None
         message, fatal = self.end.message, self._fatal
-        if fatal and (self.bus._on_error == "raise" or not isinstance(fatal, Exception)):
+        self.raise_interrupt()
+        if fatal and self.bus._on_error == "raise":
             raise fatal
         if message.error:
             by_subscriber = message.error.kind is ErrorKind.SUBSCRIBER
@@ -172,7 +184,8 @@ class Pump:
             with self._parsing:
                 reader.read(frame)
             while out:
-                event, quiet = self._publish(), False
+                event = self._publish()
+                quiet = quiet and type(event) is ev.RawFrame
                 if self.events_wanted or self.full:
                     yield event
         if not quiet:
@@ -213,6 +226,8 @@ class Pump:
             self.end = end = trouble.event  # type: ignore[assignment]
             self._deal_with(trouble)
         self.bus._forget(end.stream_id)
+        awaiting = [s for s in (*self.bus._subscriptions, *self.subscriptions) if s._awaits]
+        self.async_backlog = backlog_to_await([m for s in awaiting for m in s._mailboxes()])
         assert isinstance(end, ev.MessageEnd)
         return end
 

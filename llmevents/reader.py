@@ -226,6 +226,8 @@ class Reader:
         if self._ledger.saw_reply or not self._read_opening(name, body):
             assert self._decoder is not None
             self._apply(name, msgspec.convert(body, self._decoder.wire))
+        if self.framer.is_json and self._ledger.frames == 1:
+            self.assembler.merge_deltas()
         plain = self._ledger.saw_reply and not (self.raw_frames or self.policy.strict_framing)
         if plain and self._is_own_name(name) and len(self._plain_names) < _MAX_PLAIN_NAMES:
             self._plain_names.add(name)

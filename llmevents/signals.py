@@ -1,6 +1,7 @@
 """A blinker signal that tells its bus when anything about it changes."""
 
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -39,6 +40,13 @@ class EventSignal(blinker.NamedSignal):
         with self._lock:
             self._changed()
             super().disconnect(receiver, sender)
+
+    def in_order_for(self, stream_id: str) -> list[Callable[..., Any]]:
+        """As `receivers_for`, but in the order connected."""
+        with self._lock:
+            wanted = list(self.receivers_for(stream_id))
+            held = [r() if isinstance(r, weakref.ref) else r for r in list(self.receivers.values())]
+        return sorted(wanted, key=held.index)
 
     def forget(self, stream_id: str) -> None:
         """Drop what was connected for a finished stream, which blinker would keep for ever."""

@@ -167,7 +167,7 @@ class Stream(Registrar):
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, *exc_info: object) -> None:
+    async def __aexit__(self, kind: type[BaseException] | None, *rest: object) -> None:
         self.cancel()
         events = self._loop_in_hand()
         if isinstance(events, Generator):
@@ -176,7 +176,7 @@ class Stream(Registrar):
             await events.aclose()
         if not self._claim.locked():
             await self._adrive()
-        await self._await_end()
+        await self._await_end(hurried=kind is not None and not issubclass(kind, Exception))
 
     def _on(self, name: str, handler: Callable[[Any], _R]) -> Callable[[Any], _R]:
         self._add(handler, [(name, handler)], None, False)
@@ -238,13 +238,20 @@ class Stream(Registrar):
         self._pump.result()
 
     async def _aiterate(self, *, raising: bool = True) -> AsyncGenerator[Event, None]:
-        from llmevents.drive_async import AsyncDriver
+        from llmevents.drive_async import AsyncDriver, handlers_done
 
         self._begin(sync=False)
-        with self._driving():
-            async with contextlib.aclosing(AsyncDriver(self._pump).events()) as events:
-                async for event in events:
-                    yield event
+        try:
+            with self._driving():
+                async with contextlib.aclosing(AsyncDriver(self._pump).events()) as events:
+                    async for event in events:
+                        yield event
+        except GeneratorExit:  # The loop was left. `async with` does the waiting.
+            raise
+        except BaseException:
+            await handlers_done(self._pump, hurried=True)
+            raise
+        await handlers_done(self._pump, hurried=False)
         if raising:
             self._pump.result()
 
@@ -262,16 +269,17 @@ class Stream(Registrar):
             raise
         return self._pump.result()
 
-    async def _await_end(self) -> None:
+    async def _await_end(self, *, hurried: bool = False) -> None:
         import asyncio
 
-        from llmevents.drive_async import threadsafe
+        from llmevents.drive_async import handlers_done, threadsafe
 
         ended, loop = asyncio.Event(), running_loop()
         assert loop is not None
         self._on_end.append(threadsafe(loop, ended.set))
         if not self._ended.is_set():
             await ended.wait()
+        await handlers_done(self._pump, hurried=hurried)
 
 
 @atexit.register

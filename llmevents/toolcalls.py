@@ -1,5 +1,6 @@
 """Which call a fragment belongs to, and what a call's fragments add up to."""
 
+import re
 from collections.abc import Hashable
 from itertools import pairwise
 from typing import Any
@@ -12,6 +13,8 @@ from llmevents.policy import Policy
 
 _PLACEHOLDER = "{}"
 _MAX_RESENDS_TRIED = 32  # Each try parses, so a bound keeps the work linear.
+_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+(?P<closed>")?|[][{}]', re.DOTALL)
+_CLOSERS = {"{": "}", "[": "]", '"': '"'}
 
 
 def _parse(text: str) -> Any:
@@ -93,7 +96,7 @@ def judge_arguments(
         value = {}
     # Free text, like no text, cannot show by itself that it is whole.
     unproven = not call.text().strip() or (free_text and not call.wire_closed)
-    if value is ... or (unproven and not uncut):
+    if value is ... or (unproven and not uncut) or call.abandoned:
         cut = finish not in (None, *NORMAL) or value is not ...
         fault = "were cut off" if cut else "are cut off or not JSON"
     elif not isinstance(value, dict):
@@ -112,17 +115,22 @@ def resolve_arguments(call: Call) -> Any:
     if value is not ... or not call.restarts:
         return value
     runs = [raw[start:end] for start, end in pairwise([0, *call.restarts, len(raw)])]
-    if _may_be_cut_nesting(raw, len(runs)):
+    if _may_be_cut_nesting(raw):
         return ...
     runs = _without_placeholders([run for run in runs if run.strip()])
     value = _parse("".join(runs))
     return value if isinstance(value, dict) else _last_resend(runs)
 
 
-def _may_be_cut_nesting(raw: str, runs: int) -> bool:
+def _may_be_cut_nesting(raw: str) -> bool:
     """`{"a":` and `{"a":1}` look like a resend, but so does `{"a":{"a":1}}` cut short."""
-    depths = range(1, min(runs, _MAX_RESENDS_TRIED) + 1)
-    return any(_parse(raw + "}" * depth) is not ... for depth in depths)
+    closers: list[str] = []
+    for token in _STRING_OR_BRACKET.finditer(raw):
+        if token[0] in ("}", "]"):
+            del closers[-1:]
+        elif not token["closed"]:
+            closers.append(_CLOSERS[token[0][0]])
+    return _parse(raw + "".join(reversed(closers))) is not ...
 
 
 def _without_placeholders(runs: list[str]) -> list[str]:

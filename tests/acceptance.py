@@ -10,6 +10,7 @@ import typing
 
 import botocore.session
 import botocore.validate
+import pytest
 import typing_extensions
 from anthropic.types.message_create_params import MessageCreateParamsStreaming
 from google.genai import types as genai
@@ -152,6 +153,7 @@ def check_ollama(body, provider):
 
 @functools.cache
 def _converse():
+    pytest.importorskip("botocore", minversion="1.45", reason="its schema lacks newer fields")
     service = botocore.session.get_session().get_service_model("bedrock-runtime")
     return service.operation_model("ConverseStream").input_shape
 

@@ -6,7 +6,7 @@ import blinker
 import pytest
 from helpers import failure_of
 
-from llmevents import Bus, Subscriber, TextDelta
+from llmevents import Bus, Stream, StreamError, Subscriber, TextDelta
 from llmevents.testing import EventRecorder, Reply, check_grammar
 
 DELTA = TextDelta("s", 2, 0.0, 0, "x")
@@ -218,3 +218,15 @@ def test_publish_raises_a_critical_failure_after_all_have_heard(event_recorder):
     with pytest.raises(RuntimeError, match="boom"):
         bus.publish(DELTA)
     assert event_recorder.events == [DELTA]
+
+
+def test_a_critical_failure_is_logged_even_when_the_stream_has_failed_already(caplog):
+    def audit(event):
+        if event.type == "message_end":
+            raise OSError("disk full")
+
+    bus = Bus()
+    bus.subscribe(audit, critical=True)
+    with pytest.raises(StreamError, match="truncated"):
+        Stream(b"", bus=bus).run()
+    assert "disk full" in caplog.text

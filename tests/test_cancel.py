@@ -1,5 +1,6 @@
 """`cancel()` and the timeouts end a stream wherever it is blocked, and the server sees it."""
 
+import asyncio
 import contextlib
 import socket
 import ssl
@@ -11,7 +12,8 @@ import requests
 import trustme
 from helpers import WAIT, failure_of
 
-from llmevents import Client, Stream
+from llmevents import Client, Stream, StreamError
+from llmevents.delivery import ThreadDelivery
 from llmevents.sources import response
 from llmevents.testing import FakeServer, Fault, Reply, check_grammar
 
@@ -171,8 +173,20 @@ def test_total_timeout_leaves_no_time_for_a_long_backoff(llm_server):
 def test_keep_alives_do_not_hold_a_stream_for_ever(provider, llm_server, monkeypatch):
     monkeypatch.setattr("llmevents.client.transport.KEEP_ALIVE_PATIENCE", 0.1 / WAIT)
     llm_server.add(Reply("Hi", fault=Fault.keep_alive()))
-    error = failure_of(llm_server.client(provider, idle_timeout=WAIT).stream("Hi")).error
+    error = failure_of(
+        llm_server.client(provider, idle_timeout=WAIT).stream("Hi", raw_frames=True)
+    ).error
     assert error.kind == "timeout" and "keep-alives" in error.detail
+
+
+@pytest.mark.parametrize("awaited", [False, True])
+def test_total_timeout_ends_a_stream_that_a_stuck_subscriber_holds_back(awaited, llm_server):
+    llm_server.add(Reply("Hello there", fault=Fault.stall()))
+    stream, released = llm_server.client().stream("Hi", total_timeout=0.1), threading.Event()
+    stream.subscribe(lambda event: released.wait(2 * WAIT), via=ThreadDelivery(max_pending=1))
+    with pytest.raises(StreamError, match="total_timeout"):
+        asyncio.run(asyncio.wait_for(stream, WAIT)) if awaited else stream.result(WAIT)
+    released.set()
 
 
 def test_an_untrusted_certificate_is_not_retried(authority):

@@ -126,3 +126,11 @@ def test_a_redirected_answer_is_utf8_whatever_the_locale(tmp_path):
     narrow = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0", "PYTHONIOENCODING": ""}
     args = ("-m", "llmevents", "parse", tmp_path / "capture")
     assert run_python(*args, env=os.environ | narrow, encoding="utf-8").stdout == ANSWER
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_recording_that_cannot_be_written_is_named(llm_server, capsys):
+    llm_server.add("Hi")
+    where = ["--provider", "vllm", "--model", "m", "--base-url", llm_server.url]
+    assert main(["chat", "Hi", *where, "--record", "/dev/full"]) == 1
+    assert "cannot write the recording: No space" in capsys.readouterr().err

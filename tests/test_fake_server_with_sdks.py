@@ -90,6 +90,7 @@ def test_ollama(llm_server):
 
 
 def test_bedrock(llm_server):
+    pytest.importorskip("botocore", minversion="1.45", reason="its schema lacks newer fields")
     llm_server.add(rich_reply(), rich_reply(), Reply("Hi", fault=Fault.error("lost")))
     keys = {"aws_access_key_id": "a", "aws_secret_access_key": "s"}
     session = botocore.session.get_session()

@@ -18,7 +18,17 @@ from helpers import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
-from scenarios import ANSWER, OPEN_CALL, SCENARIOS, STOP, completed, converse, partial
+from scenarios import (
+    ANSWER,
+    OPEN_CALL,
+    PATCH,
+    SCENARIOS,
+    STOP,
+    completed,
+    converse,
+    gemini,
+    partial,
+)
 
 from llmevents import Client, ConfigError, Policy, Usage
 from llmevents.formats.gemini.partial_args import ArgumentWriter
@@ -43,6 +53,22 @@ def test_responses_servers_that_call_a_cut_answer_completed(limit, reason, llm_s
 
 def test_an_incomplete_item_in_a_completed_response_is_not_whole():
     assert verdict(reply_of(completed(ANSWER | {"status": "incomplete"}), None)) == "other"
+
+
+def test_a_built_in_call_that_is_marked_incomplete_is_not_runnable():
+    message = reply_of(completed(PATCH | {"status": "incomplete"}), None)
+    assert (message.stop_reason, message.tool_calls) == ("other", ())
+
+
+@pytest.mark.parametrize("next_call", [b"", gemini({"functionCall": {"name": "g", "args": {}}})])
+def test_a_gemini_call_that_was_to_continue_and_did_not_is_broken(next_call):
+    message = reply_of(OPEN_CALL + next_call + STOP, "gemini")
+    assert (verdict(message), message.parts[0].complete) == ("invalid_tool_call", False)
+
+
+def test_a_whole_reply_has_one_delta_a_block():
+    body = gemini({"text": "a"}, {"text": "b"}, finishReason="STOP").removeprefix(b"data: ")
+    assert [e.delta for e in parse(body, "gemini") if e.type == "text_delta"] == ["ab"]
 
 
 def leaves(value, path="$"):
@@ -136,6 +162,7 @@ def test_bedrock_without_its_metadata(keep):
     [
         ("gemini", {"model": "models/x-latest"}, "/v1beta/models/x-latest:generateContent"),
         ("gemini", {"suffix": "/v1alpha"}, "/v1alpha/models/fake-model:generateContent"),
+        ("gemini", {"suffix": "/v1/gw"}, "/v1/gw/v1/models/fake-model:generateContent"),
         ("bedrock", {"model": "arn:a/b:0"}, "/model/arn%3Aa%2Fb%3A0/converse"),
         ("ollama", {"format": "openai-chat"}, "/v1/chat/completions"),
         ("ollama", {"format": "anthropic"}, "/v1/messages"),

@@ -101,6 +101,8 @@ def test_resent_arguments_are_resolved(pieces, expected):
     "pieces",
     [
         ['{"a":', '{"a":1}'],  # Might be {"a":{"a":1}}, cut short.
+        ['{"or":[', '{"or":[{"id":1},{"id":"]}"}]}'],
+        ['{"a":{"a":[', '{"a":{"a":[]}}'],
         ['{"files":[', '{"name":"x"}'],
         ['{"a":1}', '{"b":2}'],
         ['{"a":1}', '{"a":1,"b"'],

@@ -161,6 +161,17 @@ def test_a_result_for_a_call_that_was_left_out_is_told_in_words():
     assert "42" in str(turns[1]) and "tool_calls" not in turns[0]
 
 
+def test_a_result_whose_call_was_trimmed_away_is_told_in_words():
+    (turn,) = to_wire([Message.tool_result(CONTENT[3], "42")], "anthropic")["messages"]
+    assert {block["type"] for block in turn["content"]} == {"text"} and "42" in str(turn)
+
+
+def test_another_providers_gemini_call_gets_the_placeholder_signature():
+    reply = Reply(CONTENT[3]).stream("gemini", provider="vertex").run()
+    (call,) = to_wire([reply], "gemini")["contents"][0]["parts"]
+    assert call["thoughtSignature"] == "skip_thought_signature_validator"
+
+
 def test_a_result_alone_is_kept_for_a_server_that_holds_the_call():
     (item,) = to_wire([Message.tool_result(CONTENT[3], "42")], "openai")["input"]
     assert item == {"type": "function_call_output", "call_id": "call_0", "output": "42"}

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from llmevents import Stream, ToolCall
+from llmevents import Bus, Stream, ToolCall
 from llmevents.testing import EventRecorder, Reply, check_grammar
 
 BODY = Reply("Hello", ToolCall("c", "f", {"a": 1})).body()
@@ -84,3 +84,34 @@ def test_an_applications_own_handler_is_left_alone():
     stream = Stream(BODY)
     stream.on_text_start(lambda event: signal.raise_signal(signal.SIGINT))
     assert stream.run().complete and heard.is_set()
+
+
+def ctrl_c(*args, **options):
+    signal.raise_signal(signal.SIGINT)
+
+
+def test_a_loop_that_leaves_at_message_end_does_not_swallow_it():
+    stream = Stream(BODY)
+    stream.on_text_delta(ctrl_c)
+    with pytest.raises(KeyboardInterrupt), stream:
+        next(event for event in stream if event.type == "message_end")
+    assert stream.message.stop_reason == "cancelled"
+
+
+def test_in_on_error_it_costs_the_others_no_event():
+    bus, recorder = Bus(on_error=ctrl_c), EventRecorder()
+    bus.on_text_start(lambda event: 1 / 0)
+    bus.subscribe(recorder)
+    with pytest.raises(KeyboardInterrupt):
+        Stream(BODY, bus=bus).run()
+    check_grammar(recorder.events)
+
+
+def test_in_a_plain_receiver_it_costs_the_later_ones_no_event():
+    bus, heard = Bus(), []
+    bus.signal("message_end").connect(ctrl_c)
+    for n in range(8):
+        bus.signal("message_end").connect(lambda _, event, n=n: heard.append(n), weak=False)
+    with pytest.raises(KeyboardInterrupt):
+        Stream(BODY, bus=bus).run()
+    assert heard == list(range(8))

@@ -117,6 +117,7 @@ def test_attached_mid_stream(sdk):
 
 
 def test_the_names_are_the_conventions():
+    pytest.importorskip("opentelemetry.sdk.version", minversion="1.46", reason="older names")
     known = {
         str(v) for module in (gen_ai_attributes, gen_ai_metrics) for v in vars(module).values()
     }

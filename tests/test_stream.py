@@ -67,7 +67,8 @@ def test_a_sources_exception_closes_the_grammar_and_is_the_cause(bus, event_reco
 
 
 def test_a_source_of_text_is_named_as_the_fault():
-    assert "gives bytes" in failure_of(Stream(["data: {}\n\n"])).error.detail
+    error = failure_of(Stream(["data: {}\n\n"])).error
+    assert "gives bytes" in error.detail and not error.retryable
 
 
 def test_a_loop_gets_message_end_before_the_error():

@@ -197,3 +197,78 @@ def test_a_blocking_source_is_read_only_a_little_ahead():
 
     run(main)
     assert closed.wait(WAIT)
+
+
+async def leave_by_break(stream):
+    async with stream:
+        async for event in stream:
+            if event.type == "text_delta":
+                break
+
+
+async def leave_by_cancelling_the_task(stream):
+    task = asyncio.ensure_future(stream)
+    stream.on_text_delta(lambda event: task.cancel())
+    await asyncio.wait([task])
+
+
+async def leave_it_to_a_thread(stream):
+    stream.on_text_delta(lambda event: stream.cancel())
+    await stream.start()
+
+
+@pytest.mark.parametrize(
+    "leave", [leave_by_break, leave_by_cancelling_the_task, leave_it_to_a_thread]
+)
+def test_async_handlers_have_the_ending_however_the_stream_is_left(leave):
+    async def main():
+        stream, heard = Reply("Hi", fault=Fault.stall()).stream(), []
+
+        @stream.on_any
+        async def slow(event):
+            for _ in range(100):
+                await asyncio.sleep(0)
+            heard.append(event)
+
+        await leave(stream)
+        check_grammar(heard)
+        return heard[-1].message.stop_reason
+
+    assert run(main) == "cancelled"
+
+
+def test_a_stuck_handler_does_not_hold_up_a_cancelled_task(monkeypatch):
+    monkeypatch.setattr("llmevents.drive_async._GRACE", 0.01)
+
+    async def stuck(event):
+        await asyncio.Event().wait()
+
+    async def main():
+        stream = Reply("Hi", fault=Fault.stall()).stream()
+        stream.on_message_start(stuck)
+        await leave_by_cancelling_the_task(stream)
+        return stream.message.stop_reason
+
+    assert run(main) == "cancelled"
+
+
+@pytest.mark.parametrize("on_a_thread", [False, True])
+def test_handlers_may_make_follow_up_calls_and_are_heard_out(on_a_thread):
+    long_reply = Reply("x" * 1100, delta_size=1).body()  # More than a mailbox holds.
+
+    async def main():
+        bus, ends = Bus(on_error="raise"), []
+        for name in ("title", "moderation"):
+
+            @bus.on_any
+            async def follow_up(event, name=name):
+                if event.type == "message_end":
+                    ends.append((name, event.stream_id))
+                    if event.stream_id == "first":
+                        stream = Stream(long_reply, bus=bus, stream_id=name)
+                        await (asyncio.to_thread(stream.run) if on_a_thread else stream)
+
+        await Stream(BODY, bus=bus, stream_id="first")
+        return len(set(ends))
+
+    assert run(main) == 6

@@ -117,7 +117,9 @@ def test_in_a_users_project(with_syrupy, tmp_path):
     (tmp_path / "test_user.py").write_text(USER_TESTS)
     flags = ["-p", "syrupy", "--snapshot-update"]
     if not with_syrupy:
-        (tmp_path / "conftest.py").write_text("import sys; sys.modules['syrupy'] = None")
+        (tmp_path / "conftest.py").write_text(
+            "import sys; sys.modules['syrupy.extensions.single_file'] = None"
+        )
         flags = []
     env = os.environ | {"PYTHONPATH": str(ROOT), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     done = run_python("-m", "pytest", "-p", "llmevents_pytest", *flags, cwd=tmp_path, env=env)

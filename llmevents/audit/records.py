@@ -39,6 +39,7 @@ class _Versioned(msgspec.Struct):
 
 
 _decode = msgspec.json.Decoder(Record).decode
+_NOT_A_RECORD = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
 def key_bytes(key: Key) -> bytes | None:
@@ -82,10 +83,10 @@ def parse(line: bytes) -> Record | None:
     try:
         record = _decode(line)
         version = record.v
-    except (ValueError, RecursionError):
+    except _NOT_A_RECORD:
         try:
             version = msgspec.json.decode(line, type=_Versioned).v
-        except (ValueError, RecursionError):
+        except _NOT_A_RECORD:
             return None
     if version != VERSION:
         raise AuditError(f"the format is version {version}, and this llmevents reads {VERSION}")

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import io
+import logging
 import os
 import pkgutil
 import sys
@@ -37,6 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Exits with 1 if a stream or a check failed, 2 for a mistake in the call, 130 on Ctrl-C."""
     args = build_parser().parse_args(argv)
     _write_files_as_utf8()
+    # The commands' subscribers are critical, so their errors end up below, as one line.
+    logging.getLogger("llmevents").addHandler(logging.NullHandler())
     try:
         return int(args.run(args))
     except KeyboardInterrupt:

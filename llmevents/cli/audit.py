@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from llmevents import Bus, ConfigError
+from llmevents.cli.audit_actions import KEY_VARIABLE
 from llmevents.cli.common import Commands, add_json_option
-
-KEY_VARIABLE = "LLMEVENTS_AUDIT_KEY"
 
 
 def add_audit_option(parser: argparse.ArgumentParser) -> None:

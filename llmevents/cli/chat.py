@@ -30,5 +30,5 @@ def run(args: argparse.Namespace) -> int:
         stream = client.stream(args.prompt, system=args.system)
         stack.enter_context(auditing(args, client.bus))
         if args.record:
-            stream._pump.source.record = stack.enter_context(args.record.open("wb"))
+            stream._pump.source.record = stack.enter_context(args.record.open("wb", buffering=0))
         return show(stream, as_json=args.json)

@@ -36,7 +36,9 @@ class Endpoint:
             prefix = prefix.removesuffix("/v1")  # The path brings its own.
         elif self.provider == "ollama" and self.format != "ollama":
             prefix = prefix.removesuffix("/v1") + "/v1"
-        elif self.format == "gemini" and re.search(r"/v1\w*(/|$)", prefix):
+        elif self.format == "gemini" and re.search(
+            r"/v1\w*$|/v1\w*/(projects|publishers)/", prefix
+        ):
             path = path[path.index("/", 1) :]  # The base URL has chosen the API version.
         path, _, query = path.partition("?")
         query = "&".join(filter(None, (base.query, query)))

@@ -161,7 +161,7 @@ def check(request: Request) -> None:
 
 
 def _says_anything(message: Message) -> bool:
-    return any(not isinstance(part, Text) or part.text for part in message.parts)
+    return any(not isinstance(part, Text) or part.text.strip() for part in message.parts)
 
 
 def _is_number(value: object) -> bool:

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from http.cookiejar import DefaultCookiePolicy
 from time import monotonic
-from typing import Any
+from typing import Any, BinaryIO
 from urllib.parse import urlsplit
 
 import attrs
@@ -69,7 +69,6 @@ class CallSource(Source):
         self._headers = headers
         self._body = body
         self._total_timeout = total_timeout
-        self._deadline: float | None = None
         self._timer: threading.Timer | None = None
         self._lock = threading.RLock()
         self._interrupted = threading.Event()
@@ -81,7 +80,6 @@ class CallSource(Source):
         self.patience = idle and idle * KEEP_ALIVE_PATIENCE
 
     def read(self, delay: float) -> Iterator[bytes]:
-        self._start_clock()
         response = None
         try:
             if not self._interrupted.wait(delay) and (response := self._open()):
@@ -89,7 +87,7 @@ class CallSource(Source):
                     if self._interrupted.is_set():
                         break
                     if self.record:
-                        self.record.write(data)
+                        _save(data, self.record)
                     yield data
         except Exception as error:
             if not self._interrupted.is_set():
@@ -111,7 +109,7 @@ class CallSource(Source):
         delay = error.retry_after
         if delay is None:
             delay = round(min(0.5 * 2 ** min(attempt - 1, 4), 8) * random.uniform(0.75, 1), 3)
-        if delay > MAX_RETRY_AFTER or (self._deadline and monotonic() + delay > self._deadline):
+        if delay > MAX_RETRY_AFTER or (self.deadline and monotonic() + delay > self.deadline):
             return None
         return delay
 
@@ -133,9 +131,9 @@ class CallSource(Source):
         self._timer = self._wake = self._response = None
         self._body = b""
 
-    def _start_clock(self) -> None:
-        if self._total_timeout and not self._deadline:
-            self._deadline = monotonic() + self._total_timeout
+    def start_clock(self) -> None:
+        if self._total_timeout:
+            self.deadline = monotonic() + self._total_timeout
             self._timer = threading.Timer(self._total_timeout, self._expire)
             self._timer.name, self._timer.daemon = "llmevents-deadline", True
             self._timer.start()
@@ -160,7 +158,7 @@ class CallSource(Source):
         source = self._response = ResponseSource(response)
         self.request_id = source.request_id
         self._waking_by(source.interrupt)
-        if self.record and self.record.seekable():
+        if self.record and self.record.seekable() and self.record.tell():
             self.record.truncate(self.record.seek(0))
         return source
 
@@ -218,6 +216,14 @@ class CallSource(Source):
         if hint:
             failure.error = attrs.evolve(error, detail=f"{error.detail} ({hint})")
         return failure
+
+
+def _save(data: bytes, file: BinaryIO) -> None:
+    try:
+        file.write(data)
+    except OSError as error:
+        failed = ErrorInfo(ErrorKind.SUBSCRIBER, f"cannot write the recording: {error.strerror}")
+        raise Failure(failed, "subscriber_error") from None
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -51,8 +51,8 @@ def _overlay(body: Json, extra: Json) -> Json:
     merged = dict(body)
     for name, value in extra.items():
         held = merged.get(name)
-        if value is None and name in merged:
-            del merged[name]
+        if value is None:
+            merged.pop(name, None)
         elif isinstance(value, dict) and isinstance(held, dict) and "type" not in value:
             merged[name] = _overlay(held, value)
         else:

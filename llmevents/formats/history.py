@@ -22,12 +22,14 @@ def prepare(
     """
     prepared: list[Message] = []
     taken: set[str] = set()
-    turn = _Turn(None, [])
+    # Results may come first only where the server holds their calls, by `previous_response_id`.
+    turn = _Turn(None if format == "openai-responses" else Message.assistant(), [])
     for message in messages:
         if message.role == "assistant":
             prepared += turn.close(taken, call_id)
             native = message.format in (format, None) and message.provider in (provider, None)
-            turn = _Turn(message, _sendable(message, native))
+            parts = _sendable(message, native)
+            turn = _Turn(message if native else attrs.evolve(message, format=None), parts)
         else:
             turn.hear(message)
     return prepared + turn.close(taken, call_id)
@@ -82,7 +84,6 @@ class _Turn:
                 answers.append(attrs.evolve(result, call_id=id, name=part.name))
         closed = []
         if self.message is None:
-            # No call came before: the server holds that turn, as with `previous_response_id`.
             answers, self.results = self.results, []
         elif self.parts:
             closed.append(attrs.evolve(self.message, parts=self.parts))

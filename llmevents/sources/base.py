@@ -19,7 +19,11 @@ class Source:
     request_id: str | None = None
     masker = Masker()
     record: BinaryIO | None = None  # Where a client copies the response body.
+    deadline: float | None = None  # By the monotonic clock.
     patience: float | None = None  # How long bytes may keep coming without causing an event.
+
+    def start_clock(self) -> None:
+        """The stream is being driven, so time counts towards `deadline`."""
 
     def read(self, delay: float) -> Iterator[object]:
         """One attempt, after `delay` seconds. Closing the iterator abandons the attempt."""

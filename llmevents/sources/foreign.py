@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from llmevents.errors import Failure
+from llmevents.errors import Failure, malformed
 from llmevents.formats.failures import error_from_body
 from llmevents.outcome import ErrorInfo, ErrorKind
 from llmevents.sources.base import READ_SIZE, Source
@@ -114,7 +114,7 @@ def chunk_to_frame(chunk: Any) -> tuple[str, bytes] | None:
             warnings=False,
         )
     if not isinstance(chunk, dict):
-        raise TypeError(f"a source gives bytes or an SDK's chunks, not {type(chunk).__name__}")
+        raise malformed(f"a source gives bytes or an SDK's chunks, not {type(chunk).__name__}")
     try:
         return "", msgspec.json.encode(chunk)
     except UnicodeEncodeError:  # Half of a surrogate pair.

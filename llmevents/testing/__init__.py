@@ -4,9 +4,10 @@ The syrupy extension is in `llmevents.testing.snapshots`, which needs syrupy.
 """
 
 from llmevents.testing.grammar import GrammarError, check_grammar
+from llmevents.testing.playback import RecordedRequest
 from llmevents.testing.recorder import EventRecorder
 from llmevents.testing.reply import Fault, Reply
-from llmevents.testing.server import FakeServer, RecordedRequest
+from llmevents.testing.server import FakeServer
 
 __all__ = [
     "EventRecorder",

@@ -14,8 +14,6 @@ from llmevents.client.providers import provider_named
 from llmevents.testing.playback import Playback, RecordedRequest
 from llmevents.testing.reply import Reply
 
-__all__ = ["FakeServer", "RecordedRequest"]
-
 _Scripted = Reply | str | Callable[[RecordedRequest], Reply]
 
 

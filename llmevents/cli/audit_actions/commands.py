@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from llmevents import Bus, Citation, Message, Text, Thinking, ToolCall, ToolResult, audit
-from llmevents.cli.audit import KEY_VARIABLE
+from llmevents.cli.audit_actions import KEY_VARIABLE
 from llmevents.cli.audit_actions.calls import Call, calls_in, find_stream
 from llmevents.cli.audit_actions.progress import ProgressBar
 from llmevents.cli.common import print_json

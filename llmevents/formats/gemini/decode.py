@@ -118,6 +118,11 @@ class GeminiDecoder(Decoder[_Chunk]):
         if frame.error:
             self.fail({"error": frame.error})
 
+    def flush(self) -> None:
+        if self._call is not None:
+            self.out.abandon_call(self._call[0])
+            self._call = None
+
     def finalise(self) -> None:
         usage, self._usage = self._usage, None
         if usage is None:
@@ -196,6 +201,7 @@ class GeminiDecoder(Decoder[_Chunk]):
     def _read_call(self, call: _Call, signature: object) -> None:
         out = self.out
         if call.name or self._call is None:
+            self.flush()
             self._call = self._begin_run(None), ArgumentWriter(out.policy.max_json_depth)
             out.call(self._key, call.id or "", call.name or "")
         key, writer = self._call

@@ -108,9 +108,8 @@ def _reply(message: Message) -> list[Json]:
         if isinstance(part, Text | Thinking):
             parts += _prose(part)
         elif isinstance(part, ToolCall):
-            signature = (
-                part.provider_data.get("signature") if message.format == "gemini" else _FOREIGN_CALL
-            )
+            unsigned = None if message.format == "gemini" else _FOREIGN_CALL
+            signature = part.provider_data.get("signature") or unsigned
             call = given(id=part.id if part.provider_data.get("id") else None, name=part.name)
             call["args"] = arguments_of(part)
             parts.append(given(functionCall=call, thoughtSignature=signature))

@@ -187,7 +187,9 @@ class ResponsesDecoder(Decoder[_Event]):
         if item.done:
             return
         item.done, item.opening = True, None
-        if item.kind in ("message", *items.CALLS) and data.get("status") == "incomplete":
+        if data.get("status") == "incomplete" and (
+            item.kind in ("message", *items.CALLS) or items.is_run_by_client(item.kind, data)
+        ):
             self._saw_incomplete = True
         if item.kind == "message":
             self._complete_message(item, data)
