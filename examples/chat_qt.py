@@ -2,10 +2,11 @@
 
 import sys
 
-from PySide6.QtWidgets import QApplication, QLineEdit, QPushButton, QVBoxLayout, QWidget
+from PySide6.QtWidgets import QApplication, QGridLayout, QLineEdit, QPushButton, QWidget
 
-from llmevents import Client, Message, Tool
-from llmevents.ui.qt import QtDelivery, StreamView
+from llmevents import Client, Message, Stream, Tool
+from llmevents.audit import AuditLog
+from llmevents.ui.qt import StreamView
 
 TEXT = {"type": "object", "properties": {"text": {"type": "string"}}}
 TOOLS = [Tool("draft_note", "Show the user a draft of a note", TEXT)]
@@ -16,15 +17,16 @@ class Chat(QWidget):
         super().__init__()
         self.llm = Client(provider, model=model, base_url=base_url)
         self.history: list[Message] = []
-        self.view, self.entry, self.stop = StreamView(), QLineEdit(), QPushButton("Stop")
-        layout = QVBoxLayout(self)
-        for widget in (self.view, self.entry, self.stop):
-            layout.addWidget(widget)
+        self.stream: Stream | None = None
+        self.entry, self.stop, self.view = QLineEdit(), QPushButton("Stop"), StreamView()
+        (grid := QGridLayout(self)).addWidget(self.entry, 1, 0)
+        grid.addWidget(self.stop, 1, 1)
+        grid.addWidget(self.view, 0, 0, 1, 2)
         self.entry.returnPressed.connect(self.ask)
-        self.llm.bus.subscribe(self.view, via=QtDelivery(self))
+        self.stop.clicked.connect(lambda: self.stream and self.stream.cancel())
+        self.llm.bus.subscribe(self.view)
+        self.llm.bus.subscribe(AuditLog("chat-audit.jsonl"), critical=True)
         self.llm.bus.on_message_end(lambda event: self.history.append(event.message))
-        self.resize(560, 440)
-        self.entry.setFocus()
         self.show()
 
     def ask(self) -> None:
@@ -33,7 +35,6 @@ class Chat(QWidget):
             self.history.append(Message.user(self.entry.text()))
             self.entry.clear()
             self.stream = self.llm.stream(self.history, tools=TOOLS, thinking=True).start()
-            self.stop.clicked.connect(self.stream.cancel)
 
 
 if __name__ == "__main__":

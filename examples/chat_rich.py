@@ -4,6 +4,7 @@ import sys
 from contextlib import suppress
 
 from llmevents import Client, Message, StreamError, Tool
+from llmevents.audit import AuditLog
 from llmevents.ui.rich import RichRenderer
 
 TEXT = {"type": "object", "properties": {"text": {"type": "string"}}}
@@ -14,6 +15,7 @@ def chat(provider: str, model: str, base_url: str | None = None) -> None:
     llm = Client(provider, model=model, base_url=base_url)
     history: list[Message] = []
     llm.bus.subscribe(RichRenderer())
+    llm.bus.subscribe(AuditLog("chat-audit.jsonl"), critical=True)
     llm.bus.on_message_end(lambda event: history.append(event.message))
     with suppress(EOFError, KeyboardInterrupt):
         while prompt := input("\n> ").strip():

@@ -6,7 +6,8 @@ from textual.app import App, ComposeResult
 from textual.widgets import Input
 
 from llmevents import Client, Message, Stream, Tool
-from llmevents.ui.textual import StreamView, TextualDelivery
+from llmevents.audit import AuditLog
+from llmevents.ui.textual import StreamView
 
 TEXT = {"type": "object", "properties": {"text": {"type": "string"}}}
 TOOLS = [Tool("draft_note", "Show the user a draft of a note", TEXT)]
@@ -24,7 +25,8 @@ class Chat(App[None]):
     def compose(self) -> ComposeResult:
         yield (view := StreamView())
         yield Input(placeholder="Enter sends, Esc stops, Ctrl-Q quits")
-        self.llm.bus.subscribe(view, via=TextualDelivery(self))
+        self.llm.bus.subscribe(view)
+        self.llm.bus.subscribe(AuditLog("chat-audit.jsonl"), critical=True)
         self.llm.bus.on_message_end(lambda event: self.history.append(event.message))
 
     def on_input_submitted(self, event: Input.Submitted) -> None:

@@ -5,7 +5,8 @@ import tkinter as tk
 from tkinter import ttk
 
 from llmevents import Client, Message, Tool
-from llmevents.ui.tk import StreamView, TkDelivery
+from llmevents.audit import AuditLog
+from llmevents.ui.tk import StreamView
 
 TEXT = {"type": "object", "properties": {"text": {"type": "string"}}}
 TOOLS = [Tool("draft_note", "Show the user a draft of a note", TEXT)]
@@ -24,7 +25,8 @@ class Chat(tk.Tk):
         self.entry.pack(fill="both", expand=True)
         self.entry.focus()
         self.entry.bind("<Return>", self.ask)
-        self.llm.bus.subscribe(self.view, via=TkDelivery(self))
+        self.llm.bus.subscribe(self.view)
+        self.llm.bus.subscribe(AuditLog("chat-audit.jsonl"), critical=True)
         self.llm.bus.on_message_end(lambda event: self.history.append(event.message))
 
     def ask(self, event: object) -> None:
@@ -32,8 +34,8 @@ class Chat(tk.Tk):
         if self.entry.get().strip() and not answering:
             self.history.append(Message.user(self.entry.get()))
             self.entry.delete(0, "end")
-            self.stream = self.llm.stream(self.history, tools=TOOLS, thinking=True).start()
-            self.stop.configure(command=self.stream.cancel)
+            stream = self.llm.stream(self.history, tools=TOOLS, thinking=True).start()
+            self.stop.configure(command=stream.cancel)
 
 
 if __name__ == "__main__":

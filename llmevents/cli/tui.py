@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from llmevents import Client, ConfigError
 from llmevents.cli import demo
+from llmevents.cli.audit import add_audit_option, auditing
 from llmevents.cli.common import Commands, add_provider_options, client_from
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ def register(commands: Commands) -> None:
     )
     add_provider_options(parser, required=False)
     parser.add_argument("--demo", action="store_true", help="play a recording: needs no key")
+    add_audit_option(parser)
     parser.set_defaults(run=run)
 
 
@@ -35,6 +37,7 @@ def run(args: argparse.Namespace) -> int:
         client, options = _demo(stack) if args.demo else _live(stack, args)
         if not (sys.stdin.isatty() and sys.stdout.isatty()):
             raise ConfigError("tui needs a terminal. In a pipe, use: llmevents chat")
+        stack.enter_context(auditing(args, client.bus))
         app = ChatApp(client, system=args.system, **options)
         try:
             app.run()

@@ -14,7 +14,7 @@ from llmevents.ui.pieces import Piece
 from llmevents.ui.transcript import Transcript
 
 with needs("PySide6-Essentials", "llmevents.ui.qt"):
-    from PySide6.QtCore import QCoreApplication, QObject, Qt, QThread, QTimer, Signal, Slot
+    from PySide6.QtCore import QCoreApplication, QObject, QSize, Qt, QThread, QTimer, Signal, Slot
     from PySide6.QtGui import QTextBlockFormat, QTextCursor
     from PySide6.QtWidgets import QTextBrowser, QWidget
 
@@ -122,6 +122,11 @@ class StreamView(QTextBrowser):
         flat.setLineHeight(0, QTextBlockFormat.LineHeightTypes.FixedHeight.value)
         QTextCursor(self.document()).setBlockFormat(flat)
         self._following = True
+
+    def sizeHint(self) -> QSize:  # noqa: N802
+        """Room for a conversation, as in a text editor."""
+        font = self.fontMetrics()
+        return QSize(80 * font.averageCharWidth(), 26 * font.lineSpacing())
 
     def _call_later(self, delay_ms: int, callback: Callable[[], None]) -> None:
         QTimer.singleShot(delay_ms, self, callback)

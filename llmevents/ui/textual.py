@@ -147,5 +147,6 @@ class StreamView(ScrollView, can_focus=True):
     def _show(self) -> None:
         self.virtual_size = Size(self._wrap_width, len(self._lines))
         if self._following:
-            self.scroll_end(animate=False, immediate=True, x_axis=False, force=True)
+            # Not `scroll_end`, which in some versions scrolls again later, under the reader.
+            self.scroll_to(y=self.max_scroll_y, animate=False, immediate=True, force=True)
         self.refresh()
