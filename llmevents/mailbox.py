@@ -23,7 +23,7 @@ RECHECK = 0.1
 _TIME_SLICE = 0.01  # Then the toolkit, and other subscribers on that thread, get a turn.
 
 # A toolkit gives up the GIL at each call, and in a burst would wait 5 ms each time to get it back.
-_BREATHE_EVERY = 64  # Events.
+_BREATHE_EVERY = 16  # Events.
 
 # Waiting for a mailbox from inside one of its own handlers would never end.
 _inside: contextvars.ContextVar[tuple["Mailbox", ...]] = contextvars.ContextVar(

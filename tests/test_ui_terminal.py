@@ -11,15 +11,16 @@ import time
 import pytest
 from helpers import ROOT, WAIT, need_program
 from ui_scenes import HOSTILE, tour
-from ui_toolkits import TextualWindow, require
+from ui_toolkits import TextualWindow, audited_endings, require
 
 from llmevents import Thinking, ToolCall, Usage
 from llmevents.testing import Fault, Reply
 
 
 @pytest.fixture(autouse=True)
-def _environment(monkeypatch):
+def _environment(monkeypatch, tmp_path):
     require("textual")
+    monkeypatch.chdir(tmp_path)  # For the audit logs.
     monkeypatch.setenv("ANTHROPIC_API_KEY", "fake-api-key")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
 
@@ -72,6 +73,8 @@ def rendered(events, **options):
 
 def test_rich_in_a_pipe(snapshot):
     text = rendered(tour(), force_terminal=False)
+    table = re.search(r"(?s) +Way.*19", text)[0]  # Rich's versions draw it differently.
+    text = text.replace(table, " ".join(re.findall(r"\w+", table)))
     assert re.sub(r"\d+\.\d s|(?<=127.0.0.1:)\d+", "N", text).splitlines() == snapshot
 
 
@@ -104,6 +107,7 @@ def test_the_rich_example_stops_in_a_stall_and_takes_a_second_turn(terminal, llm
     assert "item 59.\n\n→ draft_note\n  text:" in screen
     assert screen.count("Take a coat") == 1 and "[incomplete]\n\nStopped" in screen
     assert "item 59" in str(llm_server.requests[1].json["messages"][1])
+    assert audited_endings() == ["cancelled", "stop"]
 
 
 @pytest.mark.parametrize(("then", "shown"), [("", "\nA bold word."), ("| cat", "A **bold** word.")])
@@ -118,6 +122,21 @@ def test_the_tui_demo_plays_and_quits_mid_stream(terminal):
     assert "a recording, not a live model" in terminal.until("Thinking: It")
     terminal.tmux("send-keys", "C-q")
     terminal.until("exit=0")
+
+
+def test_the_tui_audits_a_stopped_turn_and_one_that_quitting_cut_short(terminal, llm_server):
+    llm_server.add(*(Reply(text, fault=Fault.stall()) for text in ("Once upon", "There was")))
+    terminal.run("-m", "llmevents", "tui", *provider(llm_server), "--audit", "log.jsonl")
+    terminal.until("Type a message")
+    terminal.tmux("send-keys", "Story", "Enter")
+    terminal.until("Once upon")
+    terminal.tmux("send-keys", "Escape")
+    terminal.until("m · tokens")
+    terminal.tmux("send-keys", "More", "Enter")
+    terminal.until("There was")
+    terminal.tmux("send-keys", "C-q")
+    terminal.until("exit=0")
+    assert audited_endings("log.jsonl") == ["cancelled", "cancelled"]
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import threading
 import pytest
 from helpers import ROOT, WAIT, run_python
 from ui_scenes import MARKDOWN, tour
-from ui_toolkits import WINDOWS, require, virtual_display
+from ui_toolkits import WINDOWS, audited_endings, require, virtual_display
 
 from llmevents import Bus, TextDelta, Thinking, ToolCall
 from llmevents.delivery import ThreadDelivery
@@ -24,7 +24,8 @@ def display():
 
 
 @pytest.fixture(params=WINDOWS)
-def toolkit(request, monkeypatch):
+def toolkit(request, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)  # For the examples' audit log.
     monkeypatch.setenv("ANTHROPIC_API_KEY", "fake-api-key")
     if request.param == "tk":
         request.getfixturevalue("display")
@@ -61,6 +62,8 @@ def test_a_chat_with_stop_during_a_stall_and_a_second_turn(window, llm_server):
     sent = llm_server.requests[1].json["messages"]
     assert [message["role"] for message in sent] == ["user", "assistant", "user"]
     assert "Drafting." in str(sent[1]) and "draft_note" not in str(sent[1])
+    window.until(lambda: len(window.app.history) == 4)
+    assert audited_endings() == ["cancelled", "stop"]
 
 
 CLOSE_MID_STREAM = """
@@ -83,6 +86,7 @@ def test_closing_mid_stream_gives_no_traceback_and_no_hung_exit(toolkit, llm_ser
     done = run_python("-c", CLOSE_MID_STREAM, toolkit, llm_server.url, env=env)
     assert (done.returncode, done.stdout) == (0, "cancelled\n")
     assert "Traceback" not in done.stderr and "invalid command" not in done.stderr
+    assert audited_endings() == ["cancelled"]
 
 
 def test_all_that_a_view_shows(window):
@@ -104,9 +108,31 @@ def test_all_that_a_view_shows(window):
     assert not {"\x1b", "\x07", "\u202e", "\ufffc"} & set(shown)  # The last is Qt's image.
 
 
-def test_a_link_reference_is_not_lost(window):
-    window.show(delta("See [this][1].\n\n[1]: https://example.com/a\n[2]: https://example.com/b\n"))
-    assert "example.com/a" in window.text() and "example.com/b" in window.text()
+def test_no_word_is_lost_to_markdown(window):
+    for markdown in (
+        "See [this][1].\n\n[1]: https://example.com/a\n[2]: https://example.com/Z",
+        "# A footnote\n[^1]: Z",
+        "| a | b |\n|---|---|\n| " + "x" * 200 + "Z | wider than the view |",
+        "| a | b |\n|---|---|\n| `x | y` | Z |",
+        "|a" * 50 + "|\n" + "|-" * 50 + "|\n" + "|a" * 49 + "|Z|",
+        "".join("  " * depth + "- a\n" for depth in range(12)) + "  " * 12 + "- Z",
+        "> " * 18 + "Z",
+    ):
+        window.call(window.view.clear)
+        window.show(*Reply(markdown).stream())
+        assert "Z" in window.text(), markdown
+
+
+def test_the_models_line_breaks_are_kept(window):
+    window.show(*Reply("# Poem\nRoses are **red**\n_Violets_ blue  \nSugar\n- a\n- b").stream())
+    lines = [line.strip(" •").replace("_", "") for line in window.text().splitlines()]
+    assert list(filter(None, lines)) == ["Poem", "Roses are red", "Violets blue", "Sugar", "a", "b"]
+
+
+@only("tk")
+def test_tk_lines_up_a_table(window):
+    window.show(*Reply("| Way | Cost |\n|---|---|\n| **Bicycle** | a \\| b |\nDone").stream())
+    assert window.text() == "Way      Cost\n───────  ─────\nBicycle  a | b\nDone\n"
 
 
 def test_redrawing_leaves_what_drawing_once_would(window):
@@ -175,21 +201,31 @@ def test_a_closed_window_lets_a_waiting_stream_go_on(window):
     subscription.close()
 
 
-def test_leaving_out_via_is_safe_and_a_wrong_one_is_reported(window):
+@pytest.mark.parametrize("drive", ["start", "run"])
+def test_leaving_out_via_is_safe(window, bus, drive):
+    for text, subscribe in (
+        ("On a stream.", lambda stream: stream.subscribe(window.view)),
+        ("As a method.", lambda stream: stream.on_any(window.view.on_any)),
+        ("On a bus.", lambda stream: bus.subscribe(window.view)),
+    ):
+        subscribe(stream := Reply(text).stream(bus=bus))
+        window.call(getattr(stream, drive))
+        window.until_shown(text)
+        assert stream.result(WAIT).text == text
+
+
+def test_a_view_on_the_wrong_thread_is_reported_and_not_touched(window):
     errors = []
     bus = Bus(on_error=lambda error, event, subscriber: errors.append(str(error)))
-    bus.subscribe(window.view)
-    Reply("With no via.").stream(bus=bus).start().result(WAIT)
-    window.until_shown("With no via.")
-    assert errors == []
     with pytest.raises(ValueError, match="default_via"):
         bus.subscribe(window.view, critical=True)
-    bus.off(window.view)
     with bus.subscribe(window.view, via=ThreadDelivery()):
         Reply("On a worker.").stream(bus=bus).run()
+    with bus.subscribe(lambda event: window.view.on_any(event)):
+        Reply("Behind a lambda.").stream(bus=bus).start().result(WAIT)
     window.settle()
-    assert "worker" not in window.text()
-    assert "called from another thread" in errors[0]
+    assert window.text() == ""
+    assert errors and all("called from another thread" in error for error in errors)
 
 
 @only("textual")
@@ -200,6 +236,20 @@ def test_textual_wraps_again_when_resized(window):
     window.until(lambda: window.text().count("\n") > wide.count("\n"))
     assert window.text().split() == wide.split()
     assert window.view.render_line(0).text.startswith("word word")
+
+
+@only("textual")
+@pytest.mark.parametrize(
+    ("start", "end", "selected"),
+    [((5, 0), (6, 2), ["two", "three"]), ((1, 2), (30, 2), ["three", "four"])],
+)
+def test_textual_lets_the_reader_select_text(window, start, end, selected):
+    window.show(delta("one two\n\nthree four"))
+    window.runner.run(window.pilot.mouse_down(window.view, start))
+    window.runner.run(window.pilot.hover(window.view, end))
+    assert window.call(window.app.screen.get_selected_text).split() == selected
+    window.call(window.view.clear)
+    assert window.call(window.app.screen.get_selected_text).split() == []
 
 
 @only("textual")

@@ -12,6 +12,8 @@ import time
 import pytest
 from helpers import ROOT, WAIT, need_program, unavailable
 
+from llmevents.audit import read, verify
+
 
 def require(module):
     try:
@@ -32,11 +34,17 @@ def virtual_display():
         subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server,
         pytest.MonkeyPatch.context() as patch,
     ):
-        patch.setenv("DISPLAY", f":{int(server.stdout.readline())}")
+        number = server.stdout.readline() or unavailable("Xvfb did not start")
+        patch.setenv("DISPLAY", f":{int(number)}")
         try:
             yield
         finally:
             server.terminate()
+
+
+def audited_endings(path="chat-audit.jsonl"):
+    assert verify(path).ok
+    return [event.message.stop_reason for event in read(path) if event.type == "message_end"]
 
 
 def example(name, url):

@@ -62,6 +62,7 @@ def _demo(stack: contextlib.ExitStack) -> tuple[Client, dict[str, Any]]:
 
     return stack.enter_context(FakeServer(answer)).client("anthropic"), {
         "label": "a recording, not a live model",
+        "hint": "The connection drops on purpose. Send anything to play it again",
         "opening": demo.QUESTION,
         "tools": demo.TOOLS,
         "run_tools": demo.tool_results,

@@ -51,7 +51,8 @@ def citation_label(citation: Citation) -> str:
 
 
 def part_label(part: ProviderPart) -> str:
-    return f"[{one_line(part.kind)}]"
+    name = part.data.get("name")
+    return one_line(f"[{part.kind}: {name[:100]}]" if isinstance(name, str) else f"[{part.kind}]")
 
 
 def token_counts(usage: Usage) -> str | None:

@@ -24,6 +24,9 @@ class ChatApp(App[None]):
     CSS = """
     StreamView { padding: 1 1 0 2; scrollbar-size-vertical: 1; }
     #status { height: 1; margin-top: 1; padding: 0 2; color: $text-muted; }
+    Input, Input:focus { border: round $primary; background: $background; padding: 0 1; }
+    Input:focus { background-tint: transparent; }
+    Footer { background: $background; padding: 0 1; }
     """
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape", "stop", "Stop"),
@@ -37,6 +40,7 @@ class ChatApp(App[None]):
         client: Client,
         label: str,
         *,
+        hint: str = "Type a message and press Enter",
         system: str | None = None,
         opening: str | None = None,
         tools: Sequence[Tool] = (),
@@ -47,11 +51,13 @@ class ChatApp(App[None]):
         self.stream: Stream | None = None  # The one in progress.
         self._client = client
         self._label = wording.one_line(label)
+        self._hint = hint
         self._system = system
         self._opening = opening
         self._tools = tools
         self._run_tools = run_tools
         self._view = StreamView()
+        self._view.can_focus = False  # After a click on it, typing still goes to the input.
         self._status = Static(self._label, id="status", markup=False)
         self._started = 0.0
         self._first_token: float | None = None
@@ -59,7 +65,7 @@ class ChatApp(App[None]):
     def compose(self) -> ComposeResult:
         yield self._view
         yield self._status
-        yield Input(placeholder="Type a message and press Enter")
+        yield Input(placeholder=self._hint)
         yield Footer()
 
     def on_mount(self) -> None:

@@ -17,6 +17,7 @@ MAX_LINES = 40
 _FENCE = re.compile(r"[ \t]*(?:(?:[-*+]|\d+[.)]) +)?(`{3,}(?!.*`)|~{3,})")
 _LIST_ITEM = re.compile(r"(?:[-*+]|\d+[.)])\s")
 _TABLE_RULE = re.compile(r"(?=.*\|)(?=.*-)[-|: \t]+")
+_CELL_BORDER = re.compile(r"(?<!\\)\|")
 
 
 def opens_fence(line: str) -> re.Match[str] | None:
@@ -27,6 +28,23 @@ def opens_fence(line: str) -> re.Match[str] | None:
 def closes_fence(line: str, fence: str) -> bool:
     bare = line.strip()
     return bool(fence) and bare.startswith(fence) and not bare.strip(fence)
+
+
+def is_table_rule(line: str) -> bool:
+    return bool(_TABLE_RULE.fullmatch(line))
+
+
+def cells_of(row: str) -> list[str]:
+    return _CELL_BORDER.split(row.strip().removeprefix("|").removesuffix("|"))
+
+
+def _within_columns(row: str, columns: int) -> str:
+    """Markdown drops a row's surplus cells, as a `|` in code makes. They join the last one."""
+    cells = cells_of(row)
+    if len(cells) <= columns:
+        return row
+    cells[columns - 1 :] = ["\\|".join(cells[columns - 1 :])]
+    return f"{row.removesuffix(row.lstrip())}|{'|'.join(cells)}|"
 
 
 @attrs.define(eq=False)
@@ -127,6 +145,8 @@ class MarkdownSection(Section):
             self._lines += self._opening
         self._in_list |= item and outermost
         self._follow(line)
+        if self._opening and not self._fence:
+            line = _within_columns(line, len(cells_of(self._opening[-1])))
         self._lines.append(line)
 
     def _follow(self, line: str) -> None:
@@ -137,5 +157,5 @@ class MarkdownSection(Section):
             self._fence, self._opening = fence[1], [line[fence.start(1) :][:100]]
         elif "|" not in line:
             self._opening = []
-        elif self._lines and not self._opening and _TABLE_RULE.fullmatch(line):
+        elif self._lines and not self._opening and is_table_rule(line):
             self._opening = [self._lines[-1], line]

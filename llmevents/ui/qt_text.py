@@ -21,10 +21,11 @@ from PySide6.QtGui import (
 
 from llmevents.subscribers.wording import printable
 from llmevents.ui import palette
-from llmevents.ui.pieces import Piece
+from llmevents.ui.pieces import Piece, closes_fence, opens_fence
 
 _GAP = 10
-_REFERENCE = re.compile(r"\[[^\]]+\]:")
+_REFERENCE = re.compile(r"^([ >]*)(?=\[[^\]]+\]:)")
+_BREAK = "\u2028"  # A new line in the same paragraph.
 _OBJECT = "\ufffc"  # What stands for an image in a document's text.
 _RESERVED = dict.fromkeys([0xFFFC, 0xFDD0, 0xFDD1], 0xFFFD)  # Qt's marks for objects and frames.
 _FEATURES = (
@@ -39,8 +40,8 @@ def fragment_of(piece: Piece, font: QFont, colours: QPalette) -> QTextDocumentFr
     scratch.setDefaultFont(font)
     if piece.kind == "text":
         # Qt merges a fragment's first paragraph into its surroundings, so give it one to lose.
-        escape = "\\" if _REFERENCE.match(text) else ""  # Apart from its link, it is lost.
-        scratch.setMarkdown(f"x\n\n{escape}{text}", _FEATURES)
+        scratch.setMarkdown("\n".join(["x", "", *_keeping_lines(text)]), _FEATURES)
+        _trim_breaks(scratch)
         _disarm(scratch)
         _style_markdown(scratch, piece, font, colours)
     else:
@@ -49,6 +50,31 @@ def fragment_of(piece: Piece, font: QFont, colours: QPalette) -> QTextDocumentFr
     cursor.setPosition(1)
     cursor.movePosition(QTextCursor.MoveOperation.End, QTextCursor.MoveMode.KeepAnchor)
     return cursor.selection()
+
+
+def _keeping_lines(markdown: str) -> Iterator[str]:
+    """Qt would join the lines of a poem, and drop a link reference that is apart from its link."""
+    fence, lines = "", markdown.split("\n")
+    for line, following in zip(lines, [*lines[1:], ""], strict=True):
+        if fence:
+            fence = "" if closes_fence(line, fence) else fence
+        elif opening := opens_fence(line):
+            fence = opening[1]
+        else:
+            line = _REFERENCE.sub(r"\1\\", line)
+            if following.strip() and "|" not in line and any(map(str.isalnum, line)):
+                line = f"{line.rstrip()} {_BREAK}"
+        yield line
+
+
+def _trim_breaks(document: QTextDocument) -> None:
+    """Remove the spaces around each break, and a break that ends a paragraph."""
+    found = document.find(f" {_BREAK}")
+    while not found.isNull():
+        found.insertText("" if found.atBlockEnd() else _BREAK)
+        if document.characterAt(found.position()) == " ":
+            found.deleteChar()
+        found = document.find(f" {_BREAK}", found)
 
 
 def _write_plain(
@@ -66,7 +92,7 @@ def _write_plain(
     cursor = QTextCursor(document)
     cursor.insertText("x")
     cursor.insertBlock(block, characters)
-    cursor.insertText(text.replace("\n", "\u2028"), characters)
+    cursor.insertText(text.replace("\n", _BREAK), characters)
 
 
 def _disarm(document: QTextDocument) -> None:

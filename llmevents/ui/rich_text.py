@@ -4,12 +4,14 @@ import functools
 from typing import ClassVar
 
 from markdown_it import MarkdownIt
-from pygments.lexers import get_all_lexers
+from markdown_it.token import Token
+from pygments.lexers import get_all_lexers  # type: ignore[import-untyped, unused-ignore]
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
-from rich.markdown import CodeBlock, Heading, Markdown, MarkdownElement
+from rich.markdown import CodeBlock, Heading, Markdown, MarkdownElement, TableElement
 from rich.padding import Padding
 from rich.segment import Segment
 from rich.syntax import Syntax
+from rich.table import Table
 from rich.text import Text
 from rich.theme import Theme
 
@@ -39,6 +41,10 @@ _THEME = Theme(
 # Rich's own parser would drop HTML, which is to be shown as written.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
 _PARSER.disable(["image", "reference"])  # A reference would be lost, apart from its link.
+_MAX_LEVEL = _PARSER.options["maxNesting"] - 1  # What lies deeper is dropped.
+_MIN_COLUMN = 4  # Cells of the screen for a table's column, or for a level of indentation.
+
+_code_theme = functools.cache(Syntax.get_theme)
 
 
 @functools.cache
@@ -59,7 +65,18 @@ class _Code(CodeBlock):
         # For any other name, Pygments would search every installed package.
         language = self.lexer_name if self.lexer_name.lower() in _languages() else "text"
         code = str(self.text).rstrip()
-        yield Syntax(code, language, theme=self.theme, word_wrap=True, padding=(0, 1))
+        yield Syntax(code, language, theme=_code_theme(self.theme), word_wrap=True, padding=(0, 1))
+
+
+class _Table(TableElement):
+    """Folds a word that is wider than its column, where Rich would cut it short."""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for table in super().__rich_console__(console, options):
+            if isinstance(table, Table):
+                for column in table.columns:
+                    column.overflow = "fold"
+            yield table
 
 
 class _Markdown(Markdown):
@@ -67,11 +84,16 @@ class _Markdown(Markdown):
         "heading_open": _Heading,
         "fence": _Code,
         "code_block": _Code,
+        "table_open": _Table,
     }
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, tokens: list[Token]) -> None:
         super().__init__("", hyperlinks=False)  # A link shows its address, and hides nothing.
-        self.parsed = _PARSER.parse(text)
+        self.parsed = tokens
+        for token in tokens:
+            for child in token.children or ():
+                if child.type == "softbreak":  # A poem or an address keeps its lines.
+                    child.type = "hardbreak"
 
 
 def lines_of(piece: Piece, console: Console, width: int) -> list[Line]:
@@ -79,7 +101,7 @@ def lines_of(piece: Piece, console: Console, width: int) -> list[Line]:
         return []
     options = console.options.update(width=width, height=None, highlight=False, markup=False)
     with console.use_theme(_THEME):
-        lines = console.render_lines(_renderable(piece), options, pad=False)
+        lines = console.render_lines(_renderable(piece, width), options, pad=False)
     if piece.kind == "text":
         # Again, because an entity such as `&#x202e;` has now become its character.
         lines = [[Segment(printable(part.text), part.style) for part in line] for line in lines]
@@ -90,11 +112,19 @@ def lines_of(piece: Piece, console: Console, width: int) -> list[Line]:
     return [[], *lines] if piece.gap else lines
 
 
-def _renderable(piece: Piece) -> RenderableType:
+def _renderable(piece: Piece, width: int) -> RenderableType:
     if piece.kind == "text":
-        return _Markdown(piece.text)
+        tokens = _PARSER.parse(piece.text)
+        return _Markdown(tokens) if _fits(tokens, width) else Text(piece.text)
     text = Text(piece.text, _STYLES[piece.kind])
     return Padding(text, (0, 0, 0, 2), expand=False) if piece.kind == "arguments" else text
+
+
+def _fits(tokens: list[Token], width: int) -> bool:
+    """Rich leaves out what is nested too deep, and the columns that it has no room for."""
+    depth = max((token.level for token in tokens), default=0)
+    columns = sum(token.type == "th_open" for token in tokens)
+    return depth < _MAX_LEVEL and max(depth, columns + 1) * _MIN_COLUMN < width
 
 
 def _is_margin(line: Line) -> bool:

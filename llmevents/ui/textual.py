@@ -13,11 +13,13 @@ from llmevents.ui.pieces import Piece
 from llmevents.ui.transcript import Transcript
 
 with needs("textual", "llmevents.ui.textual"):
+    from rich.cells import cell_len
     from rich.segment import Segment
     from rich.style import Style
     from textual.geometry import Size
     from textual.message_pump import MessagePump
     from textual.scroll_view import ScrollView
+    from textual.selection import Selection
     from textual.strip import Strip
 
     from llmevents.ui.rich_text import Line, lines_of
@@ -109,7 +111,19 @@ class StreamView(ScrollView, can_focus=True):
         row, width = self.scroll_offset.y + y, self.size.width
         line = self._lines[row] if row < len(self._lines) else ()
         strip = Strip([Segment(text, self._line_styles[number]) for text, number in line])
-        return strip.apply_style(self.rich_style).crop_extend(0, width, self.rich_style)
+        if self.text_selection and (span := self.text_selection.get_span(row)):
+            strip = self._highlight(strip, _slice(*span))
+        strip = strip.apply_style(self.rich_style).crop_extend(0, width, self.rich_style)
+        return strip.apply_offsets(0, row)
+
+    @property
+    def allow_select(self) -> bool:
+        return self.ALLOW_SELECT  # Textual would refuse, because it scrolls.
+
+    def get_selection(self, selection: Selection) -> tuple[str, str]:
+        lines = ("".join(text for text, _ in line).rstrip() for line in self._lines)
+        spans = ((line, selection.get_span(row)) for row, line in enumerate(lines))
+        return "\n".join(line[_slice(*span)] for line, span in spans if span), "\n"
 
     def on_resize(self) -> None:
         width = self.scrollable_content_region.width
@@ -123,6 +137,12 @@ class StreamView(ScrollView, can_focus=True):
         super().watch_scroll_y(old_value, new_value)
         if new_value >= self.max_scroll_y or new_value < old_value:
             self._following = new_value >= self.max_scroll_y
+
+    def _highlight(self, strip: Strip, span: slice) -> Strip:
+        left, right = cell_len(strip.text[: span.start]), cell_len(strip.text[: span.stop])
+        shade = Style(bgcolor=self.screen.get_component_rich_style("screen--selection").bgcolor)
+        selected = Strip(Segment.apply_style(strip.crop(left, right), post_style=shade))
+        return Strip.join([strip.crop(0, left), selected, strip.crop(right)])
 
     def _paint_later(self, delay_ms: int, callback: Callable[[], None]) -> None:
         self.set_timer(delay_ms / 1000, callback)
@@ -150,3 +170,8 @@ class StreamView(ScrollView, can_focus=True):
             # Not `scroll_end`, which in some versions scrolls again later, under the reader.
             self.scroll_to(y=self.max_scroll_y, animate=False, immediate=True, force=True)
         self.refresh()
+
+
+def _slice(start: int, end: int) -> slice:
+    """A selection's span of characters. It ends at -1 if it goes on to the next line."""
+    return slice(start, None if end < 0 else end)

@@ -1,6 +1,5 @@
 """Tkinter: a delivery and a view."""
 
-import itertools
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -75,7 +74,7 @@ class TkDelivery(Delivery):
 class StreamView(ttk.Frame):
     """A scrolling conversation. Subscribe it to a bus or a stream.
 
-    Of Markdown it reads headings, bullets, emphasis and code. The rest is shown as written.
+    Of Markdown it reads headings, lists, emphasis, code and tables. The rest is shown as written.
 
     Args:
         master: The parent widget.
@@ -131,13 +130,14 @@ class StreamView(ttk.Frame):
         )
         for kind, colour in palette.colours(dark=dark).items():
             text.tag_configure(kind, foreground=colour)
-        for kind in (*palette.BOLD, "strong"):
-            text.tag_configure(kind, font=(family, size, "bold"))
+        for tag in (*palette.BOLD, "strong"):
+            text.tag_configure(tag, font=(family, size, "bold"))
         for tag in ("thinking", "emphasis"):
             text.tag_configure(tag, font=(family, size, "italic"))
         shade = "#3a3a3a" if dark else "#f0f0f0"
         text.tag_configure("code", font="TkFixedFont")
         text.tag_configure("code_block", font="TkFixedFont", background=shade)
+        text.tag_configure("item", lmargin1=6, lmargin2=20)
         text.tag_configure("heading", font=(family, round(int(size) * 1.25), "bold"))
         text.tag_configure("gap", font=(family, int(size) // 2))
         text.tag_raise("sel")
@@ -161,9 +161,10 @@ class StreamView(ttk.Frame):
                 text.yview(top)
 
     def _draw(self, piece: Piece, lines_after: int) -> int:
-        runs = runs_of(piece) or [("", ())]
+        runs = runs_of(piece)
         start, end = (f"end-1c-{lines}l" for lines in (lines_after + piece.size, lines_after))
-        self.text.replace(start, end, *itertools.chain.from_iterable(runs))
+        texts_and_tags: list[Any] = [item for run in runs or [("", ())] for item in run]
+        self.text.replace(start, end, *texts_and_tags)
         return sum(text.count("\n") for text, _ in runs)
 
     def _resized(self, event: object) -> None:

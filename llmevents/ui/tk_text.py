@@ -1,14 +1,18 @@
 """A piece as runs of tagged text. Tk has no Markdown, so only the commonest marks are read."""
 
+import itertools
 import re
 from collections.abc import Iterator
 
-from llmevents.ui.pieces import Piece, closes_fence, opens_fence
+from llmevents.ui.pieces import Piece, cells_of, closes_fence, is_table_rule, opens_fence
 
 Run = tuple[str, tuple[str, ...]]
 
+_MAX_PADDED = 30  # One long cell does not push every row out of the window.
+
 _HEADING = re.compile(r"#{1,6} +")
 _BULLET = re.compile(r"^( *)[-*+] ")
+_ITEM = re.compile(r" *(?:[-*+]|\d+[.)]) ")
 _INLINE = re.compile(
     r"`(?P<code>[^`]+)`"
     r"|(?<![\w*])\*\*(?P<strong>[^*\s](?:[^*]*[^*\s])?)\*\*(?![\w*])"
@@ -27,8 +31,13 @@ def runs_of(piece: Piece) -> list[Run]:
 
 
 def _markdown(text: str) -> Iterator[Run]:
-    fence = ""
+    fence, rows = "", []
     for line in text.split("\n"):
+        if line.startswith("|") and not fence:
+            rows.append(line)
+            continue
+        yield from _table(rows)
+        rows.clear()
         if closes_fence(line, fence):
             fence = ""
         elif fence:
@@ -39,10 +48,28 @@ def _markdown(text: str) -> Iterator[Run]:
                 yield f"{marker}\n", ()
         elif heading := _HEADING.match(line):
             yield from _inline(line[heading.end() :], ("heading",))
-        elif line.startswith("|"):
-            yield f"{line}\n", ("code",)
+        elif _ITEM.match(line):
+            yield from _inline(_BULLET.sub(r"\1• ", line), ("item",))
         else:
-            yield from _inline(_BULLET.sub(r"\1• ", line), ())
+            yield from _inline(line, ())
+    yield from _table(rows)
+
+
+def _table(rows: list[str]) -> Iterator[Run]:
+    """In columns, if it has a header."""
+    if len(rows) < 2 or not is_table_rule(rows[1]):
+        yield from ((f"{row}\n", ("code",)) for row in rows)
+        return
+    table = [[_bare(cell) for cell in cells_of(row)] for row in (rows[0], *rows[2:])]
+    columns = itertools.zip_longest(*table, fillvalue="")
+    widths = [min(max(map(len, column)), _MAX_PADDED) for column in columns]
+    table.insert(1, ["─" * width for width in widths])
+    for cells in table:
+        yield "  ".join(map(str.ljust, cells, widths)).rstrip() + "\n", ("code",)
+
+
+def _bare(cell: str) -> str:
+    return "".join(text for text, _ in _inline(cell.replace("\\|", "|"), ())).strip()
 
 
 def _inline(line: str, tags: tuple[str, ...]) -> Iterator[Run]:
