@@ -96,6 +96,7 @@ class StreamView(ScrollView, can_focus=True):
         self._style_numbers: dict[Style | None, int] = {}
         self._wrap_width = 80
         self._following = True
+        self._racing = False
 
     def on_any(self, event: Event) -> None:
         self._painter.add(event)
@@ -104,7 +105,7 @@ class StreamView(ScrollView, can_focus=True):
         """Empty the view."""
         self._transcript.clear()
         self._lines.clear()
-        self._following = True
+        self._following, self._racing = True, False
         self._show()
 
     def render_line(self, y: int) -> Strip:
@@ -114,7 +115,8 @@ class StreamView(ScrollView, can_focus=True):
         if self.text_selection and (span := self.text_selection.get_span(row)):
             strip = self._highlight(strip, _slice(*span))
         strip = strip.apply_style(self.rich_style).crop_extend(0, width, self.rich_style)
-        return strip.apply_offsets(0, row)
+        # Offsets make text selectable, but are slow, and nobody can aim at text that races by.
+        return strip if self._racing else strip.apply_offsets(0, row)
 
     @property
     def allow_select(self) -> bool:
@@ -149,6 +151,7 @@ class StreamView(ScrollView, can_focus=True):
 
     def _paint(self) -> None:
         self._transcript.paint(self._draw)
+        self._racing = self._following and self._transcript.behind
         self._show()
 
     def _draw(self, piece: Piece, lines_after: int) -> int:
