@@ -172,6 +172,20 @@ def test_a_stopped_turn_stays_in_the_tuis_history(tui, llm_server):
     assert "Once upon" in str(sent["messages"][1]) and "Be brief." in str(sent["system"])
 
 
+def test_in_the_tui_a_selection_is_copied_and_typing_goes_on(tui, llm_server):
+    llm_server.add("An answer.")
+    window = tui(opening="Hi")
+    window.until_shown("An answer.")
+    window.settle()
+    window.runner.run(window.pilot.mouse_down(window.view, (5, 3)))
+    window.runner.run(window.pilot.hover(window.view, (30, 3)))
+    window.runner.run(window.pilot.mouse_up(window.view, (30, 3)))
+    window.press("ctrl+c")
+    window.press("x")
+    assert window.app.clipboard.strip() == "answer."
+    assert window.app.query_one("Input").value == "x"
+
+
 def test_the_tui_runs_the_recordings_tools(tui, llm_server):
     from llmevents.cli import demo
 

@@ -9,6 +9,7 @@ from llmevents.errors import needs
 from llmevents.subscribers import wording
 
 with needs("textual", "llmevents tui"):
+    from textual.actions import SkipAction
     from textual.app import App, ComposeResult
     from textual.binding import Binding, BindingType
     from textual.widgets import Footer, Input, Static
@@ -32,6 +33,7 @@ class ChatApp(App[None]):
         Binding("escape", "stop", "Stop"),
         Binding("pageup", "page(-1)", "Scroll up", priority=True),
         Binding("pagedown", "page(1)", "Scroll down", priority=True),
+        Binding("ctrl+c", "copy", show=False, priority=True),  # The input may keep it otherwise.
         Binding("ctrl+q", "quit", "Quit", priority=True),
     ]
 
@@ -84,6 +86,11 @@ class ChatApp(App[None]):
     def action_stop(self) -> None:
         if self.stream:
             self.stream.cancel()
+
+    def action_copy(self) -> None:
+        if not (selected := self.screen.get_selected_text()):
+            raise SkipAction
+        self.copy_to_clipboard(selected)
 
     def action_page(self, direction: int) -> None:
         self._view.scroll_relative(y=direction * (self._view.size.height - 1), animate=False)
