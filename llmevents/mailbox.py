@@ -23,7 +23,7 @@ RECHECK = 0.1
 _TIME_SLICE = 0.01  # Then the toolkit, and other subscribers on that thread, get a turn.
 
 # A toolkit gives up the GIL at each call, and in a burst would wait 5 ms each time to get it back.
-_BREATHE_EVERY = 64  # Events.
+_BREATHE_EVERY = 16  # Events.
 
 # The handlers that this code was called or started from: each one's mailbox, and its place in it.
 _inside: contextvars.ContextVar[tuple[tuple["Mailbox", int], ...]] = contextvars.ContextVar(

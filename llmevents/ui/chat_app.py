@@ -9,6 +9,7 @@ from llmevents.errors import needs
 from llmevents.subscribers import wording
 
 with needs("textual", "llmevents tui"):
+    from textual.actions import SkipAction
     from textual.app import App, ComposeResult
     from textual.binding import Binding, BindingType
     from textual.widgets import Footer, Input, Static
@@ -24,11 +25,15 @@ class ChatApp(App[None]):
     CSS = """
     StreamView { padding: 1 1 0 2; scrollbar-size-vertical: 1; }
     #status { height: 1; margin-top: 1; padding: 0 2; color: $text-muted; }
+    Input, Input:focus { border: round $primary; background: $background; padding: 0 1; }
+    Input:focus { background-tint: transparent; }
+    Footer { background: $background; padding: 0 1; }
     """
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape", "stop", "Stop"),
         Binding("pageup", "page(-1)", "Scroll up", priority=True),
         Binding("pagedown", "page(1)", "Scroll down", priority=True),
+        Binding("ctrl+c", "copy", show=False, priority=True),  # The input may keep it otherwise.
         Binding("ctrl+q", "quit", "Quit", priority=True),
     ]
 
@@ -37,6 +42,7 @@ class ChatApp(App[None]):
         client: Client,
         label: str,
         *,
+        hint: str = "Type a message and press Enter",
         system: str | None = None,
         opening: str | None = None,
         tools: Sequence[Tool] = (),
@@ -47,11 +53,13 @@ class ChatApp(App[None]):
         self.stream: Stream | None = None  # The one in progress.
         self._client = client
         self._label = wording.one_line(label)
+        self._hint = hint
         self._system = system
         self._opening = opening
         self._tools = tools
         self._run_tools = run_tools
         self._view = StreamView()
+        self._view.can_focus = False  # After a click on it, typing still goes to the input.
         self._status = Static(self._label, id="status", markup=False)
         self._started = 0.0
         self._first_token: float | None = None
@@ -59,7 +67,7 @@ class ChatApp(App[None]):
     def compose(self) -> ComposeResult:
         yield self._view
         yield self._status
-        yield Input(placeholder="Type a message and press Enter")
+        yield Input(placeholder=self._hint)
         yield Footer()
 
     def on_mount(self) -> None:
@@ -78,6 +86,11 @@ class ChatApp(App[None]):
     def action_stop(self) -> None:
         if self.stream:
             self.stream.cancel()
+
+    def action_copy(self) -> None:
+        if not (selected := self.screen.get_selected_text()):
+            raise SkipAction
+        self.copy_to_clipboard(selected)
 
     def action_page(self, direction: int) -> None:
         self._view.scroll_relative(y=direction * (self._view.size.height - 1), animate=False)

@@ -13,11 +13,13 @@ from llmevents.ui.pieces import Piece
 from llmevents.ui.transcript import Transcript
 
 with needs("textual", "llmevents.ui.textual"):
+    from rich.cells import cell_len
     from rich.segment import Segment
     from rich.style import Style
     from textual.geometry import Size
     from textual.message_pump import MessagePump
     from textual.scroll_view import ScrollView
+    from textual.selection import Selection
     from textual.strip import Strip
 
     from llmevents.ui.rich_text import Line, lines_of
@@ -94,6 +96,7 @@ class StreamView(ScrollView, can_focus=True):
         self._style_numbers: dict[Style | None, int] = {}
         self._wrap_width = 80
         self._following = True
+        self._racing = False
 
     def on_any(self, event: Event) -> None:
         self._painter.add(event)
@@ -102,14 +105,27 @@ class StreamView(ScrollView, can_focus=True):
         """Empty the view."""
         self._transcript.clear()
         self._lines.clear()
-        self._following = True
+        self._following, self._racing = True, False
         self._show()
 
     def render_line(self, y: int) -> Strip:
         row, width = self.scroll_offset.y + y, self.size.width
         line = self._lines[row] if row < len(self._lines) else ()
         strip = Strip([Segment(text, self._line_styles[number]) for text, number in line])
-        return strip.apply_style(self.rich_style).crop_extend(0, width, self.rich_style)
+        if self.text_selection and (span := self.text_selection.get_span(row)):
+            strip = self._highlight(strip, _slice(*span))
+        strip = strip.apply_style(self.rich_style).crop_extend(0, width, self.rich_style)
+        # Offsets make text selectable, but are slow, and nobody can aim at text that races by.
+        return strip if self._racing else strip.apply_offsets(0, row)
+
+    @property
+    def allow_select(self) -> bool:
+        return self.ALLOW_SELECT  # Textual would refuse, because it scrolls.
+
+    def get_selection(self, selection: Selection) -> tuple[str, str]:
+        lines = ("".join(text for text, _ in line).rstrip() for line in self._lines)
+        spans = ((line, selection.get_span(row)) for row, line in enumerate(lines))
+        return "\n".join(line[_slice(*span)] for line, span in spans if span), "\n"
 
     def on_resize(self) -> None:
         width = self.scrollable_content_region.width
@@ -124,11 +140,18 @@ class StreamView(ScrollView, can_focus=True):
         if new_value >= self.max_scroll_y or new_value < old_value:
             self._following = new_value >= self.max_scroll_y
 
+    def _highlight(self, strip: Strip, span: slice) -> Strip:
+        left, right = cell_len(strip.text[: span.start]), cell_len(strip.text[: span.stop])
+        shade = Style(bgcolor=self.screen.get_component_rich_style("screen--selection").bgcolor)
+        selected = Strip(Segment.apply_style(strip.crop(left, right), post_style=shade))
+        return Strip.join([strip.crop(0, left), selected, strip.crop(right)])
+
     def _paint_later(self, delay_ms: int, callback: Callable[[], None]) -> None:
         self.set_timer(delay_ms / 1000, callback)
 
     def _paint(self) -> None:
         self._transcript.paint(self._draw)
+        self._racing = self._following and self._transcript.behind
         self._show()
 
     def _draw(self, piece: Piece, lines_after: int) -> int:
@@ -147,5 +170,11 @@ class StreamView(ScrollView, can_focus=True):
     def _show(self) -> None:
         self.virtual_size = Size(self._wrap_width, len(self._lines))
         if self._following:
-            self.scroll_end(animate=False, immediate=True, x_axis=False, force=True)
+            # Not `scroll_end`, which in some versions scrolls again later, under the reader.
+            self.scroll_to(y=self.max_scroll_y, animate=False, immediate=True, force=True)
         self.refresh()
+
+
+def _slice(start: int, end: int) -> slice:
+    """A selection's span of characters. It ends at -1 if it goes on to the next line."""
+    return slice(start, None if end < 0 else end)
