@@ -7,6 +7,8 @@ last, and a cut-off answer is never passed off as whole.
 from llmevents.bus import Bus
 from llmevents.client.client import Client
 from llmevents.client.wire import to_wire
+from llmevents.dispatch.subscriber import Subscriber
+from llmevents.dispatch.subscription import Subscription
 from llmevents.errors import ConfigError, LLMEventsError, StreamError
 from llmevents.events import (
     CitationAdded,
@@ -44,8 +46,6 @@ from llmevents.policy import Policy
 from llmevents.request import Request, Tool
 from llmevents.serialize import event_from_dict, message_from_dict, to_dict
 from llmevents.stream import Stream
-from llmevents.subscriber import Subscriber
-from llmevents.subscription import Subscription
 
 __version__ = "0.1.0"
 

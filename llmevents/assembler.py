@@ -22,16 +22,16 @@ from typing import Any, Literal
 import attrs
 
 from llmevents import events as ev
-from llmevents.blocks import BATCH, Block, Call, Prose, ProseKind
-from llmevents.deltas import join_runs, new_delta
-from llmevents.ending import NORMAL, Ledger, error_for_word
+from llmevents.assembly.blocks import BATCH, Block, Call, Prose, ProseKind
+from llmevents.assembly.deltas import join_runs, new_delta
+from llmevents.assembly.ending import NORMAL, Ledger, error_for_word
+from llmevents.assembly.thinktags import ThinkTagSplitter
+from llmevents.assembly.toolcalls import CallTable, judge_arguments
 from llmevents.errors import Failure, malformed, over_limit
 from llmevents.jsonvalue import clean, mend
 from llmevents.message import Citation, Part, ProviderPart
 from llmevents.outcome import ErrorInfo, StopReason
 from llmevents.policy import Policy
-from llmevents.thinktags import ThinkTagSplitter
-from llmevents.toolcalls import CallTable, judge_arguments
 
 _DELTAS: dict[ProseKind, type[ev.TextDelta | ev.ThinkingDelta]] = {
     "text": ev.TextDelta,

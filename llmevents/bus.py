@@ -11,14 +11,14 @@ import attrs
 import blinker
 
 from llmevents.delivery import Delivery
+from llmevents.dispatch.mailbox import Handler, Mailbox
+from llmevents.dispatch.signals import EventSignal
+from llmevents.dispatch.subscriber import Registrar, find_handlers
+from llmevents.dispatch.subscription import Full, Receiver, Subscription
 from llmevents.errors import unknown_name
 from llmevents.events import EVENT_CLASSES, Event, MessageEnd
-from llmevents.mailbox import Handler, Mailbox
 from llmevents.masking import Masker
 from llmevents.outcome import ErrorInfo, ErrorKind, StopReason
-from llmevents.signals import EventSignal
-from llmevents.subscriber import Registrar, find_handlers
-from llmevents.subscription import Full, Receiver, Subscription
 
 log = logging.getLogger("llmevents")
 

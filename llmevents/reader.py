@@ -8,7 +8,8 @@ import msgspec
 
 from llmevents import events as ev
 from llmevents.assembler import Assembler
-from llmevents.ending import judge_incomplete, truncated
+from llmevents.assembly.ending import judge_incomplete, truncated
+from llmevents.assembly.toolcalls import all_parse
 from llmevents.errors import Failure, malformed, over_limit
 from llmevents.formats.decoder import Decoder
 from llmevents.formats.failures import error_from_body, is_error_body
@@ -21,7 +22,6 @@ from llmevents.message import Message
 from llmevents.outcome import ErrorInfo, ErrorKind, Observation, StopReason, Usage
 from llmevents.policy import Policy
 from llmevents.request import Request
-from llmevents.toolcalls import all_parse
 
 _NOT_DECODED = (msgspec.DecodeError, UnicodeError, RecursionError)
 _MAX_PLAIN_NAMES = 100

@@ -12,18 +12,18 @@ from typing import Any, Self, TypeVar
 
 from llmevents.bus import Bus, is_same
 from llmevents.delivery import Delivery, running_loop
-from llmevents.drive import drive
+from llmevents.dispatch.mailbox import Handler
+from llmevents.dispatch.subscriber import Registrar, find_handlers
+from llmevents.dispatch.subscription import Subscription
+from llmevents.driving.blocking import drive
+from llmevents.driving.pump import Pump
 from llmevents.events import Event
 from llmevents.jsonvalue import plain_copy
-from llmevents.mailbox import Handler
 from llmevents.message import Message
 from llmevents.parser import new_stream_id
 from llmevents.policy import Policy
-from llmevents.pump import Pump
 from llmevents.reader import Reader
 from llmevents.sources.foreign import as_source
-from llmevents.subscriber import Registrar, find_handlers
-from llmevents.subscription import Subscription
 
 _R = TypeVar("_R")
 _EXIT_GRACE = 1.0
@@ -238,7 +238,7 @@ class Stream(Registrar):
         self._pump.result()
 
     async def _aiterate(self, *, raising: bool = True) -> AsyncGenerator[Event, None]:
-        from llmevents.drive_async import AsyncDriver, handlers_done
+        from llmevents.driving.on_loop import AsyncDriver, handlers_done
 
         self._begin(sync=False)
         try:
@@ -272,7 +272,7 @@ class Stream(Registrar):
     async def _await_end(self, *, hurried: bool = False) -> None:
         import asyncio
 
-        from llmevents.drive_async import handlers_done, threadsafe
+        from llmevents.driving.on_loop import handlers_done, threadsafe
 
         ended, loop = asyncio.Event(), running_loop()
         assert loop is not None

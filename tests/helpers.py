@@ -131,3 +131,7 @@ def need_program(*names):
 def run_python(*args, **options):
     options = {"capture_output": True, "text": True, "timeout": 100} | options
     return subprocess.run([sys.executable, *map(str, args)], **options)
+
+
+def module_name(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")

@@ -16,7 +16,7 @@ BODY = Reply("Hello", ToolCall("c", "f", {"a": 1})).body()
 @pytest.fixture(autouse=True)
 def _pythons_own_handler(monkeypatch):
     """A shell that runs the tests in the background has told them to ignore SIGINT."""
-    monkeypatch.setattr("llmevents.interrupts._driving", set())
+    monkeypatch.setattr("llmevents.driving.interrupts._driving", set())
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, before)

@@ -22,7 +22,7 @@ from llmevents import (
     message_from_dict,
     to_dict,
 )
-from llmevents.deltas import new_delta
+from llmevents.assembly.deltas import new_delta
 from llmevents.testing import Reply
 
 PNG = b"\x89PNG\r\n\x1a\n0000"

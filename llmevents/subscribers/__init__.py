@@ -6,11 +6,12 @@
 from llmevents.subscribers.aggregator import Aggregator
 from llmevents.subscribers.calls import CallRecord, CallRecorder, Totals
 from llmevents.subscribers.console import ConsoleRenderer
-from llmevents.subscribers.live_arguments import LiveArguments
+from llmevents.subscribers.live_arguments import ArgumentsUpdate, LiveArguments
 from llmevents.subscribers.logger import EventLogger
 
 __all__ = [
     "Aggregator",
+    "ArgumentsUpdate",
     "CallRecord",
     "CallRecorder",
     "ConsoleRenderer",

@@ -4,9 +4,9 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from llmevents.dispatch.subscriber import is_async
 from llmevents.errors import ConfigError
 from llmevents.events import Event, MessageEnd, MessageStart
-from llmevents.subscriber import is_async
 
 MAX_STREAMS = 10_000
 

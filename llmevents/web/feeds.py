@@ -12,7 +12,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Iterator
 
 import attrs
 
-from llmevents.drive_async import threadsafe
+from llmevents.driving.on_loop import threadsafe
 from llmevents.events import Event
 from llmevents.sources.base import Source
 from llmevents.sources.threaded import ThreadedRead

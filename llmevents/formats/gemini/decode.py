@@ -6,7 +6,7 @@ import attrs
 import msgspec
 
 from llmevents.assembler import Assembler
-from llmevents.blocks import ProseKind
+from llmevents.assembly.blocks import ProseKind
 from llmevents.formats.decoder import Decoder, Json, Wire, count, string, to_citation, total
 from llmevents.formats.encoding import given
 from llmevents.formats.gemini.partial_args import ArgumentWriter

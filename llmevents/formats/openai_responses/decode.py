@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from llmevents.assembler import Assembler
-from llmevents.blocks import ProseKind
+from llmevents.assembly.blocks import ProseKind
 from llmevents.formats.decoder import Decoder, Json, Wire, count, string, to_citation
 from llmevents.formats.openai_responses import items
 from llmevents.formats.openai_responses.items import Item

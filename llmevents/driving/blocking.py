@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Generator, Iterator
 from time import monotonic
 
+from llmevents.driving.interrupts import careful_interrupts
+from llmevents.driving.pump import Pump
 from llmevents.events import Event
-from llmevents.interrupts import careful_interrupts
-from llmevents.pump import Pump
 
 
 def drive(pump: Pump) -> Generator[Event, None, None]:

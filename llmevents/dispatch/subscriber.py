@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from llmevents import events as ev
-from llmevents.mailbox import Handler
+from llmevents.dispatch.mailbox import Handler
 
 ANY = "any"
 _METHODS = [f"on_{name}" for name in (*ev.EVENT_CLASSES, ANY)]

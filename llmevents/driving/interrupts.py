@@ -13,7 +13,7 @@ import threading
 from collections.abc import Iterator
 from types import FrameType
 
-from llmevents.pump import Pump
+from llmevents.driving.pump import Pump
 
 _NOT_THE_USERS = {"llmevents", "attr", "attrs", "blinker", "msgspec", *sys.stdlib_module_names}
 _driving: set[int] = set()  # The ids of the pumps that the main thread drives.
@@ -53,14 +53,14 @@ def _pump_at_work(frame: FrameType | None) -> Pump | None:
     pump, callee = None, "llmevents"
     while frame is not None:
         module = frame.f_globals.get("__name__") or "attrs"  # Its generated methods have none.
-        if module == "llmevents.drive":
+        if module == "llmevents.driving.blocking":
             return pump
         if module.partition(".")[0] not in _NOT_THE_USERS:
             return None
         if module == "llmevents.bus" and frame.f_code.co_name == "_send":
             if not callee.startswith("llmevents"):  # A handler such as `queue.put`.
                 return None
-        elif module == "llmevents.pump":
+        elif module == "llmevents.driving.pump":
             pump = frame.f_locals.get("self", pump)
         frame, callee = frame.f_back, module
     return None

@@ -5,8 +5,8 @@ from collections.abc import Hashable
 from itertools import pairwise
 from typing import Any
 
-from llmevents.blocks import Call
-from llmevents.ending import NORMAL
+from llmevents.assembly.blocks import Call
+from llmevents.assembly.ending import NORMAL
 from llmevents.jsonvalue import clean, loads
 from llmevents.outcome import StopReason
 from llmevents.policy import Policy

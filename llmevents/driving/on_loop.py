@@ -5,9 +5,9 @@ import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
 from time import monotonic
 
+from llmevents.dispatch.mailbox import RECHECK, Mailbox, running_handlers
+from llmevents.driving.pump import Pump
 from llmevents.events import Event
-from llmevents.mailbox import RECHECK, Mailbox, running_handlers
-from llmevents.pump import Pump
 from llmevents.sources.threaded import ThreadedRead
 
 _TIME_SLICE = 0.005  # Of a burst, before other tasks get a turn.

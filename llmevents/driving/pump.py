@@ -7,16 +7,16 @@ from typing import Any
 
 from llmevents import events as ev
 from llmevents.bus import Bus, Plan, Trouble, amend, in_order, subscriber_error
+from llmevents.dispatch.mailbox import Mailbox, Stop, backlog_to_await
+from llmevents.dispatch.subscription import Subscription
+from llmevents.driving.snapshot import without
 from llmevents.errors import Failure, StreamError
 from llmevents.framing.frames import Frame
-from llmevents.mailbox import Mailbox, Stop, backlog_to_await
 from llmevents.message import Message
 from llmevents.outcome import ErrorInfo, ErrorKind
 from llmevents.reader import Reader
-from llmevents.snapshot import without
 from llmevents.sources.base import Source
 from llmevents.sources.foreign import chunk_to_frame, failure_of
-from llmevents.subscription import Subscription
 
 
 class Pump:

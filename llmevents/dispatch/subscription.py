@@ -12,9 +12,9 @@ from typing import Any, Self
 import attrs
 
 from llmevents.delivery import AsyncioDelivery, Delivery, running_loop
+from llmevents.dispatch.mailbox import Handler, Mailbox
+from llmevents.dispatch.subscriber import ANY, check_handler, is_async
 from llmevents.events import EVENT_CLASSES, Event
-from llmevents.mailbox import Handler, Mailbox
-from llmevents.subscriber import ANY, check_handler, is_async
 
 _order = itertools.count()
 

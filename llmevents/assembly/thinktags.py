@@ -1,6 +1,6 @@
 """Finds the reasoning that some local models put at the start of their text, between tags."""
 
-from llmevents.blocks import ProseKind
+from llmevents.assembly.blocks import ProseKind
 
 _MAX_LEADING_SPACE = 1024
 

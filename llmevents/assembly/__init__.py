@@ -1,0 +1,1 @@
+"""The parts of the assembler: what blocks hold, and how calls and endings are judged."""

@@ -1,0 +1,1 @@
+"""The parts of the bus: subscribers, their signals and their queues."""
