@@ -8,7 +8,8 @@ import msgspec
 
 from llmevents import events as ev
 from llmevents.assembler import Assembler
-from llmevents.ending import judge_incomplete, truncated
+from llmevents.assembly.ending import judge_incomplete, truncated
+from llmevents.assembly.toolcalls import all_parse
 from llmevents.errors import Failure, malformed, over_limit
 from llmevents.formats.decoder import Decoder
 from llmevents.formats.failures import error_from_body, is_error_body
@@ -21,7 +22,6 @@ from llmevents.message import Message
 from llmevents.outcome import ErrorInfo, ErrorKind, Observation, StopReason, Usage
 from llmevents.policy import Policy
 from llmevents.request import Request
-from llmevents.toolcalls import all_parse
 
 _NOT_DECODED = (msgspec.DecodeError, UnicodeError, RecursionError)
 _MAX_PLAIN_NAMES = 100
@@ -226,6 +226,8 @@ class Reader:
         if self._ledger.saw_reply or not self._read_opening(name, body):
             assert self._decoder is not None
             self._apply(name, msgspec.convert(body, self._decoder.wire))
+        if self.framer.is_json and self._ledger.frames == 1:
+            self.assembler.merge_deltas()
         plain = self._ledger.saw_reply and not (self.raw_frames or self.policy.strict_framing)
         if plain and self._is_own_name(name) and len(self._plain_names) < _MAX_PLAIN_NAMES:
             self._plain_names.add(name)
