@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 from typing import Any
 
 from llmevents.bus import Bus, subscriber_error
-from llmevents.drive_async import _reach, threadsafe
+from llmevents.driving.on_loop import _reach, threadsafe
 from llmevents.errors import ConfigError, StreamError
 from llmevents.events import Event
 from llmevents.masking import Masker
