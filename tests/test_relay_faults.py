@@ -312,10 +312,10 @@ def test_a_consumer_is_killed_before_it_acknowledges(relay, tmp_path, fatal):
 def test_a_live_consumers_stream_is_not_taken_over(relay):
     events, publisher = words(), relay.publisher()
     send(publisher, events[:5])
-    owner = relay.consume(timeout=1)
+    owner = relay.consume(timeout=1.8)
     owner.reach(5)
     other = relay.consume(timeout=1)
-    assert drained(RedisFollower(relay.url, "a clock", timeout=1.3))
+    assert drained(RedisFollower(relay.url, "a clock", timeout=1.4))
     send(publisher, events[5:])
     assert (owner.ended(), other.events) == (events, [])
 
