@@ -4,13 +4,13 @@ LIVE_DIR ?= .live
 SECONDS ?= 300
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-live lint snapshots fuzz soak
+.PHONY: demo test test-live lint docs snapshots fuzz soak bench
 
 demo: $(VENV)/.base
 	@$(BIN)/llmevents demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 4
 
 # Against real llama.cpp and Ollama servers, which are installed in LIVE_DIR on first use.
 test-live: $(VENV)/.dev
@@ -30,6 +30,18 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build
+
+# The last two need redis-server and a display.
+bench: $(VENV)/.dev
+	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/faults.py
+	$(BIN)/python benchmarks/partial_json.py
+	$(BIN)/python benchmarks/audit.py
+	$(BIN)/python benchmarks/relay.py
+	$(if $(DISPLAY),,$(shell command -v xvfb-run >/dev/null && echo xvfb-run -a)) $(BIN)/python benchmarks/ui.py
+
 # Rewrites snapshots/. Read the diff before you commit it.
 snapshots: $(VENV)/.dev
 	$(BIN)/pytest -q --snapshot-update
@@ -40,6 +52,10 @@ $(BIN)/python:
 
 $(VENV)/.base: setup.cfg | $(BIN)/python
 	$(BIN)/python -m pip install -q -e .
+	@touch $@
+
+$(VENV)/.docs: $(VENV)/.dev
+	$(BIN)/python -m pip install -q 'mkdocs<2' mkdocs-material mkdocstrings-python
 	@touch $@
 
 $(VENV)/.dev: setup.cfg | $(BIN)/python

@@ -23,7 +23,7 @@ from wire_server import content, serve
 import llmevents
 from llmevents import Client
 
-BURST, PACED, ROUNDS = 5000, 300, 7
+BURST, PACED, ROUNDS = 5000, 200, 15
 CHAT = "openai-chat"
 Contender = Callable[[str, str, str], them.Run]
 Entry = tuple[str, str, Contender]  # Its name, its format, and itself.
@@ -71,7 +71,7 @@ def verdict(holds: bool) -> str:
 
 def main_table(url: str, kind: str, paced: bool) -> dict[str, float]:
     print(f"\n{kind} deltas, {'4 ms apart' if paced else 'in a burst'}")
-    costs = race(url, MAIN, kind, PACED, 4, 3) if paced else race(url, MAIN, kind, BURST)
+    costs = race(url, MAIN, kind, PACED, 4) if paced else race(url, MAIN, kind, BURST)
     for name, cost in costs.items():
         line = f"  {name:<22}{cost:8.1f} µs"
         if name in TARGETS:

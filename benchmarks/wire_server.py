@@ -1,5 +1,6 @@
 """The benchmark's server, for a process of its own: one HTTP chunk and one write a frame."""
 
+import contextlib
 import functools
 import json
 import re
@@ -44,23 +45,20 @@ def chunks(format: str, kind: str, deltas: int) -> list[bytes]:
 def answer(sock: socket.socket) -> None:
     """The path begins /FORMAT/KIND/DELTAS/PACE_MS."""
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    with sock, sock.makefile("rb") as reader:
+    with sock, sock.makefile("rb") as reader, contextlib.suppress(OSError):
         while line := reader.readline():
             headers = b"".join(iter(reader.readline, b"\r\n"))
             length = re.search(rb"content-length: (\d+)", headers.lower())
             json.loads(reader.read(int(length[1]) if length else 0))
             format, kind, deltas, pace = line.decode().split("/")[1:5]
             body, pause = chunks(format, kind, int(deltas)), int(pace) / 1000
-            try:
-                sock.sendall(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n")
-                sock.sendall(b"content-type: text/event-stream\r\n\r\n")
-                for chunk in body:
-                    sock.sendall(chunk)
-                    if pause:
-                        time.sleep(pause)
-                sock.sendall(b"0\r\n\r\n")
-            except OSError:
-                return
+            sock.sendall(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n")
+            sock.sendall(b"content-type: text/event-stream\r\n\r\n")
+            for chunk in body:
+                sock.sendall(chunk)
+                if pause:
+                    time.sleep(pause)
+            sock.sendall(b"0\r\n\r\n")
 
 
 def serve(pipe: Connection) -> None:

@@ -53,7 +53,7 @@ class AsyncDriver:
     async def _wait_for_room(self, mailbox: Mailbox) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._pump.time_left()):
-                await _reach(mailbox, mailbox.mark(for_room=True))
+                await reach(mailbox, mailbox.mark(for_room=True))
 
     async def _steps(self) -> AsyncGenerator[Iterator[Event], None]:
         pump = self._pump
@@ -141,7 +141,7 @@ async def handlers_done(pump: Pump, *, hurried: bool) -> None:
             async with asyncio.timeout(_GRACE if hurried else None):
                 while backlog:
                     mailbox, mark = next(iter(backlog.items()))
-                    await _reach(mailbox, mark)
+                    await reach(mailbox, mark)
                     backlog.pop(mailbox, None)
                     while mailbox.inherited:
                         other, mark = mailbox.inherited.popitem()
@@ -151,7 +151,7 @@ async def handlers_done(pump: Pump, *, hurried: bool) -> None:
         pump.release()
 
 
-async def _reach(mailbox: Mailbox, mark: int) -> None:
+async def reach(mailbox: Mailbox, mark: int) -> None:
     woken = asyncio.Event()
     mailbox.call_at(mark, threadsafe(asyncio.get_running_loop(), woken.set))
     while not mailbox.reached(mark):

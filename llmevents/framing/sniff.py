@@ -1,6 +1,7 @@
 """Chooses the framer from a body's first bytes, because `Content-Type` is often wrong."""
 
 from codecs import BOM_UTF8
+from collections.abc import Callable
 
 from llmevents.framing.eventstream import EventStreamFramer
 from llmevents.framing.frames import CORRUPT, PARTIAL, Frame, Framer
@@ -18,14 +19,13 @@ class SniffingFramer:
         self._head = b""
         self._at_start = True
         self._framer: Framer | None = None
+        self.feed: Callable[[bytes], list[Frame]] = self._sniff  # Then the chosen framer's.
 
     @property
     def is_json(self) -> bool:
         return isinstance(self._framer, JsonFramer)
 
-    def feed(self, data: bytes) -> list[Frame]:
-        if self._framer is not None:
-            return self._framer.feed(data)
+    def _sniff(self, data: bytes) -> list[Frame]:
         head = self._head + data
         if self._at_start:
             if len(head) < len(BOM_UTF8) and BOM_UTF8.startswith(head):
@@ -48,7 +48,8 @@ class SniffingFramer:
             self._framer = SseFramer(self._limit)
             if head[:1] == b"[":
                 head = b"[" + head[1:].lstrip()
-        return self._framer.feed(head)
+        self.feed = self._framer.feed
+        return self.feed(head)
 
     def close(self) -> list[Frame]:
         if self._framer is not None:

@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 from typing import Any
 
 from llmevents.bus import Bus, subscriber_error
-from llmevents.driving.on_loop import _reach, threadsafe
+from llmevents.driving.on_loop import reach, threadsafe
 from llmevents.errors import ConfigError, StreamError
 from llmevents.events import Event
 from llmevents.masking import Masker
@@ -112,7 +112,7 @@ class RedisFollower:
         for subscription in list(self._bus._subscriptions):
             if subscription._awaits:
                 for mailbox in subscription._mailboxes():
-                    await _reach(mailbox, mailbox.mark(for_room=for_room))
+                    await reach(mailbox, mailbox.mark(for_room=for_room))
 
     def _result(self) -> Message:
         message = self._track.fold.message()

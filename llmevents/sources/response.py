@@ -4,6 +4,7 @@ import contextlib
 import email.utils
 import math
 import re
+import socket
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -90,11 +91,15 @@ class ResponseSource(Source):
         return iter(lambda: raw.read1(READ_SIZE, decode_content=True) or b"", b"")
 
     def _dechunk(self, socket_file: Any) -> Iterator[bytes]:
-        dechunker = Dechunker()
+        dechunker, read = Dechunker(), socket_file.read1
+        sock = getattr(self._raw.connection, "sock", None)
         while not dechunker.done:
-            data = socket_file.read1(READ_SIZE)
+            data = read(READ_SIZE)
             if not data:
                 raise ConnectionError("it closed in mid-response")
+            # A short read has emptied the file's buffer, and the socket itself is cheaper.
+            if sock is not None and len(data) < READ_SIZE:
+                read, sock = sock.recv if isinstance(sock, socket.socket) else read, None
             data = dechunker.feed(data)
             if dechunker.done:
                 self._raw._fp.close()

@@ -160,8 +160,16 @@ class AnthropicDecoder(Decoder[_Event]):
             out.annotate_call(index, snapshot=snapshot, **({"block": extra} if extra else {}))
 
     def _read_delta(self, index: int | None, data: object) -> None:
-        out, delta = self.out, msgspec.convert(data, _Delta)
+        out = self.out
         self.ledger.saw_reply = True
+        if type(data) is dict and not self._pending:  # The usual two need no conversion.
+            if type(text := data.get("text")) is str and text:
+                out.text(text, index)
+                return
+            if type(text := data.get("partial_json")) is str and text:
+                out.call(index, "", "", text)
+                return
+        delta = msgspec.convert(data, _Delta)
         if index in self._pending:
             if delta.partial_json:
                 self._pending.add_input(index, delta.partial_json)
