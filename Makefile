@@ -9,8 +9,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.base
 	@$(BIN)/llmevents demo
 
+# Many tests start Python, which is slow without its bytecode cache.
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n 4
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 3 --dist loadfile
 
 # Against real llama.cpp and Ollama servers, which are installed in LIVE_DIR on first use.
 test-live: $(VENV)/.dev

@@ -65,7 +65,11 @@ class _Code(CodeBlock):
         # For any other name, Pygments would search every installed package.
         language = self.lexer_name if self.lexer_name.lower() in _languages() else "text"
         code = str(self.text).rstrip()
-        yield Syntax(code, language, theme=_code_theme(self.theme), word_wrap=True, padding=(0, 1))
+        # Rendering the `Syntax` itself would lay out each line apart, which is slower.
+        theme = _code_theme(self.theme)
+        text = Syntax(code, language, theme=theme, word_wrap=True).highlight(code.expandtabs(4))
+        text.remove_suffix("\n")
+        yield Padding(text, (0, 1), style=theme.get_background_style())
 
 
 class _Table(TableElement):
