@@ -73,7 +73,7 @@ def rendered(events, **options):
 
 def test_rich_in_a_pipe(snapshot):
     text = rendered(tour(), force_terminal=False)
-    table = re.search(r"(?s) +Way.*19", text)[0]  # Rich's versions draw it differently.
+    table = re.search(r"(?s) +Way.*?19", text)[0]  # Rich's versions draw it differently.
     text = text.replace(table, " ".join(re.findall(r"\w+", table)))
     assert re.sub(r"\d+\.\d s|(?<=127.0.0.1:)\d+", "N", text).splitlines() == snapshot
 
