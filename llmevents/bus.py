@@ -11,7 +11,7 @@ import attrs
 import blinker
 
 from llmevents.delivery import Delivery
-from llmevents.dispatch.mailbox import Handler, Mailbox
+from llmevents.dispatch.mailbox import Handler, Mailbox, backlog_to_await
 from llmevents.dispatch.signals import EventSignal
 from llmevents.dispatch.subscriber import Registrar, find_handlers
 from llmevents.dispatch.subscription import Full, Receiver, Subscription
@@ -111,14 +111,21 @@ class Bus(Registrar):
         """Send an event. If a critical subscriber raises, so does this, after all have had it."""
         if not isinstance(event, Event):
             raise TypeError(f"publish() takes an event, not {type(event).__name__}")
+        for mailbox in self._publish(event):
+            mailbox.wait(mailbox.mark(for_room=True))
+
+    def _publish(self, event: Event) -> list[Mailbox]:
+        """Returns the mailboxes that are now full, for the caller to wait on in its own way."""
         trouble = self._send(event, self._plan(type(event)))
         if isinstance(event, MessageEnd):
             self._forget(event.stream_id)
-        if trouble:
-            for mailbox in trouble.full:
-                mailbox.wait(mailbox.mark(for_room=True))
-            if trouble.fatal:
-                raise trouble.fatal
+        if trouble and trouble.fatal:
+            raise trouble.fatal
+        return trouble.full if trouble else []
+
+    def _async_backlog(self, others: Iterable[Subscription] = ()) -> dict[Mailbox, int]:
+        awaiting = [s for s in (*self._subscriptions, *others) if s._awaits]
+        return backlog_to_await([mailbox for s in awaiting for mailbox in s._mailboxes()])
 
     def _on(self, name: str, handler: Callable[[Any], _R]) -> Callable[[Any], _R]:
         self._add(handler, [(name, handler)], None, False)

@@ -333,3 +333,40 @@ def test_the_examples(relay, tmp_path):
     assert writer.wait(WAIT) == 0
     check_grammar(read(path))
     assert verify(path).ok and relay.pending("audit") == 0
+
+
+@pytest.mark.parametrize("awaited", [False, True])
+def test_a_full_mailbox_blocks_neither_a_followers_loop_nor_its_cancel(awaited, relay):
+    relay.publish(renamed(words(count=50), "s"))
+    bus, stuck, released = Bus(), threading.Event(), threading.Event()
+    via = ThreadDelivery(max_pending=2)
+    bus.subscribe(lambda event: (stuck.set(), released.wait(2 * WAIT)), via=via)
+    follower = RedisFollower(relay.url, "s", bus=bus)
+
+    async def main():
+        task = asyncio.ensure_future(follower if awaited else asyncio.to_thread(follower.run))
+        await asyncio.to_thread(stuck.wait, WAIT)
+        follower.cancel()
+        return await asyncio.wait_for(task, WAIT)
+
+    assert asyncio.run(main()).stop_reason == "cancelled"
+    released.set()
+
+
+def test_an_async_handler_may_await_another_follower(relay):
+    for name in ("first", "second"):
+        relay.publish(renamed(words(count=3), name))
+
+    async def main():
+        bus, ended = Bus(), []
+
+        @bus.on_message_end
+        async def follow_on(event):
+            ended.append(event.stream_id)
+            if event.stream_id == "first":
+                await RedisFollower(relay.url, "second", bus=bus)
+
+        await asyncio.wait_for(RedisFollower(relay.url, "first", bus=bus), WAIT)
+        return ended
+
+    assert asyncio.run(main()) == ["first", "second"]

@@ -207,11 +207,14 @@ class Mailbox:
         task = loop.create_task(self._guard(coroutine, event))
         _tasks.add(task)
 
-        def resume(task: object) -> None:
+        def resume(task: Any) -> None:
             _tasks.discard(task)
             coroutine.close()  # In case the task was cancelled before it began.
             self._finish_letter()
-            self._drain()
+            if task.cancelling():  # Most likely the loop is closing, and would drop the next task.
+                loop.call_later(RECHECK, self._drain)
+            else:
+                self._drain()
 
         task.add_done_callback(resume, context=outside)
         return True

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
 from time import monotonic
 
-from llmevents.dispatch.mailbox import RECHECK, Mailbox, running_handlers
+from llmevents.dispatch.mailbox import RECHECK, Mailbox, Stop, running_handlers
 from llmevents.driving.pump import Pump
 from llmevents.events import Event
 from llmevents.sources.threaded import ThreadedRead
@@ -128,14 +128,21 @@ def threadsafe(
 
 
 async def handlers_done(pump: Pump, *, hurried: bool) -> None:
+    if pump.async_backlog:
+        pump.attach()  # So that `on_error="raise"` covers them.
+        try:
+            await work_off(pump.async_backlog, hurried=hurried)
+        finally:
+            pump.release()
+
+
+async def work_off(backlog: dict[Mailbox, int], *, hurried: bool) -> None:
     """Wait for the `async def` handlers to have the ending, lest the loop close before they do.
 
     A task that is being cancelled waits only briefly.
     """
-    backlog = pump.async_backlog
-    if not backlog or running_handlers():  # Such as one of this very stream's, which awaits it.
+    if running_handlers():  # Such as one of this very stream's, which awaits it.
         return
-    pump.attach()  # So that `on_error="raise"` covers them.
     try:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_GRACE if hurried else None):
@@ -148,13 +155,12 @@ async def handlers_done(pump: Pump, *, hurried: bool) -> None:
                         backlog[other] = max(mark, backlog.get(other, 0))
     finally:
         backlog.clear()
-        pump.release()
 
 
-async def reach(mailbox: Mailbox, mark: int) -> None:
+async def reach(mailbox: Mailbox, mark: int, stop: Stop | None = None) -> None:
     woken = asyncio.Event()
     mailbox.call_at(mark, threadsafe(asyncio.get_running_loop(), woken.set))
-    while not mailbox.reached(mark):
+    while not (mailbox.reached(mark) or (stop and stop.requested)):
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(RECHECK):
                 await woken.wait()

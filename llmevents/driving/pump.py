@@ -7,7 +7,7 @@ from typing import Any
 
 from llmevents import events as ev
 from llmevents.bus import Bus, Plan, Trouble, amend, in_order, subscriber_error
-from llmevents.dispatch.mailbox import Mailbox, Stop, backlog_to_await
+from llmevents.dispatch.mailbox import Mailbox, Stop
 from llmevents.dispatch.subscription import Subscription
 from llmevents.driving.snapshot import without
 from llmevents.errors import Failure, StreamError
@@ -226,8 +226,7 @@ class Pump:
             self.end = end = trouble.event  # type: ignore[assignment]
             self._deal_with(trouble)
         self.bus._forget(end.stream_id)
-        awaiting = [s for s in (*self.bus._subscriptions, *self.subscriptions) if s._awaits]
-        self.async_backlog = backlog_to_await([m for s in awaiting for m in s._mailboxes()])
+        self.async_backlog = self.bus._async_backlog(self.subscriptions)
         assert isinstance(end, ev.MessageEnd)
         return end
 

@@ -5,11 +5,12 @@ import contextlib
 import threading
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Generator, Iterator
+from collections.abc import AsyncGenerator, Generator, Iterator
 from typing import Any
 
 from llmevents.bus import Bus, subscriber_error
-from llmevents.driving.on_loop import reach, threadsafe
+from llmevents.dispatch.mailbox import Mailbox, Stop
+from llmevents.driving.on_loop import reach, threadsafe, work_off
 from llmevents.errors import ConfigError, StreamError
 from llmevents.events import Event
 from llmevents.masking import Masker
@@ -60,8 +61,7 @@ class RedisFollower:
         self._track = Track(check_name("stream_id", stream_id), self._bus, _as_seq(after))
         self._following = Following(self._track, Keys(prefix), check_seconds("timeout", timeout))
         self._claim = threading.Lock()
-        self._cancelled = False
-        self._wake: Callable[[], None] = lambda: None
+        self._stop = Stop()
 
     def __repr__(self) -> str:
         return f"<RedisFollower of {self._track.stream_id!r} from {self._server.name}>"
@@ -73,31 +73,40 @@ class RedisFollower:
 
     def cancel(self) -> None:
         """End this follower as `cancelled`, from any thread. The model call itself goes on."""
-        self._cancelled = True
-        self._wake()
+        self._stop.requested = True
+        if wake := self._stop.wake:
+            wake()
 
     def __iter__(self) -> Generator[Event, None, None]:
         with self._driving(), contextlib.closing(Link(self._server)) as link:
             while True:
-                yield from self._publish_unread()
+                for event, full in self._publish_unread():
+                    yield event
+                    for mailbox in full:
+                        mailbox.wait(mailbox.mark(for_room=True), stop=self._stop)
                 if self._track.fold.end:
                     break
                 self._fetch(link)
         self._result()
 
     async def __aiter__(self) -> AsyncGenerator[Event, None]:
-        with self._driving():
-            link = AsyncLink(self._server)
-            try:
+        link = AsyncLink(self._server)
+        try:
+            with self._driving():
                 while True:
-                    for event in self._publish_unread():
+                    for event, full in self._publish_unread():
                         yield event
-                    await self._await_handlers(for_room=not self._track.fold.end)
+                        for mailbox in full:
+                            await reach(mailbox, mailbox.mark(for_room=True), self._stop)
                     if self._track.fold.end:
                         break
                     await self._afetch_unless_cancelled(link)
-            finally:
-                await link.close()
+        except asyncio.CancelledError:
+            await work_off(self._bus._async_backlog(), hurried=True)
+            raise
+        finally:
+            await link.close()
+        await work_off(self._bus._async_backlog(), hurried=False)
         self._result()
 
     def __await__(self) -> Generator[Any, None, Message]:
@@ -107,12 +116,6 @@ class RedisFollower:
         async for _ in self:
             pass
         return self._result()
-
-    async def _await_handlers(self, *, for_room: bool) -> None:
-        for subscription in list(self._bus._subscriptions):
-            if subscription._awaits:
-                for mailbox in subscription._mailboxes():
-                    await reach(mailbox, mailbox.mark(for_room=for_room))
 
     def _result(self) -> Message:
         message = self._track.fold.message()
@@ -133,12 +136,12 @@ class RedisFollower:
             self._track.abandon(None, "cancelled")
             raise
 
-    def _publish_unread(self) -> Iterator[Event]:
+    def _publish_unread(self) -> Iterator[tuple[Event, list[Mailbox]]]:
         track, unread = self._track, self._following.unread
         while True:
             if track.ready:
                 yield track.publish_next()
-            elif self._cancelled and not track.fold.end:
+            elif self._stop.requested and not track.fold.end:
                 track.close(None, "cancelled")
             elif unread:
                 track.add(unread.popleft())
@@ -148,10 +151,10 @@ class RedisFollower:
     def _fetch(self, link: Link) -> None:
         following = self._following
         try:
-            replies = link.exchange(following.commands(), unless=lambda: self._cancelled)
+            replies = link.exchange(following.commands(), unless=lambda: self._stop.requested)
             following.absorb(succeeded(replies))
         except LinkError as error:
-            if not self._cancelled:
+            if not self._stop.requested:
                 following.break_off(error)
                 time.sleep(RETRY_DELAY)
 
@@ -165,13 +168,13 @@ class RedisFollower:
 
     async def _afetch_unless_cancelled(self, link: AsyncLink) -> None:
         fetching = asyncio.create_task(self._afetch(link))
-        self._wake = threadsafe(asyncio.get_running_loop(), fetching.cancel)
+        self._stop.wake = threadsafe(asyncio.get_running_loop(), fetching.cancel)
         try:
-            if not self._cancelled:
+            if not self._stop.requested:
                 await asyncio.wait([fetching])
         finally:
             fetching.cancel()
-        if not self._cancelled:
+        if not self._stop.requested:
             fetching.result()
 
 

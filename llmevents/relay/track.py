@@ -7,6 +7,7 @@ from collections import deque
 import attrs
 
 from llmevents.bus import Bus
+from llmevents.dispatch.mailbox import Mailbox
 from llmevents.events import Event, MessageStart
 from llmevents.folding import Fold
 from llmevents.outcome import ErrorInfo, ErrorKind
@@ -76,14 +77,14 @@ class Track:
                 self.ready.append(step.event)
         self._next += 1
 
-    def publish_next(self) -> Event:
+    def publish_next(self) -> tuple[Event, list[Mailbox]]:
+        """The event, and the mailboxes that it has filled."""
         event = self.ready.popleft()
-        self._bus.publish(event)
-        return event
+        return event, self._bus._publish(event)
 
     def publish_ready(self) -> None:
         while self.ready:
-            self.publish_next()
+            self._bus.publish(self.ready.popleft())
 
     def fail(self, error: ErrorInfo) -> None:
         if self._problem:
