@@ -55,7 +55,7 @@ $(VENV)/.base: setup.cfg | $(BIN)/python
 	$(BIN)/python -m pip install -q -e .
 	@touch $@
 
-$(VENV)/.docs: $(VENV)/.dev
+$(VENV)/.docs: $(VENV)/.base
 	$(BIN)/python -m pip install -q 'mkdocs<2' mkdocs-material mkdocstrings-python
 	@touch $@
 

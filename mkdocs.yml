@@ -21,6 +21,7 @@ plugins:
         python:
           options:
             filters: ["!^_"]
+            inherited_members: true
             merge_init_into_class: true
             separate_signature: true
             show_bases: false

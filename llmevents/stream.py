@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import contextvars
 import threading
+import warnings
 import weakref
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator, Mapping
@@ -74,6 +75,13 @@ class Stream(Registrar):
         self._on_end: list[Callable[[], None]] = []
         self._driver_thread: int | None = None
         self._loop_in_hand: Callable[[], Any] = lambda: None
+
+    def __del__(self) -> None:
+        if hasattr(self, "_claim") and not self._claim.locked():
+            forgotten = self._pump.source.request and not self._pump.stop.requested
+            if forgotten:
+                advice = "a Stream was never driven, so nothing was sent: call run() or start()"
+                warnings.warn(advice, RuntimeWarning, stacklevel=2)
 
     def __repr__(self) -> str:
         return f"<Stream {self._id}>"

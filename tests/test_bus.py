@@ -64,6 +64,7 @@ class Misspelt:
         (object(), "has no handler"),
         (Subscriber(), "has no handler"),
         (Misspelt(), "on_text_detla would never be called. Did you mean on_text_delta"),
+        (lambda event: (yield), "has a yield"),
         (EventRecorder, "an instance"),
         (lambda sender, event: None, "must take one argument"),
     ],
@@ -71,6 +72,15 @@ class Misspelt:
 def test_subscribing_mistakes(subscriber, words):
     with pytest.raises(TypeError, match=words):
         Bus().subscribe(subscriber)
+
+
+def test_another_librarys_callback_name_is_warned_of():
+    class Handler(Subscriber):
+        def on_error(self, error): ...
+        def on_message_end(self, event): ...
+
+    with pytest.warns(RuntimeWarning, match="never calls Handler.on_error. Use on_message_end"):
+        Bus().subscribe(Handler())
 
 
 def test_a_toolkits_own_on_methods_are_not_near_misses():

@@ -134,3 +134,13 @@ def test_a_recording_that_cannot_be_written_is_named(llm_server, capsys):
     where = ["--provider", "vllm", "--model", "m", "--base-url", llm_server.url]
     assert main(["chat", "Hi", *where, "--record", "/dev/full"]) == 1
     assert "cannot write the recording: No space" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("provider", "advice"),
+    [("anthropic", "ANTHROPIC_AUTH_TOKEN\n"), ("openai-compatible", "pass --base-url\n")],
+)
+def test_advice_fits_the_command_line(provider, advice, capsys):
+    where = ["--base-url", closed_port_url()] * (provider == "anthropic")
+    assert main(["chat", "Hi", "--provider", provider, "--model", "m", *where]) == 2
+    assert capsys.readouterr().err.endswith(advice)

@@ -281,3 +281,17 @@ def test_closing_a_client_cancels_its_streams(llm_server):
     assert stream.result(WAIT).stop_reason == "cancelled"
     with pytest.raises(ConfigError, match="closed"):
         client.stream("Hi")
+
+
+def test_an_unknown_keyword_is_told_what_to_do(llm_server):
+    with pytest.raises(TypeError, match="idle_timeout"):
+        llm_server.client(timeout=3)
+    with pytest.raises(TypeError, match="Did you mean max_tokens="):
+        llm_server.client().chat("Hi", max_token=3)
+    with pytest.raises(TypeError, match=r'extra_body=\{"top_p"'):
+        llm_server.client().stream("Hi", top_p=0.3)
+
+
+def test_a_stream_that_was_never_driven_warns(llm_server):
+    with pytest.warns(RuntimeWarning, match=r"call run\(\)"):
+        llm_server.client().stream("Hi")

@@ -147,8 +147,9 @@ def test_stopping_a_stalled_stream(how, kind, llm_server, bus, event_recorder):
     closed = []
 
     async def main():
-        stream = llm_server.client(bus=bus).stream("Hi")
-        if kind == "async":
+        if kind != "async":
+            stream = llm_server.client(bus=bus).stream("Hi")
+        else:
             stream = Stream(source(chunk(content="Hi"), hang=True, closed=closed), bus=bus)
         task = asyncio.ensure_future(stream)
         stop = {"cancel": stream.cancel, "task": task.cancel}.get(how)

@@ -23,7 +23,7 @@ class Report:
         bad_file: The file that holds the first bad line.
         bad_line: That line's number, from 1. `None` if no one line is to blame.
         torn: The file and line number of each write that a crash cut short.
-        unfinished: The ids of the streams that have no `message_end`.
+        unfinished: The ids of the streams that have no `message_end`, before any bad line.
         lost: The number of events that the log says it could not write.
     """
 

@@ -4,10 +4,11 @@ import argparse
 import contextlib
 import json
 import os
+import re
 import sys
 from typing import TYPE_CHECKING
 
-from llmevents import Client, Event, Stream, StreamError, to_dict
+from llmevents import Client, ConfigError, Event, Stream, StreamError, to_dict
 from llmevents.client.providers import PROVIDERS
 from llmevents.subscribers import ConsoleRenderer
 
@@ -29,7 +30,11 @@ def add_json_option(parser: argparse.ArgumentParser) -> None:
 
 
 def client_from(args: argparse.Namespace) -> Client:
-    return Client(args.provider, model=args.model, base_url=args.base_url)
+    try:
+        return Client(args.provider, model=args.model, base_url=args.base_url)
+    except ConfigError as error:  # Its advice is for Python.
+        advice = re.sub("base_url=?", "--base-url", str(error).removesuffix(", or pass api_key="))
+        raise ConfigError(advice) from None
 
 
 def print_json(event: Event) -> None:

@@ -10,6 +10,7 @@ import attrs
 from llmevents.bus import Bus
 from llmevents.client import inputs
 from llmevents.client.endpoint import resolve
+from llmevents.client.keywords import advising
 from llmevents.client.providers import provider_named
 from llmevents.client.wire import encode
 from llmevents.errors import ConfigError
@@ -63,6 +64,7 @@ class Client:
         ConfigError: The provider is unknown, or its key or address is missing or unusable.
     """
 
+    @advising("Timeouts are connect_timeout, idle_timeout and total_timeout; see help(Client)")
     def __init__(
         self,
         provider: str,
@@ -117,6 +119,7 @@ class Client:
         """The bus that hears every call."""
         return self._bus
 
+    @advising('A provider\'s own field goes in extra_body={"{}": ...}')
     def stream(
         self,
         messages: inputs.Messages,
@@ -197,6 +200,7 @@ class Client:
         )
         with self._lock:
             if self._closed:
+                stream.cancel()
                 raise ConfigError("this Client is closed: make a new one")
             self._streams.add(stream)
         return stream

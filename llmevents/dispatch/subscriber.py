@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,6 +12,10 @@ from llmevents.dispatch.mailbox import Handler
 
 ANY = "any"
 _METHODS = [f"on_{name}" for name in (*ev.EVENT_CLASSES, ANY)]
+# Names that other libraries' callbacks have, and ours for them.
+_GUESSES = dict.fromkeys(("on_text", "on_token", "on_delta", "on_chunk"), "on_text_delta")
+_GUESSES |= dict.fromkeys(("on_end", "on_finish", "on_done", "on_tool_call"), "on_message_end")
+_GUESSES |= {"on_error": "on_message_end, which has message.error"}
 _R = TypeVar("_R")
 
 
@@ -124,6 +129,7 @@ def find_handlers(subscriber: object) -> list[tuple[str, Handler]]:
         if callable(handler) and getattr(handler, "__func__", None) is not vars(Subscriber)[method]:
             handlers.append((method.removeprefix("on_"), handler))
     if handlers:
+        _warn_of_guesses(subscriber)
         return handlers
     if callable(subscriber):
         return [(ANY, subscriber)]
@@ -144,18 +150,35 @@ def _refuse_near_misses(cls: type) -> None:
                 )
 
 
+def _warn_of_guesses(subscriber: object) -> None:
+    """Only a warning, and not for a toolkit's widget: the class may have a use for the name."""
+    cls = type(subscriber)
+    if cls.__bases__ in ((object,), (Subscriber,)):
+        for name in _GUESSES.keys() & vars(cls).keys():
+            if _takes_one_argument(getattr(subscriber, name)):
+                advice = f"llmevents never calls {cls.__name__}.{name}. Use {_GUESSES[name]}"
+                warnings.warn(advice, RuntimeWarning, stacklevel=4)
+
+
+def _takes_one_argument(function: Handler) -> bool:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(None)
+    except ValueError:
+        return True  # Some built-ins have no signature.
+    except TypeError:
+        return False
+    return True
+
+
 def check_handler(handler: Handler) -> None:
     if not callable(handler):
         raise TypeError(f"a handler is a function of one event, not {type(handler).__name__}")
-    try:
+    name = getattr(handler, "__qualname__", type(handler).__name__)
+    if inspect.isgeneratorfunction(handler) or inspect.isasyncgenfunction(handler):
+        raise TypeError(f"{name} has a yield, so its body would never run")
+    if not _takes_one_argument(handler):
         signature = inspect.signature(handler, follow_wrapped=False)
-    except (TypeError, ValueError):
-        return  # Some built-ins have none.
-    try:
-        signature.bind(None)
-    except TypeError:
-        name = getattr(handler, "__qualname__", repr(handler))
-        raise TypeError(f"{name}{signature} must take one argument, the event") from None
+        raise TypeError(f"{name}{signature} must take one argument, the event")
 
 
 def is_async(handler: Handler) -> bool:

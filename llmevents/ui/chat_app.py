@@ -8,7 +8,7 @@ from llmevents import events as ev
 from llmevents.errors import needs
 from llmevents.subscribers import wording
 
-with needs("textual", "llmevents tui"):
+with needs("textual", "tui"):
     from textual.actions import SkipAction
     from textual.app import App, ComposeResult
     from textual.binding import Binding, BindingType

@@ -1,0 +1,29 @@
+"""Says what to do about an unknown keyword, since most come from another SDK's habits."""
+
+import difflib
+import functools
+import inspect
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def advising(advice: str) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+    """`advice` is for a keyword that is like none of the function's. `{}` in it is the keyword."""
+
+    def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
+        known = list(inspect.signature(function).parameters)
+
+        @functools.wraps(function)
+        def checked(*args: _P.args, **keywords: _P.kwargs) -> _R:
+            for name in keywords.keys() - known:
+                near = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
+                hint = f"Did you mean {near[0]}=?" if near else advice.replace("{}", name)
+                raise TypeError(f"there is no keyword argument {name!r}. {hint}")
+            return function(*args, **keywords)
+
+        return checked
+
+    return decorate
