@@ -141,7 +141,7 @@ def read_step(entry: Entry, stream_id: str) -> Step:
         data = _decode(fields.get(b"event", b""))
         is_new = seq > 0 and isinstance(data.get("type"), str) and data["type"] not in EVENT_CLASSES
         event = None if is_new else event_from_dict(data)
-    except (ValueError, RecursionError):
+    except (msgspec.DecodeError, ValueError, RecursionError):
         raise ValueError("it holds no event in JSON") from None
     in_place = (data.get("stream_id"), data.get("seq")) == (stream_id, seq)
     if not in_place or isinstance(event, MessageStart) != (seq == 0):
