@@ -83,6 +83,9 @@ class Relay:
     """A server, and everything that a test starts around it."""
 
     def __init__(self, directory, stack):
+        self._program = os.environ.get("RELAY_TEST_SERVER") or need_program(
+            "redis-server", "valkey-server"
+        )
         self.port = int(closed_port_url().rpartition(":")[2])
         self.url = f"redis://127.0.0.1:{self.port}"
         self.admin = redis.Redis.from_url(self.url, protocol=2)
@@ -95,12 +98,9 @@ class Relay:
         stack.enter_context(self._pool)
 
     def start(self, *options):
-        program = os.environ.get("RELAY_TEST_SERVER") or need_program(
-            "redis-server", "valkey-server"
-        )
         place = ["--bind", "127.0.0.1", "--port", str(self.port), "--dir", self._directory]
         self._server = subprocess.Popen(
-            [program, *place, "--save", "", *options], stdout=subprocess.PIPE, text=True
+            [self._program, *place, "--save", "", *options], stdout=subprocess.PIPE, text=True
         )
         assert any("Ready to accept" in line for line in self._server.stdout)
 
