@@ -93,13 +93,14 @@ class ResponseSource(Source):
     def _dechunk(self, socket_file: Any) -> Iterator[bytes]:
         dechunker, read = Dechunker(), socket_file.read1
         sock = getattr(self._raw.connection, "sock", None)
+        read_directly = sock.recv if isinstance(sock, socket.socket) else read
         while not dechunker.done:
             data = read(READ_SIZE)
             if not data:
                 raise ConnectionError("it closed in mid-response")
             # A short read has emptied the file's buffer, and the socket itself is cheaper.
-            if sock is not None and len(data) < READ_SIZE:
-                read, sock = sock.recv if isinstance(sock, socket.socket) else read, None
+            if len(data) < READ_SIZE:
+                read = read_directly
             data = dechunker.feed(data)
             if dechunker.done:
                 self._raw._fp.close()
