@@ -4,11 +4,13 @@
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 mkdir -p "$1" && cd "$1"
-[ -e ready ] && exit 0
+# The marker holds a checksum of what the installation was made from, so a change rebuilds it.
+made_from=$(cat "$here/setup.sh" "$here/Modelfile.tools" | cksum)
+[ "$(cat ready 2>/dev/null)" = "$made_from" ] && exit 0
 command -v micromamba >/dev/null || { echo "The live tests need micromamba on the PATH." >&2; exit 1; }
 
 # Apart, because Ollama's model runner aborts if it finds llama.cpp's copy of ggml beside its own.
-rm -rf llama ollama
+rm -rf ready llama ollama
 micromamba create -q -y -p "$PWD/llama" -c conda-forge 'llama.cpp=9222=cpu*'
 micromamba create -q -y -p "$PWD/ollama" -c conda-forge 'ollama=0.24.0=cpu*'
 mkdir -p smol home
@@ -30,4 +32,4 @@ llama/bin/llama-quantize "$weights" smol.gguf Q8_0 1 >quantize.log 2>&1
 install -m 644 "$here/Modelfile.tools" .
 ollama/bin/ollama create smol -f Modelfile.tools >>create.log 2>&1
 ollama/bin/ollama rm raw >>create.log 2>&1
-touch ready
+echo "$made_from" >ready

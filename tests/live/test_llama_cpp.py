@@ -32,7 +32,8 @@ def test_text(client, buffered):
 
 
 def test_thinking_then_text(client):
-    message = client.stream(CAPITAL, temperature=0, max_tokens=48).run()
+    endless = {"ignore_eos": True}  # Or the model could end its turn right after thinking.
+    message = client.stream(CAPITAL, temperature=0, max_tokens=48, extra_body=endless).run()
     assert [part.type for part in message.parts] == ["thinking", "text"]
 
 
@@ -55,7 +56,7 @@ def test_tool_round_trip(client):
 
 
 def test_cut_arguments_are_never_runnable(client):
-    stream = client.stream("Weather in Paris?", max_tokens=23, **WEATHER, **NO_THINKING)
+    stream = client.stream("Weather in Paris?", max_tokens=18, **WEATHER, **NO_THINKING)
     message = outcome_of(stream)
     assert message.error.kind == "invalid_tool_call"
     assert message.parts[-1].raw_arguments and not message.parts[-1].complete
