@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal
 
 import attrs
 
+from llmevents.converters import as_optional_text
 from llmevents.message import Citation, Message, ProviderPart, ToolCall
 from llmevents.outcome import ErrorInfo, Observation
 from llmevents.request import Request
@@ -22,8 +23,8 @@ class MessageStart(_Event):
     """Always first, and before the request is sent. `metadata` is the caller's own tags."""
 
     type: ClassVar[Literal["message_start"]] = "message_start"
-    provider: str | None = None
-    model: str | None = None
+    provider: str | None = attrs.field(default=None, converter=as_optional_text)
+    model: str | None = attrs.field(default=None, converter=as_optional_text)
     request: Request | None = None
     metadata: dict[str, Any] = attrs.Factory(dict)
 

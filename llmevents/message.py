@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal, Self, get_args
 
 import attrs
 
+from llmevents.converters import as_flag, as_object, as_optional_text, as_text
 from llmevents.outcome import ErrorInfo, StopReason, Usage
 
 
@@ -13,14 +14,15 @@ from llmevents.outcome import ErrorInfo, StopReason, Usage
 class Citation:
     """A source for some text. `data` is the provider's own record of it."""
 
-    url: str | None = None
-    title: str | None = None
-    text: str | None = None
-    data: dict[str, Any] = attrs.Factory(dict)
+    url: str | None = attrs.field(default=None, converter=as_optional_text)
+    title: str | None = attrs.field(default=None, converter=as_optional_text)
+    text: str | None = attrs.field(default=None, converter=as_optional_text)
+    data: dict[str, Any] = attrs.field(factory=dict, converter=as_object)
 
 
-def _to_citations(citations: Iterable[Citation]) -> tuple[Citation, ...]:
-    return tuple(citations)
+def _to_citations(citations: Iterable[Citation] | None) -> tuple[Citation, ...]:
+    """A provider's own record of a citation becomes the `data` of one."""
+    return tuple(c if isinstance(c, Citation) else Citation(data=c) for c in citations or ())
 
 
 @attrs.frozen
@@ -28,10 +30,10 @@ class Text:
     """Text for the reader. `refusal` flags text in which the model declines."""
 
     type: ClassVar[Literal["text"]] = "text"
-    text: str
-    refusal: bool = False
+    text: str = attrs.field(converter=as_text)
+    refusal: bool = attrs.field(default=False, converter=as_flag)
     citations: tuple[Citation, ...] = attrs.field(default=(), converter=_to_citations)
-    provider_data: dict[str, Any] = attrs.field(factory=dict, kw_only=True)
+    provider_data: dict[str, Any] = attrs.field(factory=dict, converter=as_object, kw_only=True)
 
 
 @attrs.frozen
@@ -39,8 +41,8 @@ class Thinking:
     """The model's reasoning. `text` is empty where the provider sent only a signature."""
 
     type: ClassVar[Literal["thinking"]] = "thinking"
-    text: str
-    provider_data: dict[str, Any] = attrs.field(factory=dict, kw_only=True)
+    text: str = attrs.field(converter=as_text)
+    provider_data: dict[str, Any] = attrs.field(factory=dict, converter=as_object, kw_only=True)
 
 
 @attrs.frozen
@@ -52,13 +54,13 @@ class ToolCall:
     """
 
     type: ClassVar[Literal["tool_call"]] = "tool_call"
-    id: str
-    name: str
+    id: str = attrs.field(converter=as_text)
+    name: str = attrs.field(converter=as_text)
     kind: Literal["function", "custom"] = attrs.field(default="function", kw_only=True)
-    arguments: dict[str, Any] = attrs.Factory(dict)
-    raw_arguments: str = attrs.field(default="", kw_only=True)
-    complete: bool = attrs.field(default=True, kw_only=True)
-    provider_data: dict[str, Any] = attrs.field(factory=dict, kw_only=True)
+    arguments: dict[str, Any] = attrs.field(factory=dict, converter=as_object)
+    raw_arguments: str = attrs.field(default="", converter=as_text, kw_only=True)
+    complete: bool = attrs.field(default=True, converter=as_flag, kw_only=True)
+    provider_data: dict[str, Any] = attrs.field(factory=dict, converter=as_object, kw_only=True)
 
 
 @attrs.frozen
@@ -66,9 +68,9 @@ class ProviderPart:
     """Anything else in a reply, as the provider sent it: its own tool runs, images and so on."""
 
     type: ClassVar[Literal["provider_part"]] = "provider_part"
-    kind: str
-    data: dict[str, Any]
-    provider_data: dict[str, Any] = attrs.field(factory=dict, kw_only=True)
+    kind: str = attrs.field(converter=as_text)
+    data: dict[str, Any] = attrs.field(converter=as_object)
+    provider_data: dict[str, Any] = attrs.field(factory=dict, converter=as_object, kw_only=True)
 
 
 def _sniff_media_type(data: bytes) -> str:
@@ -86,8 +88,8 @@ class Image:
 
     type: ClassVar[Literal["image"]] = "image"
     data: bytes | None = attrs.field(default=None, repr=False)
-    url: str | None = None
-    media_type: str | None = None
+    url: str | None = attrs.field(default=None, converter=as_optional_text)
+    media_type: str | None = attrs.field(default=None, converter=as_optional_text)
 
     def __attrs_post_init__(self) -> None:
         if (self.data is None) == (self.url is None):
@@ -98,15 +100,21 @@ class Image:
             object.__setattr__(self, "media_type", _sniff_media_type(self.data))
 
 
+def _to_content(content: object) -> tuple[Any, ...]:
+    """A `ProviderPart` stands for a kind of content that a later release has added."""
+    items = content if isinstance(content, list | tuple) else [] if content is None else [content]
+    return tuple(i if isinstance(i, Text | Image | ProviderPart) else Text(i) for i in items)
+
+
 @attrs.frozen
 class ToolResult:
     """The answer to a tool call. Build one with `Message.tool_result`."""
 
     type: ClassVar[Literal["tool_result"]] = "tool_result"
-    call_id: str
-    name: str
-    content: tuple[Text | Image, ...]
-    is_error: bool = False
+    call_id: str = attrs.field(converter=as_text)
+    name: str = attrs.field(converter=as_text)
+    content: tuple[Text | Image, ...] = attrs.field(converter=_to_content)
+    is_error: bool = attrs.field(default=False, converter=as_flag)
 
     @property
     def text(self) -> str:
@@ -147,15 +155,17 @@ class Message:
 
     role: Role = attrs.field(validator=attrs.validators.in_(get_args(Role)))
     parts: tuple[Part, ...] = attrs.field(default=(), converter=_to_parts)
-    id: str | None = attrs.field(default=None, kw_only=True)
-    model: str | None = attrs.field(default=None, kw_only=True)
-    format: str | None = attrs.field(default=None, kw_only=True)
-    provider: str | None = attrs.field(default=None, kw_only=True)
+    id: str | None = attrs.field(default=None, converter=as_optional_text, kw_only=True)
+    model: str | None = attrs.field(default=None, converter=as_optional_text, kw_only=True)
+    format: str | None = attrs.field(default=None, converter=as_optional_text, kw_only=True)
+    provider: str | None = attrs.field(default=None, converter=as_optional_text, kw_only=True)
     stop_reason: StopReason | None = attrs.field(default=None, kw_only=True)
-    raw_stop_reason: str | None = attrs.field(default=None, kw_only=True)
+    raw_stop_reason: str | None = attrs.field(
+        default=None, converter=as_optional_text, kw_only=True
+    )
     usage: Usage = attrs.field(default=Usage(), kw_only=True)
     error: ErrorInfo | None = attrs.field(default=None, kw_only=True)
-    sources: tuple[Citation, ...] = attrs.field(default=(), kw_only=True)
+    sources: tuple[Citation, ...] = attrs.field(default=(), converter=_to_citations, kw_only=True)
 
     @classmethod
     def system(cls, text: str) -> Self:

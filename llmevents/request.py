@@ -4,17 +4,24 @@ from typing import Any
 
 import attrs
 
+from llmevents.converters import as_flag, as_optional_flag, as_text
 from llmevents.message import Message
+
+
+def _as_description(value: object) -> str:
+    if value and isinstance(value, dict):
+        raise TypeError("a Tool's description is a string. Pass the schema as parameters=")
+    return as_text(value or None)
 
 
 @attrs.frozen
 class Tool:
     """A function that the model may call. `parameters` is a JSON Schema for its arguments."""
 
-    name: str
-    description: str = ""
+    name: str = attrs.field(converter=as_text)
+    description: str = attrs.field(default="", converter=_as_description)
     parameters: dict[str, Any] = attrs.Factory(lambda: {"type": "object", "properties": {}})
-    strict: bool | None = attrs.field(default=None, kw_only=True)
+    strict: bool | None = attrs.field(default=None, converter=as_optional_flag, kw_only=True)
 
 
 @attrs.frozen(kw_only=True)
@@ -33,4 +40,4 @@ class Request:
     temperature: float | None = None
     thinking: bool | int | str | None = None
     extra_body: dict[str, Any] = attrs.Factory(dict)
-    buffered: bool = False
+    buffered: bool = attrs.field(default=False, converter=as_flag)

@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import math
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -9,12 +10,18 @@ from enum import Enum
 from typing import Any
 
 import attrs
+import msgspec
 
+from llmevents.converters import TAKE_ANY_JSON, as_text
 from llmevents.events import EVENT_CLASSES, Event
-from llmevents.message import Message
-from llmevents.request import Tool
+from llmevents.message import Image, Message, ProviderPart, Text, ToolResult
+from llmevents.outcome import ErrorKind, StopReason
+from llmevents.request import Request, Tool
 
-_SCALARS = frozenset({str, int, float, bool, type(None)})
+_SCALARS = frozenset({str, int, bool, type(None)})
+# What stands for a value that a later release has added.
+_UNKNOWN: dict[type, Enum] = {StopReason: StopReason.OTHER, ErrorKind: ErrorKind.PROVIDER}
+_NEVER_DROPPED = ("parts", "tools")
 _Loader = Callable[[Any], Any]
 
 
@@ -26,7 +33,7 @@ def to_dict(value: Event | Message) -> dict[str, Any]:
 
 
 def event_from_dict(data: Mapping[str, Any]) -> Event:
-    """The inverse of `to_dict`. Unknown keys are ignored; other faults raise `ValueError`."""
+    """The inverse of `to_dict`. It takes what later releases add. Faults raise `ValueError`."""
     name = data.get("type") if isinstance(data, Mapping) else None
     if not isinstance(name, str) or name not in EVENT_CLASSES:
         raise ValueError(f"not an event: its type is {name!r:.60}")
@@ -36,7 +43,7 @@ def event_from_dict(data: Mapping[str, Any]) -> Event:
 
 
 def message_from_dict(data: Mapping[str, Any]) -> Message:
-    """The inverse of `to_dict`. Unknown keys are ignored; other faults raise `ValueError`."""
+    """The inverse of `to_dict`. It takes what later releases add. Faults raise `ValueError`."""
     message: Message = _loader(Message)(data)
     return message
 
@@ -53,39 +60,56 @@ def _dump_record(record: object) -> dict[str, Any]:
 
 
 def _dump(value: Any) -> Any:
+    """A caller's own dicts may hold anything, and all of it must come out as JSON."""
     if type(value) in _SCALARS:
         return value
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
     if isinstance(value, Enum):
-        return value.value
+        return _dump(value.value)
     if isinstance(value, dict):
-        return dict(zip(value, map(_dump, value.values()), strict=True))
+        return dict(zip(map(_dump_key, value), map(_dump, value.values()), strict=True))
     if isinstance(value, list | tuple):
         return list(map(_dump, value))
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
-    return _dump_record(value)
+    if attrs.has(type(value)):
+        return _dump_record(value)
+    return _dump(msgspec.to_builtins(value, enc_hook=lambda other: str.__str__(str(other))))
+
+
+def _dump_key(key: object) -> str:
+    return key if type(key) is str else as_text(_dump(key))
 
 
 @functools.cache
-def _loader(hint: Any) -> _Loader:
-    """A function that checks a JSON value against a type hint, and builds it."""
+def _loader(hint: Any, forgiving: bool = False) -> _Loader:
+    """A function that checks a JSON value against a type hint, and builds it.
+
+    A request is the caller's own, and earlier releases stored it unchecked. Inside one the loader
+    is `forgiving`: a detail that holds nonsense takes its default, so that the rest is read.
+    """
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
-        return _union_loader(arguments)
+        return _union_loader(arguments, forgiving)
     if origin is tuple:
-        return lambda value: tuple(map(_loader(arguments[0]), _expect(value, list)))
+        return lambda value: tuple(map(_loader(arguments[0], forgiving), _expect(value, list)))
     if origin is dict:
         return lambda value: _dump(_expect(value, dict))
     if origin is typing.Literal:
         return _loader(str)
+    if hint is ProviderPart:
+        return _part_loader((hint,), forgiving)
     if attrs.has(hint):
-        return _record_loader(hint)
+        return _record_loader(hint, forgiving or hint is Request)
     if hint is bytes:
         return lambda value: base64.b64decode(_expect(value, str), validate=True)
-    if issubclass(hint, Enum):
-        return hint  # type: ignore[no-any-return]
-    accepted = (int, float) if hint is float else (hint,)
-    return lambda value: _expect(value, *accepted)
+    if hint in _UNKNOWN:
+        known = {member.value: member for member in hint}
+        return lambda value: known.get(_expect(value, str), _UNKNOWN[hint])
+    if hint is float:
+        return _load_number
+    return lambda value: _expect(value, hint)
 
 
 def _expect(value: Any, *kinds: type) -> Any:
@@ -94,44 +118,79 @@ def _expect(value: Any, *kinds: type) -> Any:
     return value
 
 
-def _union_loader(members: tuple[Any, ...]) -> _Loader:
+def _load_number(value: Any) -> Any:
+    try:
+        float(_expect(value, int, float))
+    except OverflowError:
+        raise ValueError("the number is too large") from None
+    return value
+
+
+def _union_loader(members: tuple[Any, ...], forgiving: bool) -> _Loader:
     if type(None) in members:
-        rest = _union_loader(tuple(member for member in members if member is not type(None)))
+        others = tuple(member for member in members if member is not type(None))
+        rest = _union_loader(others, forgiving)
         return lambda value: None if value is None else rest(value)
     if len(members) == 1:
-        return _loader(members[0])
+        return _loader(members[0], forgiving)
     if Tool in members:
-        return lambda value: _loader(Tool if _is_tool(value) else members[1])(value)
-    if not attrs.has(members[0]):
-        return lambda value: _expect(value, *members)
-    by_tag = {member.type: member for member in members}
+        return lambda value: _loader(Tool if _is_tool(value) else members[1], forgiving)(value)
+    if attrs.has(members[0]):
+        return _part_loader(members, forgiving)
+    return lambda value: _expect(value, *members)
+
+
+def _part_loader(classes: tuple[Any, ...], forgiving: bool) -> _Loader:
+    by_tag = {cls.type: _record_loader(cls, forgiving) for cls in (*classes, ProviderPart)}
+    untagged = ProviderPart.type if len(classes) == 1 else None
 
     def load(value: Any) -> Any:
-        tag = _expect(_expect(value, dict).get("type"), str)
-        if tag not in by_tag:
-            raise ValueError(f"unknown part type {tag!r:.60}")
-        return _loader(by_tag[tag])(value)
+        tag = _expect(_expect(value, dict).get("type", untagged), str)
+        return by_tag[tag](value) if tag in by_tag else ProviderPart(tag, _dump(value))
 
     return load
 
 
+def _load_content(content: Any) -> Any:
+    """A tool result's. `ToolResult` makes text of whatever in it is not a part."""
+    load = _loader(Text | Image, True)
+    items = content if isinstance(content, list) else [] if content is None else [content]
+    is_part = [isinstance(item, dict) and isinstance(item.get("type"), str) for item in items]
+    return [load(item) if part else item for item, part in zip(items, is_part, strict=True)]
+
+
 def _is_tool(value: Any) -> bool:
     """Tells a `Tool` from a provider's own tool, which is kept as a dict."""
-    return "type" not in _expect(value, dict) and {"name", "parameters"} <= value.keys()
+    named = "name" in _expect(value, dict) and not {"type", "input_schema"} & value.keys()
+    described = not isinstance(value.get("description"), dict)
+    return named and described and isinstance(value.get("parameters"), dict)
 
 
-def _record_loader(cls: type) -> _Loader:
-    fields = [(field.name, _loader(field.type)) for field in attrs.fields(cls)]
+def _field_loader(cls: type, field: Any, forgiving: bool) -> _Loader:
+    if field.converter in TAKE_ANY_JSON or (cls, field.name) == (Tool, "description"):
+        return _dump
+    if (cls, field.name) == (ToolResult, "content"):
+        return _load_content
+    return _loader(field.type, forgiving)
+
+
+def _record_loader(cls: type, forgiving: bool) -> _Loader:
+    fields = [
+        (field.name, _field_loader(cls, field, forgiving), field.default is not attrs.NOTHING)
+        for field in attrs.fields(cls)
+    ]
 
     def load(data: Any) -> Any:
         _expect(data, Mapping)
         values = {}
-        for name, load_field in fields:
+        for name, load_field, has_default in fields:
             if name in data:
                 try:
                     values[name] = load_field(data[name])
                 except ValueError as error:
-                    raise ValueError(f"{cls.__name__}.{name}: {error}") from None
+                    is_detail = has_default and name not in _NEVER_DROPPED
+                    if not (is_detail and (forgiving or data[name] is None)):
+                        raise ValueError(f"{cls.__name__}.{name}: {error}") from None
         try:
             return cls(**values)
         except TypeError as error:

@@ -8,8 +8,9 @@ from helpers import ROOT, module_name, run_python
 
 # A module may import from its own line and those above it.
 LAYERS = [
-    "outcome message request events policy",
-    "errors jsonvalue masking serialize folding partial_json",
+    "converters outcome message request events policy",
+    "errors jsonvalue masking serialize folding published partial_json",
+    "process threads",
     "framing",
     "assembly assembler",
     "formats",

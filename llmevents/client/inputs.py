@@ -9,6 +9,7 @@ from typing import Any
 
 import attrs
 
+from llmevents.converters import as_text
 from llmevents.errors import ConfigError
 from llmevents.jsonvalue import dumps, loads, plain_copy
 from llmevents.message import Image, Message, Text, Thinking, ToolCall, ToolResult
@@ -111,6 +112,8 @@ def read_tools(tools: Tools | None) -> tuple[Tool | dict[str, Any], ...]:
 
 def _read_tool(tool: object) -> Tool | dict[str, Any]:
     if isinstance(tool, Tool):
+        if not tool.name:
+            raise ConfigError("a function tool needs a name")
         return attrs.evolve(tool, parameters=plain_copy("a tool's parameters", tool.parameters))
     if not isinstance(tool, Mapping):
         raise ConfigError(
@@ -124,8 +127,8 @@ def _read_tool(tool: object) -> Tool | dict[str, Any]:
     if not isinstance(function, dict) or not function.get("name"):
         raise ConfigError("a function tool needs a name")
     schema = {"parameters": function["parameters"]} if function.get("parameters") else {}
-    description = function.get("description") or ""
-    return Tool(function["name"], description, strict=function.get("strict"), **schema)
+    description = as_text(function.get("description") or None)
+    return _read_tool(Tool(function["name"], description, strict=function.get("strict"), **schema))
 
 
 def read_tool_choice(choice: str | Mapping[str, Any] | None) -> str | None:

@@ -65,7 +65,10 @@ class _Turn:
     rest: list[Message] = attrs.Factory(list)
 
     def hear(self, message: Message) -> None:
-        self.results += [part for part in message.parts if isinstance(part, ToolResult)]
+        for part in message.parts:
+            if isinstance(part, ToolResult):  # It may hold content that a later release stored.
+                known = [item for item in part.content if isinstance(item, Text | Image)]
+                self.results.append(attrs.evolve(part, content=known))
         said = [
             part
             for part in message.parts
