@@ -12,6 +12,8 @@ import pytest
 if TYPE_CHECKING:
     from llmevents.testing import EventRecorder, FakeServer
 
+_SNAPSHOT_NAMES = pytest.StashKey[dict[object, tuple[str, str]]]()
+
 
 @pytest.fixture
 def llm_server() -> Iterator["FakeServer"]:
@@ -30,17 +32,20 @@ def event_recorder() -> "EventRecorder":
     return EventRecorder()
 
 
+def _snapshot(request: pytest.FixtureRequest, *, merged: bool) -> Any:
+    from llmevents.testing.snapshots import SharedAssertion
+
+    taken = request.node.stash.setdefault(_SNAPSHOT_NAMES, {})
+    return SharedAssertion.beside(request.getfixturevalue("snapshot"), taken, merged=merged)
+
+
 @pytest.fixture
 def event_snapshot(request: pytest.FixtureRequest) -> Any:
     """`assert events == event_snapshot` freezes an exact event sequence."""
-    from llmevents.testing.snapshots import EventsExtension
-
-    return request.getfixturevalue("snapshot").use_extension(EventsExtension)
+    return _snapshot(request, merged=False)
 
 
 @pytest.fixture
 def merged_event_snapshot(request: pytest.FixtureRequest) -> Any:
     """As `event_snapshot`, with each block's deltas merged into one."""
-    from llmevents.testing.snapshots import MergedEventsExtension
-
-    return request.getfixturevalue("snapshot").use_extension(MergedEventsExtension)
+    return _snapshot(request, merged=True)

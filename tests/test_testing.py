@@ -128,3 +128,42 @@ def test_in_a_users_project(with_syrupy, tmp_path):
         assert "text_delta" in next(tmp_path.glob("__snapshots__/*/*.txt")).read_text()
     else:
         assert "2 passed, 1 error" in done.stdout and "pip install syrupy" in done.stdout
+
+
+BOTH_FIXTURES = """
+from llmevents.testing import Reply
+LONG, SHORT = (list(Reply(text, delta_size=2).stream()) for text in ("Hello", "Hi"))
+
+def test_both(event_snapshot, merged_event_snapshot):
+    assert LONG == event_snapshot
+    assert LONG == merged_event_snapshot
+
+def test_merged(event_snapshot, merged_event_snapshot):
+    assert LONG == merged_event_snapshot
+
+def test_named(event_snapshot, merged_event_snapshot):
+    assert LONG == event_snapshot(name="exact")
+    assert LONG == merged_event_snapshot
+
+def test_alike(event_snapshot, merged_event_snapshot):
+    assert SHORT[:-1] == event_snapshot
+    assert SHORT[:-1] == merged_event_snapshot
+"""
+
+
+def test_both_snapshot_fixtures_in_one_test(tmp_path):
+    (tmp_path / "test_user.py").write_text(BOTH_FIXTURES)
+    env = os.environ | {"PYTHONPATH": str(ROOT), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    for flags in (["--snapshot-update"], []):
+        plugins = ["-p", "llmevents_pytest", "-p", "syrupy"]
+        done = run_python("-m", "pytest", *plugins, *flags, cwd=tmp_path, env=env)
+        assert done.returncode == 0, done.stdout
+    files = tmp_path.glob("__snapshots__/*/*")
+    assert {file.stem: file.read_text().count("text_delta") for file in files} == {
+        "test_both": 3,
+        "test_both[0.merged]": 1,
+        "test_merged": 1,
+        "test_named[exact]": 3,
+        "test_named": 1,
+        "test_alike": 1,
+    }

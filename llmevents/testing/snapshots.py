@@ -1,8 +1,9 @@
 """A syrupy extension that freezes an event sequence: one file a test, one line an event."""
 
+import dataclasses
 import json
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 from llmevents import events as ev
 from llmevents.assembler import generated_id
@@ -11,6 +12,7 @@ from llmevents.serialize import to_dict
 from llmevents.testing.recorder import EventRecorder
 
 with needs("syrupy", "llmevents.testing.snapshots"):
+    from syrupy.assertion import SnapshotAssertion
     from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
 
 __all__ = ["EventsExtension", "MergedEventsExtension"]
@@ -37,6 +39,37 @@ class MergedEventsExtension(EventsExtension):
     """Also merges each block's deltas, so that a snapshot survives re-chunking."""
 
     _merge_deltas = True
+
+
+class SharedAssertion(SnapshotAssertion):
+    """One of the two fixtures of a test, each of which numbers its snapshots from 0.
+
+    The first to use a number or a name keeps the plain file name. If the other then has a different
+    snapshot under it, that gets a suffix. So a test that never collides keeps its file names.
+    """
+
+    _suffix = ""
+    _taken: dict[object, tuple[str, str]]
+
+    @classmethod
+    def beside(
+        cls, snapshot: SnapshotAssertion, taken: dict[object, tuple[str, str]], *, merged: bool
+    ) -> Self:
+        """`taken` is shared by the fixtures of one test."""
+        given = snapshot.use_extension(MergedEventsExtension if merged else EventsExtension)
+        self = cls(**{f.name: getattr(given, f.name) for f in dataclasses.fields(given) if f.init})
+        self._suffix, self._taken = "merged" if merged else "exact", taken
+        return self
+
+    def __eq__(self, other: Any) -> bool:
+        if not self._suffix:  # It is a copy that syrupy made, as `with_defaults` does.
+            return super().__eq__(other)
+        events = other if isinstance(other, EventRecorder) else list(other)
+        text = str(self.extension.serialize(events))
+        owner, theirs = self._taken.setdefault(self.index, (self._suffix, text))
+        if owner != self._suffix and theirs != text:
+            self(name=f"{self.index}.{self._suffix}")
+        return super().__eq__(events)
 
 
 def describe(events: list[ev.Event], *, merge_deltas: bool = False) -> str:
