@@ -28,8 +28,8 @@ from llmevents.assembly.ending import NORMAL, Ledger, error_for_word
 from llmevents.assembly.thinktags import ThinkTagSplitter
 from llmevents.assembly.toolcalls import CallTable, judge_arguments
 from llmevents.errors import Failure, malformed, over_limit
-from llmevents.jsonvalue import clean, mend
-from llmevents.message import Citation, Part, ProviderPart
+from llmevents.jsonvalue import character_width, clean, mend
+from llmevents.message import Citation, Part, ProviderPart, Text, Thinking, ToolCall
 from llmevents.outcome import ErrorInfo, StopReason
 from llmevents.policy import Policy
 
@@ -115,6 +115,22 @@ class Assembler:
         self.retain(size)
         return cleaned
 
+    def append(self, block: Block, delta: str) -> str:
+        """Add text to a block, and count it. Returns it as whole characters."""
+        size, half = len(delta) * block.width, block.half
+        if half or not delta.isascii():
+            delta = block.whole_characters(delta)
+            size = block.widen_for(delta)
+        self._room -= size
+        if self._room < 0:
+            block.half = half
+            self.retain(0)
+        pieces = block.pieces
+        pieces.append(delta)
+        if len(pieces) > BATCH:
+            block.compact()
+        return delta
+
     # Text and thinking
 
     def text(self, delta: str, key: Hashable = None) -> None:
@@ -134,11 +150,11 @@ class Assembler:
         block = self._prose
         if block is None or block.kind != kind or block.key != key:
             # Checked before the block opens, so that the limit cannot leave it empty.
-            if (size := len(delta.encode(errors="surrogatepass"))) > self._room:
+            if (size := Block(key).widen_for(mend(delta))) > self._room:
                 self.retain(size)
             block = self._open_prose(kind, key)
         self._prose_deltas += 1
-        if delta := self._append(block, delta):
+        if delta := self.append(block, delta):
             self._emit_delta(_DELTAS[kind], block.index, "", delta)
 
     def annotate(self, kind: ProseKind, key: Hashable, **data: Any) -> dict[str, Any] | None:
@@ -312,6 +328,17 @@ class Assembler:
     def parts(self) -> list[Part]:
         return [b if isinstance(b, ProviderPart) else b.to_part() for b in self.blocks]
 
+    def text_of(self, index: int) -> str:
+        """A block's text. Text is added before its delta is made, so this is never behind."""
+        block = self.blocks[index]
+        return block.text() if isinstance(block, Block) else ""
+
+    def with_provider_data(self, index: int, part: Part) -> Part:
+        """`part`, which was put together from events, with the signatures that events leave out."""
+        if isinstance(part, Text | Thinking | ToolCall):
+            return attrs.evolve(part, provider_data=dict(self.blocks[index].provider_data))
+        return part
+
     # Inner workings
 
     def _progress(self) -> tuple[int, int]:
@@ -324,21 +351,6 @@ class Assembler:
             self._end_prose(complete=True)
         self.blocks.append(block)
         return len(self.blocks) - 1
-
-    def _append(self, block: Block, delta: str) -> str:
-        size, half = len(delta), block.half
-        if half or not delta.isascii():
-            delta = block.whole_characters(delta)
-            size = len(delta.encode())
-        self._room -= size
-        if self._room < 0:
-            block.half = half
-            self.retain(0)
-        pieces = block.pieces
-        pieces.append(delta)
-        if len(pieces) > BATCH:
-            block.compact()
-        return delta
 
     def _open_prose(self, kind: ProseKind, key: Hashable) -> Prose:
         block = Prose(key, kind=kind)
@@ -395,10 +407,9 @@ class Assembler:
         return call
 
     def _add_arguments(self, call: Call, arguments: str) -> None:
-        room = self._room
-        if not (arguments := self._append(call, arguments)):
+        if not (arguments := self.append(call, arguments)):
             return
-        self.ledger.tool_argument_bytes += room - self._room
+        self.ledger.tool_argument_bytes += len(arguments.encode())
         if call.size and "{" in arguments and arguments.lstrip()[0] == "{":
             call.restarts.append(call.size)
             self._room -= 40
@@ -410,7 +421,7 @@ class Assembler:
     def _apply_snapshot(self, call: Call) -> None:
         snapshot, call.snapshot = call.snapshot, ""
         if snapshot and not call.size:
-            self._room += len(snapshot)
+            self._room += len(snapshot) * character_width(snapshot)
             self._add_arguments(call, snapshot)
 
     def _start_ready_calls(self) -> None:

@@ -1,10 +1,11 @@
 """Events to subscribers, on blinker."""
 
+import dis
 import functools
 import inspect
+import itertools
 import logging
-import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, TypeVar
 
 import attrs
@@ -19,10 +20,12 @@ from llmevents.errors import unknown_name
 from llmevents.events import EVENT_CLASSES, Event, MessageEnd
 from llmevents.masking import Masker
 from llmevents.outcome import ErrorInfo, ErrorKind, StopReason
+from llmevents.process import new_lock
 
 log = logging.getLogger("llmevents")
 
 _R = TypeVar("_R")
+_LAST = 2**63  # The order of plain blinker receivers.
 Plan = list[Receiver]  # Never changed once made.
 
 
@@ -74,7 +77,7 @@ class Bus(Registrar):
         if not (on_error in (None, "raise") or callable(on_error)):
             raise TypeError('on_error is a function (exception, event, subscriber), or "raise"')
         self._on_error = on_error
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._plans: dict[type, Plan] = {}
         self._subscriptions: list[Subscription] = []
         self._signals = {n: EventSignal(n, self._lock, self._plans.clear) for n in EVENT_CLASSES}
@@ -111,12 +114,12 @@ class Bus(Registrar):
         """Send an event. If a critical subscriber raises, so does this, after all have had it."""
         if not isinstance(event, Event):
             raise TypeError(f"publish() takes an event, not {type(event).__name__}")
-        for mailbox in self._publish(event):
+        for mailbox in self._publish(event, iter(self._plan(event))):
             mailbox.wait(mailbox.mark(for_room=True))
 
-    def _publish(self, event: Event) -> list[Mailbox]:
+    def _publish(self, event: Event, receivers: Iterator[Receiver]) -> list[Mailbox]:
         """Returns the mailboxes that are now full, for the caller to wait on in its own way."""
-        trouble = self._send(event, self._plan(type(event)))
+        trouble = self._send(event, receivers)
         if isinstance(event, MessageEnd):
             self._forget(event.stream_id)
         if trouble and trouble.fatal:
@@ -152,8 +155,9 @@ class Bus(Registrar):
                 for receiver in subscription._receivers:
                     self._signals[receiver.name].disconnect(receiver)
 
-    def _plan(self, cls: type[Event]) -> Plan:
-        """Who hears this type of event, in order. Cached until its signal changes."""
+    def _plan(self, event: Event) -> Plan:
+        """Who hears this event, in order. Cached for its type, until that signal changes."""
+        cls = type(event)
         plan = self._plans.get(cls)
         if plan is not None:
             return plan
@@ -161,70 +165,60 @@ class Bus(Registrar):
             signal = self._signals[cls.type]
             connected = list(signal.receivers.values())
             ours = [receiver for receiver in connected if isinstance(receiver, Receiver)]
-            if len(ours) < len(connected):
-                send = functools.partial(self._send_to_plain, signal)
-                ours.append(Receiver(cls.type, send, self._plain, order=2**63))
-            plan = self._plans[cls] = in_order(self._audible(cls, ours))
-            return plan
+            if len(ours) == len(connected):
+                plan = self._plans[cls] = in_order(self._audible(cls, ours))
+                return plan
+            # Receivers that were connected with blinker's own API may be weak, or for one stream.
+            for function in signal.in_order_for(event.stream_id):
+                if not isinstance(function, Receiver):
+                    is_async = inspect.iscoroutinefunction(function)
+                    call = _refuse_async if is_async else functools.partial(_call_plain, function)
+                    ours.append(Receiver(cls.type, call, self._plain, _LAST, plain=function))
+            return in_order(self._audible(cls, ours))
 
     def _audible(self, cls: type[Event], receivers: Iterable[Receiver]) -> list[Receiver]:
         muted = self._signals[cls.type].is_muted
         return [r for r in receivers if r.subscription._critical or not muted]
 
-    def _send(self, event: Event, plan: Plan) -> Trouble | None:
-        trouble = None
-        for receiver in plan:
+    def _send(self, event: Event, receivers: Iterator[Receiver]) -> Trouble | None:
+        """If an exception does escape, `receivers` holds those that have not had the event."""
+        trouble = receiver = None
+        while True:
             try:
-                receiver.call(event)
+                # On one line, so that not even a debugger's quit can fall between the two.
+                for receiver in receivers: receiver.call(event)  # fmt: skip # noqa: E701
             except BaseException as error:
-                trouble = self._note(trouble or Trouble(event), error, receiver.subscription)
+                if receiver is None:
+                    raise
+                if _came_before_the_handler_began(error):
+                    receivers = itertools.chain([receiver], receivers)
+                trouble = self._note(trouble or Trouble(event), error, receiver)
                 event = trouble.event
-        return trouble
+            else:
+                return trouble
 
-    def _note(self, trouble: Trouble, error: BaseException, subscription: Subscription) -> Trouble:
+    def _note(self, trouble: Trouble, error: BaseException, receiver: Receiver) -> Trouble:
         if isinstance(error, Full):
             trouble.full.append(error.mailbox)
             return trouble
         if not isinstance(error, Exception):  # Ctrl-C waits until the others have this event.
             trouble.fatal = error
             return trouble
-        event = trouble.event
+        event, subscription = trouble.event, receiver.subscription
         if subscription._critical or self._on_error == "raise":
             trouble.fatal = trouble.fatal or error
             if isinstance(event, MessageEnd) and subscription._critical and not event.message.error:
                 trouble.event = amend(event, Masker().error(subscriber_error(error)))
         if self._on_error != "raise":
             try:
-                self._report(error, event, subscription)
+                self._report(error, event, subscription, receiver.plain)
             except BaseException as interrupt:
                 trouble.fatal = interrupt
         return trouble
 
-    def _send_to_plain(self, signal: EventSignal, event: Event) -> None:
-        """Receivers that were connected with blinker's own API keep its rules."""
-        fatal: BaseException | None = None
-        for receiver in signal.in_order_for(event.stream_id):
-            try:
-                if not isinstance(receiver, Receiver):
-                    self._call_plain(receiver, event)
-            except BaseException as error:
-                fatal = fatal if fatal and isinstance(error, Exception) else error
-        if fatal:
-            raise fatal
-
-    def _call_plain(self, receiver: Callable[..., object], event: Event) -> None:
-        try:
-            if inspect.iscoroutinefunction(receiver):
-                raise RuntimeError(f"subscribe async handlers with bus.on_{event.type}")
-            receiver(event.stream_id, event=event)
-        except Exception as error:
-            if self._on_error == "raise":
-                raise
-            self._report(error, event, self._plain, receiver)
-
     def _forget(self, stream_id: str) -> None:
         for signal in self._signals.values():
-            if stream_id in signal.stream_ids:
+            if stream_id in signal.by_stream:
                 signal.forget(stream_id)
 
     def _report_late(self, error: Exception, event: Event, subscription: Subscription) -> None:
@@ -256,6 +250,30 @@ class Bus(Registrar):
                 subscription._errors * 10,
                 exc_info=error,
             )
+
+
+def _call_plain(function: Callable[..., object], event: Event) -> None:
+    function(event.stream_id, event=event)
+
+
+def _refuse_async(event: Event) -> None:
+    raise RuntimeError(f"subscribe async handlers with bus.on_{event.type}")
+
+
+def _came_before_the_handler_began(error: BaseException) -> bool:
+    """Python runs signal handlers as it enters a function, before the first instruction.
+
+    A handler that is interrupted there has done nothing yet, so it can be called again.
+    """
+    entry = None if isinstance(error, Exception) else error.__traceback__
+    while entry and (entry := entry.tb_next):
+        code = entry.tb_frame.f_code
+        offsets = [i.offset for i in dis.get_instructions(code) if i.opname == "RESUME"]
+        if offsets and entry.tb_lasti <= offsets[0] + 2:  # An instruction is two bytes.
+            return True
+        if code is not _call_plain.__code__:
+            break
+    return False
 
 
 def is_same(subscribed: object, given: object) -> bool:

@@ -8,6 +8,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from llmevents.process import new_lock, on_fork
+
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
@@ -63,8 +65,13 @@ class ThreadDelivery(Delivery):
 
     def __init__(self, *, coalesce: bool = False, max_pending: int = 1000) -> None:
         super().__init__(coalesce=coalesce, max_pending=max_pending)
-        self._starting = threading.Lock()
+        self._starting = new_lock()
         self._start()
+        on_fork(self, ThreadDelivery._after_fork)
+
+    def _after_fork(self) -> None:
+        """Most children never publish, so the child's worker starts with its first event."""
+        self._thread = threading.Thread()
 
     def _start(self) -> None:
         self._callbacks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -115,6 +122,11 @@ class AsyncioDelivery(Delivery):
             raise RuntimeError("no event loop is running: pass one, as AsyncioDelivery(loop)")
         self._loop = loop
         self._loop_thread = self._thread if self._is_current() else None
+        on_fork(self, AsyncioDelivery._after_fork)
+
+    def _after_fork(self) -> None:
+        if self._loop.is_running():  # It is the parent's, and would never run a handler here.
+            self.close()
 
     def schedule(self, callback: Callable[[], None]) -> None:
         self._loop.call_soon_threadsafe(self._run, callback)

@@ -53,6 +53,11 @@ def over_limit(what: str, field: str, value: int) -> Failure:
     return Failure(ErrorInfo(ErrorKind.LIMIT, f"{what} is over Policy.{field} ({value})"), "limit")
 
 
+def out_of_memory() -> Failure:
+    detail = "the process ran out of memory. To stop sooner, lower Policy.max_message_bytes"
+    return Failure(ErrorInfo(ErrorKind.LIMIT, detail), "limit")
+
+
 def describe(error: ErrorInfo) -> str:
     """One printable line: a server's words must not forge a log line or drive a terminal."""
     status = f" (HTTP {error.status})" if error.status else ""

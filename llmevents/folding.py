@@ -6,6 +6,7 @@ from typing import Any
 import attrs
 
 from llmevents import events as ev
+from llmevents.jsonvalue import loads
 from llmevents.message import Citation, Message, Part, Text, Thinking, ToolCall
 from llmevents.outcome import ErrorInfo, Observation, StopReason
 
@@ -63,6 +64,10 @@ class Fold:
     def is_open(self, block: int) -> bool:
         return block in self._open
 
+    def write(self, block: int, text: str) -> None:
+        """Add text to an open block, in place of its deltas."""
+        self._open[block].write(text)
+
     def part(self, block: int) -> Part:
         """A block that has been seen, as far as it has come."""
         part = self._parts[block]
@@ -114,10 +119,12 @@ class Fold:
                 case call:
                     emit(ev.ToolCallEnd, block, call, False)
         reason = StopReason.ERROR if error else StopReason.CANCELLED
+        message = attrs.evolve(self.message(), stop_reason=reason, error=error)
+        valid = all(_arguments_parse(part) for part in message.parts if isinstance(part, ToolCall))
         emit(
             ev.MessageEnd,
-            attrs.evolve(self.message(), stop_reason=reason, error=error),
-            Observation(outcome=outcome, attempts=self._attempts),
+            message,
+            Observation(outcome=outcome, tool_arguments_valid=valid, attempts=self._attempts),
             self.start.metadata if self.start else {},
         )
         return closing
@@ -136,3 +143,13 @@ class Fold:
     def _settle(self, block: int, part: Part) -> None:
         self._parts[block] = part
         self._open.pop(block, None)
+
+
+def _arguments_parse(call: ToolCall) -> bool:
+    """As in a live stream, no arguments and `null` count as an empty object."""
+    if call.complete or call.kind == "custom" or not call.raw_arguments.strip():
+        return True
+    try:
+        return isinstance(loads(call.raw_arguments), dict | None)
+    except (ValueError, RecursionError):
+        return False

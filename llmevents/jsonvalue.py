@@ -11,6 +11,8 @@ import msgspec
 from llmevents.errors import ConfigError, over_limit
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_ABOVE_ONE_BYTE = re.compile("[^\x00-\xff]")
+_ABOVE_TWO_BYTES = re.compile("[^\x00-\uffff]")
 _LARGE = 65536
 _skim = msgspec.json.Decoder(msgspec.Raw).decode
 
@@ -20,6 +22,13 @@ def mend(text: str) -> str:
     if text.isascii() or not _SURROGATE.search(text):
         return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def character_width(text: str) -> int:
+    """Python stores every character of a string in as many bytes as the widest one needs."""
+    if text.isascii() or not _ABOVE_ONE_BYTE.search(text):
+        return 1
+    return 4 if _ABOVE_TWO_BYTES.search(text) else 2
 
 
 def _refuse(constant: str) -> float:
@@ -72,8 +81,9 @@ def clean(value: Any, max_depth: int) -> tuple[Any, int]:
         nonlocal size
         size += 8
         if isinstance(item, str):
-            size += len(item)
-            return mend(item)
+            item = mend(item)
+            size += len(item) * character_width(item)
+            return item
         if isinstance(item, dict | list):
             if not room:
                 raise RecursionError

@@ -1,8 +1,12 @@
 """Keeps credentials out of everything that is published, logged or raised."""
 
+import functools
+import html
+import json
 import re
 from collections.abc import Iterable
 from typing import Any
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 import attrs
 
@@ -12,34 +16,57 @@ from llmevents.outcome import ErrorInfo
 MASK = "***"
 MAX_DETAIL = 2000
 _SECRET_NAME = re.compile(r"authorization|(^|[-_]|api)key$|token$|secret|password|cookie", re.I)
+_SECRET_IN_QUERY = ("code", "sig", "signature")  # As Azure Functions and signed URLs name theirs.
 
 
 def is_secret_name(name: str) -> bool:
     return bool(_SECRET_NAME.search(name))
 
 
+def _spellings(character: str) -> str:
+    """A pattern for one character, as it is or escaped, even several times over."""
+    utf8, utf16 = (character.encode(name, "surrogatepass") for name in ("utf-8", "utf-16-be"))
+    escaped = [
+        "".join(f"%(?:25)?{byte:02x}" for byte in utf8),
+        "".join(rf"\\{{1,8}}u{unit}" for unit in utf16.hex(" ", 2).split()),
+    ]
+    if not character.isalnum():
+        escaped.append(rf"\\{{1,8}}{re.escape(json.dumps(character)[-2])}")
+        escaped.append(re.escape(html.escape(character)))
+        escaped += [f"&#0*{ord(character)};", f"&#x0*{ord(character):x};"]
+    if character == " ":  # In a query, `+` stands for a space, and may have been meant as itself.
+        escaped.append(_spellings("+"))
+    return f"(?:(?i:{'|'.join(escaped)})|{re.escape(character)})"
+
+
+@functools.lru_cache(maxsize=32)
+def _pattern_for(secrets: frozenset[str]) -> re.Pattern[str]:
+    """Made only when there is something to mask, since a long token takes long to compile."""
+    patterns = []
+    for secret in sorted(secrets, key=len, reverse=True):
+        pattern = "".join(map(_spellings, secret))
+        # A short stand-in key such as "x" must not be cut out of every word that contains it.
+        patterns.append(pattern if len(secret) >= 8 else rf"(?<!\w){pattern}(?!\w)")
+    return re.compile("|".join(patterns))
+
+
 class Masker:
-    """Replaces the given secrets wherever a server, or an exception, repeats them."""
+    """Replaces the given secrets wherever a server, or an exception, repeats them.
+
+    It finds them percent-encoded, or escaped for JSON or HTML, too.
+    """
 
     def __init__(self, secrets: Iterable[str] = ()) -> None:
-        self._secrets: set[str] = set()
-        self._pattern: re.Pattern[str] | None = None
-        self.add(secrets)
+        self.secrets = frozenset(filter(None, secrets))
 
     def copy(self) -> "Masker":
-        return Masker(self._secrets)
+        return Masker(self.secrets)
 
     def add(self, secrets: Iterable[str]) -> None:
-        self._secrets.update(filter(None, secrets))
-        # A short stand-in key such as "x" must not be cut out of every word that contains it.
-        patterns = [
-            re.escape(secret) if len(secret) >= 8 else rf"(?<!\w){re.escape(secret)}(?!\w)"
-            for secret in sorted(self._secrets, key=len, reverse=True)
-        ]
-        self._pattern = re.compile("|".join(patterns)) if patterns else None
+        self.secrets |= set(filter(None, secrets))
 
     def text(self, text: str) -> str:
-        return self._pattern.sub(MASK, text) if self._pattern else text
+        return _pattern_for(self.secrets).sub(MASK, text) if self.secrets and text else text
 
     def error(self, error: ErrorInfo) -> ErrorInfo:
         """Masked first and capped second, so that the cap cannot leave half a key."""
@@ -80,3 +107,12 @@ def header_secrets(headers: Iterable[tuple[str, object]]) -> list[str]:
     """The credentials among some request headers, with and without their scheme."""
     values = [value for name, value in headers if is_secret_name(name) and isinstance(value, str)]
     return [*values, *(value.split()[-1] for value in values if value.split())]
+
+
+def url_secrets(url: str) -> list[str]:
+    """The password of a URL, and the credentials in its query."""
+    parts = urlsplit(url)
+    query = parse_qsl(parts.query)
+    signatures = [value for name, value in query if name.lower() in _SECRET_IN_QUERY]
+    password = parts.password or ""
+    return [password, unquote(password), *header_secrets(query), *signatures]

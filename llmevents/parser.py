@@ -1,6 +1,7 @@
 """Bytes in, events out."""
 
 import uuid
+from collections.abc import Callable
 
 from llmevents.events import Event
 from llmevents.framing.frames import Frame
@@ -38,20 +39,18 @@ class Parser:
         stream_id: str | None = None,
     ) -> None:
         self._reader = Reader(format, policy, new_stream_id(stream_id))
+        self._ready: list[Event] = []
+        self._interrupted = False
 
     def feed(self, data: bytes) -> list[Event]:
         """Read more of the body. It may be split anywhere."""
         if not isinstance(data, bytes | bytearray | memoryview):
             raise TypeError(f"feed() takes bytes, not {type(data).__name__}")
-        if not self._reader.done:
-            self._read(self._reader.framer.feed(bytes(data)))
-        return self._take()
+        return self._read(lambda: self._reader.framer.feed(bytes(data)))
 
     def close(self) -> list[Event]:
         """The body ended cleanly."""
-        if not self._reader.done and self._read(self._reader.framer.close()):
-            self._reader.close()
-        return self._take()
+        return self._read(self._reader.framer.close, then=self._reader.close)
 
     def fail(self, error: ErrorInfo) -> list[Event]:
         """The transport failed, for this reason."""
@@ -59,26 +58,40 @@ class Parser:
             raise TypeError(
                 'fail() takes an ErrorInfo, such as ErrorInfo("connection", str(error))'
             )
-        if not self._reader.done and self._read(self._reader.frames_before_failure()):
-            self._reader.fail(error)
-        return self._take()
+        return self._read(self._reader.frames_before_failure, then=lambda: self._reader.fail(error))
 
     def cancel(self) -> list[Event]:
         """The application stops the stream."""
-        if not self._reader.done and self._read([]):
-            self._reader.cancel()
-        return self._take()
+        return self._read(list, then=self._reader.abort)
 
-    def _read(self, frames: list[Frame]) -> bool:
-        """Whether the stream is still open after these frames."""
-        self._reader.start()
-        for frame in frames:
-            self._reader.read(frame)
-            if self._reader.done:
-                return False
-        return True
-
-    def _take(self) -> list[Event]:
-        events = list(self._reader.out)
-        self._reader.out.clear()
+    def _read(
+        self, frames: Callable[[], list[Frame]], then: Callable[[], None] = lambda: None
+    ) -> list[Event]:
+        """Read some frames, and call `then` if the stream is still open after them."""
+        reader = self._reader
+        if self._interrupted:  # By Ctrl-C, say. Frames may be lost, so the reply cannot be whole.
+            reader.abort()
+        self._interrupted = True
+        try:
+            if not reader.done:
+                reader.start()
+                for frame in frames():
+                    self._collect()
+                    reader.read(frame)
+                    if reader.done:
+                        break
+                else:
+                    self._collect()
+                    then()
+        except Exception as error:
+            reader.abort(error)
+        self._collect()
+        events, self._ready, self._interrupted = self._ready, [], False
         return events
+
+    def _collect(self) -> None:
+        out = self._reader.out
+        for event in out:
+            self._reader.published.add(event)
+        self._ready += out
+        out.clear()

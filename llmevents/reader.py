@@ -1,6 +1,8 @@
 """Joins framing, a decoder and the assembler, one frame at a time. No I/O, no threads."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from itertools import count
 from typing import Any
 
 import attrs
@@ -10,7 +12,7 @@ from llmevents import events as ev
 from llmevents.assembler import Assembler
 from llmevents.assembly.ending import judge_incomplete, truncated
 from llmevents.assembly.toolcalls import all_parse
-from llmevents.errors import Failure, malformed, over_limit
+from llmevents.errors import Failure, malformed, out_of_memory, over_limit
 from llmevents.formats.decoder import Decoder
 from llmevents.formats.failures import error_from_body, is_error_body
 from llmevents.formats.registry import FORMATS, check_format, decoder_for, sniff
@@ -21,9 +23,11 @@ from llmevents.masking import Masker
 from llmevents.message import Message
 from llmevents.outcome import ErrorInfo, ErrorKind, Observation, StopReason, Usage
 from llmevents.policy import Policy
+from llmevents.published import Published
 from llmevents.request import Request
 
 _NOT_DECODED = (msgspec.DecodeError, UnicodeError, RecursionError)
+_BAD_INPUT = (Failure, msgspec.ValidationError, UnicodeError, RecursionError)
 _MAX_PLAIN_NAMES = 100
 
 
@@ -32,6 +36,9 @@ class Reader:
 
     `ask_retry` may answer an error with a delay. The reader then emits `retry`, sets
     `retry_delay`, and is ready for the next attempt's bytes.
+
+    Whoever takes an event from `out` adds it to `published`. After any exception, `abort` can then
+    end the stream.
     """
 
     def __init__(self, format: str | None, policy: Policy, stream_id: str) -> None:
@@ -41,6 +48,8 @@ class Reader:
         self.policy = policy
         self.assembler = Assembler(stream_id, policy)
         self.out = self.assembler.out
+        self.published = Published()
+        self.request: Request | None = None
         self.provider: str | None = None
         self.model: str | None = None
         self.metadata: dict[str, Any] = {}
@@ -51,20 +60,20 @@ class Reader:
         self.ask_retry: Callable[[ErrorInfo, int], float | None] | None = None
         self.retry_delay: float | None = None
         self.done = False
+        self._mid_step = False  # An exception leaves this set, and the assembler half changed.
         self._attempts = 1
         self._earlier_usage = Usage()
         self._begin_attempt()
 
-    def start(self, request: Request | None = None) -> None:
+    def start(self) -> None:
         if not self.assembler.seq:
-            self.assembler.token_limit = request.max_tokens if request else None
-            self.assembler.emit(
-                ev.MessageStart, self.provider, self.model, request, dict(self.metadata)
-            )
+            with self._step():
+                self._emit_start()
 
     def read(self, frame: frames.Frame) -> None:
-        """Read one frame. Bad input ends the stream; it never raises."""
+        """Read one frame. Bad input ends the stream, and raises nothing."""
         name, data = frame
+        self._mid_step = True  # As `_step`, which costs too much for every frame.
         try:
             try:
                 wire = self._decode(data) if name in self._plain_names else None
@@ -80,22 +89,38 @@ class Reader:
                 self._apply(name, wire)
             if self.assembler.stopping:
                 self._conclude("end_marker")
-        except Exception as error:
+        except _BAD_INPUT as error:
             self._end_with(self._as_failure(error))
+        self._mid_step = False
 
     def close(self) -> None:
         """The body ended cleanly, and the framer's last frames have been read."""
-        try:
-            self._conclude("clean_eof")
-        except Exception as error:
-            self._end_with(self._as_failure(error))
+        with self._step():
+            try:
+                self._conclude("clean_eof")
+            except _BAD_INPUT as error:
+                self._end_with(self._as_failure(error))
 
     def fail(self, error: ErrorInfo, outcome: str = "read_error") -> None:
-        self._end_with(Failure(error, outcome))
+        with self._step():
+            self._end_with(Failure(error, outcome))
 
-    def cancel(self) -> None:
-        self.assembler.end_blocks(broken=True)
-        self._emit_end("cancelled", StopReason.CANCELLED, None)
+    def abort(self, error: Exception | None = None) -> None:
+        """End the stream, unless it has ended: as cancelled, or as failed by an unexpected error.
+
+        It may be called whatever an exception has interrupted, an earlier `abort` included.
+        """
+        failure = None if error is None else self._as_failure(error)
+        if self._mid_step:
+            self._close_from_published(failure)
+        elif not self.done:
+            self.start()
+            with self._step():
+                if failure:
+                    self._end_with(failure)
+                else:
+                    self.assembler.end_blocks(broken=True)
+                    self._emit_end("cancelled", StopReason.CANCELLED, None)
 
     def frames_before_failure(self) -> list[frames.Frame]:
         """A last frame that is whole but for its blank line did arrive, and may be the marker."""
@@ -104,20 +129,33 @@ class Reader:
         return last[1:2] if whole else []
 
     def message(self, reason: StopReason | None = None, error: ErrorInfo | None = None) -> Message:
+        parts, sources = self.assembler.parts(), tuple(self.assembler.sources)
+        told = Message("assistant", parts, stop_reason=reason, error=error, sources=sources)
+        return self._with_details(told)
+
+    def _with_details(self, message: Message) -> Message:
+        """Adds what the wire has said of the reply, and no event has."""
         ledger = self._ledger
-        return Message(
-            "assistant",
-            self.assembler.parts(),
+        return attrs.evolve(
+            message,
             id=ledger.id,
             model=ledger.model or self.model,
             format=self.format,
             provider=self.provider,
-            stop_reason=reason,
             raw_stop_reason=ledger.raw_finish,
             usage=ledger.usage() if ledger.counts else self._earlier_usage,
-            error=error,
-            sources=tuple(self.assembler.sources),
         )
+
+    @contextlib.contextmanager
+    def _step(self) -> Iterator[None]:
+        self._mid_step = True
+        yield
+        self._mid_step = False
+
+    def _emit_start(self) -> None:
+        self.assembler.token_limit = self.request.max_tokens if self.request else None
+        metadata = dict(self.metadata)
+        self.assembler.emit(ev.MessageStart, self.provider, self.model, self.request, metadata)
 
     # Frames
 
@@ -147,7 +185,7 @@ class Reader:
         ledger.bytes += len(data)
         if self.raw_frames:
             shown = self.masker.text(data.decode("utf-8", "replace"))
-            self.assembler.emit(ev.RawFrame, name or None, shown)
+            self.assembler.emit(ev.RawFrame, self.masker.text(name) or None, shown)
         if name == "error":
             ledger.last_frame = "json" if text.startswith(b"{") else "not_json"
             self._read_error(data)
@@ -260,9 +298,35 @@ class Reader:
             )
         if isinstance(error, msgspec.ValidationError | UnicodeError):
             return malformed(f"a frame has the wrong shape for {self.format}: {error}")
-        return malformed(f"llmevents could not read a frame, which is a bug in it: {error!r}")
+        if isinstance(error, MemoryError):
+            return out_of_memory()
+        return malformed(
+            f"{error!r} stopped llmevents, which is a bug in it unless a signal handler raised that"
+        )
 
     # Endings
+
+    def _close_from_published(self, failure: Failure | None) -> None:
+        """Drop the events of the interrupted step, and end what subscribers know to be open."""
+        published, assembler = self.published, self.assembler
+        self.out.clear()
+        if published.last is None:
+            assembler.seq = 0
+            self._emit_start()
+            published.add(self.out[0])
+        error = self.masker.error(failure.error) if failure else None
+        outcome = failure.outcome if failure else "cancelled"
+        try:
+            closing = published.closing_events(assembler.text_of, error, outcome)
+        except MemoryError:  # An end without its text is better than no end.
+            closing = published.closing_events(lambda block: "", error, outcome)
+        for event in closing:
+            if isinstance(event, ev.MessageEnd):
+                parts = map(assembler.with_provider_data, count(), event.message.parts)
+                message = self._with_details(attrs.evolve(event.message, parts=parts))
+                event = attrs.evolve(event, message=message)
+            self.out.append(event)
+        self.done, self._mid_step = True, False
 
     def _conclude(self, outcome: str) -> None:
         assembler, ledger = self.assembler, self._ledger

@@ -1,34 +1,45 @@
 """One reply on its way from a source to a bus."""
 
-import atexit
 import contextlib
-import contextvars
+import functools
 import threading
 import warnings
 import weakref
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator, Mapping
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Callable,
+    Collection,
+    Generator,
+    Iterator,
+    Mapping,
+)
 from time import monotonic
 from typing import Any, Self, TypeVar
 
 from llmevents.bus import Bus, is_same
 from llmevents.delivery import Delivery, running_loop
-from llmevents.dispatch.mailbox import Handler
+from llmevents.dispatch.mailbox import Handler, running_handlers, wait_for_other_threads
 from llmevents.dispatch.subscriber import Registrar, find_handlers
 from llmevents.dispatch.subscription import Subscription
 from llmevents.driving.blocking import drive
 from llmevents.driving.pump import Pump
+from llmevents.errors import Failure
 from llmevents.events import Event
 from llmevents.jsonvalue import plain_copy
 from llmevents.message import Message
 from llmevents.parser import new_stream_id
 from llmevents.policy import Policy
+from llmevents.process import ExitStep, at_exit, check_for_fork, on_fork
 from llmevents.reader import Reader
 from llmevents.sources.foreign import as_source
+from llmevents.threads import GeneratorCleanUp, Latch, start_thread
 
 _R = TypeVar("_R")
 _EXIT_GRACE = 1.0
-_in_background: set["Stream"] = set()
+_running: "weakref.WeakValueDictionary[int, Stream]" = weakref.WeakValueDictionary()
+_stopping_others: set[threading.Thread] = set()  # The threads that are inside `stop_streams`.
 
 
 class Stream(Registrar):
@@ -69,11 +80,12 @@ class Stream(Registrar):
         reader.metadata = plain_copy("metadata", metadata)
         opened = as_source(source)
         reader.masker, reader.ask_retry = opened.masker, opened.retry_delay
+        reader.request = opened.request
         self._pump = Pump(opened, reader, bus or Bus())
         self._claim = threading.Lock()
-        self._ended = threading.Event()
+        self._ended = Latch()
         self._on_end: list[Callable[[], None]] = []
-        self._driver_thread: int | None = None
+        self._driver: threading.Thread | None = None
         self._loop_in_hand: Callable[[], Any] = lambda: None
 
     def __del__(self) -> None:
@@ -130,9 +142,9 @@ class Stream(Registrar):
         Raises:
             TimeoutError: It is still running. It has not been cancelled.
         """
-        if not self._pump.source.is_async and self._claim.acquire(blocking=False):
+        if not self._pump.source.is_async and self._take():
             self._spawn()
-        if self._driver_thread == threading.get_ident() and not self._ended.is_set():
+        if self._driver is threading.current_thread() and not self._ended.is_set:
             raise RuntimeError("result() would wait for ever on the thread that drives the stream")
         if not self._ended.wait(timeout):
             raise TimeoutError(f"the stream is still running after {timeout} s")
@@ -163,13 +175,14 @@ class Stream(Registrar):
     def __exit__(self, *exc_info: object) -> None:
         """Cancel the stream if it is unfinished, and wait for its `message_end`."""
         self.cancel()
-        if not self._pump.source.is_async and self._claim.acquire(blocking=False):
+        if not self._pump.source.is_async and self._take():
             self._run()
-        elif self._driver_thread == threading.get_ident():
+        elif self._driver is threading.current_thread():
             events = self._loop_in_hand()
             if isinstance(events, Generator) and not getattr(events, "gi_running", False):
                 events.close()
         elif self._claim.locked():
+            self._end_if_driverless()
             self._ended.wait()
 
     async def __aenter__(self) -> Self:
@@ -184,6 +197,7 @@ class Stream(Registrar):
             await events.aclose()
         if not self._claim.locked():
             await self._adrive()
+        self._end_if_driverless()
         await self._await_end(hurried=kind is not None and not issubclass(kind, Exception))
 
     def _on(self, name: str, handler: Callable[[Any], _R]) -> Callable[[Any], _R]:
@@ -205,63 +219,104 @@ class Stream(Registrar):
     def _begin(self, *, sync: bool) -> None:
         if sync and self._pump.source.is_async:
             raise TypeError("this stream's source is async: use `await stream` or `async for`")
-        if not self._claim.acquire(blocking=False):
+        if not self._take():
             raise RuntimeError("a Stream runs once. Its result() is still there to be read")
 
-    @contextlib.contextmanager
-    def _driving(self) -> Iterator[None]:
-        self._driver_thread = threading.get_ident()
-        try:
-            yield
-        finally:
-            self._pump.release()
-            _in_background.discard(self)
-            self._ended.set()
-            while self._on_end:
-                self._on_end.pop()()
+    def _take(self) -> bool:
+        """Claim the stream's one run. False if it has been claimed."""
+        check_for_fork()
+        if taken := self._claim.acquire(blocking=False):
+            _running[id(self)] = self
+        return taken
 
     def _run(self) -> None:
         self._pump.events_wanted = False
-        with self._driving():
-            deque(drive(self._pump), maxlen=0)
+        deque(self._iterate(raising=False), maxlen=0)
 
     def _spawn(self) -> None:
         def run() -> None:
             with contextlib.suppress(BaseException):  # The pump keeps it for `result`.
                 self._run()
 
-        _in_background.add(self)
-        context = contextvars.copy_context()
-        threading.Thread(target=context.run, args=(run,), name="llmevents", daemon=True).start()
+        try:
+            self._driver = start_thread("llmevents", run)
+        except Failure as failure:
+            self._abort(failure)
+        except BaseException:
+            self.cancel()  # The thread may be running, and must end before `_abort` can go on.
+            self._abort(None)
+            raise
 
-    def _iterate(self) -> Generator[Event | None, None, None]:
-        with self._driving():
-            try:
-                yield None  # `__iter__` takes this, so even an unused iterator closes the stream.
-            except GeneratorExit:
-                self.cancel()
-                deque(drive(self._pump), maxlen=0)
-                raise
-            yield from drive(self._pump)
-        self._pump.result()
+    def _iterate(self, *, raising: bool = True) -> Generator[Event | None, None, None]:
+        """However this generator is left, the grammar is closed and so is the source."""
+        pump, steps, clean_up = self._pump, drive(self._pump), GeneratorCleanUp()
+        try:
+            self._driver = threading.current_thread()
+            yield None  # `__iter__` takes this, so even an unused iterator closes the stream.
+            while event := pump.advance(steps):
+                yield event
+            self._close()
+        except GeneratorExit:  # The loop was left early.
+            _running[id(self)] = self  # The cycle collector has cleared weak references to it.
+            clean_up.run(lambda: self._abort(None, steps))
+            pump.raise_interrupt()
+            raise
+        except BaseException as error:
+            self._abort(error, steps)
+            pump.raise_interrupt()
+        yield from pump.unyielded
+        if raising:
+            pump.result()
 
     async def _aiterate(self, *, raising: bool = True) -> AsyncGenerator[Event, None]:
         from llmevents.driving.on_loop import AsyncDriver, handlers_done
 
         self._begin(sync=False)
         try:
-            with self._driving():
-                async with contextlib.aclosing(AsyncDriver(self._pump).events()) as events:
-                    async for event in events:
-                        yield event
-        except GeneratorExit:  # The loop was left. `async with` does the waiting.
-            raise
-        except BaseException:
-            await handlers_done(self._pump, hurried=True)
+            self._driver = threading.current_thread()
+            async with contextlib.aclosing(AsyncDriver(self._pump).events()) as events:
+                async for event in events:
+                    yield event
+            self._mark_ended()
+        except BaseException as error:
+            self._pump.abort(error)
+            self._mark_ended()
+            if not isinstance(error, GeneratorExit):  # If it is, `async with` does the waiting.
+                await handlers_done(self._pump, hurried=True)
             raise
         await handlers_done(self._pump, hurried=False)
         if raising:
             self._pump.result()
+
+    def _abort(
+        self, error: BaseException | None, steps: Generator[Event, None, None] | None = None
+    ) -> None:
+        self._pump.abort(error)
+        if steps:
+            steps.close()
+        self._close()
+
+    def _close(self) -> None:
+        with contextlib.suppress(Exception):
+            self._pump.source.close()
+        self._mark_ended()
+
+    def _end_if_idle(self) -> None:
+        """Publish the ending for a driver that is away. It closes the source when it is back."""
+        if not self._ended.is_set and self._pump.abort_if_idle():
+            self._mark_ended()
+
+    def _end_if_driverless(self) -> None:
+        """An exception may have come after the stream was claimed, but before its driver began."""
+        if self._driver is None:
+            self._end_if_idle()
+
+    def _mark_ended(self) -> None:
+        self._pump.release()
+        _running.pop(id(self), None)
+        self._ended.set()
+        for wake in self._on_end:
+            wake()
 
     async def _adrive(self) -> None:
         async for _ in self._aiterate(raising=False):
@@ -285,17 +340,70 @@ class Stream(Registrar):
         ended, loop = asyncio.Event(), running_loop()
         assert loop is not None
         self._on_end.append(threadsafe(loop, ended.set))
-        if not self._ended.is_set():
+        if not self._ended.is_set:
             await ended.wait()
         await handlers_done(self._pump, hurried=hurried)
 
 
-@atexit.register
-def _close_background_streams() -> None:
-    """A daemon thread dies at exit, which would leave its subscribers without a `message_end`."""
-    streams = list(_in_background)
+@functools.singledispatch
+def is_stopping(events: object) -> bool:
+    """Whether a source of events is known to be ending, so that nothing should hold it back."""
+    return False
+
+
+@is_stopping.register
+def _(stream: Stream) -> bool:
+    return stream._pump.is_stopping
+
+
+def fail_unstarted(stream: Stream, failure: Failure) -> None:
+    """End a stream for whose driver no thread could be started."""
+    if stream._take():
+        stream._abort(failure)
+
+
+def stop_streams(streams: Collection[Stream], timeout: float) -> int:
+    """Cancel streams, and wait until their subscribers have the endings. Returns how many have not.
+
+    A driver on this thread cannot get on while we wait: it is in a loop's body, or in a task of the
+    event loop that we block. One on another thread may be stuck in a loop's body. So their endings
+    are published from here: the first at once, the second when half of the time has gone.
+    """
+    me, deadline = threading.current_thread(), monotonic() + timeout
+    halfway = deadline - timeout / 2
+    running = [stream for stream in streams if stream._claim.locked() and not stream._ended.is_set]
+    subscriptions = {s for stream in running for s in stream._pump.all_subscriptions()}
+    in_handler = any(stream._pump.advancing_on == me.ident for stream in _running_streams())
     for stream in streams:
         stream.cancel()
-    deadline = monotonic() + _EXIT_GRACE
-    for stream in streams:
-        stream._ended.wait(max(0.0, deadline - monotonic()))
+    _stopping_others.add(me)
+    try:
+        for stream in running:
+            if stream._driver is not me and stream._driver not in _stopping_others:
+                stream._ended.wait(halfway - monotonic())
+            if not in_handler:
+                stream._end_if_idle()
+        # Two handlers that stop each other's streams must not wait for each other.
+        others = [stream for stream in running if stream._driver not in _stopping_others]
+        late = sum(not stream._ended.wait(deadline - monotonic()) for stream in others)
+    finally:
+        _stopping_others.discard(me)
+    if not (in_handler or running_handlers()):
+        wait_for_other_threads([m for s in subscriptions for m in s._mailboxes()], deadline)
+    return late
+
+
+def _running_streams() -> list[Stream]:
+    return [stream for held in _running.valuerefs() if (stream := held())]
+
+
+def _leave_streams_to_the_parent(_: object) -> None:
+    _stopping_others.clear()
+    for stream in _running_streams():
+        stream._pump.disown()
+        stream._on_end = []
+        stream._mark_ended()
+
+
+on_fork(Stream, _leave_streams_to_the_parent)
+at_exit(ExitStep.END_STREAMS, lambda: stop_streams(_running_streams(), _EXIT_GRACE))

@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, settings
 from llmevents import Bus
 from llmevents.client.providers import PROVIDERS
 
+os.environ["NO_GCE_CHECK"] = "true"  # google-auth reads it on import, and then asks no host.
+
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

@@ -1,6 +1,10 @@
 """Builders of wire bytes, and shorthands, for all tests."""
 
+import contextlib
+import dis
+import itertools
 import json
+import linecache
 import os
 import shutil
 import socket
@@ -135,3 +139,45 @@ def run_python(*args, **options):
 
 def module_name(path):
     return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+def is_ours(frame):
+    return frame.f_globals.get("__name__", "").startswith("llmevents")
+
+
+def is_back_from_await(frame):
+    """Or from `yield from`. Python runs no signal handler until the innermost one has resumed."""
+    operation, where = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
+    return dis.opname[operation] == "RESUME" and where & 3 >= 2
+
+
+@contextlib.contextmanager
+def raising_at(number, error, *, lines=False):
+    """Raise at the `number`th place in our code. Yields a list that says whether it has.
+
+    The places are those where Python runs signal handlers: on entering a function, and after a call
+    into C. With `lines` they are the beginnings of lines, which covers the jump back in a loop.
+    """
+    places, raised = itertools.count(), []
+
+    def watch(frame, kind, argument):
+        if (
+            kind == "line"
+        ):  # Python gives a `with` line twice, and never runs a handler at its exit.
+            line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+            counts = not line.lstrip().startswith(("with ", "async with "))
+        elif kind == "c_return":  # Nor does it between a lock's `__enter__` and the block.
+            counts = argument.__name__ != "__enter__"
+        else:
+            counts = kind == "call" and not lines and not is_back_from_await(frame)
+        if counts and is_ours(frame) and next(places) == number:
+            raised.append(True)
+            raise error
+        return watch
+
+    install, before = (sys.settrace, sys.gettrace()) if lines else (sys.setprofile, None)
+    install(watch)
+    try:
+        yield raised
+    finally:
+        install(before)

@@ -240,3 +240,43 @@ def test_a_critical_failure_is_logged_even_when_the_stream_has_failed_already(ca
     with pytest.raises(StreamError, match="truncated"):
         Stream(b"", bus=bus).run()
     assert "disk full" in caplog.text
+
+
+def with_method(name, method=lambda self, event: None):
+    return type("Window", (), {name: method, "on_any": lambda self, event: None})()
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["on_text_detla", "on_mesage_end", "on_text_deltas", "on_textdelta", "on_tool_cal_strat"],
+)
+def test_a_typo_is_refused(name):
+    with pytest.raises(TypeError, match="would never be called"):
+        Bus().subscribe(with_method(name))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "word", ["sent", "edit", "send", "read", "added", "state", "stats", "delta", "started_at"]
+)
+def test_a_name_of_ones_own_is_not(word):
+    assert Bus().subscribe(with_method(f"on_message_{word}")).flush()
+    assert Bus().subscribe(with_method("on_message_star", lambda self, user, id: None)).flush()
+
+
+def test_a_doubtful_name_gets_a_warning():
+    with pytest.warns(RuntimeWarning, match="Did you mean on_message_end"):
+        Bus().subscribe(with_method("on_message_ended"))
+
+
+def test_only_receivers_that_asked_for_a_stream_are_disconnected_at_its_end(bus):
+    signal, gone, heard = bus.signal("text_delta"), [], []
+    signal.receiver_disconnected.connect(
+        lambda _, receiver, sender: gone.append(receiver), weak=False
+    )
+    for_all, for_one = (lambda _, event, n=n: heard.append(n) for n in ("all", "one"))
+    signal.connect(for_all)
+    signal.connect(for_one, sender="s")
+    for _ in range(2):
+        Reply("Hi").stream(bus=bus, stream_id="s").run()
+    assert (gone, heard) == ([for_one], ["all", "one", "all"])

@@ -22,7 +22,7 @@ from helpers import (
 from web_helpers import QUIRKS, AsyncEvents, SyncEvents, events_in, fields, read_async, read_sync
 
 from llmevents import ConfigError, ErrorInfo, Message, Stream, StreamError, TextDelta, ToolCall
-from llmevents.testing import Reply, check_grammar
+from llmevents.testing import EventRecorder, Fault, Reply, check_grammar
 from llmevents.web import SSEBody
 from llmevents.web.feeds import MAX_BUFFERED
 
@@ -241,6 +241,35 @@ def test_so_it_does_when_async(bus, event_recorder):
     asyncio.run(main())
     check_grammar(event_recorder.events)
     assert len(stream.message.text) <= MAX_BUFFERED
+
+
+@pytest.mark.parametrize("how", ["cancel", "total_timeout"])
+@pytest.mark.parametrize("is_async", [False, True])
+def test_it_holds_off_neither_cancel_nor_total_timeout(is_async, how, llm_server):
+    llm_server.add(Reply("x" * MAX_BUFFERED * 3, delta_size=1, fault=Fault.stall()))
+    stream = llm_server.client().stream("Hi", total_timeout=1 if how == "total_timeout" else None)
+    stream.subscribe(heard := EventRecorder())
+
+    def stop_and_wait():
+        heard.wait_for("text_delta", count=MAX_BUFFERED - 2)
+        if how == "cancel":
+            stream.cancel()
+        heard.wait_for("message_end")
+        assert llm_server.requests[0].hung_up.wait(WAIT)
+
+    async def main():
+        await anext(chunks := aiter(SSEBody(stream)))
+        await asyncio.to_thread(stop_and_wait)
+        return [chunk async for chunk in chunks]
+
+    if is_async:
+        rest = asyncio.run(main())
+    else:
+        next(rest := iter(SSEBody(stream)))
+        stop_and_wait()
+    sent = events_in(b"".join(rest))
+    check_grammar(sent)
+    assert sent[-1].message.stop_reason == {"cancel": "cancelled", "total_timeout": "error"}[how]
 
 
 def test_events_that_send_nothing_do_not_put_off_keep_alives():

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 import requests
-from helpers import WAIT, parse, rich_reply
+from helpers import WAIT, parse, rich_reply, run_python
 from web_helpers import SyncEvents, events_in, with_fastapi, with_flask, with_wsgiref
 
 from llmevents.testing import Fault, Reply, check_grammar
@@ -97,3 +97,62 @@ def test_leaving_before_the_first_byte_cancels_any_source(serve):
             assert asked.wait(WAIT)
         gone.set()
         assert events.cancelled.wait(WAIT)
+
+
+DJANGO = """
+import asyncio, sys
+from django.conf import settings
+from django.core.asgi import get_asgi_application
+from django.db import connection, models
+from django.http import StreamingHttpResponse
+from django.urls import path
+from llmevents.testing import Reply
+from llmevents.web import SSEBody
+
+def sync_only(get_response):
+    return lambda request: get_response(request)
+
+database = {"ENGINE": "django.db.backends.sqlite3", "NAME": "db"}
+settings.configure(
+    ROOT_URLCONF=__name__,
+    ALLOWED_HOSTS=["*"],
+    DATABASES={"default": database},
+    MIDDLEWARE=["__main__.sync_only"] * int(sys.argv[1]),
+)
+application = get_asgi_application()
+
+class Answer(models.Model):
+    text = models.TextField()
+    class Meta:
+        app_label = "chat"
+
+def respond(request):
+    stream = Reply("Hello").stream()
+    @stream.on_message_end
+    async def save(end):
+        await Answer.objects.acreate(text=end.message.text)
+    body = SSEBody(stream)
+    return StreamingHttpResponse(aiter(body), headers=body.headers)
+
+async def respond_async(request):
+    return respond(request)
+
+urlpatterns = [path("sync", respond), path("async", respond_async)]
+
+async def get(path):
+    incoming = asyncio.Queue()
+    incoming.put_nowait({"type": "http.request"})
+    scope = {"type": "http", "method": "GET", "path": path, "headers": []}
+    await application(scope, incoming.get, asyncio.Queue().put)
+
+with connection.schema_editor() as editor:
+    editor.create_model(Answer)
+asyncio.run(get("/sync")), asyncio.run(get("/async"))
+print(*(answer.text for answer in Answer.objects.all()))
+"""
+
+
+@pytest.mark.parametrize("sync_only_middleware", [0, 1])
+def test_under_djangos_asgi_an_async_handler_reaches_the_orm(sync_only_middleware, tmp_path):
+    done = run_python("-c", DJANGO, sync_only_middleware, cwd=tmp_path)
+    assert done.stdout == "Hello Hello\n", done.stderr

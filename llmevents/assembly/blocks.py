@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import attrs
 
-from llmevents.jsonvalue import mend
+from llmevents.jsonvalue import character_width, mend
 from llmevents.message import Citation, Text, Thinking, ToolCall
 
 ProseKind = Literal["text", "refusal", "thinking"]
@@ -24,6 +24,7 @@ class Block:
     provider_data: dict[str, Any] = attrs.Factory(dict)
     pieces: list[str] = attrs.Factory(list)
     half: str = ""  # A high surrogate that waits for the next delta.
+    width: int = 1  # The bytes that each character will take, once the pieces are joined.
     _batches: list[str] = attrs.field(factory=list, init=False)
 
     def whole_characters(self, delta: str) -> str:
@@ -32,6 +33,14 @@ class Block:
         if "\ud800" <= delta[-1:] <= "\udbff":
             delta, self.half = delta[:-1], delta[-1]
         return mend(delta)
+
+    def widen_for(self, delta: str) -> int:
+        """The bytes that appending `delta` adds. One emoji widens all the text before it too."""
+        before, self.width = self.width, max(self.width, character_width(delta))
+        size = max(len(delta.encode()), len(delta) * self.width)
+        if self.width > before:
+            size += (self.width - before) * sum(map(len, self._batches + self.pieces))
+        return size
 
     def compact(self) -> None:
         self._batches.append("".join(self.pieces))

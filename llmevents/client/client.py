@@ -1,6 +1,7 @@
 """The client that users hold."""
 
-import threading
+import logging
+import math
 import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
@@ -18,11 +19,14 @@ from llmevents.formats.registry import check_format, encoder_for
 from llmevents.jsonvalue import dumps, mend, plain_copy
 from llmevents.message import Message
 from llmevents.policy import Policy
+from llmevents.process import check_for_fork, new_lock
 from llmevents.request import Request
-from llmevents.stream import Stream
+from llmevents.stream import Stream, stop_streams
 
 if TYPE_CHECKING:
     import requests
+
+_log = logging.getLogger("llmevents")
 
 
 class _ChatOptions(TypedDict, total=False):
@@ -41,7 +45,7 @@ class _ChatOptions(TypedDict, total=False):
 
 
 class Client:
-    """Calls one provider, and publishes every reply on `bus`. Threads may share it.
+    """Calls one provider, and publishes every reply on `bus`. Threads and forks may share it.
 
     Args:
         provider: A name from the provider table, such as `"anthropic"` or `"openai-compatible"`.
@@ -85,7 +89,7 @@ class Client:
         pool_size: int = 100,
     ) -> None:
         # Imported here so that programs which only parse never pay for `requests`.
-        from llmevents.client.transport import Transport, new_session
+        from llmevents.client.transport import Transport, authenticates_itself, new_session
 
         row = provider_named(provider)
         format = check_format(format or row.format)
@@ -93,6 +97,8 @@ class Client:
             raise ConfigError(f"max_retries must be 0 or more, not {max_retries!r}")
         if type(pool_size) is not int or pool_size < 1:
             raise ConfigError(f"pool_size must be 1 or more, not {pool_size!r}")
+        if authenticates_itself(session):
+            row = attrs.evolve(row, needs_key=False)
         has_auth = bool(auth or (session and session.auth))
         self._endpoint = resolve(provider, row, format, base_url, api_key, headers or {}, has_auth)
         self._model = model
@@ -106,7 +112,7 @@ class Client:
             auth=auth or self._endpoint.auth,
             max_retries=max_retries,
         )
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
         self._closed = False
         self._bus = bus or Bus()
@@ -209,13 +215,23 @@ class Client:
         """Make the non-streaming call: short for `stream(..., buffered=True).run()`."""
         return self.stream(messages, buffered=True, **options).run()
 
-    def close(self) -> None:
-        """Cancel this client's unfinished streams, and close its connections."""
+    def close(self, timeout: float = 5) -> None:
+        """Cancel this client's unfinished streams, wait for their ends, and close its connections.
+
+        When it returns, subscribers have had each stream's `message_end`, so an audit log can be
+        closed next. A handler may call it: its own stream then ends after the handler has returned.
+
+        Args:
+            timeout: The most seconds to wait, should a subscriber be stuck. That is logged.
+        """
+        if not (isinstance(timeout, int | float) and 0 <= timeout < math.inf):
+            raise ConfigError(f"timeout must be a number of seconds from 0 up, not {timeout!r}")
+        check_for_fork()
         with self._lock:
             self._closed = True
             streams = list(self._streams)
-        for stream in streams:
-            stream.cancel()
+        if late := stop_streams(streams, timeout):
+            _log.warning("%d stream(s) had not ended %g s after Client.close()", late, timeout)
         if self._owns_session:
             self._transport.session.close()
 

@@ -5,13 +5,13 @@ import os
 import re
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import parse_qsl, quote, unquote, urlsplit, urlunsplit
+from urllib.parse import quote, urlsplit, urlunsplit
 
 import attrs
 
 from llmevents.client.providers import Provider
 from llmevents.errors import ConfigError
-from llmevents.masking import Masker, header_secrets
+from llmevents.masking import Masker, header_secrets, url_secrets
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _HEADER_VALUE = re.compile(r"[ -~\t]*")
@@ -85,10 +85,7 @@ def resolve(
     elif key:
         sent[row.key_header] = key
     sent = {header: value for header, value in sent.items() if header.lower() not in overridden}
-    parts = urlsplit(url)
-    password = parts.password or ""
-    secrets = header_secrets([*own.items(), *parse_qsl(parts.query)])
-    masker = Masker([key or "", password, unquote(password), *secrets])
+    masker = Masker([key or "", *header_secrets(own.items()), *url_secrets(url)])
     auth = _signer(url) if name == "bedrock" and not (key or brings_own) else None
     return Endpoint(name, format, url, sent | own, masker, auth)
 

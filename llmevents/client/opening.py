@@ -6,35 +6,67 @@ behind, through connections that show their socket to whoever is opening them.
 
 import contextlib
 import contextvars
-import functools
+import enum
+import math
+import os
 import socket
 import threading
 from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
 import requests
-from requests.adapters import HTTPAdapter
+
+from llmevents.threads import WAKE_INTERVAL, Latch, start_thread
 
 _current: contextvars.ContextVar["Opening | None"] = contextvars.ContextVar("opening", default=None)
 
 
+def current_opening() -> "Opening | None":
+    return _current.get()
+
+
+class Phase(enum.Enum):
+    """How far a request has come, which says what a failure is to be called."""
+
+    PREPARING = enum.auto()  # An adapter that is not urllib3's reports no other.
+    CONNECTING = enum.auto()
+    SENDING = enum.auto()
+    WAITING = enum.auto()
+
+
+class NoFinalReplyError(Exception):
+    """The server kept sending bytes, such as `100 Continue`, but no response."""
+
+
 class Opening:
-    def __init__(self) -> None:
+    """One attempt.
+
+    Args:
+        idle_timeout: Seconds for which the server may take nothing of the request.
+        header_timeout: Seconds from the end of the request to the end of the response's headers.
+    """
+
+    def __init__(self, idle_timeout: float | None, header_timeout: float | None) -> None:
+        self.idle_timeout = idle_timeout
+        self.phase = Phase.PREPARING
+        self.proxy: str | None = None  # Its host and port, once a connection is made through one.
+        self.header_timeout = header_timeout or math.inf
+        self._deadline = math.inf
+        self._pid = os.getpid()
         self._lock = threading.RLock()
-        self._settled = threading.Event()
+        self._settled = Latch()
         self._socket: socket.socket | None = None
         self._abandoned = False
         self._outcome: requests.Response | BaseException | None = None
 
     def run(self, send: Callable[[], requests.Response]) -> requests.Response | None:
         """The response, or `None` if this was abandoned."""
-        context = contextvars.copy_context()
-        name = "llmevents-open"
-        threading.Thread(
-            target=context.run, args=(self._send, send), name=name, daemon=True
-        ).start()
         try:
-            self._settled.wait()
+            start_thread("llmevents-open", lambda: self._send(send))
+            while not self._settled.wait(WAKE_INTERVAL):
+                if monotonic() > self._deadline:
+                    raise NoFinalReplyError
         except BaseException:
             self.abandon()
             raise
@@ -44,12 +76,17 @@ class Opening:
             raise outcome
         return outcome
 
+    def enter(self, phase: Phase) -> None:
+        self.phase = phase
+        self._deadline = monotonic() + self.header_timeout if phase is Phase.WAITING else math.inf
+
     def abandon(self) -> None:
-        with self._lock:
-            self._abandoned = True
-            if self._socket:
-                with contextlib.suppress(OSError):
-                    self._socket.shutdown(socket.SHUT_RDWR)
+        if os.getpid() == self._pid:  # A forked child must not end its parent's connection.
+            with self._lock:
+                self._abandoned = True
+                if self._socket:
+                    with contextlib.suppress(OSError):
+                        self._socket.shutdown(socket.SHUT_RDWR)
         self._settled.set()
 
     def watch(self, sock: Any) -> None:
@@ -80,51 +117,3 @@ class Opening:
             elif isinstance(outcome, requests.Response):
                 outcome.close()
         self._settled.set()
-
-
-class _Watched:
-    """Mixed into urllib3's connection classes. Outside an `Opening` it changes nothing."""
-
-    _watched_sock: Any = None
-
-    @property
-    def sock(self) -> Any:
-        return self._watched_sock
-
-    @sock.setter
-    def sock(self, sock: Any) -> None:
-        self._watched_sock = sock
-        self._show_socket()
-
-    def request(self, *args: Any, **kwargs: Any) -> Any:
-        self._show_socket()
-        return super().request(*args, **kwargs)  # type: ignore[misc]
-
-    def getresponse(self) -> Any:
-        try:
-            return super().getresponse()  # type: ignore[misc]
-        finally:
-            if opening := _current.get():
-                opening.unwatch()  # From here on the connection may go back to the pool.
-
-    def _show_socket(self) -> None:
-        if self._watched_sock is not None and (opening := _current.get()):
-            opening.watch(self._watched_sock)
-
-
-@functools.cache
-def _watched(base: type) -> type:
-    return type(base.__name__, (_Watched, base), {})
-
-
-def watch_pool(
-    session: requests.Session, request: requests.PreparedRequest, settings: dict[str, Any]
-) -> None:
-    """With another kind of adapter, an abandoned request ends only when its headers come."""
-    adapter = session.get_adapter(request.url or "")
-    if isinstance(adapter, HTTPAdapter):
-        pool: Any = adapter.get_connection_with_tls_context(
-            request, settings["verify"], settings["proxies"], settings["cert"]
-        )
-        if not issubclass(pool.ConnectionCls, _Watched):
-            pool.ConnectionCls = _watched(pool.ConnectionCls)

@@ -1,7 +1,6 @@
 """One call over HTTP: its attempts, its timeouts, and waking it."""
 
 import random
-import re
 import threading
 from collections.abc import Callable, Iterator
 from http.cookiejar import DefaultCookiePolicy
@@ -13,12 +12,15 @@ import attrs
 import requests
 from requests.adapters import HTTPAdapter
 
-from llmevents.client.opening import Opening, watch_pool
+from llmevents.client.connections import prepare_adapter
+from llmevents.client.failures import describe_failure
+from llmevents.client.opening import Opening
 from llmevents.errors import Failure
 from llmevents.masking import Masker, header_secrets
 from llmevents.outcome import ErrorInfo, ErrorKind
 from llmevents.sources.base import Source
 from llmevents.sources.response import ResponseSource
+from llmevents.threads import GeneratorCleanUp, Latch, start_thread
 
 MAX_RETRY_AFTER = 120.0  # A longer wait is the application's to decide on.
 KEEP_ALIVE_PATIENCE = 10  # Times `idle_timeout`.
@@ -43,15 +45,11 @@ class Transport:
     idle_timeout: float | None
 
 
-def _no_netrc(request: requests.PreparedRequest) -> requests.PreparedRequest:
-    """Without some `auth`, `requests` lets ~/.netrc replace our Authorization header."""
-    return request
-
-
-def _refuse_redirect(response: requests.Response, **_: Any) -> None:
-    """Even when told not to follow one, `requests` reads a redirect's body with no limit."""
-    if response.is_redirect:
-        response.headers["x-refused-location"] = response.headers.pop("location")
+def authenticates_itself(session: requests.Session | None) -> bool:
+    """Sessions such as google-auth's add their credentials in their own `request` method."""
+    return isinstance(session, requests.Session) and (
+        type(session).request is not requests.Session.request
+    )
 
 
 class CallSource(Source):
@@ -69,9 +67,9 @@ class CallSource(Source):
         self._headers = headers
         self._body = body
         self._total_timeout = total_timeout
-        self._timer: threading.Timer | None = None
+        self._closed = Latch()
         self._lock = threading.RLock()
-        self._interrupted = threading.Event()
+        self._interrupted = Latch()
         self._expired = False
         self._wake: Callable[[], None] | None = None
         self._response: ResponseSource | None = None
@@ -80,31 +78,38 @@ class CallSource(Source):
         self.patience = idle and idle * KEEP_ALIVE_PATIENCE
 
     def read(self, delay: float) -> Iterator[bytes]:
-        response = None
+        response, clean_up = None, GeneratorCleanUp()
+        opening = Opening(self._transport.idle_timeout, self.patience)
         try:
-            if not self._interrupted.wait(delay) and (response := self._open()):
+            if not self._interrupted.wait(delay) and (response := self._open(opening)):
                 for data in response.read(0):
-                    if self._interrupted.is_set():
+                    if self._interrupted.is_set:
                         break
                     if self.record:
                         _save(data, self.record)
                     yield data
+        except Failure as failure:
+            if not self._interrupted.is_set:
+                raise self._with_hint(failure) from None
+        except MemoryError:
+            raise
         except Exception as error:
-            if not self._interrupted.is_set():
-                raise self._failure(error, reading=response is not None) from (
-                    None if isinstance(error, Failure) else error
-                )
+            if not self._interrupted.is_set:
+                server = urlsplit(self._url).netloc.rpartition("@")[2]
+                timeout, reading = self._transport.connect_timeout, response is not None
+                failed = describe_failure(error, server, opening, timeout, reading=reading)
+                raise Failure(failed, "read_error") from error
         finally:
             if response:
-                response.close()
+                clean_up.run(response.close)
         if self._expired:
             detail = f"the call took longer than total_timeout ({self._total_timeout:g} s)"
             raise Failure(ErrorInfo(ErrorKind.TIMEOUT, detail), "read_error")
-        if self._interrupted.is_set():  # A woken read looks like the body's end, which it is not.
+        if self._interrupted.is_set:  # A woken read looks like the body's end, which it is not.
             raise Failure(ErrorInfo(ErrorKind.CONNECTION, "the call was stopped"), "read_error")
 
     def retry_delay(self, error: ErrorInfo, attempt: int) -> float | None:
-        if attempt > self._transport.max_retries or self._interrupted.is_set():
+        if attempt > self._transport.max_retries or self._interrupted.is_set:
             return None
         delay = error.retry_after
         if delay is None:
@@ -126,30 +131,27 @@ class CallSource(Source):
         return self._response.linger() if self._response else 0.0
 
     def close(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer = self._wake = self._response = None
+        self._closed.set()
+        self._wake = self._response = None
         self._body = b""
 
     def start_clock(self) -> None:
         if self._total_timeout:
             self.deadline = monotonic() + self._total_timeout
-            self._timer = threading.Timer(self._total_timeout, self._expire)
-            self._timer.name, self._timer.daemon = "llmevents-deadline", True
-            self._timer.start()
+            start_thread("llmevents-deadline", self._expire_in_time)
 
-    def _expire(self) -> None:
-        self._expired = True
-        self.interrupt()
+    def _expire_in_time(self) -> None:
+        if not self._closed.wait(self._total_timeout):
+            self._expired = True
+            self.interrupt()
 
     def _waking_by(self, wake: Callable[[], None]) -> None:
         with self._lock:
             self._wake = wake
-            if self._interrupted.is_set():
+            if self._interrupted.is_set:
                 wake()
 
-    def _open(self) -> ResponseSource | None:
-        opening = Opening()
+    def _open(self, opening: Opening) -> ResponseSource | None:
         self.request_id = None
         self._waking_by(opening.abandon)
         response = opening.run(self._send)
@@ -157,55 +159,52 @@ class CallSource(Source):
             return None
         source = self._response = ResponseSource(response)
         self.request_id = source.request_id
+        self.masker.add(source.masker.secrets)
         self._waking_by(source.interrupt)
         if self.record and self.record.seekable() and self.record.tell():
             self.record.truncate(self.record.seek(0))
         return source
 
     def _send(self) -> requests.Response:
+        """Through `Session.request`, which is where some sessions add their credentials."""
         transport, session = self._transport, self._transport.session
-        in_url = urlsplit(self._url).username and requests.utils.get_auth_from_url(self._url)
-        request = requests.Request(
-            "POST",
-            self._url,
-            self._headers,
-            data=self._body,
-            auth=transport.auth or session.auth or in_url or _no_netrc,
-            hooks={"response": [*session.hooks["response"], _refuse_redirect]},
-        )
-        prepared = session.prepare_request(request)
-        self.masker.add(header_secrets(prepared.headers.items()))  # `auth` may have made one.
-        settings: Any = session.merge_environment_settings(self._url, {}, True, None, None)
-        watch_pool(session, prepared, settings)
-        timeout: Any = transport.connect_timeout, transport.idle_timeout
-        return session.send(prepared, timeout=timeout, allow_redirects=False, **settings)
+        replies: list[requests.Response] = []
 
-    def _failure(self, error: Exception, *, reading: bool) -> Failure:
-        if isinstance(error, Failure):
-            return self._with_hint(error)
-        transport, server = self._transport, urlsplit(self._url).netloc.rpartition("@")[2]
-        causes = list(_causes(error))
-        reason = re.sub(r"^\[.*?\] ", "", str(causes[-1])) or type(causes[-1]).__name__
-        kind, retryable = ErrorKind.CONNECTION, True
-        if isinstance(error, requests.ConnectTimeout):
-            kind = ErrorKind.TIMEOUT
-            detail = (
-                f"no connection to {server} within connect_timeout ({transport.connect_timeout} s)"
+        def note_reply(response: requests.Response, **_: Any) -> None:
+            replies.append(response)
+            # Even when told not to follow one, `requests` reads a redirect's body with no limit.
+            if response.is_redirect:
+                response.headers["x-refused-location"] = response.headers.pop("location")
+
+        def authorize(request: requests.PreparedRequest) -> requests.PreparedRequest:
+            """Without some `auth`, `requests` lets ~/.netrc replace our Authorization header."""
+            request.prepare_auth(transport.auth or session.auth)
+            self.masker.add(header_secrets(request.headers.items()))
+            request.register_hook("response", note_reply)  # Ahead of the session's own hooks.
+            return request
+
+        prepare_adapter(session.get_adapter(self._url))
+        self.masker.add(header_secrets(session.headers.items()))
+        try:
+            return session.request(
+                "POST",
+                self._url,
+                data=self._body,
+                headers=dict(self._headers),
+                auth=authorize,
+                timeout=(transport.connect_timeout, transport.idle_timeout),
+                allow_redirects=False,
+                stream=True,
             )
-        elif any(isinstance(cause, TimeoutError) for cause in causes):
-            kind = ErrorKind.TIMEOUT
-            detail = f"{server} was silent for idle_timeout ({transport.idle_timeout} s)"
-        elif reading:
-            detail = f"the connection to {server} broke: {reason}"
-        elif isinstance(error, requests.exceptions.SSLError):
-            retryable = any(isinstance(cause, ConnectionError) for cause in causes)
-            retryable = retryable or "EOF" in reason
-            detail = f"TLS with {server} failed: {reason}. Check base_url and REQUESTS_CA_BUNDLE"
-        elif isinstance(error, requests.ConnectionError):
-            detail = f"cannot reach {server}: {reason}. Is the server up, and base_url right?"
-        else:
-            retryable, detail = False, f"the request was not sent: {type(error).__name__}: {error}"
-        return Failure(ErrorInfo(kind, detail, retryable=retryable), "read_error")
+        except Exception:
+            # A hook such as `raise_for_status` knows less about the error than the response does.
+            if replies and not replies[-1].ok:
+                return replies[-1]
+            for response in replies:
+                response.close()
+            raise
+        finally:
+            replies.clear()  # The response refers to its hook, which would make a cycle.
 
     def _with_hint(self, failure: Failure) -> Failure:
         error = failure.error
@@ -224,11 +223,3 @@ def _save(data: bytes, file: BinaryIO) -> None:
     except OSError as error:
         failed = ErrorInfo(ErrorKind.SUBSCRIBER, f"cannot write the recording: {error.strerror}")
         raise Failure(failed, "subscriber_error") from None
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    for _ in range(10):
-        if error is None:
-            return
-        yield error
-        error = error.__cause__ or error.__context__

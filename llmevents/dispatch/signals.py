@@ -1,5 +1,6 @@
 """A blinker signal that tells its bus when anything about it changes."""
 
+import inspect
 import threading
 import weakref
 from collections.abc import Callable
@@ -16,7 +17,8 @@ class EventSignal(blinker.NamedSignal):
     def __init__(self, name: str, lock: threading.RLock, changed: Callable[[], None]) -> None:
         self._lock = lock
         self._changed = changed
-        self.stream_ids: set[str] = set()  # Those that plain receivers have asked for.
+        # The plain receivers that have asked for one stream, by its id. blinker does not tell.
+        self.by_stream: dict[str, set[object]] = {}
         super().__init__(name)
 
     @property
@@ -32,13 +34,15 @@ class EventSignal(blinker.NamedSignal):
     def connect(self, receiver: _F, sender: Any = blinker.ANY, weak: bool = True) -> _F:
         with self._lock:
             if isinstance(sender, str):
-                self.stream_ids.add(sender)
+                self.by_stream.setdefault(sender, set()).add(_identity(receiver))
             self._changed()
             return super().connect(receiver, sender, weak)
 
     def disconnect(self, receiver: Callable[..., Any], sender: Any = blinker.ANY) -> None:
         with self._lock:
             self._changed()
+            if isinstance(sender, str):
+                self.by_stream.get(sender, set()).discard(_identity(receiver))
             super().disconnect(receiver, sender)
 
     def in_order_for(self, stream_id: str) -> list[Callable[..., Any]]:
@@ -51,9 +55,17 @@ class EventSignal(blinker.NamedSignal):
     def forget(self, stream_id: str) -> None:
         """Drop what was connected for a finished stream, which blinker would keep for ever."""
         with self._lock:
-            self.stream_ids.discard(stream_id)
-            others = [r for sender in (None, *self.stream_ids) for r in self.receivers_for(sender)]
+            asked = self.by_stream.pop(stream_id, ())
+            others = [r for sender in (None, *self.by_stream) for r in self.receivers_for(sender)]
             for receiver in list(self.receivers_for(stream_id)):
-                self.disconnect(receiver, stream_id if receiver in others else blinker.ANY)
+                if _identity(receiver) in asked:
+                    self.disconnect(receiver, stream_id if receiver in others else blinker.ANY)
             # Documented by blinker for this purpose. Without it, only an empty set is left behind.
             getattr(self, "_cleanup_bookkeeping", lambda: None)()
+
+
+def _identity(receiver: Callable[..., Any]) -> object:
+    """Holds no reference to it. A bound method is a new object each time it is looked up."""
+    if inspect.ismethod(receiver):
+        return id(receiver.__self__), id(receiver.__func__)
+    return id(receiver)

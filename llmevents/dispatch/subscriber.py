@@ -5,6 +5,7 @@ import inspect
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from itertools import takewhile
 from typing import Any, TypeVar
 
 from llmevents import events as ev
@@ -122,7 +123,7 @@ def find_handlers(subscriber: object) -> list[tuple[str, Handler]]:
         raise TypeError(f"subscribe an instance, not the class: {subscriber.__name__}()")
     if isinstance(subscriber, Registrar):
         raise TypeError("to forward events to another bus, subscribe its publish method")
-    _refuse_near_misses(type(subscriber))
+    _refuse_typos(subscriber)
     handlers: list[tuple[str, Handler]] = []
     for method in _METHODS:
         handler = getattr(subscriber, method, None)
@@ -140,14 +141,45 @@ def find_handlers(subscriber: object) -> list[tuple[str, Handler]]:
     )
 
 
-def _refuse_near_misses(cls: type) -> None:
+def _refuse_typos(subscriber: object) -> None:
     # Only its own class: a toolkit's base classes have many `on_` methods of their own.
+    cls = type(subscriber)
     for name in vars(cls):
-        if name.startswith("on") and name not in _METHODS:
-            for near in difflib.get_close_matches(name.lower(), _METHODS, n=1, cutoff=0.87):
-                raise TypeError(
-                    f"{cls.__name__}.{name} would never be called. Did you mean {near}?"
-                )
+        if not name.startswith("on") or name in _METHODS:
+            continue
+        for near in difflib.get_close_matches(name.lower(), _METHODS, n=1, cutoff=0.87):
+            if near in vars(cls) or not _may_be_handler(getattr(subscriber, name, None)):
+                continue
+            advice = f"{cls.__name__}.{name} would never be called. Did you mean {near}?"
+            if _is_typo(name.lower(), near):
+                raise TypeError(advice)
+            if name == f"{near}ed":  # It may be a guess at our name, or a name of their own.
+                warnings.warn(advice, RuntimeWarning, stacklevel=4)
+
+
+def _may_be_handler(member: object) -> bool:
+    return callable(member) and _takes_one_argument(member)
+
+
+def _is_typo(name: str, method: str) -> bool:
+    """Whether `name` is `method` but for underscores, or for one slip in each word."""
+    words, ours = name.split("_"), method.split("_")
+    if "".join(words) == "".join(ours):
+        return True
+    return len(words) == len(ours) and all(map(_is_one_slip, words, ours))
+
+
+def _is_one_slip(word: str, ours: str) -> bool:
+    """Letters out of order, or one added, dropped or changed.
+
+    A new first letter does not count: it usually makes another word, as `send` is beside `end`.
+    """
+    if sorted(word) == sorted(ours) or word == ours[1:]:
+        return True
+    if word[:1] != ours[0]:
+        return False
+    same = sum(takewhile(bool, map(str.__eq__, word, ours)))
+    return not {word[same:], word[same + 1 :]}.isdisjoint({ours[same:], ours[same + 1 :]})
 
 
 def _warn_of_guesses(subscriber: object) -> None:

@@ -1,5 +1,6 @@
 """One subscriber's place on a bus or a stream."""
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -12,9 +13,10 @@ from typing import Any, Self
 import attrs
 
 from llmevents.delivery import AsyncioDelivery, Delivery, running_loop
-from llmevents.dispatch.mailbox import Handler, Mailbox
+from llmevents.dispatch.mailbox import Handler, Letter, Mailbox
 from llmevents.dispatch.subscriber import ANY, check_handler, is_async
 from llmevents.events import EVENT_CLASSES, Event
+from llmevents.process import on_fork
 
 _order = itertools.count()
 
@@ -45,6 +47,7 @@ class Receiver:
     call: Handler
     subscription: "Subscription"
     order: int = attrs.Factory(_order.__next__)
+    plain: object = None  # The function, if it was connected with blinker's own API.
 
     def __call__(self, sender: object, event: Event) -> None:
         """For those who call the signal's own `send`."""
@@ -81,11 +84,13 @@ class Subscription:
         self._report = report
         self._remove = remove
         self._errors = 0
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._mailbox = via and self._new_mailbox(via)
         self._awaits = awaits
         self._home_loop = running_loop() if awaits else None
         self._loop_mailboxes: dict[Any, Mailbox] = {}
+        if awaits:
+            on_fork(self, Subscription._after_fork)
         self._receivers = [
             Receiver(name, call, self)
             for wanted, handler in handlers
@@ -129,12 +134,29 @@ class Subscription:
             return functools.partial(self._post, handler)
         return handler
 
-    def _post(self, handler: Handler, event: Event) -> None:
-        mailbox = self._mailbox or self._loop_mailbox()
-        if mailbox.delivery.closed:
-            self._detach()
-        elif mailbox.put(handler, event):
-            raise Full(mailbox)
+    def _after_fork(self) -> None:
+        """The parent's event loops do not run in the child, so the child's own takes over."""
+        self._lock, self._home_loop, self._loop_mailboxes = threading.RLock(), None, {}
+
+    def _post(self, handler: Handler, event: Event, letter: Letter | None = None) -> None:
+        """Ctrl-C and its kin must not cost the subscriber an event, so this tries again.
+
+        `letter` is a parameter only so that it is bound before any instruction has run.
+        """
+        try:
+            letter = Letter(handler, event)
+            mailbox = self._mailbox or self._loop_mailbox()
+            if mailbox.delivery.closed:
+                self._detach()
+            elif mailbox.put(letter):
+                raise Full(mailbox)
+        except Exception:
+            raise
+        except BaseException:
+            with contextlib.suppress(Exception):
+                mailbox = self._mailbox or self._loop_mailbox()
+                mailbox.put(letter or Letter(handler, event), again=True)
+            raise
 
     def _loop_mailbox(self) -> Mailbox:
         home = self._home_loop

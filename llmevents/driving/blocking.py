@@ -4,33 +4,20 @@ import contextlib
 from collections.abc import Generator, Iterator
 from time import monotonic
 
-from llmevents.driving.interrupts import careful_interrupts
 from llmevents.driving.pump import Pump
 from llmevents.events import Event
 
 
 def drive(pump: Pump) -> Generator[Event, None, None]:
-    """However this generator is left, the grammar is closed and so is the source."""
-    with careful_interrupts(pump):
-        try:
-            with contextlib.closing(_events(pump)) as events:
-                for event in events:
-                    pump.raise_interrupt()
-                    yield event
-                    if pump.full:
-                        _wait_for_room(pump)
-        except BaseException as error:  # Ctrl-C, or a loop that was left early.
-            pump.request_stop(None if isinstance(error, GeneratorExit) else error)
-            for _ in pump.finish():
-                pass
-            pump.raise_interrupt()
-            raise
-        finally:
-            with contextlib.suppress(Exception):
-                pump.source.close()
+    """Publishes each event and yields it. If it is left early, call `pump.abort`."""
+    for event in _events(pump):
+        pump.raise_interrupt()
+        yield event
+        if pump.full:
+            _wait_for_room(pump)
 
 
-def _events(pump: Pump) -> Generator[Event, None, None]:
+def _events(pump: Pump) -> Iterator[Event]:
     yield from pump.begin()
     while (delay := pump.next_attempt()) is not None:
         yield from _attempt(pump, delay)
@@ -40,17 +27,19 @@ def _events(pump: Pump) -> Generator[Event, None, None]:
 def _attempt(pump: Pump, delay: float) -> Iterator[Event]:
     chunks = None
     try:
-        chunks = pump.source.read(delay)
-        for chunk in chunks:
-            yield from pump.absorb(chunk)
-            if not pump.wants_input:
-                break
-        else:
-            yield from pump.reach_eof()
-        if pump.end and pump.end.observation.saw_end_marker:
+        while pump.wants_input:
+            try:
+                chunks = chunks or pump.source.read(delay)
+                chunk = next(chunks)
+            except StopIteration:
+                step = pump.reach_eof()
+            except Exception as error:
+                step = pump.break_off(error)
+            else:
+                step = pump.absorb(chunk)
+            yield from step
+        if chunks and pump.end and pump.end.observation.saw_end_marker:
             _drain(chunks, pump.source.linger())
-    except Exception as error:
-        yield from pump.break_off(error)
     finally:
         with contextlib.suppress(Exception):
             getattr(chunks, "close", lambda: None)()

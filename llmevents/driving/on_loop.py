@@ -29,7 +29,7 @@ class AsyncDriver:
             turn_ends = monotonic() + _TIME_SLICE
             async with contextlib.aclosing(self._steps()) as steps:
                 async for step in steps:
-                    for event in step:
+                    while event := pump.advance(step):
                         pump.raise_interrupt()
                         yield event
                         while pump.full:
@@ -38,10 +38,9 @@ class AsyncDriver:
                         await asyncio.sleep(0)
                         turn_ends = monotonic() + _TIME_SLICE
         except BaseException as error:  # Task cancellation, or a loop that was left early.
-            pump.request_stop(None if isinstance(error, GeneratorExit) else error)
-            for _ in pump.finish():
-                pass
-            raise
+            pump.abort(error)
+            if not isinstance(error, Exception):
+                raise
         finally:
             pump.stop.wake = None
             with contextlib.suppress(Exception):
@@ -49,6 +48,8 @@ class AsyncDriver:
                     self._thread.abandon(close_source=True)
                 else:
                     await pump.source.aclose()
+        for event in pump.unyielded:
+            yield event
 
     async def _wait_for_room(self, mailbox: Mailbox) -> None:
         with contextlib.suppress(TimeoutError):
@@ -59,16 +60,17 @@ class AsyncDriver:
         pump = self._pump
         yield pump.begin()
         while (delay := pump.next_attempt()) is not None:
-            chunks = self._open(delay)
+            chunks = None
             while pump.wants_input:
                 try:
+                    chunks = self._open(delay) if chunks is None else chunks
                     chunk = await self._unless_stopped(anext(chunks))
                 except StopAsyncIteration:
                     yield pump.reach_eof()
                 except Exception as error:
                     yield pump.break_off(error)
                 else:
-                    yield _absorb(pump, chunk)
+                    yield pump.absorb(chunk)
         yield pump.finish()
         if self._thread and pump.end and pump.end.observation.saw_end_marker:
             await self._thread.drain(pump.source.linger())
@@ -81,6 +83,7 @@ class AsyncDriver:
             return _as_async(source.read(delay))
         if self._thread:
             self._thread.abandon(close_source=False)
+            self._thread = None  # Should the next one fail to start.
         self._thread = ThreadedRead(source, delay)
         return self._thread
 
@@ -103,13 +106,6 @@ class AsyncDriver:
     def _end_wait(self) -> None:
         if self._waiting and not self._waiting.expired():
             self._waiting.reschedule(self._loop.time())
-
-
-def _absorb(pump: Pump, chunk: object) -> Iterator[Event]:
-    try:
-        yield from pump.absorb(chunk)
-    except Exception as error:  # The source gave something that is no chunk.
-        yield from pump.break_off(error)
 
 
 async def _as_async(chunks: Iterator[object]) -> AsyncIterator[object]:
@@ -161,6 +157,10 @@ async def reach(mailbox: Mailbox, mark: int, stop: Stop | None = None) -> None:
     woken = asyncio.Event()
     mailbox.call_at(mark, threadsafe(asyncio.get_running_loop(), woken.set))
     while not (mailbox.reached(mark) or (stop and stop.requested)):
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(RECHECK):
-                await woken.wait()
+        await wait_for(woken, RECHECK)
+
+
+async def wait_for(event: asyncio.Event, timeout: float) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeout):
+            await event.wait()

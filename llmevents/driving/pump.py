@@ -1,14 +1,23 @@
-"""Turns what a source gives into published events. It does no I/O: the drivers do."""
+"""Turns what a source gives into published events. It does no I/O: the drivers do.
+
+A driver asks the pump for steps, which are generators, and advances them through `Pump.advance`.
+Between two advances the driver may be away for any length of time: in the body of a user's loop, or
+waiting on an event loop. Another caller, such as `Client.close`, may then publish the ending for
+it. The `_turn` lock keeps the two apart.
+
+An exception can come between any two instructions, since signal handlers raise them. Nothing here
+tries to prevent that. `abort` gives the interrupted event to the subscribers that have not had it,
+and then has the reader close the stream.
+"""
 
 import threading
 from collections.abc import Iterator
 from time import monotonic
-from typing import Any
 
 from llmevents import events as ev
 from llmevents.bus import Bus, Plan, Trouble, amend, in_order, subscriber_error
 from llmevents.dispatch.mailbox import Mailbox, Stop
-from llmevents.dispatch.subscription import Subscription
+from llmevents.dispatch.subscription import Receiver, Subscription
 from llmevents.driving.snapshot import without
 from llmevents.errors import Failure, StreamError
 from llmevents.framing.frames import Frame
@@ -17,6 +26,9 @@ from llmevents.outcome import ErrorInfo, ErrorKind
 from llmevents.reader import Reader
 from llmevents.sources.base import Source
 from llmevents.sources.foreign import chunk_to_frame, failure_of
+
+# Closing is tried again if a second Ctrl-C or a lack of memory interrupts it.
+_CLOSING_ATTEMPTS = 3
 
 
 class Pump:
@@ -34,10 +46,16 @@ class Pump:
         self.full: list[Mailbox] = []  # The driver waits for room in these.
         self.events_wanted = True  # If not, a step may skip yields while no mailbox is full.
         self.end: ev.MessageEnd | None = None
+        self.unyielded: list[ev.Event] = []  # Published by `abort`, and owed to the user's loop.
+        self.advancing_on: int | None = None  # The thread that is inside `advance` or `abort`.
         self.async_backlog: dict[Mailbox, int] = {}  # What `async def` handlers owe it.
         self.subscriptions: list[Subscription] = []  # For this stream alone.
         self._plans: dict[type, tuple[Plan, Plan]] = {}
         self._parsing = threading.RLock()
+        self._turn = threading.RLock()
+        self._sending: tuple[ev.Event, Iterator[Receiver]] | None = None
+        self._inherited = False
+        self._unexpected: Exception | None = None
         self._fatal: BaseException | None = None
         self._cause: BaseException | None = None
         self._quiet_since: float | None = None
@@ -53,16 +71,24 @@ class Pump:
         if wake := self.stop.wake:
             wake()
 
-    @property
-    def interrupted(self) -> bool:
-        return isinstance(self._fatal, KeyboardInterrupt)
+    def abort_if_idle(self) -> bool:
+        """Publish the ending from this thread, unless the driver is at work. True if it was not."""
+        if not self._turn.acquire(blocking=False):
+            return False
+        try:
+            if idle := self.advancing_on is None:
+                self.abort(None)
+        finally:
+            self._turn.release()
+        return idle
 
-    def interrupt(self) -> None:
-        """From a signal handler, which may be inside `request_stop` and hold the source's locks."""
-        if self.stop.requested:
-            self._fatal = KeyboardInterrupt()
-        else:
-            self.request_stop(KeyboardInterrupt())
+    def disown(self) -> None:
+        """In a forked child. The source, and telling the subscribers, remain the parent's."""
+        self._inherited = self.end is None
+        self.source, self.bus, self.subscriptions, self.full = Source(), Bus(), [], []
+        self._parsing, self._turn = threading.RLock(), threading.RLock()
+        self._sending, self.async_backlog = None, {}
+        self.stop.requested, self.stop.wake = True, None
 
     def add(self, subscription: Subscription) -> None:
         with self.bus._lock:
@@ -75,6 +101,9 @@ class Pump:
             self.subscriptions = [s for s in self.subscriptions if s is not subscription]
             self._plans = {}
 
+    def all_subscriptions(self) -> list[Subscription]:
+        return [*self.bus._subscriptions, *self.subscriptions]
+
     def message(self) -> Message:
         with self._parsing:
             if self.end:
@@ -82,6 +111,31 @@ class Pump:
             return without(self.reader.message(), list(self.reader.out))
 
     # Steps
+
+    def advance(self, step: Iterator[ev.Event]) -> ev.Event | None:
+        """Run a step up to its next event. `None` if it has no more."""
+        with self._turn:
+            self.advancing_on = threading.get_ident()
+            event = next(step, None)
+            self.advancing_on = None
+        return event
+
+    def abort(self, error: BaseException | None) -> None:
+        """Publish the rest of the stream's ending, whatever `error` has interrupted.
+
+        An `Exception` makes the stream fail. Anything else cancels it.
+        """
+        with self._turn:
+            self.advancing_on = threading.get_ident()
+            for _ in range(_CLOSING_ATTEMPTS):
+                try:
+                    self._note(error)
+                    self._resume_sending()
+                    self.unyielded += self.finish()
+                    break
+                except BaseException as another:
+                    error = another
+            self.advancing_on = None
 
     @property
     def wants_input(self) -> bool:
@@ -103,12 +157,16 @@ class Pump:
 
     def begin(self) -> Iterator[ev.Event]:
         self.attach()
-        self.source.start_clock()
-        self.reader.start(self.source.request)
+        self.reader.start()
         self.reader.retry_delay = 0.0
-        return self._publish_pending()
+        try:
+            self.source.start_clock()
+        except Failure as failure:
+            self.reader.fail(failure.error, failure.outcome)
+        yield from self._publish_pending()
 
     def absorb(self, chunk: object) -> Iterator[ev.Event]:
+        """Only the driver uses the framer, so this much needs no lock."""
         reader = self.reader
         reader.request_id = self.source.request_id
         if type(chunk) is bytes:
@@ -117,7 +175,10 @@ class Pump:
             frames = reader.framer.feed(bytes(chunk))
         else:
             reader.decoded_chunks = True
-            frames = [frame] if (frame := chunk_to_frame(chunk)) else []
+            try:
+                frames = [frame] if (frame := chunk_to_frame(chunk)) else []
+            except Exception as error:  # The source gave something that is no chunk.
+                return self.break_off(error)
         return self._read(frames, self.source.patience)
 
     def reach_eof(self) -> Iterator[ev.Event]:
@@ -130,23 +191,20 @@ class Pump:
 
     def break_off(self, error: Exception) -> Iterator[ev.Event]:
         """The source raised."""
-        failure, masker = failure_of(error), self.reader.masker
+        failure = failure_of(error)
         self.reader.request_id = self.source.request_id
         yield from self._read(self.reader.frames_before_failure())
         if self.wants_input:
-            cause = error.__cause__ if isinstance(error, Failure) else error
-            self._cause = None if masker.leaks(cause) else cause
+            self._note_cause(error)
             with self._parsing:
                 self.reader.fail(failure.error, failure.outcome)
             yield from self._publish_pending()
 
     def finish(self) -> Iterator[ev.Event]:
         """Close the grammar, unless it is closed. `amend` makes it a subscriber's error."""
-        if not self.reader.done:
-            with self._parsing:
-                self.reader.start(self.source.request)
-                self.reader.cancel()
-        return self._publish_pending()
+        with self._parsing:
+            self.reader.abort(self._unexpected)
+        yield from self._publish_pending()
 
     def release(self) -> None:
         self.bus._stoppers.pop(self.reader.assembler.stream_id, None)
@@ -157,15 +215,23 @@ class Pump:
         deadline = self.source.deadline
         return None if deadline is None else max(0.0, deadline - monotonic())
 
+    @property
+    def is_stopping(self) -> bool:
+        """Whether it was cancelled or has run out of time, so that nothing should hold it back."""
+        return self.stop.requested or self.time_left() == 0
+
     def raise_interrupt(self) -> None:
         """Ctrl-C and its kin wait for the grammar's sake, but for nothing else."""
         if self._fatal and not isinstance(self._fatal, Exception):
             raise self._fatal
 
     def result(self) -> Message:
-        assert self.end is not None
-        message, fatal = self.end.message, self._fatal
         self.raise_interrupt()
+        if self._inherited:
+            raise RuntimeError("this stream began before a fork, and only the parent can finish it")
+        if self.end is None or (self._unexpected and not self.end.message.error):
+            raise self._unexpected or RuntimeError("the stream could not be closed")
+        message, fatal = self.end.message, self._fatal
         if fatal and self.bus._on_error == "raise":
             raise fatal
         if message.error:
@@ -174,6 +240,18 @@ class Pump:
         return message
 
     # Inner workings
+
+    def _note(self, error: BaseException | None) -> None:
+        if isinstance(error, Exception):
+            self._unexpected = self._unexpected or error
+            self._note_cause(error)
+            self.source.interrupt()
+        else:
+            self.request_stop(None if isinstance(error, GeneratorExit) else error)
+
+    def _note_cause(self, error: Exception) -> None:
+        cause = error.__cause__ if isinstance(error, Failure) else error
+        self._cause = None if self.reader.masker.leaks(cause) else cause
 
     def _read(self, frames: list[Frame], patience: float | None = None) -> Iterator[ev.Event]:
         reader, stop = self.reader, self.stop
@@ -205,33 +283,47 @@ class Pump:
             yield self._publish()
 
     def _publish(self) -> ev.Event:
-        out, bus = self.reader.out, self.bus
-        cls = type(out[0])
-        if cls is ev.MessageEnd:
-            return self._publish_end()
-        plan = None if self.subscriptions else bus._plans.get(cls)
-        event = out.popleft()
-        if trouble := bus._send(event, self._plan(cls) if plan is None else plan):
-            self._deal_with(trouble)
+        out = self.reader.out
+        event = out[0]
+        if type(event) is ev.MessageEnd:
+            event = out[0] = self._settle_end(event)
+        plan = None if self.subscriptions else self.bus._plans.get(type(event))
+        receivers = iter(self._plan(event) if plan is None else plan)
+        self.reader.published.add(event)
+        self._sending = event, receivers  # From here on, `_resume_sending` can finish the job.
+        out.popleft()
+        if trouble := self.bus._send(event, receivers):
+            event = self._deal_with(trouble)
+        if self.end:
+            self._after_end(self.end)
         return event
 
-    def _publish_end(self) -> ev.Event:
+    def _resume_sending(self) -> None:
+        if self._sending:
+            (event, receivers), out = self._sending, self.reader.out
+            if out and out[0] is event:
+                out.popleft()
+            if trouble := self.bus._send(event, receivers):
+                self._deal_with(trouble)
+            if self.end and not out:
+                self._after_end(self.end)
+
+    def _settle_end(self, end: ev.MessageEnd) -> ev.MessageEnd:
+        """A stop that comes before `message_end` is published still changes it."""
         with self._parsing:
-            end: Any = self.reader.out.popleft()
             if self.stop.requested:
                 failed = isinstance(self._fatal, Exception) and subscriber_error(self._fatal)
                 end = amend(end, self.reader.masker.error(failed) if failed else None)
             self.end = end
-        if trouble := self.bus._send(end, self._plan(ev.MessageEnd)):
-            self.end = end = trouble.event  # type: ignore[assignment]
-            self._deal_with(trouble)
-        self.bus._forget(end.stream_id)
-        self.async_backlog = self.bus._async_backlog(self.subscriptions)
-        assert isinstance(end, ev.MessageEnd)
         return end
 
-    def _plan(self, cls: type[ev.Event]) -> Plan:
-        shared = self.bus._plan(cls)
+    def _after_end(self, end: ev.MessageEnd) -> None:
+        self.bus._forget(end.stream_id)
+        self.async_backlog = self.bus._async_backlog(self.subscriptions)
+        self._sending = None
+
+    def _plan(self, event: ev.Event) -> Plan:
+        cls, shared = type(event), self.bus._plan(event)
         if not self.subscriptions:
             return shared
         plans = self._plans
@@ -241,7 +333,10 @@ class Pump:
             cached = plans[cls] = shared, in_order([*shared, *self.bus._audible(cls, own)])
         return cached[1]
 
-    def _deal_with(self, trouble: Trouble) -> None:
+    def _deal_with(self, trouble: Trouble) -> ev.Event:
+        if isinstance(trouble.event, ev.MessageEnd):
+            self.end = trouble.event
         self.full += trouble.full
         if trouble.fatal:
             self.request_stop(trouble.fatal)
+        return trouble.event

@@ -6,9 +6,8 @@ from typing import Any
 import attrs
 
 from llmevents.assembler import Assembler
+from llmevents.assembly.blocks import Block
 from llmevents.jsonvalue import loads
-
-_OVERHEAD = 56
 
 
 @attrs.define
@@ -16,8 +15,8 @@ class _Part:
     kind: str
     data: dict[str, Any]
     known: bool
-    input: list[str] = attrs.Factory(list)
-    strings: dict[str, list[str]] = attrs.Factory(dict)
+    input: Block = attrs.Factory(lambda: Block("input"))
+    strings: dict[str, Block] = attrs.Factory(dict)
 
 
 class PendingParts(dict[Hashable, _Part]):
@@ -33,28 +32,29 @@ class PendingParts(dict[Hashable, _Part]):
 
     def add_input(self, key: Hashable, fragment: str) -> None:
         """More JSON text for the part's `input`."""
-        self._out.retain(len(fragment) + _OVERHEAD)
-        self[key].input.append(fragment)
+        self._out.append(self[key].input, fragment)
 
     def merge(self, key: Hashable, fields: dict[str, Any]) -> None:
         """Strings and lists grow; other values are replaced."""
         part = self[key]
-        for name, value in self._out.keep(fields).items():
-            held = part.data.get(name)
+        for name, value in fields.items():
+            name, held = self._out.keep(name), part.data.get(name)
             if isinstance(value, str):
-                start = [held] if isinstance(held, str) else []
-                part.strings.setdefault(name, start).append(value)
+                if name not in part.strings:
+                    part.strings[name] = Block(name)
+                    value = held + value if isinstance(held, str) else value
+                self._out.append(part.strings[name], value)
             elif isinstance(value, list) and isinstance(held, list):
-                held += value
+                held += self._out.keep(value)
             elif value is not None or name not in part.data:
-                part.data[name] = value
+                part.data[name] = self._out.keep(value)
 
     def close(self, key: Hashable, *, withdrawn: bool = False) -> None:
         part = self.pop(key, None)
         if part is None or withdrawn:
             return
-        part.data.update({name: "".join(pieces) for name, pieces in part.strings.items()})
-        if text := "".join(part.input).strip():
+        part.data.update({name: block.text() for name, block in part.strings.items()})
+        if text := part.input.text().strip():
             try:
                 part.data["input"] = loads(text)
             except ValueError:

@@ -7,6 +7,7 @@ from time import monotonic, sleep
 
 from llmevents.bus import Bus
 from llmevents.errors import ConfigError
+from llmevents.process import on_fork
 from llmevents.relay.consuming import Consuming
 from llmevents.relay.entries import Keys, check_name
 from llmevents.relay.link import (
@@ -51,7 +52,7 @@ class RedisConsumer:
         check_seconds("timeout", timeout)
         self._work = Consuming(self._link, Keys(prefix), self._group, bus, timeout)
         self._claim = threading.Lock()
-        self._deadline = math.inf
+        on_fork(self, RedisConsumer._after_fork)
 
     def __repr__(self) -> str:
         return f"<RedisConsumer in group {self._group!r} of {self._server.name}>"
@@ -79,13 +80,20 @@ class RedisConsumer:
         It does not wait, and is safe from any thread, subscriber or signal handler.
         """
         check_seconds("timeout", timeout, least=0)
-        self._deadline = min(self._deadline, monotonic() + timeout)
+        self._work.deadline = min(self._work.deadline, monotonic() + timeout)
+
+    def _after_fork(self) -> None:
+        """A child, which a subscriber may have forked, must not close or release those streams."""
+        if self._claim.locked():
+            work = self._work
+            work.claims, work.handled, work.deadline = {}, set(), 0.0
+            self._link.close()  # In a child, redis-py closes only its own copy of the socket.
 
     def _consume(self) -> None:
         outage = Outage()
         while self._goes_on():
             try:
-                more = self._work.step(taking=self._deadline == math.inf)
+                more = self._work.step()
             except LinkError as error:
                 if error.lasting:
                     raise RelayError(str(error)) from None
@@ -98,11 +106,11 @@ class RedisConsumer:
                 sleep(0 if more else _LINGER)
 
     def _goes_on(self) -> bool:
-        if self._deadline == math.inf:
-            return True
         work = self._work
+        if work.deadline == math.inf:
+            return True
         has_work = work.handled or any(claim.has_begun for claim in work.claims.values())
-        return bool(has_work) and monotonic() < self._deadline
+        return bool(has_work) and monotonic() < work.deadline
 
     def _leave(self) -> None:
         for claim in self._work.claims.values():

@@ -1,11 +1,13 @@
 """One round of a durable consumer: take streams, read them, publish, acknowledge."""
 
+import math
 from collections import OrderedDict
 from time import monotonic
 
 import attrs
 
 from llmevents.bus import Bus
+from llmevents.dispatch.mailbox import Stop
 from llmevents.relay import entries
 from llmevents.relay.entries import Entry, Keys, Notice
 from llmevents.relay.group import TAKE, Group
@@ -34,6 +36,8 @@ class Consuming:
     def __init__(self, link: Link, keys: Keys, group: str, bus: Bus, timeout: float) -> None:
         self.claims: dict[str, Claim] = {}
         self.handled: set[bytes] = set()  # To be acknowledged.
+        self.deadline = math.inf  # Once it is set, no more streams are begun.
+        self._overdue = Stop()
         self._link = link
         self._keys = keys
         self._group = Group(link, keys.index, group)
@@ -42,17 +46,18 @@ class Consuming:
         self._finished: OrderedDict[str, None] = OrderedDict()
         self._joined = False
         self._behind = False
-        self._next_check = self._adopt_from = 0.0
+        self._interval = min(1, timeout / 4)
+        self._next_check = self._next_hold = self._adopt_from = 0.0
         self._recovering = False
 
-    def step(self, *, taking: bool) -> bool:
+    def step(self) -> bool:
         """True if there is more to do at once. A `LinkError` leaves it fit to be called again."""
         if not self._joined:
             self._join()
-        checking = monotonic() >= self._next_check
+        self._hold()
+        taking, checking = self.deadline == math.inf, monotonic() >= self._next_check
         if checking:
-            self._next_check = monotonic() + min(1, self._timeout / 4)
-            self._group.hold(self._ids() | self.handled)
+            self._next_check = monotonic() + self._interval
             self._group.report_losses()
         taken = self._take(adopting=checking) if taking and not self._behind else 0
         claims = self._in_turn(taking)
@@ -71,19 +76,38 @@ class Consuming:
     def acknowledge(self) -> None:
         if self.handled:
             for subscription in list(self._bus._subscriptions):
-                subscription.flush()
+                for mailbox in subscription._mailboxes():
+                    mailbox.wait(mailbox.mark(), on_progress=self._hold)
             self._group.acknowledge(self.handled)
             self.handled.clear()
 
     def release(self) -> None:
         self._group.release(self._ids())
 
+    def _hold(self) -> None:
+        """Show the group that this consumer is alive, so that no other takes its streams over.
+
+        It is called whenever a subscriber has handled an event, since a round can take any time.
+        """
+        now = monotonic()
+        self._overdue.requested = now >= self.deadline
+        if now >= self._next_hold:
+            self._next_hold = now + self._interval
+            self._group.hold(self._ids() | self.handled)
+
+    def _publish(self, track: Track) -> None:
+        while track.ready:
+            for mailbox in track.publish_next()[1]:
+                room = mailbox.mark(for_room=True)
+                mailbox.wait(room, stop=self._overdue, on_progress=self._hold)
+            self._hold()
+
     def _ids(self) -> set[bytes]:
         return {entry_id for claim in self.claims.values() for entry_id in claim.ids}
 
     def _join(self) -> None:
         self._group.join()
-        self._joined, self._next_check = True, 0.0
+        self._joined, self._next_check, self._next_hold = True, 0.0, 0.0
         if self._recovering:  # In an outage every entry goes idle. Its owner must get there first.
             self._adopt_from = monotonic() + self._timeout
 
@@ -134,8 +158,10 @@ class Consuming:
             claim.silence.reset()
             count += len(found)
             for entry in found:
+                if self._overdue.requested or not (claim.has_begun or self.deadline == math.inf):
+                    break
                 claim.track.add(entry)
-                claim.track.publish_ready()
+                self._publish(claim.track)
             if claim.track.fold.end:
                 self._settle(claim)
                 self._finished[claim.notice.run] = None
@@ -161,7 +187,7 @@ class Consuming:
         mark = ("SET", pulse, entries.GIVEN_UP, "NX", "PX", keep)
         if succeeded(self._link.exchange([mark, ("GET", pulse)]))[1] != entries.ALIVE:
             claim.track.fail(truncated(reason))
-            claim.track.publish_ready()
+            self._publish(claim.track)
             self._settle(claim)
 
     def _settle(self, claim: Claim) -> None:

@@ -15,6 +15,7 @@ from llmevents.errors import ConfigError, StreamError
 from llmevents.events import Event
 from llmevents.masking import Masker
 from llmevents.message import Message
+from llmevents.process import on_fork
 from llmevents.relay.entries import Keys, check_name
 from llmevents.relay.following import Following
 from llmevents.relay.link import (
@@ -27,6 +28,8 @@ from llmevents.relay.link import (
     succeeded,
 )
 from llmevents.relay.track import Track
+from llmevents.stream import is_stopping
+from llmevents.threads import GeneratorCleanUp
 
 
 class RedisFollower:
@@ -62,6 +65,7 @@ class RedisFollower:
         self._following = Following(self._track, Keys(prefix), check_seconds("timeout", timeout))
         self._claim = threading.Lock()
         self._stop = Stop()
+        on_fork(self, RedisFollower._after_fork)
 
     def __repr__(self) -> str:
         return f"<RedisFollower of {self._track.stream_id!r} from {self._server.name}>"
@@ -117,6 +121,11 @@ class RedisFollower:
             pass
         return self._result()
 
+    def _after_fork(self) -> None:
+        if self._claim.locked():  # The parent goes on with it, and tells the subscribers.
+            self._track.disown()
+            self._stop = Stop(requested=True)
+
     def _result(self) -> Message:
         message = self._track.fold.message()
         if message.error:
@@ -127,13 +136,14 @@ class RedisFollower:
     def _driving(self) -> Iterator[None]:
         if not self._claim.acquire(blocking=False):
             raise RuntimeError("a RedisFollower runs once: make another, with after= to resume")
+        clean_up = GeneratorCleanUp()
         try:
             yield
         except Exception as error:
             self._track.abandon(Masker().error(subscriber_error(error)), "subscriber_error")
             raise
         except BaseException:  # Ctrl-C, a cancelled task, or a loop that was left early.
-            self._track.abandon(None, "cancelled")
+            clean_up.run(lambda: self._track.abandon(None, "cancelled"))
             raise
 
     def _publish_unread(self) -> Iterator[tuple[Event, list[Mailbox]]]:
@@ -176,6 +186,11 @@ class RedisFollower:
             fetching.cancel()
         if not self._stop.requested:
             fetching.result()
+
+
+@is_stopping.register
+def _(follower: RedisFollower) -> bool:
+    return follower._stop.requested
 
 
 def _as_seq(after: int | str | None) -> int:

@@ -3,12 +3,14 @@
 import contextlib
 import time
 from collections import deque
+from collections.abc import Iterator
 
 import attrs
 
 from llmevents.bus import Bus
 from llmevents.dispatch.mailbox import Mailbox
-from llmevents.events import Event, MessageStart
+from llmevents.dispatch.subscription import Receiver
+from llmevents.events import CitationAdded, Delta, Event, MessageStart
 from llmevents.folding import Fold
 from llmevents.outcome import ErrorInfo, ErrorKind
 from llmevents.relay.entries import Entry, read_step
@@ -50,6 +52,9 @@ class Track:
         self._after = after
         self._next = 0
         self._problem: str | None = None
+        # What is under way, so that `abandon` can finish it if Ctrl-C or its kin interrupt it.
+        self._adding: Event | None = None
+        self._sending: tuple[Event, Iterator[Receiver]] | None = None
 
     def add(self, entry: Entry) -> None:
         self.cursor = entry[0]
@@ -72,19 +77,30 @@ class Track:
         elif step.cut is not None:
             self.fail(truncated(step.cut))
         elif step.event:
-            self.fold.add(step.event)
-            if step.seq > self._after:
-                self.ready.append(step.event)
+            self._accept(step.event)
         self._next += 1
 
-    def publish_next(self) -> tuple[Event, list[Mailbox]]:
-        """The event, and the mailboxes that it has filled."""
-        event = self.ready.popleft()
-        return event, self._bus._publish(event)
+    def _accept(self, event: Event) -> None:
+        """It may be repeated. Only deltas and citations would count twice in the fold."""
+        self._adding = event
+        if self.fold.last is not event or not isinstance(event, Delta | CitationAdded):
+            self.fold.add(event)
+        if event.seq > self._after and not (self.ready and self.ready[-1] is event):
+            self.ready.append(event)
+        self._adding = None
 
-    def publish_ready(self) -> None:
-        while self.ready:
-            self._bus.publish(self.ready.popleft())
+    def publish_next(self) -> tuple[Event, list[Mailbox]]:
+        """The event, and the mailboxes that it has filled. If this raises, it can be resumed."""
+        event = self.ready[0]
+        if self._sending is None or self._sending[0] is not event:
+            self._sending = event, iter(self._bus._plan(event))
+        full = self._bus._publish(*self._sending)
+        self.ready.popleft()
+        return event, full
+
+    def disown(self) -> None:
+        """In a forked child, where the subscribers must not hear of the parent's stream."""
+        self._bus, self._sending = Bus(), None
 
     def fail(self, error: ErrorInfo) -> None:
         if self._problem:
@@ -106,6 +122,8 @@ class Track:
 
     def abandon(self, error: ErrorInfo | None, outcome: str) -> None:
         """Close, and publish all of the ending, whoever raises."""
+        if self._adding:
+            self._accept(self._adding)
         self.close(error, outcome)
         while self.ready:
             with contextlib.suppress(Exception):

@@ -51,6 +51,12 @@ class Dechunker:
             self.broken = self.broken or len(self._held) > _MAX_LINE
         return b"".join(pieces)
 
+    @property
+    def has_extra_bytes(self) -> bool:
+        """Whether more followed the body's end. The next response would begin with its rest."""
+        end = _TRAILER_END.search(self._held)
+        return end is not None and end.end() < len(self._held)
+
     def _read_size(self, line: bytes) -> int | None:
         match = _SIZE_LINE.fullmatch(line)
         if not match:

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from llmevents.errors import Failure, malformed
+from llmevents.errors import Failure, malformed, out_of_memory
 from llmevents.formats.failures import error_from_body
 from llmevents.outcome import ErrorInfo, ErrorKind
 from llmevents.sources.base import READ_SIZE, Source
@@ -127,6 +127,8 @@ def failure_of(error: Exception) -> Failure:
     """Classifies an exception from someone else's client, without importing that client."""
     if isinstance(error, Failure):
         return error
+    if isinstance(error, MemoryError):
+        return out_of_memory()
     body = getattr(error, "body", None) or getattr(error, "details", None)
     if isinstance(body, dict) or (body and type(error).__name__.startswith("API")):
         status = getattr(error, "status_code", None)

@@ -4,21 +4,22 @@ import contextlib
 import email.utils
 import math
 import re
-import socket
 import threading
 import time
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import attrs
+import urllib3
 
 from llmevents.errors import Failure
 from llmevents.formats.failures import error_from_body
 from llmevents.jsonvalue import loads_frame
-from llmevents.masking import Masker, header_secrets
+from llmevents.masking import Masker, header_secrets, url_secrets
 from llmevents.outcome import ErrorInfo, ErrorKind
 from llmevents.sources.base import READ_SIZE, Source
 from llmevents.sources.chunked import Dechunker
+from llmevents.sources.sockets import WakeableSocket
 
 if TYPE_CHECKING:
     import requests
@@ -35,11 +36,15 @@ class ResponseSource(Source):
         self._raw: Any = response.raw
         self._lock = threading.RLock()
         self._released = False
-        self._woken = False
+        self._reusable = True
         headers = response.headers
         self.request_id = next(filter(None, map(headers.get, _REQUEST_ID_HEADERS)), None)
-        if response.request is not None:
-            self.masker = Masker(header_secrets(response.request.headers.items()))
+        if (request := response.request) is not None:
+            in_url = url_secrets(request.url or "")
+            self.masker = Masker([*header_secrets(request.headers.items()), *in_url])
+        if response.status_code < 200:  # The final response is still to come on this connection.
+            response.close()
+        self._socket = WakeableSocket.under(self._raw)
         if hasattr(self._raw, "release_conn"):
             self._release = self._raw.release_conn
             self._raw.release_conn = self._release_under_lock
@@ -52,14 +57,16 @@ class ResponseSource(Source):
     def interrupt(self) -> None:
         with self._lock, contextlib.suppress(Exception):
             if not self._released:
-                self._woken = True
-                self._raw.shutdown()
+                self._reusable = False
+                self._socket.hang_up() if self._socket else self._raw.shutdown()
 
     def linger(self) -> float:
         return LINGER if self._set_timeout(LINGER) else 0.0
 
     def close(self) -> None:
         with self._lock:
+            if self._socket and not self._released:
+                self._socket.hang_up()
             if self._raw is not None:
                 self._response.close()
                 vars(self._raw).pop("release_conn", None)  # It made a reference cycle.
@@ -68,22 +75,21 @@ class ResponseSource(Source):
         """Once the connection is back in the pool, a late `interrupt` must not touch it."""
         with self._lock:
             self._released = True
-            if self._woken and self._raw.connection:
+            if not self._reusable and getattr(self._raw, "connection", None):
                 self._raw.connection.close()
             self._release()
 
     def _set_timeout(self, seconds: float) -> bool:
         with self._lock:
-            sock = getattr(getattr(self._raw, "connection", None), "sock", None)
-            if sock is None or self._released:
+            if self._socket is None or self._released or self._raw.closed:
                 return False
-            sock.settimeout(min(seconds, sock.gettimeout() or math.inf))
+            self._socket.shorten_timeout(seconds)
             return True
 
     def _body(self) -> Iterator[bytes]:
         raw = self._raw
-        if not hasattr(raw, "read1") or getattr(raw, "closed", True) or not hasattr(raw, "headers"):
-            # It was read already, because `stream=True` was left out, or is not urllib3's.
+        if not isinstance(raw, urllib3.BaseHTTPResponse) or raw.closed:
+            # It is a stand-in such as vcrpy's, or was read already as `stream=True` was left out.
             return self._response.iter_content(READ_SIZE)
         if socket_file := unread_chunked_socket(raw):
             return self._dechunk(socket_file)
@@ -92,8 +98,7 @@ class ResponseSource(Source):
 
     def _dechunk(self, socket_file: Any) -> Iterator[bytes]:
         dechunker, read = Dechunker(), socket_file.read1
-        sock = getattr(self._raw.connection, "sock", None)
-        read_directly = sock.recv if isinstance(sock, socket.socket) else read
+        read_directly = self._socket.recv if self._socket else read
         while not dechunker.done:
             data = read(READ_SIZE)
             if not data:
@@ -103,6 +108,7 @@ class ResponseSource(Source):
                 read = read_directly
             data = dechunker.feed(data)
             if dechunker.done:
+                self._reusable = self._reusable and not dechunker.has_extra_bytes
                 self._raw._fp.close()
                 self._raw.release_conn()
             if data:
@@ -113,6 +119,9 @@ class ResponseSource(Source):
     def _http_error(self) -> ErrorInfo:
         response = self._response
         status, headers = response.status_code, response.headers
+        if status < 200:
+            detail = "the server sent an interim reply where a final one was expected"
+            return ErrorInfo(ErrorKind.MALFORMED, detail, status=status)
         if 300 <= status < 400:
             target = headers.get("x-refused-location") or headers.get("location", "elsewhere")
             detail = f"the server redirects to {target}. Keys do not follow redirects: set base_url"

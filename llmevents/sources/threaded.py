@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
-import contextvars
 import threading
 from collections import deque
 from typing import Self
 
 from llmevents.sources.base import Source
+from llmevents.threads import start_thread
 
 _MAX_BUFFERED = 16
 
@@ -27,9 +27,7 @@ class ThreadedRead:
         self._discarding = False
         self._abandoned = False
         self._closes_source = False
-        run = contextvars.copy_context().run
-        name = "llmevents-read"
-        threading.Thread(target=run, args=(self._read, delay), name=name, daemon=True).start()
+        start_thread("llmevents-read", lambda: self._read(delay))
 
     def __aiter__(self) -> Self:
         return self

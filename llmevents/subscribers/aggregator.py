@@ -1,11 +1,11 @@
 """The message so far, for each live stream."""
 
-import threading
 from collections.abc import Callable
 
 from llmevents.events import Event, MessageEnd
 from llmevents.folding import Fold
 from llmevents.message import Message
+from llmevents.process import new_lock
 from llmevents.subscribers.live import MAX_STREAMS, LiveStreams, check_callback
 
 
@@ -28,7 +28,7 @@ class Aggregator:
     ) -> None:
         check_callback(callback)
         self._callback = callback
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._live = LiveStreams(lambda event: Fold(), max_streams)
 
     def on_any(self, event: Event) -> None:

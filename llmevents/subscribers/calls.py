@@ -1,6 +1,5 @@
 """One record for each call: what it cost, how long it took and how it ended."""
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +7,7 @@ import attrs
 
 from llmevents import events as ev
 from llmevents.outcome import ErrorInfo, StopReason, Usage
+from llmevents.process import new_lock
 from llmevents.subscribers.live import LiveStreams, check_callback
 
 _OUTPUT = frozenset({"text_start", "thinking_start", "tool_call_start", "part_added"})
@@ -123,7 +123,7 @@ class CallRecorder:
     def __init__(self, callback: Callable[[CallRecord], object] | None = None) -> None:
         check_callback(callback)
         self._callback = callback
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._live = LiveStreams(Stopwatch)
         self._totals: dict[str | None, Totals] = {}
 

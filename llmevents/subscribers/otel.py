@@ -1,6 +1,5 @@
 """A span and metrics for each call, named by the OpenTelemetry GenAI semantic conventions."""
 
-import threading
 from typing import Any
 
 import attrs
@@ -10,6 +9,7 @@ from llmevents import events as ev
 from llmevents.errors import describe, needs
 from llmevents.jsonvalue import dumps, mend
 from llmevents.message import Message, Part, Text, Thinking, ToolCall, ToolResult
+from llmevents.process import new_lock
 from llmevents.subscribers.calls import CallRecord, Stopwatch
 from llmevents.subscribers.live import LiveStreams
 
@@ -89,7 +89,7 @@ class OpenTelemetry:
         content: bool = False,
     ) -> None:
         self._content = content
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._live = LiveStreams(self._begin, dropped=lambda call: call.span.end())
         self._tracer = trace.get_tracer("llmevents", llmevents.__version__, tracer_provider)
         meter = metrics.get_meter("llmevents", llmevents.__version__, meter_provider)

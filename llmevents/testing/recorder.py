@@ -4,6 +4,7 @@ import threading
 
 from llmevents.errors import unknown_name
 from llmevents.events import EVENT_CLASSES, Event
+from llmevents.process import new_lock
 
 
 class EventRecorder:
@@ -11,11 +12,12 @@ class EventRecorder:
 
     def __init__(self) -> None:
         self.events: list[Event] = []
-        self._arrived = threading.Condition()
+        self._lock = new_lock()
+        self._arrived = threading.Condition(self._lock)
 
     def on_any(self, event: Event) -> None:
-        with self._arrived:
-            self.events.append(event)
+        self.events.append(event)  # First, so that Ctrl-C cannot cost it the event.
+        with self._lock:
             self._arrived.notify_all()
 
     @property

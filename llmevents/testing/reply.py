@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self, cast
@@ -16,6 +15,7 @@ from llmevents.outcome import StopReason, Usage
 from llmevents.sources.base import Source
 from llmevents.stream import Stream
 from llmevents.testing.writers.script import Script, Scripted, Writer, Written
+from llmevents.threads import Latch
 
 Place = int | str | None
 
@@ -201,7 +201,7 @@ class _ScriptedSource(Source):
         self._frames = frames
         self._pace = pace
         self._fault = fault
-        self._interrupted = threading.Event()
+        self._interrupted = Latch()
 
     def read(self, delay: float) -> Iterator[bytes]:
         for frame in self._frames:

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from llmevents.client.client import Client
 from llmevents.client.providers import provider_named
+from llmevents.process import on_fork
 from llmevents.testing.playback import Playback, RecordedRequest
 from llmevents.testing.reply import Reply
 
@@ -51,6 +52,10 @@ class FakeServer:
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._listener.server_address[1]}"
         self._thread = threading.Thread(target=self._accept, name="fake-server", daemon=True)
         self._thread.start()
+        on_fork(self, FakeServer._after_fork)
+
+    def _after_fork(self) -> None:
+        self._closed = True  # The parent goes on serving, so a child's `close` must do nothing.
 
     def add(self, *replies: _Scripted) -> None:
         """Queue more replies."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from time import time
 
 from llmevents import events as ev
-from llmevents.errors import StreamError
+from llmevents.errors import Failure, StreamError
 from llmevents.folding import Fold
 from llmevents.outcome import ErrorInfo, ErrorKind
 from llmevents.parser import new_stream_id
@@ -40,7 +40,7 @@ class Encoder:
 
     def close(self, raised: BaseException | None, *, cancelled: bool) -> bytes:
         """The ending that the events lacked, if they did. It has no ids: it is not the stream's."""
-        if isinstance(raised, Exception) and not isinstance(raised, StreamError):
+        if isinstance(raised, Exception) and not isinstance(raised, StreamError | Failure):
             _log.error("reading the events of an SSEBody failed", exc_info=raised)
         closing: list[ev.Event] = []
         if self._fold.last is None:
@@ -59,7 +59,7 @@ class Encoder:
 
 
 def _error_of(raised: BaseException | None) -> ErrorInfo:
-    if isinstance(raised, StreamError):
+    if isinstance(raised, StreamError | Failure):
         return raised.error
     if raised:  # Its text has not been masked, so only the log gets that.
         return ErrorInfo(ErrorKind.CONNECTION, f"reading the events raised {type(raised).__name__}")

@@ -2,20 +2,25 @@
 
 A feed that has been released reads on and discards. Its stream has been cancelled by then, so
 that is brief, and the stream's subscribers get their closing events.
+
+A feed whose buffer is full holds its stream back, but only until the stream is cancelled or runs
+out of time. It then takes what is left, which is no more than the stream has already read.
 """
 
 import asyncio
-import contextlib
 import contextvars
 import threading
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Iterator
 
 import attrs
 
-from llmevents.driving.on_loop import threadsafe
+from llmevents.dispatch.mailbox import RECHECK
+from llmevents.driving.on_loop import threadsafe, wait_for
 from llmevents.events import Event
 from llmevents.sources.base import Source
 from llmevents.sources.threaded import ThreadedRead
+from llmevents.stream import is_stopping
+from llmevents.threads import WAKE_INTERVAL, start_thread
 
 MAX_BUFFERED = 256  # Events. Past that, a slow browser slows the stream.
 _tasks: set["asyncio.Task[None]"] = set()  # An event loop holds its tasks weakly.
@@ -33,13 +38,11 @@ class ThreadFeed:
         self._batch = Batch()
         self._released = False
         self._changed = threading.Condition()
-        name = "llmevents-web"
-        threading.Thread(
-            target=context.run, args=(self._read, source), name=name, daemon=True
-        ).start()
+        context.run(start_thread, "llmevents-web", lambda: self._read(source))
 
     def take(self, timeout: float) -> Batch:
         with self._changed:
+            timeout = min(timeout, WAKE_INTERVAL)
             self._changed.wait_for(lambda: self._batch.events or self._batch.last, timeout)
             batch, self._batch = self._batch, Batch()
             self._changed.notify_all()
@@ -55,7 +58,8 @@ class ThreadFeed:
         try:
             for event in source:
                 with self._changed:
-                    self._changed.wait_for(self._has_room)
+                    while _holds_back(self._batch, source) and not self._released:
+                        self._changed.wait(RECHECK)
                     if not self._released:
                         self._batch.events.append(_checked(event))
                         self._changed.notify_all()
@@ -64,9 +68,6 @@ class ThreadFeed:
         with self._changed:
             self._batch.last, self._batch.raised = True, raised
             self._changed.notify_all()
-
-    def _has_room(self) -> bool:
-        return self._released or len(self._batch.events) < MAX_BUFFERED
 
 
 class TaskFeed:
@@ -82,14 +83,12 @@ class TaskFeed:
         loop = asyncio.get_running_loop()
         self.release = threadsafe(loop, self._release)
         events = source if isinstance(source, AsyncIterable) else _in_thread(source)
-        task = loop.create_task(self._read(events), name="llmevents-web", context=context)
+        task = loop.create_task(self._read(events, source), name="llmevents-web", context=context)
         _tasks.add(task)
         task.add_done_callback(_tasks.discard)
 
     async def take(self, timeout: float) -> Batch:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                await self._ready.wait()
+        await wait_for(self._ready, timeout)
         batch, self._batch = self._batch, Batch()
         self._ready.clear()
         self._room.set()
@@ -100,21 +99,25 @@ class TaskFeed:
         self._ready.set()
         self._room.set()
 
-    async def _read(self, source: AsyncIterable[object]) -> None:
+    async def _read(self, events: AsyncIterable[object], source: object) -> None:
         try:
-            async for event in source:
+            async for event in events:
                 if self._released:
                     continue
                 self._batch.events.append(_checked(event))
                 self._ready.set()
-                if len(self._batch.events) >= MAX_BUFFERED:
+                while _holds_back(self._batch, source) and not self._released:
                     self._room.clear()
-                    await self._room.wait()
+                    await wait_for(self._room, RECHECK)
         except Exception as error:
             self._batch.raised = error
         finally:
             self._batch.last = True
             self._ready.set()
+
+
+def _holds_back(batch: Batch, source: object) -> bool:
+    return len(batch.events) >= MAX_BUFFERED and not is_stopping(source)
 
 
 def _checked(event: object) -> Event:

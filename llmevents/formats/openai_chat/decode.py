@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from llmevents.assembler import Assembler
+from llmevents.assembly.blocks import Block
 from llmevents.formats.decoder import Decoder, Json, Wire, count, first, string, to_citation
 from llmevents.formats.failures import is_error_body
 from llmevents.jsonvalue import dumps, mend
@@ -79,10 +80,11 @@ class ChatDecoder(Decoder[_Chunk]):
     def __init__(self, out: Assembler) -> None:
         super().__init__(out)
         self._details: list[Json] = []
-        self._detail_pieces: list[str] = []
+        self._first_fragment = ""
+        self._detail_text: Block | None = None  # Of the last detail, once a fragment continues it.
         self._sources: set[str] = set()
         self._audio: Json = {}
-        self._audio_pieces: dict[str, list[str]] = {"transcript": [], "data": []}
+        self._audio_text: dict[str, Block] = {}
         self._snapshot: _Delta | None = None
 
     @staticmethod
@@ -132,7 +134,7 @@ class ChatDecoder(Decoder[_Chunk]):
     def flush(self) -> None:
         self._read_snapshot()
         if self._audio:
-            joined = {key: "".join(pieces) for key, pieces in self._audio_pieces.items() if pieces}
+            joined = {key: block.text() for key, block in self._audio_text.items()}
             self.out.part("audio", self._audio | joined)
 
     def finalise(self) -> None:
@@ -231,23 +233,22 @@ class ChatDecoder(Decoder[_Chunk]):
             last = self._details[-1] if self._details else {}
             same = (last.get("type"), last.get("index")) == (kind, entry.get("index"))
             if kind in _READABLE and same and not (last.get("signature") and text):
-                self.out.retain(len(text) + 56)
-                self._detail_pieces.append(text)
+                if self._detail_text is None:
+                    self._detail_text, text = Block(field), self._first_fragment + text
+                self.out.append(self._detail_text, text)
                 if new := {k: v for k, v in entry.items() if v and k != field and not last.get(k)}:
                     last.update(self.out.keep(new))
                 continue
             self._join_detail()
             self._details.append(self.out.keep(entry))
-            self._detail_pieces = [text] if kind in _READABLE else []
+            self._first_fragment, self._detail_text = text, None
             data = self.out.annotate("thinking", None)
             assert data is not None
             data.setdefault("reasoning_details", []).append(self._details[-1])
 
     def _join_detail(self) -> None:
-        if len(self._detail_pieces) > 1:
-            last = self._details[-1]
-            field = "summary" if last["type"] == "reasoning.summary" else "text"
-            last[field] = mend("".join(self._detail_pieces))
+        if block := self._detail_text:
+            self._details[-1][str(block.key)] = mend(block.text() + block.half)
 
     def _read_extras(self, delta: _Delta) -> None:
         for annotation in delta.annotations or ():
@@ -259,9 +260,9 @@ class ChatDecoder(Decoder[_Chunk]):
         for image in delta.images or ():
             self.out.part("image", image)
         for key, value in (delta.audio or {}).items():
-            if key in self._audio_pieces and isinstance(value, str):
-                self.out.retain(56)
-                self._audio_pieces[key].append(value)
+            if key in ("transcript", "data") and isinstance(value, str):
+                self.out.append(self._audio_text.setdefault(key, Block(key)), value)
+                value = ""  # `flush` puts the joined text in its place.
             self._audio[key] = self.out.keep(value)
 
     def _read_output_blocks(self, blocks: list[Json]) -> None:

@@ -1,0 +1,89 @@
+"""Starting threads and waiting for them, in ways that hold under signals and garbage collection."""
+
+import contextlib
+import contextvars
+import math
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from time import monotonic
+
+from llmevents.errors import Failure
+from llmevents.outcome import ErrorInfo, ErrorKind
+
+# The longest that a wait blocks in one piece. On Windows, Ctrl-C wakes neither a lock nor a socket,
+# and is noticed only when the wait returns.
+WAKE_INTERVAL = 0.25
+_CLEAN_UP_WAIT = 0.1
+
+
+class Latch:
+    """As `threading.Event`, but it cannot be cleared, and a signal handler may set it.
+
+    `Event.set` takes a lock that `Event.wait` holds at times, so it can deadlock with the very
+    thread that the signal has interrupted. This one never blocks.
+    """
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._gate = threading.Lock()
+        self._gate.acquire()
+
+    def set(self) -> None:
+        self.is_set = True
+        with contextlib.suppress(RuntimeError):  # It was set before.
+            self._gate.release()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        deadline = math.inf if timeout is None else monotonic() + timeout
+        while not self.is_set and (left := deadline - monotonic()) > 0:
+            if self._gate.acquire(timeout=min(left, WAKE_INTERVAL)):
+                self.set()  # Lets the next waiter through.
+        return self.is_set
+
+
+def start_thread(name: str, function: Callable[[], object]) -> threading.Thread:
+    """Run `function` on a daemon thread, with the caller's context variables.
+
+    Raises:
+        Failure: No thread could be started.
+    """
+    context = contextvars.copy_context()
+    thread = threading.Thread(target=context.run, args=(function,), name=name, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError as error:
+        detail = f"no thread could be started ({error}): check the limits on threads and memory"
+        raise Failure(ErrorInfo(ErrorKind.LIMIT, detail), "limit") from None
+    return thread
+
+
+class GeneratorCleanUp:
+    """Runs a generator's clean-up, but never inside the cycle collector.
+
+    The collector closes a dropped generator at any allocation, on any thread, whatever locks that
+    thread holds. Clean-up that publishes events or frees a connection may need the same locks, so
+    it then runs on a thread of its own.
+
+    Keep an instance in a local variable of the generator, and nowhere else. The collector clears
+    weak references to garbage before it closes anything (PEP 442), which is how this can tell.
+    """
+
+    _latest: threading.Thread | None = None
+
+    def __init__(self) -> None:
+        self._alive = weakref.ref(self, id)  # Only references with a callback are cleared so early.
+
+    def run(self, clean_up: Callable[[], object]) -> None:
+        if self._alive() or sys.is_finalizing():
+            clean_up()
+            return
+        held_up = self._latest is not None and self._latest.is_alive()
+        try:
+            thread = GeneratorCleanUp._latest = start_thread("llmevents-clean-up", clean_up)
+        except Failure:
+            clean_up()
+            return
+        if not held_up:  # Usually no lock is in the way, and all is done when the collector is.
+            thread.join(_CLEAN_UP_WAIT)
