@@ -3,6 +3,7 @@
 import json
 import sys
 
+import attrs
 import pytest
 from audit_helpers import events_of, rich_events, write
 from helpers import ROOT, rich_reply, run_python
@@ -111,3 +112,12 @@ def test_a_log_with_no_calls_says_so(audit, path, action):
 def test_the_examples(name, words):
     done = run_python(ROOT / f"examples/{name}.py")
     assert done.returncode == 0 and words in done.stdout, done.stderr
+
+
+@pytest.mark.parametrize("time", [1e30, -1e30, 1e308, 1e17])
+@pytest.mark.parametrize("action", ["list", "show", "stats", "replay"])
+def test_a_time_beyond_any_calendar(action, time, tmp_path, capsys):
+    first, *rest = rich_events()
+    write(tmp_path / "log", [attrs.evolve(first, time=time), *rest])
+    assert main(["audit", action, str(tmp_path / "log")]) == 0
+    assert (f"{time:g}" in capsys.readouterr().out) == (action in ("list", "show"))

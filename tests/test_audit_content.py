@@ -201,3 +201,14 @@ def test_an_interrupted_replay_closes_its_streams(path, error, reason):
         replay(path, bus)
     check_grammar(recorder.events)
     assert recorder.events[-1].message.stop_reason == reason
+
+
+def test_a_replayed_call_that_was_cut_is_judged_as_a_live_one(tmp_path):
+    verdicts = set()
+    for number, raw in enumerate(["", '{"a": 1', '{"a": 1}', "null", "[1]"]):
+        events = events_of(Stream(fragment(raw, "f", "c") + fragment("", "g", "d", index=1)))
+        write(tmp_path / str(number), [event for event in events if "_end" not in event.type])
+        valid = replayed(tmp_path / str(number))[-1].observation.tool_arguments_valid
+        assert valid == events[-1].observation.tool_arguments_valid
+        verdicts.add(valid)
+    assert verdicts == {True, False}

@@ -1,6 +1,8 @@
 """Writing and verifying: tampering, crashes, a full disk, sharing and rotation."""
 
 import codecs
+import contextlib
+import errno
 import hashlib
 import hmac
 import json
@@ -337,3 +339,24 @@ def test_mistakes(path):
             AuditLog(place)
     with pytest.raises(AuditError, match="is closed"):
         write(path, []).on_any(EVENTS[0])
+
+
+@pytest.mark.parametrize("refusal", [None, errno.ENOTSUP, errno.EIO])
+def test_where_there_is_a_full_sync_it_is_used(refusal, tmp_path, monkeypatch):
+    """As on macOS. Some file systems lack it, and then `fsync` has to do."""
+    fcntl, calls = pytest.importorskip("fcntl"), []
+    log = AuditLog(tmp_path / "log")
+
+    def full_sync(descriptor, command):
+        calls.append(command)
+        if refusal:
+            raise OSError(refusal, "refused")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+        patch.setattr(fcntl, "fcntl", full_sync)
+        patch.setattr(os, "fsync", lambda descriptor: calls.append("fsync"))
+        with pytest.raises(AuditError) if refusal == errno.EIO else contextlib.nullcontext():
+            log.on_any(rich_events()[-1])
+    log.close()
+    assert calls == [51, "fsync"][: 1 + (refusal == errno.ENOTSUP)]

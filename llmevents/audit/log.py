@@ -2,17 +2,20 @@
 
 import contextlib
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, Self, get_args
 
 import attrs
 
 from llmevents import events as ev
+from llmevents.audit.matching import Redact
 from llmevents.audit.records import AuditError, Key, StrPath, key_bytes
-from llmevents.audit.redaction import Redact, Redactor
+from llmevents.audit.redaction import Redactor
 from llmevents.audit.writer import Writer
 from llmevents.errors import ConfigError, unknown_name
 from llmevents.outcome import ErrorInfo
+from llmevents.process import check_for_fork
 from llmevents.serialize import to_dict
 
 Level = Literal["events", "blocks", "metadata"]
@@ -64,19 +67,23 @@ class AuditLog:
 
     def on_any(self, event: ev.Event) -> None:
         """Write an event. Raises `AuditError` if it cannot be written."""
-        kept = _at_level(event, self._level)
-        if kept is None:
-            return
         try:
-            ready = self._redactor.feed(kept) if self._redactor else [kept]
-        except BaseException:
-            self._writer.note_loss()
+            self._log(event)
+        except Exception:
             raise
-        self._write(ready)
+        except BaseException:  # Ctrl-C and its kin must not cost the log an event.
+            try:
+                self._log(event, again=True)
+            except AuditError:
+                pass  # It has been counted as lost.
+            except BaseException:
+                self._writer.note_loss()
+            raise
 
     def close(self) -> None:
         """Sync and release the file. Raises `AuditError` if a loss could not be recorded in it."""
         try:
+            check_for_fork()
             if self._redactor:
                 self._write(self._redactor.drain())
         finally:
@@ -90,11 +97,23 @@ class AuditLog:
         with contextlib.suppress(AuditError) if exc_type else contextlib.nullcontext():
             self.close()
 
-    def _write(self, events: list[ev.Event]) -> None:
+    def _log(self, event: ev.Event, *, again: bool = False) -> None:
+        kept = _at_level(event, self._level)
+        if kept is None:
+            return
+        try:
+            ready = self._redactor.feed(kept) if self._redactor else [kept]
+        except Exception:
+            if not again:
+                self._writer.note_loss()
+            raise
+        self._write(ready, again=again)
+
+    def _write(self, events: Iterable[ev.Event], *, again: bool = False) -> None:
         failure = None
         for event in events:
             try:
-                self._writer.append(to_dict(event), sync=type(event) is ev.MessageEnd)
+                self._writer.append(to_dict(event), sync=type(event) is ev.MessageEnd, again=again)
             except AuditError as error:  # The rest are tried, so that each loss is counted.
                 failure = error
         if failure:

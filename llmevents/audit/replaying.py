@@ -12,6 +12,8 @@ from llmevents.audit.records import AuditError, StrPath
 from llmevents.bus import Bus, subscriber_error
 from llmevents.errors import ConfigError
 
+_LONGEST_CALL = 86400  # Seconds. A time beyond that is a clock's fault, and is not waited for.
+
 
 def replay(
     path: StrPath,
@@ -52,7 +54,7 @@ def replay(
                     mender.has_hole = True
             if (event := line.event()) is None:
                 continue
-            if not live:
+            if not live or abs(event.time - origin) > _LONGEST_CALL:
                 began, origin = time.monotonic(), event.time
             if speed:
                 time.sleep(max(0.0, began + (event.time - origin) / speed - time.monotonic()))

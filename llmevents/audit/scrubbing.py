@@ -3,14 +3,15 @@
 import contextlib
 import functools
 import json
-import re
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import attrs
 
 from llmevents import events as ev
-from llmevents.jsonvalue import dumps, loads, mend
+from llmevents.audit.matching import MARK, Matcher
+from llmevents.jsonvalue import dumps
 from llmevents.message import (
     Citation,
     Image,
@@ -23,8 +24,6 @@ from llmevents.message import (
 )
 from llmevents.outcome import ErrorInfo
 from llmevents.request import Request, Tool
-
-MARK = "[REDACTED]"
 
 # Whatever is not named here is structure: ids, names, counts and categories.
 _CONTENT: dict[type, tuple[str, ...]] = {
@@ -47,19 +46,14 @@ _CONTENT: dict[type, tuple[str, ...]] = {
     Citation: ("url", "title", "text", "data"),
     ErrorInfo: ("detail", "code"),
 }
-_ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
-_JSON_TOKEN = re.compile(r'"((?:[^"\\]++|\\.)*+)("?)|-?[0-9][0-9.eE+-]*', re.DOTALL)
-
-
-def _unescape(text: str) -> str:
-    return mend(_ESCAPES.sub(lambda run: json.loads(f'"{run[0]}"'), text))
 
 
 class Scrubber:
     """For one stream. It remembers, so that a block reads the same wherever it is repeated."""
 
-    def __init__(self, redact: Callable[[str], str]) -> None:
-        self._redact = functools.cache(redact)
+    def __init__(self, matcher: Matcher) -> None:
+        self._redact = functools.cache(matcher.redact)
+        self._redact_json = functools.cache(matcher.redact_json)
 
     def scrub(self, value: Any) -> Any:
         """The same kind of value, redacted. A number that matches becomes a string."""
@@ -74,7 +68,7 @@ class Scrubber:
             case list() | tuple():
                 return type(value)(map(self.scrub, value))
             case dict():
-                return self._mapping(value)
+                return _distinct((self.text(str(k)), self.scrub(v)) for k, v in value.items())
             case ev.RawFrame():  # A frame holds a piece of a secret, which no pattern can know.
                 return attrs.evolve(value, data=MARK)
         changes = {name: self.scrub(getattr(value, name)) for name in _CONTENT.get(type(value), ())}
@@ -87,23 +81,7 @@ class Scrubber:
         return attrs.evolve(value, **changes)
 
     def text(self, text: str) -> str:
-        if not text:
-            return text
-        redacted = self._redact(text)
-        if "\\" in text:  # It may be JSON, such as a tool result, whose escapes hide a secret.
-            plain = _unescape(text)
-            if self._redact(plain) not in (plain, _unescape(redacted)):
-                redacted = self._redact(plain)
-        return redacted or MARK
-
-    def _mapping(self, mapping: dict[Any, Any]) -> dict[str, Any]:
-        scrubbed: dict[str, Any] = {}
-        for key, value in mapping.items():
-            name = self.text(str(key))
-            while name in scrubbed:
-                name += "'"
-            scrubbed[name] = self.scrub(value)
-        return scrubbed
+        return (self._redact(text) or MARK) if text else text
 
     def _arguments(self, call: ToolCall) -> dict[str, Any]:
         if call.kind == "custom":
@@ -111,19 +89,26 @@ class Scrubber:
                 "raw_arguments": self.text(call.raw_arguments),
                 "arguments": self.scrub(call.arguments),
             }
-        by_value = _JSON_TOKEN.sub(self._token, call.raw_arguments or dumps(call.arguments))
-        raw = self._redact(by_value) or MARK
-        arguments = self.scrub(call.arguments)
-        if arguments and raw != by_value:  # A match spans values, as `"pin": "\d+"` would.
+        given = call.raw_arguments or dumps(call.arguments)
+        raw = self._redact_json(given) or MARK
+        if raw == given or not call.arguments:
+            arguments = self.scrub(call.arguments)
+        else:  # Only the text shows a match that spans values, or that holds a backslash.
             arguments = {MARK: raw}
             with contextlib.suppress(ValueError):
-                arguments = parsed if isinstance(parsed := loads(raw), dict) else arguments
+                parsed = json.loads(raw, object_pairs_hook=_distinct, strict=False)
+                arguments = parsed if isinstance(parsed, dict) else arguments
         return {"raw_arguments": raw if call.raw_arguments else "", "arguments": arguments}
 
-    def _token(self, token: re.Match[str]) -> str:
-        """A JSON string or number, judged by what it means. The string may be cut off."""
-        plain = token[0] if token[1] is None else _unescape(token[1])
-        redacted = self.text(plain)
-        if redacted == plain:
-            return token[0]
-        return dumps(redacted)[:-1] if token[2] == "" else dumps(redacted)
+
+def _distinct(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Keys that redaction has made equal become `key`, `key'`, `key''`, `key'3`, `key'4`, ..."""
+    mapping: dict[str, Any] = {}
+    repeats: Counter[str] = Counter()
+    for key, value in items:
+        name = key
+        while name in mapping:
+            repeats[key] += 1
+            name = key + "'" * repeats[key] if repeats[key] < 3 else f"{key}'{repeats[key]}"
+        mapping[name] = value
+    return mapping

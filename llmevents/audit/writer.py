@@ -16,6 +16,7 @@ from typing import Any
 
 from llmevents.audit import records
 from llmevents.audit.records import AuditError
+from llmevents.process import check_for_fork, new_lock, on_fork
 
 if sys.platform == "win32":
     import msvcrt
@@ -25,6 +26,9 @@ if sys.platform == "win32":
 
     def _sync_directory(path: Path) -> None:
         """Windows cannot open a directory, and journals its entries itself."""
+
+    def _sync(descriptor: int) -> None:
+        os.fsync(descriptor)
 
 else:
     import fcntl
@@ -36,10 +40,20 @@ else:
         with contextlib.suppress(OSError):  # Not every file system can.
             _sync_and_close(os.open(path, os.O_RDONLY))
 
+    def _sync(descriptor: int) -> None:
+        if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, `fsync` leaves the data in the disk's cache.
+            try:
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+                return
+            except OSError as error:
+                if error.errno not in (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY):
+                    raise
+        os.fsync(descriptor)
+
 
 def _sync_and_close(descriptor: int) -> None:
     try:
-        os.fsync(descriptor)
+        _sync(descriptor)
     finally:
         os.close(descriptor)
 
@@ -72,8 +86,9 @@ class Writer:
         self._key = key
         self._max_bytes = max_bytes
         self._settings = settings
-        self._mutex = threading.Lock()
-        self._pid = os.getpid()
+        self._mutex = new_lock()
+        self._this_thread = threading.local()  # `last` names the event that it last wrote.
+        self._inherited = False
         self._file: io.FileIO | None = None  # None after a failure: the next write starts afresh.
         self._next = self._size = self._lost = 0
         if path.exists() and not path.is_file():
@@ -88,13 +103,22 @@ class Writer:
             except OSError as error:
                 raise self._failure(error) from error
             undo.pop_all()
+        on_fork(self, Writer._after_fork)
 
-    def append(self, event: dict[str, Any], *, sync: bool) -> None:
-        if os.getpid() != self._pid:
+    def _after_fork(self) -> None:
+        """A child's copy of the lock file would keep the log locked after the parent has died."""
+        self._inherited = True
+        self._drop_file()
+        self._lock.close()
+
+    def append(self, event: dict[str, Any], *, sync: bool, again: bool = False) -> None:
+        """With `again`, an event that an interrupted call did write is not written twice."""
+        check_for_fork()
+        if self._inherited:
             raise AuditError(f"{self.path} was opened before a fork: give each process its own log")
         try:
             with self._mutex:
-                file = self._append(event)
+                file = self._append(event, again)
                 descriptor = os.dup(file.fileno()) if sync else None
             if descriptor is not None:  # Outside the mutex, so that other streams need not wait.
                 _sync_and_close(descriptor)
@@ -107,21 +131,20 @@ class Writer:
             self._lost += 1
 
     def close(self) -> None:
-        if os.getpid() != self._pid:
-            return
+        check_for_fork()
         with self._mutex:
             if self._lock.closed:
                 return
             try:
                 file = self._ready_file() if self._lost else self._file
                 if file:
-                    os.fsync(file.fileno())
+                    _sync(file.fileno())
             except OSError as error:
                 raise self._failure(error) from error
             finally:
                 self._drop_file()
                 with self._lock:
-                    _set_lock(self._lock, False)  # A forked child would otherwise keep it held.
+                    _set_lock(self._lock, False)  # A child that C forked may have a copy.
 
     def _take_lock(self) -> None:
         try:
@@ -138,15 +161,25 @@ class Writer:
         lost = f" (events lost: {self._lost})" if self._lost else ""
         return AuditError(f"cannot write the audit log {self.path}: {error.strerror}{lost}")
 
-    def _append(self, event: dict[str, Any]) -> io.FileIO:
+    def _append(self, event: dict[str, Any], again: bool) -> io.FileIO:
         if self._lock.closed:
             raise AuditError(f"the audit log {self.path} is closed: unsubscribe it first")
+        name, number = (event["stream_id"], event["seq"]), None
         try:
             file = self._ready_file()
-            self._write(file, "event", event)
-        except BaseException:
+            if not (again and getattr(self._this_thread, "last", None) == name):
+                number = self._next
+                self._write(file, "event", event)
+                self._this_thread.last = name
+        except Exception:
             self._lost += 1
             self._drop_file()
+            raise
+        except BaseException:  # Such as Ctrl-C. Only the file can tell how far the write got.
+            if number is None or self._find_head():
+                self._drop_file()
+            elif self._next > number:
+                self._this_thread.last = name
             raise
         return file
 
@@ -154,7 +187,7 @@ class Writer:
         if self._file is None or self._lost:
             return self._open("recovery")
         if self._max_bytes and self._size >= self._max_bytes:
-            os.fsync(self._file.fileno())
+            _sync(self._file.fileno())
             self._drop_file()
             try:
                 self.path.rename(records.rotated_name(self.path, self._next - 1))

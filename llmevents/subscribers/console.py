@@ -2,10 +2,10 @@
 
 import os
 import sys
-import threading
 from typing import TextIO
 
 from llmevents import events as ev
+from llmevents.process import new_lock
 from llmevents.subscribers import wording
 
 _DIM, _CYAN, _YELLOW, _RED = "2", "36", "33", "31"
@@ -35,7 +35,7 @@ class ConsoleRenderer:
         self._one_screen = self._notes is self._file or (
             self._file.isatty() and self._notes.isatty()
         )
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._open_lines: dict[TextIO, object] = {}  # What each unfinished line belongs to.
         self._last_writer: object = None
         self._started: dict[str, float] = {}
@@ -113,5 +113,5 @@ def _print(file: TextIO, text: str) -> None:
     try:
         file.write(text)
     except UnicodeEncodeError:
-        file.write(text.encode(file.encoding, "replace").decode(file.encoding))
+        file.write(wording.encodable(text, file.encoding))
     file.flush()

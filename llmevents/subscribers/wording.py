@@ -68,3 +68,8 @@ def closing_line(message: Message, seconds: float | None) -> str:
         reason = mark if message.error else f"{mark} ({reason})"
     duration = None if seconds is None else f"{seconds:.1f} s"
     return " | ".join(filter(None, (reason, token_counts(message.usage), duration)))
+
+
+def encodable(text: str, encoding: str) -> str:
+    """With a question mark for each character that the encoding lacks."""
+    return text.encode(encoding, "replace").decode(encoding)

@@ -156,7 +156,10 @@ def _ending(call: Call) -> str:
 
 
 def _clock(seconds: float) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
+    try:
+        return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
+    except (OverflowError, OSError, ValueError):  # No calendar goes that far.
+        return f"{seconds:g}"
 
 
 def _count(count: int | None) -> str:
@@ -168,5 +171,4 @@ def _note_empty() -> None:
 
 
 def _say(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "replace").decode(encoding))
+    print(wording.encodable(text, sys.stdout.encoding or "utf-8"))

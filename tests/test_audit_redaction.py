@@ -1,0 +1,115 @@
+"""Nothing that a pattern matches, as it is written or unescaped, is in the file."""
+
+import json
+import re
+import tempfile
+from pathlib import Path
+
+import pytest
+from audit_helpers import events_of, replayed, write
+from helpers import DONE, chunk, fragment
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llmevents import Message, MessageStart, Request, Stream, Text, ToolCall
+from llmevents.audit import read
+from llmevents.testing import Reply
+
+# Only secrets hold a Q or a Z, so any of those in the file is a leak.
+PATTERNS = [r"CORP\\\w+", r"pw=\S+", re.escape(r"Q\nZ!Q"), r"sk-\w+", 'Q"Z\tQ']
+SECRETS = [r"CORP\aQ", r"CORP\rQZ", r"CORP\u0051Z", r"pw=Q\tZ", "pw=Q\\", r"Q\nZ!Q", "sk-QZ"]
+SECRETS += ['Q"Z\tQ', r"sk-Q\u005aQ"]
+
+
+def escaped(text):
+    return json.dumps(text)[1:-1]
+
+
+def in_code_points(text):
+    return "".join(f"\\u{ord(character):04x}" for character in text)
+
+
+spellings = st.lists(st.sampled_from([escaped, in_code_points]), max_size=2)
+filler = st.lists(st.sampled_from(["\\", "\\n", '"', "\n", "é", "\\u00e9", "\\u", "a"]), max_size=3)
+
+
+@st.composite
+def texts(draw):
+    words = []
+    for secret in draw(st.lists(st.sampled_from(SECRETS), min_size=1, max_size=4)):
+        for spell in draw(spellings):
+            secret = spell(secret)
+        words += ["".join(draw(filler)), secret, "keep"]
+    return " ".join(words)
+
+
+def as_function(text):
+    return re.sub("|".join(PATTERNS), "<gone>", text)
+
+
+def assert_no_secret(path):
+    text = path.read_text("utf-8")
+    for _ in range(5):
+        assert not re.search("[QZ]", text)
+        text = re.sub(r"\\+u([0-9a-f]{4})", lambda escape: chr(int(escape[1], 16)), text)
+
+
+def everywhere(text):
+    arguments = json.dumps({"value": text, text: [1]})
+    body = chunk(reasoning=text) + b"".join(chunk(content=piece) for piece in text)
+    body += fragment(arguments, "f", "c") + fragment(f'{{"cut": "{text} ', "g", "d", index=1)
+    _, *events = events_of(Stream(body + DONE, stream_id="s"))
+    call = ToolCall("c", "f", {"value": text})
+    history = Message.user(text), Message.assistant(call), Message.tool_result(call, [text])
+    request = Request(model="m", messages=history, system=text)
+    return [MessageStart("s", 0, 0.0, request=request, metadata={text: text}), *events]
+
+
+@pytest.mark.parametrize("redact", [PATTERNS, as_function], ids=["patterns", "function"])
+@given(texts())
+def test_no_reading_of_a_secret_is_in_the_file(redact, text):
+    with tempfile.TemporaryDirectory() as directory:
+        write(path := Path(directory) / "log", everywhere(text), redact=redact)
+        assert_no_secret(path)
+        message = replayed(path)[-1].message
+    if redact is PATTERNS:
+        assert message.text.count("keep") == text.count("keep")
+        assert message.parts[2].arguments["value"].count("keep") == text.count("keep")
+
+
+@pytest.mark.parametrize(
+    ("text", "redacted"),
+    [
+        (r"CORP\alice, then CORP\robert\n", r"[REDACTED], then [REDACTED]\n"),
+        (r'{"a": "sk-\u0041", "b": "x\ty"}', r'{"a": "[REDACTED]", "b": "x\ty"}'),
+        ("\\" * 2**11 + "n", "[REDACTED]"),
+    ],
+    ids=["backslash", "json", "too-deep"],
+)
+def test_the_rest_stays_as_it_was_written(text, redacted, tmp_path):
+    write(tmp_path / "log", events_of(Reply(text).stream()), redact=PATTERNS)
+    assert replayed(tmp_path / "log")[-1].message.parts == (Text(redacted),)
+
+
+def arguments_after(raw, patterns, path):
+    write(path, events_of(Stream(fragment(raw, "f", "c") + DONE)), redact=patterns)
+    return list(read(path))[-1].message.parts[0].arguments
+
+
+@pytest.mark.parametrize(
+    ("raw", "patterns", "arguments"),
+    [
+        (r'{"a":"pw=Q\tZ","b":1}', [r"pw=\S+"], {"a": "[REDACTED]", "b": 1}),
+        (r'{"a": "CORP\rQZ"}', [r"CORP\\\w+"], {"a": "[REDACTED]"}),
+        ('{"pin": "QZ"}', ["pin", r'(?<=pin": ")\w+'], {"[REDACTED]": "[REDACTED]"}),
+    ],
+)
+def test_arguments_agree_with_their_text(raw, patterns, arguments, tmp_path):
+    assert arguments_after(raw, patterns, tmp_path / "log") == arguments
+
+
+def test_keys_that_all_match_stay_apart_and_short(tmp_path):
+    raw = json.dumps({f"sk-{number}": number for number in range(3000)})
+    arguments = arguments_after(raw, [r"sk-\w+"], tmp_path / "log")
+    assert list(arguments.values()) == list(range(3000))
+    assert max(map(len, arguments)) == len("[REDACTED]'2999")
