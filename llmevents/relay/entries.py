@@ -29,14 +29,41 @@ local function next_seq(depth)
   end
 end
 
+local function is_gone(entry)
+  local _, _, _, other = unpack(entry[2], 1, 4)
+  return redis.call('EXISTS', string.sub(events, 1, -#run - 1) .. (other or '')) == 0
+end
+
+-- The index has no expiry, so under maxmemory Redis evicts everything else first. An entry whose
+-- events have gone before their time shows that, and the oldest entries then go with their events.
+local function trim_if_evicting(now, full)
+  local young = redis.call('XRANGE', index, string.format('%.0f', math.max(0, now - keep)), '+',
+    'COUNT', 1)[1]
+  if not (full or (young and young[2][8] == keep and is_gone(young))) then return end
+  local from = '-'
+  for _ = 1, 1000 do
+    local entry = redis.call('XRANGE', index, from, '+', 'COUNT', 1)[1]
+    if not (entry and is_gone(entry)) then break end
+    from = '(' .. entry[1]
+  end
+  local time, number = string.match(from, '(%d+)-(%d+)')
+  if time then redis.call('XTRIM', index, 'MINID', time .. '-' .. (number + 1)) end
+end
+
 local stored = next_seq(1) or next_seq(100) or 0 -- The last entry may be a stranger's.
 if stored < first and oldest < first then return stored end
 
-local given_up = redis.call('SET', pulse, 'alive', 'PX', lease, 'GET') == 'given-up'
+local clock = redis.call('TIME')
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+local last = redis.call('XREVRANGE', index, '+', '-', 'COUNT', 1)[1]
 local new = stored == 0 and count > 0
-if new or given_up then
-  local last = redis.call('XREVRANGE', index, '+', '-', 'COUNT', 1)[1]
-  local horizon = math.max(0, redis.call('TIME')[1] * 1000 - 24 * keep)
+local before = redis.pcall('SET', pulse, 'alive', 'PX', lease, 'GET')
+local refused = type(before) == 'table'
+-- An ACL that was written for an earlier release may not allow the trimming, so it may fail.
+if new then pcall(trim_if_evicting, now, refused and string.find(before.err, '^OOM')) end
+if refused then before = redis.call('SET', pulse, 'alive', 'PX', lease, 'GET') end
+if new or before == 'given-up' then
+  local horizon = math.max(0, now - 24 * keep)
   redis.call('XADD', index, 'MINID', string.format('%.0f', horizon), '*', 'v', 1, 'run', run,
     'stream_id', stream_id, 'keep', keep, 'prev', last and last[1] or '0-0')
 end

@@ -31,7 +31,14 @@ MAX_BLOCK = 1.0  # Seconds for which Redis is asked to hold a read back.
 _LOOK_UP = 0.05  # How often a blocked read looks whether it is still wanted.
 _DEFAULTS = {"socket_timeout": 5, "socket_connect_timeout": 2}
 _FIXED = {"protocol": 2, "decode_responses": False}
-_WILL_NOT_MEND = ("WRONGTYPE", "unknown command", "DB index")
+# Redis's own words, in lower case. Inside a script, a refusal has no error code of its own.
+_LASTING = ("wrongtype", "unknown command", "unknown redis command", "db index")
+_DENIED_IN_SCRIPT = ("user executing the script", "acl failure in script")
+_IN_CLUSTER = ("crossslot", "same slot", "cluster mode", "hash slot", "the cluster is down")
+COMMANDS = (
+    "script|load evalsha time exists get mget set pexpire "
+    "xadd xtrim xrange xrevrange xread xgroup|create xreadgroup xautoclaim xclaim xack xinfo|groups"
+)
 
 
 class RelayError(LLMEventsError):
@@ -81,9 +88,16 @@ class Server:
 
     def failure(self, error: Exception) -> LinkError:
         words = self._masker.text(str(error)) or type(error).__name__
-        denials = (redis.AuthenticationError, redis.exceptions.NoPermissionError)
-        lasting = any(phrase in str(error) for phrase in _WILL_NOT_MEND)
-        return LinkError(f"{self.name}: {words}", isinstance(error, denials), lasting)
+        said, errors = str(error).lower(), redis.exceptions
+        if isinstance(error, errors.AskError) or any(phrase in said for phrase in _IN_CLUSTER):
+            advice = "Redis Cluster is not supported: use a single Redis"
+            return LinkError(f"{self.name}: {words}. {advice}", lasting=True)
+        if isinstance(error, errors.NoPermissionError) or any(p in said for p in _DENIED_IN_SCRIPT):
+            advice = f"The user's ACL must allow the keys under the prefix, and: {COMMANDS}"
+            return LinkError(f"{self.name}: {words}. {advice}", denied=True)
+        lasting = any(phrase in said for phrase in _LASTING)
+        denied = isinstance(error, redis.AuthenticationError)
+        return LinkError(f"{self.name}: {words}", denied, lasting)
 
     def checked(self, replies: list[Any]) -> list[Any]:
         return [self.failure(r) if isinstance(r, Exception) else r for r in replies]
@@ -189,7 +203,9 @@ class Outage:
         self.error: LinkError | None = None
 
     def note(self, error: LinkError) -> None:
-        if self.error is None:
+        if error.lasting and not (self.error and self.error.lasting):
+            log.error("%s (nothing is relayed until that is put right)", error)
+        elif self.error is None:
             log.warning("%s (trying again)", error)
         self.error = error
 

@@ -82,8 +82,8 @@ class Outbox:
         for run in list(self._publishing.values()):
             self._cut(run, self._refusal)
 
-    def undelivered(self) -> int:
-        return sum(not run.is_delivered for run in list(self.runs))
+    def undelivered(self) -> set[Run]:
+        return {run for run in list(self.runs) if not run.is_delivered}
 
     def wake_all(self) -> None:
         """A write with no entries is a heartbeat."""

@@ -1,10 +1,10 @@
 """The subscriber that writes events to Redis."""
 
-import os
 from typing import Self
 
 from llmevents.errors import ConfigError
 from llmevents.events import Event
+from llmevents.process import check_for_fork, on_fork
 from llmevents.relay.entries import Keys
 from llmevents.relay.link import RelayError, Server, check_seconds, log
 from llmevents.relay.sender import CLOSE_TIMEOUT, Sender, Settings
@@ -38,7 +38,8 @@ class RedisPublisher:
         check_seconds("heartbeat", heartbeat)
         check_seconds("retention", retention, least=2 * heartbeat)
         self._settings = Settings(Server(url), Keys(prefix), retention, heartbeat, max_buffer)
-        self._senders: dict[int, Sender] = {}
+        self._new_sender()
+        on_fork(self, RedisPublisher._new_sender)
 
     def __repr__(self) -> str:
         return f"<RedisPublisher to {self._settings.server.name}>"
@@ -50,15 +51,16 @@ class RedisPublisher:
             RelayError: Once for a stream that cannot be relayed whole, as when the buffer is full.
                 Its followers get closing events and an error.
         """
-        self._sender().add(event)
+        self._sender.add(event)
 
     def close(self, timeout: float = CLOSE_TIMEOUT) -> None:
         """Send what is queued, and end unfinished streams for their followers. Also runs at exit.
 
         Raises:
-            RelayError: Redis had not taken everything after `timeout` seconds.
+            RelayError: Redis refuses what is queued, or had not taken it after `timeout` seconds.
         """
-        self._sender().close(check_seconds("timeout", timeout, least=0))
+        check_for_fork()
+        self._sender.close(check_seconds("timeout", timeout, least=0))
 
     def __enter__(self) -> Self:
         return self
@@ -71,7 +73,6 @@ class RedisPublisher:
                 raise
             log.error("%s", error)  # It must not hide the exception that is on its way.
 
-    def _sender(self) -> Sender:
+    def _new_sender(self) -> None:
         """Threads do not survive a fork, and the parent's events are the parent's to send."""
-        pid = os.getpid()
-        return self._senders.get(pid) or self._senders.setdefault(pid, Sender(self._settings))
+        self._sender = Sender(self._settings)

@@ -1,13 +1,13 @@
 """The thread that empties a publisher's buffer into Redis."""
 
-import atexit
-import os
 import threading
 from time import monotonic, sleep
 
 import attrs
 
+from llmevents.errors import Failure
 from llmevents.events import Event
+from llmevents.process import ExitStep, at_exit, on_fork
 from llmevents.relay import entries
 from llmevents.relay.link import (
     RETRY_DELAY,
@@ -19,11 +19,13 @@ from llmevents.relay.link import (
     Server,
     log,
 )
-from llmevents.relay.outbox import Outbox, Write
+from llmevents.relay.outbox import Outbox, Run, Write
+from llmevents.threads import WAKE_INTERVAL, start_thread
 
 CLOSE_TIMEOUT = 5.0
 _LINGER = 0.005  # Between writes, so that a busy process sends few and large ones.
 _BEATS_MISSED = 3
+_open: set["Sender"] = set()
 
 
 @attrs.frozen
@@ -41,15 +43,16 @@ class Sender:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._outbox = Outbox(settings.max_buffer)
-        self._changed = threading.Condition()  # Re-entrant: a collected stream publishes its end.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._thread: threading.Thread | None = None
         self._outage = Outage()
-        self._pid = os.getpid()
+        self._refused: set[Run] = set()  # For a reason that trying again will not change.
         self._stopped = False
 
     def add(self, event: Event) -> None:
         data = entries.encode(event)
-        with self._changed:
+        with self._lock:
             was_idle = not self._outbox.due
             problem = self._outbox.add(event, data)
             if self._thread is None and self._outbox.runs:
@@ -60,15 +63,19 @@ class Sender:
             raise RelayError(f"stream {event.stream_id!r} is not relayed further: {problem}")
 
     def close(self, timeout: float) -> None:
-        with self._changed:
+        outbox, deadline = self._outbox, monotonic() + timeout
+        with self._lock:
             if self._stopped:
                 return
-            self._outbox.close()
+            outbox.close()
+            outbox.due.update(dict.fromkeys(self._refused & outbox.runs))  # One last try.
+            self._refused.clear()
             self._changed.notify_all()
-            self._changed.wait_for(lambda: not self._outbox.undelivered(), timeout)
-            self._stopped, unsent = True, self._outbox.undelivered()
+            while outbox.undelivered() - self._refused and (left := deadline - monotonic()) > 0:
+                self._changed.wait(min(left, WAKE_INTERVAL))
+            self._stopped, unsent = True, len(outbox.undelivered())
             self._changed.notify_all()
-        atexit.unregister(self._close_at_exit)
+        _open.discard(self)
         if unsent:
             cause = self._outage.error or f"{self._settings.server.name}: no reply in time"
             raise RelayError(f"{unsent} stream(s) were not wholly relayed. {cause}")
@@ -76,16 +83,12 @@ class Sender:
             self._thread.join(timeout)
 
     def _start(self) -> None:
-        self._thread = threading.Thread(target=self._run, name="llmevents-relay", daemon=True)
-        self._thread.start()
-        atexit.register(self._close_at_exit)
-
-    def _close_at_exit(self) -> None:
+        """If it fails, the events stay queued, and the next one tries again."""
+        _open.add(self)
         try:
-            if os.getpid() == self._pid:
-                self.close(CLOSE_TIMEOUT)
-        except RelayError as error:
-            log.error("%s", error)
+            self._thread = start_thread("llmevents-relay", self._run)
+        except Failure as failure:
+            raise RelayError(failure.error.detail) from None
 
     def _run(self) -> None:
         link, outbox = Link(self._settings.server), self._outbox
@@ -110,6 +113,9 @@ class Sender:
             replies = link.exchange(commands)
         except LinkError as error:
             replies = [error] * len(commands)
+        if isinstance(replies[0], LinkError) and replies[0].lasting:
+            # Without the script, the writes fail with a NOSCRIPT that hides the cause.
+            replies = [replies[0] if isinstance(r, LinkError) else r for r in replies]
         refusals = [reply for reply in replies if isinstance(reply, LinkError)]
         if refusals:
             self._outage.note(refusals[0])
@@ -120,8 +126,11 @@ class Sender:
             failed = []
             for write, reply in zip(writes, replies[1:], strict=True):
                 if not isinstance(reply, LinkError):
+                    self._refused.discard(write.run)
                     self._outbox.confirm(write.run, reply)
-                elif not reply.lasting:  # Else it waits for a heartbeat, and holds up no other.
+                elif reply.lasting:  # It waits for a heartbeat, and holds up no other.
+                    self._refused.add(write.run)
+                else:
                     failed.append(write)
             self._outbox.put_back(failed)
             self._changed.notify_all()
@@ -134,3 +143,15 @@ class Sender:
         about = token, run.stream_id, round(settings.retention * 1000), round(lease * 1000)
         place = write.oldest, write.first
         return ("EVALSHA", entries.WRITE_SHA, len(names), *names, *about, *place, *write.entries)
+
+
+def _close_open_senders() -> None:
+    for sender in list(_open):
+        try:
+            sender.close(CLOSE_TIMEOUT)
+        except RelayError as error:
+            log.error("%s", error)
+
+
+on_fork(Sender, lambda _: _open.clear())
+at_exit(ExitStep.CLOSE_PUBLISHERS, _close_open_senders)
