@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
@@ -208,3 +209,37 @@ def test_tui_mistakes_are_named(args, reason, capsys):
 
     assert main(["tui", *args]) == 2
     assert reason in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "ascii"])
+def test_rich_prints_what_a_narrow_encoding_can_hold(encoding, bus):
+    from rich.console import Console
+
+    from llmevents.ui.rich import RichRenderer
+
+    file = io.TextIOWrapper(io.BytesIO(), encoding)
+    bus.subscribe(RichRenderer(Console(file=file, width=60)))
+    text = "Tea ☕ or 中文?\n\n- one\n\n> two\n\n| a |\n|---|\n| three |"
+    Reply(Thinking("Hm →"), text, ToolCall("c", "four", {"k": "😀"})).stream(bus=bus).run()
+    shown = file.buffer.getvalue().decode(encoding)
+    assert all(words in shown for words in ("Hm ?", "Tea ? or ???", "one", "two", "three", "four"))
+
+
+def test_rich_works_inside_a_status(bus, monkeypatch):
+    from rich.console import Console
+
+    from llmevents.ui.rich import RichRenderer
+
+    monkeypatch.setenv("TERM", "xterm")
+    console = Console(file=io.StringIO(), force_terminal=True, width=60)
+    bus.subscribe(RichRenderer(console))
+
+    def wait_for_a_redraw(event):
+        for timer in [t for t in threading.enumerate() if isinstance(t, threading.Timer)]:
+            timer.join(1)
+
+    bus.on_text_delta(wait_for_a_redraw)
+    with console.status("Asking") as status:
+        Reply("One.\n\nTwo.").stream(bus=bus).run()
+        status.update("Still asking")
+    assert all(words in console.file.getvalue() for words in ("One.", "Two.", "Still asking"))

@@ -308,3 +308,22 @@ for ours, theirs in toolkits.items():
 """
     done = run_python("-c", program, cwd=ROOT)
     assert done.stdout.split() == ["python3-tk", "PySide6-Essentials", "textual", "rich"]
+
+
+def test_a_second_qt_application_gets_events_too():
+    require("PySide6.QtWidgets")
+    program = """
+from PySide6.QtWidgets import QApplication
+from llmevents.testing import Reply
+from llmevents.ui.qt import QtDelivery
+for text in ("first", "second", "third"):
+    app, stream = QApplication(["test", "-platform", "offscreen"]), Reply(text).stream()
+    def show(event):
+        if event.type == "message_end":
+            print(event.message.text), app.quit()
+    stream.subscribe(show, via=QtDelivery())
+    stream.start(), app.exec(), app.shutdown()
+    del app
+"""
+    done = run_python("-c", program, cwd=ROOT, timeout=WAIT)
+    assert (done.returncode, done.stdout.split()) == (0, ["first", "second", "third"]), done.stderr

@@ -2,13 +2,13 @@
 
 import atexit
 import functools
-import threading
 import weakref
 from collections.abc import Callable
 
 from llmevents.delivery import Delivery
 from llmevents.errors import needs
 from llmevents.events import Event
+from llmevents.process import new_lock
 from llmevents.ui.painter import Painter
 from llmevents.ui.pieces import Piece
 from llmevents.ui.transcript import Transcript
@@ -30,7 +30,7 @@ class _Relay(QObject):
 
     def __init__(self) -> None:
         super().__init__()
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._open = True
         self.posted.connect(self._run, Qt.ConnectionType.QueuedConnection)
         atexit.register(self._close)  # Ahead of PySide, which deletes every object at exit.
@@ -50,8 +50,10 @@ class _Relay(QObject):
             self._open = False
 
 
-# One for the whole process, so that no thread can emit on an object while another deletes it.
-_relay = functools.cache(_Relay)
+@functools.lru_cache(maxsize=1)
+def _relay(application: QCoreApplication) -> _Relay:
+    """One for all deliveries, so that no thread can emit on an object while another deletes it."""
+    return _Relay()
 
 
 class QtDelivery(Delivery):
@@ -72,7 +74,7 @@ class QtDelivery(Delivery):
         if application is None or QThread.currentThread() != application.thread():
             raise RuntimeError("create a QtDelivery after the QApplication, and on its thread")
         super().__init__(coalesce=coalesce, max_pending=max_pending)
-        self._relay = _relay()
+        self._relay = _relay(application)
         if owner is not None:
             close = weakref.WeakMethod(self.close)
             owner.destroyed.connect(lambda: (method := close()) and method())

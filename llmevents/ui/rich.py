@@ -4,11 +4,14 @@ import threading
 
 from llmevents.errors import needs
 from llmevents.events import Event, MessageEnd
+from llmevents.process import new_lock, on_fork
+from llmevents.subscribers.wording import encodable
 from llmevents.ui.pieces import Piece
 from llmevents.ui.transcript import Transcript
 
 with needs("rich", "llmevents.ui.rich"):
     from rich.console import Console
+    from rich.errors import LiveError
     from rich.live import Live
     from rich.segment import Segment, SegmentLines
 
@@ -33,9 +36,15 @@ class RichRenderer:
     def __init__(self, console: Console | None = None, *, prompts: bool = False) -> None:
         self._console = console or Console()
         self._transcript = Transcript(prompts=prompts, closing_line=True)
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._live: Live | None = None
         self._timer: threading.Timer | None = None
+        on_fork(self, RichRenderer._after_fork)
+
+    def _after_fork(self) -> None:
+        """What is unfinished is the parent's to print."""
+        self._transcript.clear()
+        self._timer = self._live = None
 
     def on_any(self, event: Event) -> None:
         with self._lock:
@@ -67,8 +76,12 @@ class RichRenderer:
                 return
             self._timer = None
             if not self._live:
-                self._live = Live(console=self._console, auto_refresh=False, transient=True)
-                self._live.start()
+                live = Live(console=self._console, auto_refresh=False, transient=True)
+                try:
+                    live.start()
+                except LiveError:  # Before Rich 14, there is room for only one, such as a status.
+                    return
+                self._live = live
             self._live.update(self._tail(), refresh=True)
 
     def _stop_live(self) -> None:
@@ -90,7 +103,12 @@ class RichRenderer:
         return SegmentLines([*lines[-room:], []], new_lines=True)
 
     def _lines(self, piece: Piece) -> list[Line]:
-        return lines_of(piece, self._console, self._console.width)
+        """A character that the console's encoding lacks would cost all that is printed with it."""
+        encoding = self._console.encoding
+        return [
+            [Segment(encodable(text, encoding), style, control) for text, style, control in line]
+            for line in lines_of(piece, self._console, self._console.width)
+        ]
 
 
 def _trimmed(line: Line) -> Line:
