@@ -319,6 +319,7 @@ class Stream(Registrar):
             wake()
 
     async def _adrive(self) -> None:
+        self._pump.events_wanted = False
         async for _ in self._aiterate(raising=False):
             pass
 

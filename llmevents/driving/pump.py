@@ -283,18 +283,18 @@ class Pump:
             yield self._publish()
 
     def _publish(self) -> ev.Event:
-        out = self.reader.out
-        event = out[0]
+        reader, bus = self.reader, self.bus
+        event = reader.out[0]
         if type(event) is ev.MessageEnd:
-            event = out[0] = self._settle_end(event)
-        plan = None if self.subscriptions else self.bus._plans.get(type(event))
+            event = reader.out[0] = self._settle_end(event)
+        plan = None if self.subscriptions else bus._plans.get(type(event))
         receivers = iter(self._plan(event) if plan is None else plan)
-        self.reader.published.add(event)
+        reader.published.add(event)
         self._sending = event, receivers  # From here on, `_resume_sending` can finish the job.
-        out.popleft()
-        if trouble := self.bus._send(event, receivers):
+        reader.out.popleft()
+        if trouble := bus._send(event, receivers):
             event = self._deal_with(trouble)
-        if self.end:
+        if self.end is not None:
             self._after_end(self.end)
         return event
 
