@@ -268,8 +268,10 @@ def _came_before_the_handler_began(error: BaseException) -> bool:
     entry = None if isinstance(error, Exception) else error.__traceback__
     while entry and (entry := entry.tb_next):
         code = entry.tb_frame.f_code
-        offsets = [i.offset for i in dis.get_instructions(code) if i.opname == "RESUME"]
-        if offsets and entry.tb_lasti <= offsets[0] + 2:  # An instruction is two bytes.
+        # RESUME is the instruction that enters a function.
+        pairs = itertools.pairwise(dis.get_instructions(code))
+        first = next((then.offset for entering, then in pairs if entering.opname == "RESUME"), -1)
+        if entry.tb_lasti <= first:
             return True
         if code is not _call_plain.__code__:
             break

@@ -89,6 +89,7 @@ def test_the_grammar_holds_wherever_it_lands(error, drive, lines):
     assert everywhere(error, every_inline_kind, drive, lines=lines) == {"cancelled", "tool_calls"}
 
 
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 def test_also_on_an_event_loop():
     assert everywhere(SystemExit, every_inline_kind, awaited, body=SHORT) == {"cancelled", "stop"}
 
