@@ -6,6 +6,7 @@ the same converters, which is how it opens what earlier releases stored without 
 
 import json
 from collections.abc import Mapping
+from enum import Enum
 from typing import Any
 
 
@@ -20,7 +21,13 @@ def as_text(value: object) -> str:
 
 
 def as_optional_text(value: object) -> str | None:
-    return None if value is None else as_text(value)
+    """An id, a name or a URL may also be an object that prints as one, such as a `UUID`."""
+    if value is None or isinstance(value, str):
+        return value
+    try:
+        return as_text(value.value if isinstance(value, Enum) else value)
+    except TypeError:
+        return str(value)
 
 
 def as_flag(value: object) -> bool:
@@ -46,4 +53,5 @@ def as_object(value: object) -> dict[str, Any]:
     return parsed if isinstance(parsed, dict) else {"value": value}
 
 
-TAKE_ANY_JSON = (as_text, as_optional_text, as_flag, as_optional_flag, as_object)
+# These take any JSON value, so a field that has one needs no check when it is read.
+CONVERTERS = (as_text, as_optional_text, as_flag, as_optional_flag, as_object)

@@ -2,6 +2,7 @@
 
 import contextlib
 import queue
+import sys
 import threading
 import weakref
 from abc import ABC, abstractmethod
@@ -60,6 +61,10 @@ class Delivery(ABC):
         return False
 
 
+class WorkerThread(threading.Thread):
+    """A `ThreadDelivery`'s. Unlike other daemon threads, it is waited for at exit."""
+
+
 class ThreadDelivery(Delivery):
     """Runs handlers on a worker thread of its own. What is queued at exit is still delivered."""
 
@@ -76,7 +81,7 @@ class ThreadDelivery(Delivery):
     def _start(self) -> None:
         self._callbacks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         # A daemon: Python joins other threads before it cancels the streams that keep them busy.
-        self._thread = threading.Thread(
+        self._thread = WorkerThread(
             target=_work, args=(self._callbacks,), name="llmevents-delivery", daemon=True
         )
         self._thread.start()
@@ -153,3 +158,16 @@ def running_loop() -> "AbstractEventLoop | None":
         return asyncio.get_running_loop()
     except RuntimeError:
         return None
+
+
+def forget_finished_sync_thread() -> None:
+    """Let code in the current context reach Django's ORM after its view has returned.
+
+    Behind a middleware that is not async, a view's context names that middleware's thread as the
+    place where `sync_to_async` runs. That thread takes no work once the view has returned. Without
+    it, asgiref uses the request's usual thread. It offers no public way to ask, hence `_broken`.
+    """
+    if asgiref := sys.modules.get("asgiref.sync"):
+        executors = asgiref.AsyncToSync.executors
+        if getattr(getattr(executors, "current", None), "_broken", False):
+            executors.current = None

@@ -16,7 +16,8 @@ from llmevents.outcome import ErrorInfo
 MASK = "***"
 MAX_DETAIL = 2000
 _SECRET_NAME = re.compile(r"authorization|(^|[-_]|api)key$|token$|secret|password|cookie", re.I)
-_SECRET_IN_QUERY = ("code", "sig", "signature")  # As Azure Functions and signed URLs name theirs.
+# In a query, Azure Functions calls its key "code", and signed URLs have a "sig" or a "signature".
+_SECRET_IN_QUERY = re.compile(r"^(code|auth)$|(key|sig|signature|credential)$", re.I)
 
 
 def is_secret_name(name: str) -> bool:
@@ -25,7 +26,9 @@ def is_secret_name(name: str) -> bool:
 
 def _spellings(character: str) -> str:
     """A pattern for one character, as it is or escaped, even several times over."""
-    utf8, utf16 = (character.encode(name, "surrogatepass") for name in ("utf-8", "utf-16-be"))
+    is_raw_byte = "\udc80" <= character <= "\udcff"  # From a URL, and not valid UTF-8.
+    utf8 = character.encode("utf-8", "surrogateescape" if is_raw_byte else "surrogatepass")
+    utf16 = character.encode("utf-16-be", "surrogatepass")
     escaped = [
         "".join(f"%(?:25)?{byte:02x}" for byte in utf8),
         "".join(rf"\\{{1,8}}u{unit}" for unit in utf16.hex(" ", 2).split()),
@@ -39,15 +42,11 @@ def _spellings(character: str) -> str:
     return f"(?:(?i:{'|'.join(escaped)})|{re.escape(character)})"
 
 
-@functools.lru_cache(maxsize=32)
-def _pattern_for(secrets: frozenset[str]) -> re.Pattern[str]:
-    """Made only when there is something to mask, since a long token takes long to compile."""
-    patterns = []
-    for secret in sorted(secrets, key=len, reverse=True):
-        pattern = "".join(map(_spellings, secret))
-        # A short stand-in key such as "x" must not be cut out of every word that contains it.
-        patterns.append(pattern if len(secret) >= 8 else rf"(?<!\w){pattern}(?!\w)")
-    return re.compile("|".join(patterns))
+@functools.lru_cache(maxsize=64)
+def _pattern_for(secret: str, escaped: bool) -> re.Pattern[str]:
+    pattern = "".join(map(_spellings, secret)) if escaped else re.escape(secret)
+    # A short stand-in key such as "x" must not be cut out of every word that contains it.
+    return re.compile(pattern if len(secret) >= 8 else rf"(?<!\w){pattern}(?!\w)")
 
 
 class Masker:
@@ -66,7 +65,12 @@ class Masker:
         self.secrets |= set(filter(None, secrets))
 
     def text(self, text: str) -> str:
-        return _pattern_for(self.secrets).sub(MASK, text) if self.secrets and text else text
+        # The spellings of a long token take long to compile, and most texts cannot hold one.
+        escaped = any(character in text for character in "%\\&+")
+        for secret in sorted(self.secrets, key=len, reverse=True):
+            if len(secret) <= len(text):
+                text = _pattern_for(secret, escaped).sub(MASK, text)
+        return text
 
     def error(self, error: ErrorInfo) -> ErrorInfo:
         """Masked first and capped second, so that the cap cannot leave half a key."""
@@ -112,7 +116,7 @@ def header_secrets(headers: Iterable[tuple[str, object]]) -> list[str]:
 def url_secrets(url: str) -> list[str]:
     """The password of a URL, and the credentials in its query."""
     parts = urlsplit(url)
-    query = parse_qsl(parts.query)
-    signatures = [value for name, value in query if name.lower() in _SECRET_IN_QUERY]
+    query = parse_qsl(parts.query, errors="surrogateescape")
+    others = [value for name, value in query if _SECRET_IN_QUERY.search(name)]
     password = parts.password or ""
-    return [password, unquote(password), *header_secrets(query), *signatures]
+    return [password, unquote(password), *header_secrets(query), *others]

@@ -18,6 +18,7 @@ At exit, Python ends daemon threads wherever they are. The steps of `ExitStep` r
 import atexit
 import contextlib
 import enum
+import functools
 import logging
 import os
 import threading
@@ -30,13 +31,14 @@ _log = logging.getLogger("llmevents")
 
 _pid = os.getpid()
 _resetting: dict[int, threading.RLock] = {}  # By process id, so that no child inherits a held one.
-_resets: weakref.WeakKeyDictionary[Any, Callable[[Any], object]] = weakref.WeakKeyDictionary()
+_resets: dict[int, tuple["weakref.ref[Any]", Callable[[Any], object]]] = {}  # By the owner's id.
 
 
 def on_fork(owner: _T, reset: Callable[[_T], object]) -> None:
     """Call `reset(owner)` in each forked child, for as long as `owner` lives."""
     check_for_fork()  # What is made in a child must not be reset by a late check.
-    _resets[owner] = reset
+    key = id(owner)
+    _resets[key] = weakref.ref(owner, functools.partial(_resets.pop, key)), reset
 
 
 def new_lock() -> threading.RLock:
@@ -79,9 +81,10 @@ def check_for_fork() -> None:
     lock = threading.RLock()
     with lock, (first := _resetting.setdefault(pid, lock)):
         if first is lock and pid != _pid:
-            for owner, reset in list(_resets.items()):
-                with _logging_errors():
-                    reset(owner)
+            for held, reset in list(_resets.values()):
+                if (owner := held()) is not None:
+                    with _logging_errors():
+                        reset(owner)
             _pid = pid
             _resetting.clear()
 

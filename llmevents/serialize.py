@@ -3,6 +3,7 @@
 import base64
 import functools
 import math
+import sys
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -12,7 +13,7 @@ from typing import Any
 import attrs
 import msgspec
 
-from llmevents.converters import TAKE_ANY_JSON, as_text
+from llmevents.converters import CONVERTERS, as_text
 from llmevents.events import EVENT_CLASSES, Event
 from llmevents.message import Image, Message, ProviderPart, Text, ToolResult
 from llmevents.outcome import ErrorKind, StopReason
@@ -21,7 +22,7 @@ from llmevents.request import Request, Tool
 _SCALARS = frozenset({str, int, bool, type(None)})
 # What stands for a value that a later release has added.
 _UNKNOWN: dict[type, Enum] = {StopReason: StopReason.OTHER, ErrorKind: ErrorKind.PROVIDER}
-_NEVER_DROPPED = ("parts", "tools")
+_NEVER_DROPPED = ("parts", "tools")  # They have defaults, but taking those would lose content.
 _Loader = Callable[[Any], Any]
 
 
@@ -56,30 +57,31 @@ def _field_names(cls: type) -> tuple[str, ...]:
 
 def _dump_record(record: object) -> dict[str, Any]:
     cls: type = type(record)
-    return {name: _dump(getattr(record, name)) for name in _field_names(cls)}
+    return {name: to_plain(getattr(record, name)) for name in _field_names(cls)}
 
 
-def _dump(value: Any) -> Any:
+def to_plain(value: Any) -> Any:
     """A caller's own dicts may hold anything, and all of it must come out as JSON."""
     if type(value) in _SCALARS:
         return value
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
     if isinstance(value, Enum):
-        return _dump(value.value)
+        return to_plain(value.value)
     if isinstance(value, dict):
-        return dict(zip(map(_dump_key, value), map(_dump, value.values()), strict=True))
+        return dict(zip(map(_dump_key, value), map(to_plain, value.values()), strict=True))
     if isinstance(value, list | tuple):
-        return list(map(_dump, value))
+        return list(map(to_plain, value))
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     if attrs.has(type(value)):
         return _dump_record(value)
-    return _dump(msgspec.to_builtins(value, enc_hook=lambda other: str.__str__(str(other))))
+    # `join` gives a plain string, where `str` may give back a subclass such as Django's SafeString.
+    return to_plain(msgspec.to_builtins(value, enc_hook=lambda other: "".join([*str(other)])))
 
 
 def _dump_key(key: object) -> str:
-    return key if type(key) is str else as_text(_dump(key))
+    return key if type(key) is str else as_text(to_plain(key))
 
 
 @functools.cache
@@ -95,7 +97,7 @@ def _loader(hint: Any, forgiving: bool = False) -> _Loader:
     if origin is tuple:
         return lambda value: tuple(map(_loader(arguments[0], forgiving), _expect(value, list)))
     if origin is dict:
-        return lambda value: _dump(_expect(value, dict))
+        return lambda value: to_plain(_expect(value, dict))
     if origin is typing.Literal:
         return _loader(str)
     if hint is ProviderPart:
@@ -119,11 +121,8 @@ def _expect(value: Any, *kinds: type) -> Any:
 
 
 def _load_number(value: Any) -> Any:
-    try:
-        float(_expect(value, int, float))
-    except OverflowError:
-        raise ValueError("the number is too large") from None
-    return value
+    """A time that was not finite is stored as `null`. One beyond any float is not used either."""
+    return 0.0 if value is None or abs(_expect(value, int, float)) > sys.float_info.max else value
 
 
 def _union_loader(members: tuple[Any, ...], forgiving: bool) -> _Loader:
@@ -146,13 +145,13 @@ def _part_loader(classes: tuple[Any, ...], forgiving: bool) -> _Loader:
 
     def load(value: Any) -> Any:
         tag = _expect(_expect(value, dict).get("type", untagged), str)
-        return by_tag[tag](value) if tag in by_tag else ProviderPart(tag, _dump(value))
+        return by_tag[tag](value) if tag in by_tag else ProviderPart(tag, to_plain(value))
 
     return load
 
 
 def _load_content(content: Any) -> Any:
-    """A tool result's. `ToolResult` makes text of whatever in it is not a part."""
+    """Loads a tool result's content. `ToolResult` makes text of whatever in it is not a part."""
     load = _loader(Text | Image, True)
     items = content if isinstance(content, list) else [] if content is None else [content]
     is_part = [isinstance(item, dict) and isinstance(item.get("type"), str) for item in items]
@@ -167,8 +166,8 @@ def _is_tool(value: Any) -> bool:
 
 
 def _field_loader(cls: type, field: Any, forgiving: bool) -> _Loader:
-    if field.converter in TAKE_ANY_JSON or (cls, field.name) == (Tool, "description"):
-        return _dump
+    if field.converter in CONVERTERS or (cls, field.name) == (Tool, "description"):
+        return to_plain
     if (cls, field.name) == (ToolResult, "content"):
         return _load_content
     return _loader(field.type, forgiving)

@@ -16,10 +16,10 @@ from collections.abc import (
     Mapping,
 )
 from time import monotonic
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from llmevents.bus import Bus, is_same
-from llmevents.delivery import Delivery, running_loop
+from llmevents.delivery import Delivery, ThreadDelivery, WorkerThread, running_loop
 from llmevents.dispatch.mailbox import Handler, running_handlers, wait_for_other_threads
 from llmevents.dispatch.subscriber import Registrar, find_handlers
 from llmevents.dispatch.subscription import Subscription
@@ -34,12 +34,17 @@ from llmevents.policy import Policy
 from llmevents.process import ExitStep, at_exit, check_for_fork, on_fork
 from llmevents.reader import Reader
 from llmevents.sources.foreign import as_source
-from llmevents.threads import GeneratorCleanUp, Latch, start_thread
+from llmevents.threads import CleanUp, Latch, start_thread
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
 
 _R = TypeVar("_R")
 _EXIT_GRACE = 1.0
+_POLL = 0.01
 _running: "weakref.WeakValueDictionary[int, Stream]" = weakref.WeakValueDictionary()
-_stopping_others: set[threading.Thread] = set()  # The threads that are inside `stop_streams`.
+_threads_in_stop: set[int] = set()  # Those that are waiting in `stop_streams`.
+_stopped_at_exit: set[threading.Thread | None] = set()
 
 
 class Stream(Registrar):
@@ -86,10 +91,17 @@ class Stream(Registrar):
         self._ended = Latch()
         self._on_end: list[Callable[[], None]] = []
         self._driver: threading.Thread | None = None
-        self._loop_in_hand: Callable[[], Any] = lambda: None
+        self._clean_up = CleanUp()
+        self._users_iterator: Callable[[], Any] = lambda: None  # A weak reference.
+        self._event_loop: AbstractEventLoop | None = None
 
     def __del__(self) -> None:
-        if hasattr(self, "_claim") and not self._claim.locked():
+        if not hasattr(self, "_event_loop"):  # `__init__` has raised.
+            return
+        if self._event_loop and self._event_loop.is_closed() and not self._ended.is_set:
+            # The loop was closed before it had closed our generator, so nothing else will.
+            self._clean_up.run(self._end_if_idle)
+        elif not self._claim.locked():
             forgotten = self._pump.source.request and not self._pump.stop.requested
             if forgotten:
                 advice = "a Stream was never driven, so nothing was sent: call run() or start()"
@@ -158,12 +170,12 @@ class Stream(Registrar):
         self._begin(sync=True)
         events = self._iterate()
         next(events)
-        self._loop_in_hand = weakref.ref(events)
+        self._users_iterator = weakref.ref(events)
         return events  # type: ignore[return-value]
 
     def __aiter__(self) -> AsyncIterator[Event]:
         events = self._aiterate()
-        self._loop_in_hand = weakref.ref(events)
+        self._users_iterator = weakref.ref(events)
         return events
 
     def __await__(self) -> Generator[Any, None, Message]:
@@ -178,7 +190,7 @@ class Stream(Registrar):
         if not self._pump.source.is_async and self._take():
             self._run()
         elif self._driver is threading.current_thread():
-            events = self._loop_in_hand()
+            events = self._users_iterator()
             if isinstance(events, Generator) and not getattr(events, "gi_running", False):
                 events.close()
         elif self._claim.locked():
@@ -190,7 +202,7 @@ class Stream(Registrar):
 
     async def __aexit__(self, kind: type[BaseException] | None, *rest: object) -> None:
         self.cancel()
-        events = self._loop_in_hand()
+        events = self._users_iterator()
         if isinstance(events, Generator):
             self.__exit__()
         elif events and not events.ag_running:
@@ -225,6 +237,9 @@ class Stream(Registrar):
     def _take(self) -> bool:
         """Claim the stream's one run. False if it has been claimed."""
         check_for_fork()
+        if _stopped_at_exit and threading.current_thread() in _stopped_at_exit:
+            self.cancel()
+            raise SystemExit  # A daemon thread's next call would be sent, and never end.
         if taken := self._claim.acquire(blocking=False):
             _running[id(self)] = self
         return taken
@@ -249,7 +264,7 @@ class Stream(Registrar):
 
     def _iterate(self, *, raising: bool = True) -> Generator[Event | None, None, None]:
         """However this generator is left, the grammar is closed and so is the source."""
-        pump, steps, clean_up = self._pump, drive(self._pump), GeneratorCleanUp()
+        pump, steps, clean_up = self._pump, drive(self._pump), CleanUp()
         try:
             self._driver = threading.current_thread()
             yield None  # `__iter__` takes this, so even an unused iterator closes the stream.
@@ -273,7 +288,7 @@ class Stream(Registrar):
 
         self._begin(sync=False)
         try:
-            self._driver = threading.current_thread()
+            self._driver, self._event_loop = threading.current_thread(), running_loop()
             async with contextlib.aclosing(AsyncDriver(self._pump).events()) as events:
                 async for event in events:
                     yield event
@@ -363,35 +378,66 @@ def fail_unstarted(stream: Stream, failure: Failure) -> None:
         stream._abort(failure)
 
 
-def stop_streams(streams: Collection[Stream], timeout: float) -> int:
+def stop_streams(streams: Collection[Stream], timeout: float, bus: Bus | None = None) -> int:
     """Cancel streams, and wait until their subscribers have the endings. Returns how many have not.
 
-    A driver on this thread cannot get on while we wait: it is in a loop's body, or in a task of the
-    event loop that we block. One on another thread may be stuck in a loop's body. So their endings
-    are published from here: the first at once, the second when half of the time has gone.
+    With `bus`, it also waits for what that bus's worker threads still have of earlier streams.
     """
-    me, deadline = threading.current_thread(), monotonic() + timeout
-    halfway = deadline - timeout / 2
+    deadline = monotonic() + timeout
     running = [stream for stream in streams if stream._claim.locked() and not stream._ended.is_set]
     subscriptions = {s for stream in running for s in stream._pump.all_subscriptions()}
-    in_handler = any(stream._pump.advancing_on == me.ident for stream in _running_streams())
     for stream in streams:
         stream.cancel()
-    _stopping_others.add(me)
+    me = threading.get_ident()
+    in_inline_handler = any(stream._pump.advancing_on == me for stream in _running_streams())
+    _threads_in_stop.add(me)
     try:
-        for stream in running:
-            if stream._driver is not me and stream._driver not in _stopping_others:
-                stream._ended.wait(halfway - monotonic())
-            if not in_handler:
-                stream._end_if_idle()
-        # Two handlers that stop each other's streams must not wait for each other.
-        others = [stream for stream in running if stream._driver not in _stopping_others]
-        late = sum(not stream._ended.wait(deadline - monotonic()) for stream in others)
+        late = _wait_for_ends(running, timeout, may_publish=not in_inline_handler)
     finally:
-        _stopping_others.discard(me)
-    if not (in_handler or running_handlers()):
-        wait_for_other_threads([m for s in subscriptions for m in s._mailboxes()], deadline)
+        _threads_in_stop.discard(me)
+    if not (in_inline_handler or running_handlers()):
+        queues = {mailbox for s in subscriptions for mailbox in s._mailboxes()}
+        if bus:
+            earlier = [mailbox for s in bus._subscriptions for mailbox in s._mailboxes()]
+            queues |= {m for m in earlier if isinstance(m.delivery, ThreadDelivery)}
+        wait_for_other_threads(queues, deadline)
     return late
+
+
+def _wait_for_ends(streams: list[Stream], timeout: float, *, may_publish: bool) -> int:
+    """Some drivers cannot reach their stream's end while we wait, so we publish it for them.
+
+    One on this thread is in a loop's body, or in a task of the event loop that we block: that is
+    done at once. One on another thread may be stuck in a loop's body: that is done at half time.
+    A stream whose own thread is in here too is not waited for, or two could wait for each other.
+    """
+    began, me = monotonic(), threading.current_thread()
+    while True:
+        waited = monotonic() - began
+        for stream in streams:
+            if may_publish and (stream._driver is me or waited >= timeout / 2):
+                stream._end_if_idle()
+        streams = [stream for stream in streams if not stream._ended.is_set]
+        awaited = [
+            stream
+            for stream in streams
+            if (may_publish and stream._driver is me) or _thread_of(stream) not in _threads_in_stop
+        ]
+        if not awaited or waited >= timeout:
+            return len(awaited)
+        awaited[-1]._ended.wait(min(_POLL, timeout - waited))
+
+
+def _thread_of(stream: Stream) -> int | None:
+    """An iterator may be advanced on another thread than the one that made it."""
+    return stream._pump.advancing_on or (stream._driver.ident if stream._driver else None)
+
+
+def _stop_streams_at_exit() -> None:
+    """A handler's own call on a worker thread is left to finish, as the rest of its queue is."""
+    streams = [s for s in _running_streams() if not isinstance(s._driver, WorkerThread)]
+    _stopped_at_exit.update({s._driver for s in streams} - {threading.main_thread()})
+    stop_streams(streams, _EXIT_GRACE)
 
 
 def _running_streams() -> list[Stream]:
@@ -399,7 +445,7 @@ def _running_streams() -> list[Stream]:
 
 
 def _leave_streams_to_the_parent(_: object) -> None:
-    _stopping_others.clear()
+    _threads_in_stop.clear()
     for stream in _running_streams():
         stream._pump.disown()
         stream._on_end = []
@@ -407,4 +453,4 @@ def _leave_streams_to_the_parent(_: object) -> None:
 
 
 on_fork(Stream, _leave_streams_to_the_parent)
-at_exit(ExitStep.END_STREAMS, lambda: stop_streams(_running_streams(), _EXIT_GRACE))
+at_exit(ExitStep.END_STREAMS, _stop_streams_at_exit)

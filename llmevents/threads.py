@@ -59,31 +59,33 @@ def start_thread(name: str, function: Callable[[], object]) -> threading.Thread:
     return thread
 
 
-class GeneratorCleanUp:
-    """Runs a generator's clean-up, but never inside the cycle collector.
+class CleanUp:
+    """Runs the clean-up of a generator or an object, but never inside the cycle collector.
 
     The collector closes a dropped generator at any allocation, on any thread, whatever locks that
     thread holds. Clean-up that publishes events or frees a connection may need the same locks, so
     it then runs on a thread of its own.
 
-    Keep an instance in a local variable of the generator, and nowhere else. The collector clears
-    weak references to garbage before it closes anything (PEP 442), which is how this can tell.
+    Only the generator or the object may hold the instance. The collector clears weak references to
+    garbage before it closes anything (PEP 442), which is how this can tell.
     """
 
     _latest: threading.Thread | None = None
 
     def __init__(self) -> None:
-        self._alive = weakref.ref(self, id)  # Only references with a callback are cleared so early.
+        # Newer Pythons clear a reference so early only if it has a callback. Any callback will do.
+        self._alive = weakref.ref(self, type)
 
     def run(self, clean_up: Callable[[], object]) -> None:
         if self._alive() or sys.is_finalizing():
             clean_up()
             return
-        held_up = self._latest is not None and self._latest.is_alive()
+        earlier_is_stuck = self._latest is not None and self._latest.is_alive()
         try:
-            thread = GeneratorCleanUp._latest = start_thread("llmevents-clean-up", clean_up)
+            thread = CleanUp._latest = start_thread("llmevents-clean-up", clean_up)
         except Failure:
             clean_up()
             return
-        if not held_up:  # Usually no lock is in the way, and all is done when the collector is.
+        # Usually no lock is in the way, and a short wait has all done when the collector returns.
+        if not earlier_is_stuck:
             thread.join(_CLEAN_UP_WAIT)

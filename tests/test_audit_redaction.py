@@ -1,17 +1,19 @@
 """Nothing that a pattern matches, as it is written or unescaped, is in the file."""
 
+import datetime
 import json
 import re
 import tempfile
 from pathlib import Path
 
+import attrs
 import pytest
 from audit_helpers import events_of, replayed, write
 from helpers import DONE, chunk, fragment
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmevents import Message, MessageStart, Request, Stream, Text, ToolCall
+from llmevents import Citation, Message, MessageStart, Request, Stream, Text, ToolCall
 from llmevents.audit import read
 from llmevents.testing import Reply
 
@@ -100,6 +102,10 @@ def arguments_after(raw, patterns, path):
     ("raw", "patterns", "arguments"),
     [
         (r'{"a":"pw=Q\tZ","b":1}', [r"pw=\S+"], {"a": "[REDACTED]", "b": 1}),
+        ('{"to":"Q@Z","n":2}', [r"\S+@\S+"], {"to": "[REDACTED]", "n": 2}),
+        (r'{"a": "x\npin QZ", "b": 1}', ["(?m)^.*pin.*"], {"a": "[REDACTED]", "b": 1}),
+        ('{"n": 1, "pin": "QZ"}', ["pin.*"], {"n": 1, "[REDACTED]": "[REDACTED]"}),
+        ('{"pin": 12, "n": 1}', ["pin[^,]*"], {"[REDACTED]": "[REDACTED]", "n": 1}),
         (r'{"a": "CORP\rQZ"}', [r"CORP\\\w+"], {"a": "[REDACTED]"}),
         ('{"pin": "QZ"}', ["pin", r'(?<=pin": ")\w+'], {"[REDACTED]": "[REDACTED]"}),
     ],
@@ -113,3 +119,12 @@ def test_keys_that_all_match_stay_apart_and_short(tmp_path):
     arguments = arguments_after(raw, [r"sk-\w+"], tmp_path / "log")
     assert list(arguments.values()) == list(range(3000))
     assert max(map(len, arguments)) == len("[REDACTED]'2999")
+
+
+def test_objects_in_a_callers_dict_are_redacted_as_they_are_written(tmp_path):
+    data = {"when": datetime.date(2026, 1, 2), "who": attrs.make_class("User", ["key"])("sk-QZ")}
+    history = (Message.assistant(Text("a", citations=[Citation(data=data)])),)
+    start = MessageStart("s", 0, 0.0, request=Request(model="m", messages=history))
+    write(tmp_path / "log", [start], redact=PATTERNS)
+    (citation,) = next(read(tmp_path / "log")).request.messages[0].parts[0].citations
+    assert citation.data == {"when": "2026-01-02", "who": {"key": "[REDACTED]"}}

@@ -248,7 +248,15 @@ def with_method(name, method=lambda self, event: None):
 
 @pytest.mark.parametrize(
     "name",
-    ["on_text_detla", "on_mesage_end", "on_text_deltas", "on_textdelta", "on_tool_cal_strat"],
+    [
+        "on_text_detla",
+        "on_text_felta",
+        "on_toolcall_detla",
+        "on_mesage_end",
+        "on_text_deltas",
+        "on_textdelta",
+        "on_tool_cal_strat",
+    ],
 )
 def test_a_typo_is_refused(name):
     with pytest.raises(TypeError, match="would never be called"):
@@ -261,12 +269,14 @@ def test_a_typo_is_refused(name):
 )
 def test_a_name_of_ones_own_is_not(word):
     assert Bus().subscribe(with_method(f"on_message_{word}")).flush()
-    assert Bus().subscribe(with_method("on_message_star", lambda self, user, id: None)).flush()
+    assert Bus().subscribe(with_method("on_test_start")).flush()
+    assert Bus().subscribe(with_method("on_message_ends", lambda self, user, id: None)).flush()
 
 
-def test_a_doubtful_name_gets_a_warning():
-    with pytest.warns(RuntimeWarning, match="Did you mean on_message_end"):
-        Bus().subscribe(with_method("on_message_ended"))
+@pytest.mark.parametrize("name", ["on_message_ended", "on_think_delta"])
+def test_a_doubtful_name_gets_a_warning(name):
+    with pytest.warns(RuntimeWarning, match="would never be called"):
+        Bus().subscribe(with_method(name))
 
 
 def test_only_receivers_that_asked_for_a_stream_are_disconnected_at_its_end(bus):
@@ -280,3 +290,14 @@ def test_only_receivers_that_asked_for_a_stream_are_disconnected_at_its_end(bus)
     for _ in range(2):
         Reply("Hi").stream(bus=bus, stream_id="s").run()
     assert (gone, heard) == ([for_one], ["all", "one", "all"])
+
+
+def test_a_receivers_other_connections_outlast_the_stream(bus):
+    signal, other, gone = bus.signal("text_delta"), Bus(), []
+    both, rejoined = (lambda _, event: None for _ in range(2))
+    signal.connect(both, sender="s"), signal.connect(both, sender=other)
+    signal.connect(rejoined, sender="s"), signal.disconnect(rejoined), signal.connect(rejoined)
+    signal.receiver_disconnected.connect(lambda _, **how: gone.append(how), weak=False)
+    Reply("Hi").stream(bus=bus, stream_id="s").run()
+    assert gone == [{"receiver": both, "sender": "s"}]
+    assert {both, rejoined} <= set(signal.receivers_for(other))

@@ -181,7 +181,8 @@ def test_a_signal_handlers_timeout_is_not_taken_for_the_sockets(llm_server, requ
     stream, signaller = llm_server.client().stream("Hi"), threading.Thread(target=keep_signalling)
     stream.on_text_delta(lambda event: signaller.start())
     stream.on_text_end(lambda event: (ended.set(), signaller.join()))
-    assert "the job took too long" in str(failure_of(stream).__cause__)
+    error = failure_of(stream).error
+    assert "TimeoutError: the job took too long" in error.detail and not error.retryable
 
 
 # Timeouts, and what they are called

@@ -86,13 +86,21 @@ ask("after")
     assert connections(llm_server) == {"before": 1, "child": 2, "child again": 2, "after": 1}
 
 
-def test_also_with_a_session_that_we_first_see_in_the_child(run, llm_server):
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "session = requests.Session(); client = lambda: new_client(session=session)",
+        WRAPPED + "made = new_client(session=session); client = lambda: made",
+    ],
+    ids=["client-made-in-child", "other-adapter"],
+)
+def test_also_if_only_the_application_has_used_the_session(setup, run, llm_server):
     llm_server.add(echo)
-    run("""
-        session = requests.Session()
-        session.post(f"{URL}/chat/completions", json={"messages": [{"content": "parent"}]})
-        in_child(lambda: new_client(session=session).chat("child"))
-    """)
+    program = """
+session.post(f"{URL}/chat/completions", json={"messages": [{"content": "parent"}]})
+in_child(lambda: client().chat("child"))
+"""
+    run(setup + program)
     assert connections(llm_server) == {"parent": 1, "child": 2}
 
 

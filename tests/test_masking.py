@@ -43,8 +43,8 @@ def test_any_secret_in_any_spelling(secret, spell):
     assert Masker([secret]).text(f"({spell(secret)})") == "(***)"
 
 
-@pytest.mark.parametrize("name", ["key", "api-key", "code", "sig"])
-@pytest.mark.parametrize("written", [quote(KEY, safe=""), "Zm9v/SECRET+YmFy==", "SECRET%7Ea%7cb|c"])
+@pytest.mark.parametrize("name", ["key", "api-key", "code", "sig", "accessKey"])
+@pytest.mark.parametrize("written", [quote(KEY, safe=""), "Zm9v/SECRET+YmFy==", "SECRET%7E%ff|c"])
 def test_a_key_in_the_query_is_in_no_traceback(name, written):
     error = failure_of(client_for(f"{closed_port_url()}/v1?{name}={written}").stream("Hi"))
     assert "SECRET" not in "".join(traceback.format_exception(error))

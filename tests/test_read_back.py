@@ -1,8 +1,11 @@
 """What we accept we can read back, and a reader takes what a later release may write."""
 
 import datetime
+import enum
 import json
+import uuid
 
+import attrs
 import pytest
 from audit_helpers import events_of, replayed, rich_events, write
 from helpers import ROOT
@@ -49,6 +52,18 @@ def test_an_odd_request_is_sent_logged_and_read_back(name, llm_server, tmp_path)
 
 def test_none_is_empty():
     assert (Tool("f", None), Text(None)) == (Tool("f", ""), Text(""))
+
+
+def test_an_id_or_a_name_may_be_an_object():
+    id, model = uuid.uuid4(), enum.Enum("Model", {"SMALL": "small-1"}).SMALL
+    message = message_from_dict(stored(Message("user", "Hi", id=id, model=model)))
+    assert (message.id, message.model) == (str(id), "small-1")
+
+
+@pytest.mark.parametrize("time", [float("inf"), float("nan"), 10**400])
+def test_a_time_that_json_cannot_hold(time, tmp_path):
+    write(tmp_path / "log", [attrs.evolve(event, time=time) for event in rich_events()])
+    assert replayed(tmp_path / "log") == rich_events()
 
 
 def test_a_log_that_the_first_release_could_not_read_opens_whole(capsys):

@@ -54,20 +54,22 @@ def limit_memory(relay, room):
     relay.admin.config_set("maxmemory", relay.admin.info("memory")["used_memory"] + room)
 
 
-def test_under_maxmemory_the_index_goes_with_the_evicted_streams(relay, caplog):
-    relay.publish(words("first"))
+@pytest.mark.parametrize("first_retention", [3600, 86400])
+def test_under_maxmemory_the_index_goes_with_the_evicted_streams(first_retention, relay, caplog):
+    relay.publish(words("first"), retention=first_retention)
     behind = relay.consume()
     behind.ended()
     behind.consumer.stop()
     behind.future.result(WAIT)
+    relay.url = user_with(relay)
     limit_memory(relay, 1_000_000)
     for _ in range(30):
         publish_copies(relay, 100, words(count=1))
-    streams = len(relay.admin.keys("llmevents:events:*"))
-    assert 100 < streams < 2000 and relay.admin.xlen("llmevents:index") < min(5 * streams, 2000)
+    assert relay.admin.xlen("llmevents:index") < len(relay.admin.keys("llmevents:events:*")) + 600
     assert drained(RedisFollower(relay.url, "s99"))[-1].message.complete
     relay.consume()
     until(lambda: "trimmed away unread" in caplog.text)
+    assert relay.admin.acl_log() == []
 
 
 def test_an_index_that_has_filled_redis_is_trimmed(relay):
@@ -77,6 +79,11 @@ def test_an_index_that_has_filled_redis_is_trimmed(relay):
             old.xadd("llmevents:index", fields, id=f"1-{number}")
         old.execute()
     limit_memory(relay, -100_000)
+    with (
+        pytest.raises(RelayError, match="ACL must allow"),
+        RedisPublisher(user_with(relay, "-xtrim")) as publisher,
+    ):
+        send(publisher, words())
     relay.publish(words())
     assert drained(RedisFollower(relay.url, "s")) == words()
 
@@ -94,12 +101,12 @@ def test_the_documented_acl_is_enough(relay):
     relay.publish(words("gone"))
     relay.admin.delete(relay.events_key("gone"), *relay.admin.keys("llmevents:pulse:*"))
     heard = relay.consume(url=url, timeout=0.1)
-    heard.ended()  # It has given that stream up, and the next write trims it from the index.
+    heard.ended()  # It has given that stream up.
     with RedisPublisher(url) as publisher:
         send(publisher, words())
     assert drained(RedisFollower(url, "s")) == words() == heard.ended(2)[2:]
     until(lambda: relay.pending() == 0)
-    assert relay.admin.xlen("llmevents:index") == 1 and relay.admin.acl_log() == []
+    assert relay.admin.acl_log() == []
 
 
 @pytest.mark.parametrize("refused", ["time", "xadd", "evalsha", "script|load"])

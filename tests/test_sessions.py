@@ -1,5 +1,6 @@
 """What people plug into `requests`: sessions that authenticate, hooks, and vcrpy."""
 
+import dataclasses
 import json
 import traceback
 
@@ -8,10 +9,10 @@ import requests
 import vcr
 from google.auth.transport.requests import AuthorizedSession
 from google.oauth2.credentials import Credentials
-from helpers import failure_of
+from helpers import WAIT, failure_of
 from requests_oauthlib import OAuth2Session
 
-from llmevents.testing import Reply
+from llmevents.testing import Fault, Reply
 
 TOKEN = "token-of-the-session"
 
@@ -25,7 +26,21 @@ def _oauth_on_loopback(monkeypatch):
     monkeypatch.setenv("OAUTHLIB_INSECURE_TRANSPORT", "1")
 
 
-@pytest.mark.parametrize("make", [lambda: AuthorizedSession(Credentials(TOKEN)), oauth_session])
+def bearer(request):
+    request.headers["Authorization"] = f"Bearer {TOKEN}"
+    return request
+
+
+class Opinionated(requests.Session):
+    """As Authlib's does, it authenticates only if it is given no `auth`."""
+
+    def request(self, *args, **options):
+        return super().request(*args, timeout=1e-6, **{"auth": bearer} | options)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: AuthorizedSession(Credentials(TOKEN)), oauth_session, Opinionated]
+)
 def test_a_session_may_bring_the_credentials_and_they_are_masked(make, llm_server):
     llm_server.add("Hello", Reply.http_error(403, f"{TOKEN} may not"))
     client = llm_server.client("gemini", api_key=None, session=make())
@@ -48,6 +63,30 @@ def test_a_session_may_refresh_its_token_first(llm_server):
     assert error.detail == "*** may not"
 
 
+def test_a_refresh_that_fails_is_not_taken_for_the_models_error(llm_server):
+    llm_server.add(Reply.capture(b'{"error": "invalid_grant"}', status=400))
+    session = oauth_session(refresh_token="r", expires_at=1)
+    session.auto_refresh_url = f"{llm_server.url}/token"
+    error = failure_of(llm_server.client(session=session).stream("Hi")).error
+    assert "InvalidGrantError" in error.detail and error.status is None
+
+
+def test_an_adapter_may_delegate_and_need_not_be_hashable(llm_server):
+    @dataclasses.dataclass
+    class Delegating(requests.adapters.BaseAdapter):
+        inner: requests.adapters.HTTPAdapter
+
+        def send(self, request, **settings):
+            return self.inner.send(request, **settings)
+
+    llm_server.add(Reply("Hi", fault=Fault.stall_before_headers()))
+    session = requests.Session()
+    session.mount("http://", Delegating(requests.adapters.HTTPAdapter()))
+    with llm_server.client(session=session).stream("Hi").start():
+        assert llm_server.wait_for_request().stalled.wait(WAIT)
+    assert llm_server.requests[0].hung_up.wait(WAIT)
+
+
 def raise_for_status(response, **_):
     response.raise_for_status()
 
@@ -58,10 +97,11 @@ def raise_own_error(response, **_):
 
 
 @pytest.mark.parametrize("hook", [raise_for_status, raise_own_error])
-def test_a_hook_that_raises_does_not_hide_an_http_error(hook, llm_server):
+@pytest.mark.parametrize("make", [requests.Session, Opinionated])
+def test_a_hook_that_raises_does_not_hide_an_http_error(make, hook, llm_server):
     busy = Reply.http_error(429, headers={"retry-after": "0"})
     llm_server.add(busy, "Hello", Reply.http_error(400, "their words"))
-    session = requests.Session()
+    session = make()
     session.hooks["response"].append(hook)
     client = llm_server.client(session=session)
     assert client.stream("Hi").run().text == "Hello"

@@ -48,6 +48,24 @@ def test_a_log_can_be_closed_right_after_the_client(queued, client, event_record
     assert endings(list(read(tmp_path / "audit.jsonl"))) == ["cancelled"] * 10
 
 
+def test_close_waits_for_a_workers_queue_of_finished_calls_too(llm_server):
+    llm_server.add("Hi")
+    client, heard, pause = llm_server.client(), [], threading.Event().wait
+    client.bus.subscribe(lambda event: pause(0.02) or heard.append(event), via=ThreadDelivery())
+    client.chat("Hi")
+    client.close(LONG)
+    assert endings(heard) == ["stop"]
+
+
+def test_close_while_another_thread_reads_this_threads_iterator(client, event_recorder):
+    events = iter(client.stream("Hi"))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: [next(events) for _ in range(4)])
+        event_recorder.wait_for("text_delta")
+        client.close(LONG)
+        assert endings(event_recorder.events) == ["cancelled"]
+
+
 @pytest.mark.parametrize("on_a_thread", [False, True])
 def test_close_with_streams_on_the_loop(on_a_thread, client, event_recorder):
     async def in_hand():
@@ -139,6 +157,21 @@ LEFT_RUNNING = {
     "body open": "chunks = iter(SSEBody(stream)); next(chunks); wait()",
     "daemon": "threading.Thread(target=stream.run, daemon=True).start(); wait()",
     "half-read loop": "events = iter(stream); next(events), next(events), next(events)",
+    "daemon that calls again": """
+def work():
+    while True:
+        client.stream("Hi").run()
+stream.cancel(), threading.Thread(target=work, daemon=True).start(), wait()
+""",
+    "closed event loop": """
+async def main():
+    async for event in client.stream("Hi"):
+        if event.type == "text_delta":
+            asyncio.get_running_loop().stop()
+            break
+loop = asyncio.new_event_loop()
+stream.cancel(), loop.create_task(main()), loop.run_forever(), loop.close()
+""",
     "stopped event loop": """
 loop = asyncio.new_event_loop()
 task = loop.create_task(asyncio.wait_for(stream, 100))
@@ -153,6 +186,17 @@ def test_exit_ends_every_running_stream(how, llm_server, tmp_path):
     done = run_python("-c", PROGRAM + LEFT_RUNNING[how], llm_server.url, tmp_path / "log")
     assert done.returncode == 0, done.stderr
     assert endings(list(read(tmp_path / "log"))) == ["cancelled"]
+
+
+def test_but_a_queued_handlers_own_call_may_finish(llm_server, tmp_path):
+    llm_server.add("Hi", Reply("A title", pace=0.05))
+    program = """
+title = client.stream("A title?")
+stream.subscribe(lambda event: event.seq == 4 and title.run(), via=ThreadDelivery())
+stream.run(), heard.wait_for("message_start", count=2)
+"""
+    run_python("-c", PROGRAM + program, llm_server.url, tmp_path / "log")
+    assert endings(list(read(tmp_path / "log"))) == ["stop", "stop"]
 
 
 # Real servers

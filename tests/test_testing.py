@@ -136,7 +136,7 @@ LONG, SHORT = (list(Reply(text, delta_size=2).stream()) for text in ("Hello", "H
 
 def test_both(event_snapshot, merged_event_snapshot):
     assert LONG == event_snapshot
-    assert LONG == merged_event_snapshot
+    assert LONG == merged_event_snapshot.with_defaults()
 
 def test_merged(event_snapshot, merged_event_snapshot):
     assert LONG == merged_event_snapshot

@@ -104,9 +104,9 @@ import asyncio, sys
 from django.conf import settings
 from django.core.asgi import get_asgi_application
 from django.db import connection, models
-from django.http import StreamingHttpResponse
+from django.http import HttpResponse, StreamingHttpResponse
 from django.urls import path
-from llmevents.testing import Reply
+from llmevents.testing import EventRecorder, Fault, Reply
 from llmevents.web import SSEBody
 
 def sync_only(get_response):
@@ -137,7 +137,26 @@ def respond(request):
 async def respond_async(request):
     return respond(request)
 
-urlpatterns = [path("sync", respond), path("async", respond_async)]
+async def start_and_return(request):
+    stream = Reply("Hello", fault=Fault.stall()).stream()
+    @stream.on_message_end
+    async def save(end):
+        try:
+            await Answer.objects.acreate(text=end.message.text)
+        finally:
+            saved.set()
+    stream.subscribe(heard := EventRecorder())
+    started.append(stream.start())
+    heard.wait_for("text_delta")
+    return HttpResponse()
+
+async def cancel_after_the_view():
+    await get("/start")
+    started[0].cancel()
+    await saved.wait()
+
+started, saved = [], asyncio.Event()
+urlpatterns = [path("sync", respond), path("async", respond_async), path("start", start_and_return)]
 
 async def get(path):
     incoming = asyncio.Queue()
@@ -147,7 +166,7 @@ async def get(path):
 
 with connection.schema_editor() as editor:
     editor.create_model(Answer)
-asyncio.run(get("/sync")), asyncio.run(get("/async"))
+asyncio.run(get("/sync")), asyncio.run(get("/async")), asyncio.run(cancel_after_the_view())
 print(*(answer.text for answer in Answer.objects.all()))
 """
 
@@ -155,4 +174,4 @@ print(*(answer.text for answer in Answer.objects.all()))
 @pytest.mark.parametrize("sync_only_middleware", [0, 1])
 def test_under_djangos_asgi_an_async_handler_reaches_the_orm(sync_only_middleware, tmp_path):
     done = run_python("-c", DJANGO, sync_only_middleware, cwd=tmp_path)
-    assert done.stdout == "Hello Hello\n", done.stderr
+    assert done.stdout == "Hello Hello Hello\n", done.stderr

@@ -8,8 +8,8 @@ searched, and whatever matches in either is replaced.
 import json
 import re
 from abc import ABC, abstractmethod
-from bisect import bisect_right
-from collections.abc import Callable, Iterable
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Container, Iterable
 from itertools import takewhile
 
 from llmevents.errors import ConfigError
@@ -19,13 +19,14 @@ MARK = "[REDACTED]"
 Redact = Iterable[str | re.Pattern[str]] | Callable[[str], str]
 
 _Span = tuple[int, int]
-_MAX_DEPTH = 10  # Of JSON inside JSON. A text that is escaped more often than that goes whole.
+_MAX_DEPTH = 10  # Of JSON inside JSON. A text that is escaped more often is replaced whole.
 _ESCAPE = re.compile(
     r"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"  # A surrogate pair.
     r'|\\u[0-9a-fA-F]{4}|\\["\\/bfnrt]'
 )
 # A string, which may be cut off, or a number.
 _JSON_TOKEN = re.compile(r'"((?:[^"\\]++|\\.)*+)("?)|-?[0-9][0-9.eE+-]*', re.DOTALL)
+_COLON = re.compile(r"\s*:")
 
 
 def _unescape(text: str) -> str:
@@ -63,20 +64,56 @@ class _Patterns(Matcher):
         return _replace(text, _find(self._patterns, text))
 
     def redact_json(self, text: str) -> str:
-        """A match that spans values is replaced first, while it is still whole."""
-        within: list[_Span] = []
-        across: list[_Span] = []
-        values = [t.span(0 if t[1] is None else 1) for t in _JSON_TOKEN.finditer(text)]
+        """What only the whole text shows is replaced first, while those matches are intact."""
+        tokens = list(_JSON_TOKEN.finditer(text))
+        inside: list[_Span] = []
+        beyond: list[_Span] = []
         for pattern in self._patterns:
-            found = [(a + s, a + e) for a, b in values for s, e in _find([pattern], text[a:b])]
-            # One that also matches inside its value has only run on, as `\S+` does past a quote.
-            starts = {start for start, _ in found}
-            across += [span for span in _find([pattern], text) if span[0] not in starts]
-            within += found
-        return super().redact_json(_replace(text, within + across) if across else text)
+            own = [_find_in_token(pattern, token) for token in tokens]
+            inside += [span for spans in own for span in spans]
+            for match in _find([pattern], text):
+                beyond += _beyond_tokens(match, tokens, own)
+        if beyond:
+            numbers = {token.span() for token in tokens if token[1] is None}
+            text = _replace(text, inside + beyond, quoted=numbers)
+        return super().redact_json(text)
 
     def _redact_and_unescape(self, text: str) -> str:
         return _unescape(self.redact(text))
+
+
+def _content(token: re.Match[str]) -> _Span:
+    return token.span(0 if token[1] is None else 1)
+
+
+def _find_in_token(pattern: re.Pattern[str], token: re.Match[str]) -> list[_Span]:
+    start, end = _content(token)
+    spans = [(start + a, start + b) for a, b in _find([pattern], token.string[start:end])]
+    return [token.span()] if spans and token[1] is None else spans
+
+
+def _beyond_tokens(
+    match: _Span, tokens: list[re.Match[str]], own: list[list[_Span]]
+) -> list[_Span]:
+    """What to replace of a match in the whole JSON text, besides the matches in single tokens.
+
+    If none of its tokens matches by itself, the pattern is about the JSON around them, and all of
+    the match goes. If a key does, as with `password.*`, so does what the match covers after that
+    key. If only values do, a pattern such as `\\S+@\\S+` has merely run past their quotes.
+    """
+    start, end = match
+    first = bisect_right(tokens, start, key=re.Match.end)
+    covered = range(first, bisect_left(tokens, end, key=re.Match.start))
+    matching = [place for place in covered if own[place]]
+    if not matching:
+        return [match]
+    keys = [place for place in matching if _COLON.match(tokens[place].string, tokens[place].end())]
+    after_key = [tokens[place] for place in covered if keys and place > keys[0]]
+    return [
+        token.span() if token[1] is None else (token.start(1), min(end, token.end(1)))
+        for token in after_key
+        if token[1] != "" and _content(token)[0] < end
+    ]
 
 
 def _find(patterns: list[re.Pattern[str]], text: str, depth: int = _MAX_DEPTH) -> list[_Span]:
@@ -119,11 +156,11 @@ class _EscapePlaces:
         return max(place, self._ends[last])
 
 
-def _replace(text: str, spans: Iterable[_Span]) -> str:
+def _replace(text: str, spans: Iterable[_Span], quoted: Container[_Span] = ()) -> str:
     pieces, done = [], 0
     for start, end in sorted(spans):
         if start >= done:
-            pieces += [text[done:start], MARK]
+            pieces += [text[done:start], dumps(MARK) if (start, end) in quoted else MARK]
         done = max(done, end)
     return "".join(pieces) + text[done:]
 

@@ -24,6 +24,7 @@ from llmevents.message import (
 )
 from llmevents.outcome import ErrorInfo
 from llmevents.request import Request, Tool
+from llmevents.serialize import to_plain
 
 # Whatever is not named here is structure: ids, names, counts and categories.
 _CONTENT: dict[type, tuple[str, ...]] = {
@@ -56,19 +57,16 @@ class Scrubber:
         self._redact_json = functools.cache(matcher.redact_json)
 
     def scrub(self, value: Any) -> Any:
-        """The same kind of value, redacted. A number that matches becomes a string."""
+        """The same kind of value, redacted."""
         match value:
             case str():
                 return self.text(value)
-            case None | bool():
+            case None:
                 return value
-            case int() | float():
-                redacted = self._redact(str(value))
-                return value if redacted == str(value) else redacted
             case list() | tuple():
                 return type(value)(map(self.scrub, value))
-            case dict():
-                return _distinct((self.text(str(k)), self.scrub(v)) for k, v in value.items())
+            case dict():  # A caller's own may hold any object, and this is how it would be written.
+                return self._json(to_plain(value))
             case ev.RawFrame():  # A frame holds a piece of a secret, which no pattern can know.
                 return attrs.evolve(value, data=MARK)
         changes = {name: self.scrub(getattr(value, name)) for name in _CONTENT.get(type(value), ())}
@@ -80,6 +78,20 @@ class Scrubber:
             changes["provider_data"] = flags
         return attrs.evolve(value, **changes)
 
+    def _json(self, value: Any) -> Any:
+        """A number that matches becomes a string."""
+        match value:
+            case None | bool():
+                return value
+            case int() | float():
+                redacted = self._redact(str(value))
+                return value if redacted == str(value) else redacted
+            case list():
+                return list(map(self._json, value))
+            case dict():
+                return _distinct((self.text(key), self._json(item)) for key, item in value.items())
+        return self.text(value)
+
     def text(self, text: str) -> str:
         return (self._redact(text) or MARK) if text else text
 
@@ -89,7 +101,7 @@ class Scrubber:
                 "raw_arguments": self.text(call.raw_arguments),
                 "arguments": self.scrub(call.arguments),
             }
-        given = call.raw_arguments or dumps(call.arguments)
+        given = call.raw_arguments or dumps(to_plain(call.arguments))
         raw = self._redact_json(given) or MARK
         if raw == given or not call.arguments:
             arguments = self.scrub(call.arguments)

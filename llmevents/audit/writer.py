@@ -144,7 +144,7 @@ class Writer:
             finally:
                 self._drop_file()
                 with self._lock:
-                    _set_lock(self._lock, False)  # A child that C forked may have a copy.
+                    _set_lock(self._lock, False)  # A child forked by C code may have a copy.
 
     def _take_lock(self) -> None:
         try:

@@ -89,7 +89,8 @@ class Client:
         pool_size: int = 100,
     ) -> None:
         # Imported here so that programs which only parse never pay for `requests`.
-        from llmevents.client.transport import Transport, authenticates_itself, new_session
+        from llmevents.client.connections import prepare_adapters
+        from llmevents.client.transport import Transport, new_session, overrides_request
 
         row = provider_named(provider)
         format = check_format(format or row.format)
@@ -97,7 +98,7 @@ class Client:
             raise ConfigError(f"max_retries must be 0 or more, not {max_retries!r}")
         if type(pool_size) is not int or pool_size < 1:
             raise ConfigError(f"pool_size must be 1 or more, not {pool_size!r}")
-        if authenticates_itself(session):
+        if overrides_request(session):
             row = attrs.evolve(row, needs_key=False)
         has_auth = bool(auth or (session and session.auth))
         self._endpoint = resolve(provider, row, format, base_url, api_key, headers or {}, has_auth)
@@ -112,6 +113,7 @@ class Client:
             auth=auth or self._endpoint.auth,
             max_retries=max_retries,
         )
+        prepare_adapters(*self._transport.session.adapters.values())  # In time for a fork.
         self._lock = new_lock()
         self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
         self._closed = False
@@ -230,7 +232,7 @@ class Client:
         with self._lock:
             self._closed = True
             streams = list(self._streams)
-        if late := stop_streams(streams, timeout):
+        if late := stop_streams(streams, timeout, self._bus):
             _log.warning("%d stream(s) had not ended %g s after Client.close()", late, timeout)
         if self._owns_session:
             self._transport.session.close()

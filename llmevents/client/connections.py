@@ -1,33 +1,55 @@
-"""What a call needs of urllib3's connections, and `requests` does not give.
+"""What a call needs of a session's adapters and connections, and `requests` does not give.
 
 A call must be able to close its socket from another thread, to pass over interim replies, and to
 upload for longer than `connect_timeout`. Its connections must also never be shared with a forked
-child. So the adapter that a call uses is given pools, and those pools connections, of the classes
-below. Outside a call they behave as urllib3's own, but for the interim replies.
+child. So two methods of each adapter are wrapped, and its pools and their connections get the
+classes below. They find the call through `current_opening`. When the application uses the session
+itself there is none, and all that differs is that interim replies are passed over.
 """
 
 import contextlib
 import functools
 import http.client
-import queue
+import inspect
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
+import requests
 from requests.adapters import BaseAdapter, HTTPAdapter
 
 from llmevents.client.opening import Phase, current_opening
 from llmevents.process import on_fork
 
 _UPLOAD_PIECE = 65536  # `sendall` has one timeout for all that it is given.
-_FIND_POOL = "get_connection_with_tls_context"
 
 
-def prepare_adapter(adapter: BaseAdapter) -> None:
-    """With another kind of adapter than `HTTPAdapter`, a cancelled request runs to its headers."""
-    on_fork(adapter, _drop_connections)
-    if isinstance(adapter, HTTPAdapter) and _FIND_POOL not in vars(adapter):
-        vars(adapter)[_FIND_POOL] = functools.partial(_find_pool, weakref.ref(adapter))
+def prepare_adapters(*adapters: BaseAdapter) -> None:
+    """Make adapters, and those that they delegate to, report to our calls and survive a fork."""
+    for adapter in adapters:
+        held = [value for value in vars(adapter).values() if isinstance(value, HTTPAdapter)]
+        for each in (adapter, *held):
+            if _wrap(each, "send", _send):
+                on_fork(each, _drop_connections)
+                if isinstance(each, HTTPAdapter):
+                    _wrap(each, "get_connection_with_tls_context", _find_pool)
+
+
+def _wrap(adapter: BaseAdapter, name: str, wrapper: Callable[..., Any]) -> bool:
+    """Route one adapter's method through `wrapper(method, ...)`. False if that was done before."""
+    own, held = vars(adapter).get(name), weakref.ref(adapter)  # A cycle would keep sockets open.
+    if getattr(own, "func", None) is wrapper:
+        return False
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        # Looked up each time, because mocking libraries replace it on the class.
+        found = getattr(type(held()), name)
+        bound = functools.partial(found, held()) if inspect.isfunction(found) else found
+        return bound(*args, **kwargs)
+
+    vars(adapter)[name] = functools.partial(wrapper, own or method)
+    return True
 
 
 def _drop_connections(adapter: BaseAdapter) -> None:
@@ -39,27 +61,21 @@ def _drop_connections(adapter: BaseAdapter) -> None:
         adapter.close()
 
 
-def _find_pool(held: "weakref.ref[HTTPAdapter]", *args: Any, **kwargs: Any) -> Any:
-    adapter = held()
-    pool = getattr(type(adapter), _FIND_POOL)(adapter, *args, **kwargs)
+def _send(
+    send: Callable[..., Any], request: requests.PreparedRequest, *args: Any, **kwargs: Any
+) -> Any:
+    """Only here is a request final: a session may change anything about it on the way."""
+    if opening := current_opening():
+        return opening.exchange(functools.partial(send, request, *args), request, kwargs)
+    return send(request, *args, **kwargs)
+
+
+def _find_pool(find: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    pool = find(*args, **kwargs)
     if not isinstance(pool, _Pool):
-        _close_idle_connections(pool)
         base: type = type(pool)
         pool.__class__ = _with_mixin(_Pool, base)
     return pool
-
-
-def _close_idle_connections(pool: Any) -> None:
-    """Those that the application opened are not of our class, and may be from before a fork."""
-    idle = []
-    with contextlib.suppress(queue.Empty):
-        while pool.num_connections:
-            idle.append(pool.pool.get(block=False))
-    for connection in idle:
-        if connection:
-            connection.close()
-        with contextlib.suppress(queue.Full):
-            pool.pool.put(None, block=False)  # A free place in the pool.
 
 
 @functools.cache
@@ -68,16 +84,33 @@ def _with_mixin(mixin: type, base: type) -> type:
 
 
 class _Pool:
+    """Its two methods are private to urllib3. The tests of sessions and forks guard them."""
+
     @property
     def ConnectionCls(self) -> type:  # noqa: N802
         """Looked up each time, because vcrpy replaces it for as long as a cassette is in use."""
         base: type = vars(self).get("ConnectionCls") or super().ConnectionCls  # type: ignore[misc]
-        is_stand_in = isinstance(getattr(base, "sock", None), property)
-        return base if is_stand_in else _with_mixin(_Connection, base)
+        # vcrpy's class has a `sock` property of its own, which ours would hide.
+        if isinstance(getattr(base, "sock", None), property):
+            return base
+        return _with_mixin(_Connection, base)
 
     @ConnectionCls.setter
     def ConnectionCls(self, base: type) -> None:  # noqa: N802
         vars(self)["ConnectionCls"] = base
+
+    def _new_conn(self, *args: Any, **kwargs: Any) -> Any:
+        connection = super()._new_conn(*args, **kwargs)  # type: ignore[misc]
+        connection.opened_for_llmevents = True
+        return connection
+
+    def _get_conn(self, *args: Any, **kwargs: Any) -> Any:
+        """An older connection is not of our class, and may be from before a fork."""
+        connection = super()._get_conn(*args, **kwargs)  # type: ignore[misc]
+        if hasattr(connection, "opened_for_llmevents"):
+            return connection
+        connection.close()
+        return self._new_conn()
 
 
 class _FinalResponse(http.client.HTTPResponse):

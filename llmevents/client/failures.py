@@ -8,9 +8,11 @@ import requests
 from llmevents.client.opening import NoFinalReplyError, Opening, Phase
 from llmevents.outcome import ErrorInfo, ErrorKind
 
+_PROXY_WORDS = re.compile("Tunnel connection failed|^SOCKS")  # These come with no ProxyError.
+
 
 def describe_failure(
-    error: Exception, server: str, opening: Opening, connect_timeout: float | None, *, reading: bool
+    error: Exception, server: str, opening: Opening, *, reading: bool
 ) -> ErrorInfo:
     """`reading` says that the response's headers had come."""
     causes = list(_causes(error))
@@ -20,20 +22,20 @@ def describe_failure(
     if isinstance(error, NoFinalReplyError):
         detail = f"{server} sent no final reply for {opening.header_timeout:g} s"
         return ErrorInfo(ErrorKind.TIMEOUT, detail, retryable=True)
-    if any(isinstance(cause, TimeoutError | requests.ConnectTimeout) for cause in causes):
+    if any(_is_network_timeout(cause, is_wrapped=cause is not error) for cause in causes):
         idle = f"for idle_timeout ({opening.idle_timeout} s)"
         if connecting:
             detail = f"no connection to {server}{through} within connect_timeout"
-            detail += f" ({connect_timeout} s)"
+            detail += f" ({opening.connect_timeout} s)"
         elif opening.phase is Phase.SENDING:
             detail = f"{server} took no more of the request {idle}"
         else:
             detail = f"{server} was silent {idle}"
         return ErrorInfo(ErrorKind.TIMEOUT, detail, retryable=True)
     retryable = True
-    if reading:
+    if reading and not isinstance(causes[-1], TimeoutError):
         detail = f"the connection to {server} broke: {reason}"
-    elif isinstance(error, requests.exceptions.ProxyError) or "Tunnel connection" in reason:
+    elif isinstance(error, requests.exceptions.ProxyError) or _PROXY_WORDS.search(str(error)):
         proxy = " ".join(filter(None, ("the proxy", opening.proxy)))
         detail = f"{proxy} gave no connection to {server}: {reason}. Check the proxy settings"
     elif isinstance(error, requests.exceptions.SSLError):
@@ -43,9 +45,16 @@ def describe_failure(
         detail = f"cannot reach {server}{through}: {reason}. Is the server up, and base_url right?"
     else:
         sent = opening.phase is Phase.WAITING
-        what = "the session failed after a request was sent" if sent else "the request was not sent"
+        what = "the call failed after a request was sent" if sent else "the request was not sent"
         retryable, detail = False, f"{what}: {type(error).__name__}: {error}"
     return ErrorInfo(ErrorKind.CONNECTION, detail, retryable=retryable)
+
+
+def _is_network_timeout(error: BaseException, *, is_wrapped: bool) -> bool:
+    """A signal handler may raise `TimeoutError` too, and that must not be tried again."""
+    if isinstance(error, TimeoutError):
+        return "timed out" in str(error) or (is_wrapped and not error.args)
+    return isinstance(error, requests.Timeout)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

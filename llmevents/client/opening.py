@@ -17,6 +17,7 @@ from typing import Any
 
 import requests
 
+from llmevents.masking import Masker, header_secrets
 from llmevents.threads import WAKE_INTERVAL, Latch, start_thread
 
 _current: contextvars.ContextVar["Opening | None"] = contextvars.ContextVar("opening", default=None)
@@ -43,15 +44,26 @@ class Opening:
     """One attempt.
 
     Args:
-        idle_timeout: Seconds for which the server may take nothing of the request.
+        masker: Learns the credentials that the session adds.
+        connect_timeout: Seconds to connect.
+        idle_timeout: Seconds for which the server may take nothing, or send nothing.
         header_timeout: Seconds from the end of the request to the end of the response's headers.
     """
 
-    def __init__(self, idle_timeout: float | None, header_timeout: float | None) -> None:
+    def __init__(
+        self,
+        masker: Masker,
+        connect_timeout: float | None,
+        idle_timeout: float | None,
+        header_timeout: float | None,
+    ) -> None:
+        self.responses: list[requests.Response] = []  # As they were before any hook could raise.
+        self.connect_timeout = connect_timeout
         self.idle_timeout = idle_timeout
         self.phase = Phase.PREPARING
         self.proxy: str | None = None  # Its host and port, once a connection is made through one.
         self.header_timeout = header_timeout or math.inf
+        self._masker = masker
         self._deadline = math.inf
         self._pid = os.getpid()
         self._lock = threading.RLock()
@@ -75,6 +87,23 @@ class Opening:
         if isinstance(outcome, BaseException):
             raise outcome
         return outcome
+
+    def exchange(
+        self,
+        send: Callable[..., requests.Response],
+        request: requests.PreparedRequest,
+        settings: dict[str, Any],
+    ) -> requests.Response:
+        """Send through an adapter. The session may first make other requests, as for a token."""
+        self._masker.add(header_secrets(request.headers.items()))
+        if "timeout" in settings:
+            settings["timeout"] = self.connect_timeout, self.idle_timeout
+        response = send(**settings)
+        # Even when told not to follow one, `requests` reads a redirect's body with no limit.
+        if response.is_redirect and settings.get("stream"):
+            response.headers["x-refused-location"] = response.headers.pop("location")
+        self.responses.append(response)
+        return response
 
     def enter(self, phase: Phase) -> None:
         self.phase = phase

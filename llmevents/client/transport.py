@@ -12,7 +12,7 @@ import attrs
 import requests
 from requests.adapters import HTTPAdapter
 
-from llmevents.client.connections import prepare_adapter
+from llmevents.client.connections import prepare_adapters
 from llmevents.client.failures import describe_failure
 from llmevents.client.opening import Opening
 from llmevents.errors import Failure
@@ -20,7 +20,7 @@ from llmevents.masking import Masker, header_secrets
 from llmevents.outcome import ErrorInfo, ErrorKind
 from llmevents.sources.base import Source
 from llmevents.sources.response import ResponseSource
-from llmevents.threads import GeneratorCleanUp, Latch, start_thread
+from llmevents.threads import CleanUp, Latch, start_thread
 
 MAX_RETRY_AFTER = 120.0  # A longer wait is the application's to decide on.
 KEEP_ALIVE_PATIENCE = 10  # Times `idle_timeout`.
@@ -45,7 +45,12 @@ class Transport:
     idle_timeout: float | None
 
 
-def authenticates_itself(session: requests.Session | None) -> bool:
+def _no_netrc(request: requests.PreparedRequest) -> requests.PreparedRequest:
+    """Without some `auth`, `requests` lets ~/.netrc replace our Authorization header."""
+    return request
+
+
+def overrides_request(session: requests.Session | None) -> bool:
     """Sessions such as google-auth's add their credentials in their own `request` method."""
     return isinstance(session, requests.Session) and (
         type(session).request is not requests.Session.request
@@ -78,8 +83,9 @@ class CallSource(Source):
         self.patience = idle and idle * KEEP_ALIVE_PATIENCE
 
     def read(self, delay: float) -> Iterator[bytes]:
-        response, clean_up = None, GeneratorCleanUp()
-        opening = Opening(self._transport.idle_timeout, self.patience)
+        response, clean_up = None, CleanUp()
+        timeouts = self._transport.connect_timeout, self._transport.idle_timeout, self.patience
+        opening = Opening(self.masker, *timeouts)
         try:
             if not self._interrupted.wait(delay) and (response := self._open(opening)):
                 for data in response.read(0):
@@ -96,8 +102,7 @@ class CallSource(Source):
         except Exception as error:
             if not self._interrupted.is_set:
                 server = urlsplit(self._url).netloc.rpartition("@")[2]
-                timeout, reading = self._transport.connect_timeout, response is not None
-                failed = describe_failure(error, server, opening, timeout, reading=reading)
+                failed = describe_failure(error, server, opening, reading=response is not None)
                 raise Failure(failed, "read_error") from error
         finally:
             if response:
@@ -154,7 +159,7 @@ class CallSource(Source):
     def _open(self, opening: Opening) -> ResponseSource | None:
         self.request_id = None
         self._waking_by(opening.abandon)
-        response = opening.run(self._send)
+        response = opening.run(lambda: self._send(opening))
         if response is None:
             return None
         source = self._response = ResponseSource(response)
@@ -165,46 +170,38 @@ class CallSource(Source):
             self.record.truncate(self.record.seek(0))
         return source
 
-    def _send(self) -> requests.Response:
+    def _send(self, opening: Opening) -> requests.Response:
         """Through `Session.request`, which is where some sessions add their credentials."""
-        transport, session = self._transport, self._transport.session
-        replies: list[requests.Response] = []
-
-        def note_reply(response: requests.Response, **_: Any) -> None:
-            replies.append(response)
-            # Even when told not to follow one, `requests` reads a redirect's body with no limit.
-            if response.is_redirect:
-                response.headers["x-refused-location"] = response.headers.pop("location")
-
-        def authorize(request: requests.PreparedRequest) -> requests.PreparedRequest:
-            """Without some `auth`, `requests` lets ~/.netrc replace our Authorization header."""
-            request.prepare_auth(transport.auth or session.auth)
-            self.masker.add(header_secrets(request.headers.items()))
-            request.register_hook("response", note_reply)  # Ahead of the session's own hooks.
-            return request
-
-        prepare_adapter(session.get_adapter(self._url))
+        session, body = self._transport.session, self._body
+        options: dict[str, Any] = {"allow_redirects": False, "stream": True}
+        if auth := self._auth():
+            options["auth"] = auth
+        if not overrides_request(session):  # One that does may pass a timeout of its own.
+            options["timeout"] = opening.connect_timeout, opening.idle_timeout
+        prepare_adapters(*session.adapters.values(), session.get_adapter(self._url))
         self.masker.add(header_secrets(session.headers.items()))
         try:
             return session.request(
-                "POST",
-                self._url,
-                data=self._body,
-                headers=dict(self._headers),
-                auth=authorize,
-                timeout=(transport.connect_timeout, transport.idle_timeout),
-                allow_redirects=False,
-                stream=True,
+                "POST", self._url, data=body, headers=dict(self._headers), **options
             )
         except Exception:
             # A hook such as `raise_for_status` knows less about the error than the response does.
-            if replies and not replies[-1].ok:
-                return replies[-1]
-            for response in replies:
+            last = opening.responses[-1] if opening.responses else None
+            if last is not None and not last.ok and getattr(last.request, "body", None) is body:
+                return last
+            for response in opening.responses:
                 response.close()
             raise
-        finally:
-            replies.clear()  # The response refers to its hook, which would make a cycle.
+
+    def _auth(self) -> Any:
+        """`None` leaves it to the session. Some add credentials only if no `auth` is given."""
+        transport, session = self._transport, self._transport.session
+        if transport.auth or session.auth:
+            return transport.auth
+        if urlsplit(self._url).username:
+            return requests.utils.get_auth_from_url(self._url)
+        has_key = header_secrets(self._headers.items())
+        return None if overrides_request(session) and not has_key else _no_netrc
 
     def _with_hint(self, failure: Failure) -> Failure:
         error = failure.error

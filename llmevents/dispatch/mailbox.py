@@ -14,7 +14,7 @@ from typing import Any
 
 import attrs
 
-from llmevents.delivery import Delivery, ThreadDelivery, running_loop
+from llmevents.delivery import Delivery, ThreadDelivery, forget_finished_sync_thread, running_loop
 from llmevents.events import Delta, Event, MessageEnd
 from llmevents.process import ExitStep, at_exit, on_fork
 from llmevents.threads import Latch
@@ -57,7 +57,8 @@ class Letter:
     handler: Handler
     event: Event
     deltas: list[str] | None = None
-    unqueued: Iterator[bool] = attrs.Factory((True,).__iter__)  # Used up when it is queued.
+    # A flag, as an iterator of one item, so that the very call which queues the letter clears it.
+    unqueued: Iterator[bool] = attrs.Factory((True,).__iter__)
 
     def open(self) -> Event:
         if self.deltas and isinstance(self.event, Delta):
@@ -270,6 +271,7 @@ class Mailbox:
 
     async def _guard(self, coroutine: Awaitable[object], event: Event) -> None:
         try:
+            forget_finished_sync_thread()
             await coroutine
         except Exception as error:
             self._report(error, event)

@@ -18,7 +18,8 @@ class EventSignal(blinker.NamedSignal):
         self._lock = lock
         self._changed = changed
         # The plain receivers that have asked for one stream, by its id. blinker does not tell.
-        self.by_stream: dict[str, set[object]] = {}
+        # Under `None` are those that have asked for a sender which is no stream.
+        self.by_stream: dict[str | None, set[object]] = {}
         super().__init__(name)
 
     @property
@@ -33,15 +34,19 @@ class EventSignal(blinker.NamedSignal):
 
     def connect(self, receiver: _F, sender: Any = blinker.ANY, weak: bool = True) -> _F:
         with self._lock:
-            if isinstance(sender, str):
-                self.by_stream.setdefault(sender, set()).add(_identity(receiver))
+            if sender is not blinker.ANY:
+                stream_id = sender if isinstance(sender, str) else None
+                self.by_stream.setdefault(stream_id, set()).add(_identity(receiver))
             self._changed()
             return super().connect(receiver, sender, weak)
 
     def disconnect(self, receiver: Callable[..., Any], sender: Any = blinker.ANY) -> None:
         with self._lock:
             self._changed()
-            if isinstance(sender, str):
+            if sender is blinker.ANY:
+                for receivers in self.by_stream.values():
+                    receivers.discard(_identity(receiver))
+            elif isinstance(sender, str):
                 self.by_stream.get(sender, set()).discard(_identity(receiver))
             super().disconnect(receiver, sender)
 
@@ -56,10 +61,10 @@ class EventSignal(blinker.NamedSignal):
         """Drop what was connected for a finished stream, which blinker would keep for ever."""
         with self._lock:
             asked = self.by_stream.pop(stream_id, ())
-            others = [r for sender in (None, *self.by_stream) for r in self.receivers_for(sender)]
+            staying = set(map(_identity, self.receivers_for(None))).union(*self.by_stream.values())
             for receiver in list(self.receivers_for(stream_id)):
-                if _identity(receiver) in asked:
-                    self.disconnect(receiver, stream_id if receiver in others else blinker.ANY)
+                if (identity := _identity(receiver)) in asked:
+                    self.disconnect(receiver, stream_id if identity in staying else blinker.ANY)
             # Documented by blinker for this purpose. Without it, only an empty set is left behind.
             getattr(self, "_cleanup_bookkeeping", lambda: None)()
 

@@ -17,6 +17,8 @@ _METHODS = [f"on_{name}" for name in (*ev.EVENT_CLASSES, ANY)]
 _GUESSES = dict.fromkeys(("on_text", "on_token", "on_delta", "on_chunk"), "on_text_delta")
 _GUESSES |= dict.fromkeys(("on_end", "on_finish", "on_done", "on_tool_call"), "on_message_end")
 _GUESSES |= {"on_error": "on_message_end, which has message.error"}
+# English words that are one slip away from a word of ours, as "send" is from "end".
+_OTHER_WORDS = frozenset({"send", "star", "stat", "test", "next", "many", "port"})
 _R = TypeVar("_R")
 
 
@@ -150,10 +152,14 @@ def _refuse_typos(subscriber: object) -> None:
         for near in difflib.get_close_matches(name.lower(), _METHODS, n=1, cutoff=0.87):
             if near in vars(cls) or not _may_be_handler(getattr(subscriber, name, None)):
                 continue
+            words = name.lower().split("_")
+            if not _OTHER_WORDS.isdisjoint(words):
+                continue
             advice = f"{cls.__name__}.{name} would never be called. Did you mean {near}?"
-            if _is_typo(name.lower(), near):
+            if _is_typo(words, near.split("_")):
                 raise TypeError(advice)
-            if name == f"{near}ed":  # It may be a guess at our name, or a name of their own.
+            # It may be a guess at our name, such as on_think_delta, or a name of their own.
+            if near.endswith(f"_{words[-1].removesuffix('ed')}"):
                 warnings.warn(advice, RuntimeWarning, stacklevel=4)
 
 
@@ -161,25 +167,18 @@ def _may_be_handler(member: object) -> bool:
     return callable(member) and _takes_one_argument(member)
 
 
-def _is_typo(name: str, method: str) -> bool:
-    """Whether `name` is `method` but for underscores, or for one slip in each word."""
-    words, ours = name.split("_"), method.split("_")
-    if "".join(words) == "".join(ours):
-        return True
-    return len(words) == len(ours) and all(map(_is_one_slip, words, ours))
+def _is_typo(words: list[str], ours: list[str]) -> bool:
+    """Whether each word is at most one slip away. With other underscores, the whole name is."""
+    if len(words) != len(ours):
+        return _is_one_slip("".join(words), "".join(ours))
+    return all(map(_is_one_slip, words, ours))
 
 
 def _is_one_slip(word: str, ours: str) -> bool:
-    """Letters out of order, or one added, dropped or changed.
-
-    A new first letter does not count: it usually makes another word, as `send` is beside `end`.
-    """
-    if sorted(word) == sorted(ours) or word == ours[1:]:
-        return True
-    if word[:1] != ours[0]:
-        return False
+    """A slip is letters out of order, or one letter added, dropped or changed."""
     same = sum(takewhile(bool, map(str.__eq__, word, ours)))
-    return not {word[same:], word[same + 1 :]}.isdisjoint({ours[same:], ours[same + 1 :]})
+    rests = {word[same:], word[same + 1 :]} & {ours[same:], ours[same + 1 :]}
+    return bool(rests) or sorted(word) == sorted(ours)
 
 
 def _warn_of_guesses(subscriber: object) -> None:

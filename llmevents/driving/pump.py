@@ -11,6 +11,7 @@ and then has the reader close the stream.
 """
 
 import threading
+from collections import deque
 from collections.abc import Iterator
 from time import monotonic
 
@@ -54,7 +55,7 @@ class Pump:
         self._parsing = threading.RLock()
         self._turn = threading.RLock()
         self._sending: tuple[ev.Event, Iterator[Receiver]] | None = None
-        self._inherited = False
+        self._is_parents = False
         self._unexpected: Exception | None = None
         self._fatal: BaseException | None = None
         self._cause: BaseException | None = None
@@ -72,7 +73,7 @@ class Pump:
             wake()
 
     def abort_if_idle(self) -> bool:
-        """Publish the ending from this thread, unless the driver is at work. True if it was not."""
+        """Publish the ending from this thread, and return True, unless the driver is at work."""
         if not self._turn.acquire(blocking=False):
             return False
         try:
@@ -84,9 +85,11 @@ class Pump:
 
     def disown(self) -> None:
         """In a forked child. The source, and telling the subscribers, remain the parent's."""
-        self._inherited = self.end is None
+        self._is_parents = self.end is None
         self.source, self.bus, self.subscriptions, self.full = Source(), Bus(), [], []
         self._parsing, self._turn = threading.RLock(), threading.RLock()
+        if self._sending:  # A handler may have forked. The parent tells the subscribers after it.
+            deque(self._sending[1], maxlen=0)
         self._sending, self.async_backlog = None, {}
         self.stop.requested, self.stop.wake = True, None
 
@@ -201,7 +204,7 @@ class Pump:
             yield from self._publish_pending()
 
     def finish(self) -> Iterator[ev.Event]:
-        """Close the grammar, unless it is closed. `amend` makes it a subscriber's error."""
+        """Close the grammar, unless it is closed, and publish what is left."""
         with self._parsing:
             self.reader.abort(self._unexpected)
         yield from self._publish_pending()
@@ -227,7 +230,7 @@ class Pump:
 
     def result(self) -> Message:
         self.raise_interrupt()
-        if self._inherited:
+        if self._is_parents:
             raise RuntimeError("this stream began before a fork, and only the parent can finish it")
         if self.end is None or (self._unexpected and not self.end.message.error):
             raise self._unexpected or RuntimeError("the stream could not be closed")

@@ -88,6 +88,7 @@ class Consuming:
         """Show the group that this consumer is alive, so that no other takes its streams over.
 
         It is called whenever a subscriber has handled an event, since a round can take any time.
+        For the same reason, this is where `deadline` is noticed.
         """
         now = monotonic()
         self._overdue.requested = now >= self.deadline

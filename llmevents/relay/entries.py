@@ -29,25 +29,19 @@ local function next_seq(depth)
   end
 end
 
-local function is_gone(entry)
-  local _, _, _, other = unpack(entry[2], 1, 4)
-  return redis.call('EXISTS', string.sub(events, 1, -#run - 1) .. (other or '')) == 0
-end
-
--- The index has no expiry, so under maxmemory Redis evicts everything else first. An entry whose
--- events have gone before their time shows that, and the oldest entries then go with their events.
-local function trim_if_evicting(now, full)
-  local young = redis.call('XRANGE', index, string.format('%.0f', math.max(0, now - keep)), '+',
-    'COUNT', 1)[1]
-  if not (full or (young and young[2][8] == keep and is_gone(young))) then return end
-  local from = '-'
-  for _ = 1, 1000 do
-    local entry = redis.call('XRANGE', index, from, '+', 'COUNT', 1)[1]
-    if not (entry and is_gone(entry)) then break end
-    from = '(' .. entry[1]
+-- The index has no expiry, so under maxmemory Redis evicts everything else first. If the events of
+-- many entries after `from` are gone, this trims the index up to the last of those. With `now`,
+-- events that have simply expired do not count.
+local function trim_evicted(from, now, count)
+  local prefix, gone, last = string.sub(events, 1, #events - #run), 0, nil
+  for _, entry in ipairs(redis.call('XRANGE', index, from, '+', 'COUNT', count)) do
+    local _, _, _, its_run, _, _, _, its_keep = unpack(entry[2], 1, 8)
+    local expired = now and string.match(entry[1], '%d+') + (tonumber(its_keep) or 0) < now
+    if not expired and redis.call('EXISTS', prefix .. (its_run or '')) == 0 then
+      gone, last = gone + 1, entry[1]
+    end
   end
-  local time, number = string.match(from, '(%d+)-(%d+)')
-  if time then redis.call('XTRIM', index, 'MINID', time .. '-' .. (number + 1)) end
+  if gone >= 100 then redis.call('XTRIM', index, 'MINID', last) end
 end
 
 local stored = next_seq(1) or next_seq(100) or 0 -- The last entry may be a stranger's.
@@ -59,9 +53,13 @@ local last = redis.call('XREVRANGE', index, '+', '-', 'COUNT', 1)[1]
 local new = stored == 0 and count > 0
 local before = redis.pcall('SET', pulse, 'alive', 'PX', lease, 'GET')
 local refused = type(before) == 'table'
--- An ACL that was written for an earlier release may not allow the trimming, so it may fail.
-if new then pcall(trim_if_evicting, now, refused and string.find(before.err, '^OOM')) end
-if refused then before = redis.call('SET', pulse, 'alive', 'PX', lease, 'GET') end
+if refused then
+  if string.find(before.err, '^OOM') then trim_evicted('-', nil, 1000) end
+  before = redis.call('SET', pulse, 'alive', 'PX', lease, 'GET')
+elseif new and string.byte(run) == string.byte('0') then
+  -- One run in sixteen looks. An older ACL may not allow it, which matters only once Redis is full.
+  pcall(trim_evicted, string.format('%.0f', math.max(0, now - keep)), now, 200)
+end
 if new or before == 'given-up' then
   local horizon = math.max(0, now - 24 * keep)
   redis.call('XADD', index, 'MINID', string.format('%.0f', horizon), '*', 'v', 1, 'run', run,

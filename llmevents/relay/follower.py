@@ -29,7 +29,7 @@ from llmevents.relay.link import (
 )
 from llmevents.relay.track import Track
 from llmevents.stream import is_stopping
-from llmevents.threads import GeneratorCleanUp
+from llmevents.threads import CleanUp
 
 
 class RedisFollower:
@@ -136,7 +136,7 @@ class RedisFollower:
     def _driving(self) -> Iterator[None]:
         if not self._claim.acquire(blocking=False):
             raise RuntimeError("a RedisFollower runs once: make another, with after= to resume")
-        clean_up = GeneratorCleanUp()
+        clean_up = CleanUp()
         try:
             yield
         except Exception as error:

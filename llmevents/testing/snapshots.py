@@ -48,7 +48,7 @@ class SharedAssertion(SnapshotAssertion):
     snapshot under it, that gets a suffix. So a test that never collides keeps its file names.
     """
 
-    _suffix = ""
+    _suffix: str
     _taken: dict[object, tuple[str, str]]
 
     @classmethod
@@ -61,8 +61,14 @@ class SharedAssertion(SnapshotAssertion):
         self._suffix, self._taken = "merged" if merged else "exact", taken
         return self
 
+    def with_defaults(self, **options: Any) -> SnapshotAssertion:
+        copy = super().with_defaults(**options)
+        assert isinstance(copy, SharedAssertion)
+        copy._suffix, copy._taken = self._suffix, self._taken
+        return copy
+
     def __eq__(self, other: Any) -> bool:
-        if not self._suffix:  # It is a copy that syrupy made, as `with_defaults` does.
+        if not isinstance(self.extension, EventsExtension):
             return super().__eq__(other)
         events = other if isinstance(other, EventRecorder) else list(other)
         text = str(self.extension.serialize(events))

@@ -1,13 +1,13 @@
 """The response body: it starts the stream, keeps the line alive, and cancels when it is left."""
 
 import contextvars
-import sys
 import threading
 import typing
 from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable
 from time import monotonic
 from typing import Literal
 
+from llmevents.delivery import forget_finished_sync_thread
 from llmevents.errors import ConfigError, Failure, unknown_name
 from llmevents.events import Event
 from llmevents.stream import Stream, fail_unstarted
@@ -119,7 +119,7 @@ class SSEBody:
 
     async def __aiter__(self) -> AsyncGenerator[bytes, None]:
         self._begin()
-        _use_current_sync_thread(self._context)
+        self._context.run(forget_finished_sync_thread)
         feed = self._feed = TaskFeed(self._stream, self._context)
         try:
             batch = Batch()
@@ -168,18 +168,6 @@ class SSEBody:
             self._quiet_until = now + self._keep_alive
             return chunk or _KEEP_ALIVE
         return b""
-
-
-def _use_current_sync_thread(context: contextvars.Context) -> None:
-    """Let async handlers reach Django's ORM.
-
-    Behind a middleware that is not async, the view's context names that middleware's thread as the
-    place where `sync_to_async` runs. It takes no more work once the view has returned, so the
-    handlers get the place that holds for the code which reads the body.
-    """
-    if asgiref := sys.modules.get("asgiref.sync"):
-        executors = asgiref.AsyncToSync.executors
-        context.run(setattr, executors, "current", getattr(executors, "current", None))
 
 
 def _protocol_named(name: str, thread_id: str | None, run_id: str | None) -> Protocol:
