@@ -166,10 +166,11 @@ def test_no_wait_blocks_for_longer_than_the_wake_interval():
 
 
 @pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs POSIX signals")
-def test_a_signal_handlers_timeout_is_not_taken_for_the_sockets(llm_server, request):
+@pytest.mark.parametrize("kind", [TimeoutError, LookupError])
+def test_a_signal_handlers_exception_is_not_taken_for_the_sockets(kind, llm_server, request):
     def give_up(number, frame):
         if frame.f_code.co_filename.endswith("sockets.py"):
-            raise TimeoutError("the job took too long")
+            raise kind("the job took too long")
 
     def keep_signalling():
         while not ended.wait(0.01):
@@ -182,7 +183,7 @@ def test_a_signal_handlers_timeout_is_not_taken_for_the_sockets(llm_server, requ
     stream.on_text_delta(lambda event: signaller.start())
     stream.on_text_end(lambda event: (ended.set(), signaller.join()))
     error = failure_of(stream).error
-    assert "TimeoutError: the job took too long" in error.detail and not error.retryable
+    assert "Error: the job took too long" in error.detail and not error.retryable
 
 
 # Timeouts, and what they are called

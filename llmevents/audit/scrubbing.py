@@ -61,11 +61,9 @@ class Scrubber:
         match value:
             case str():
                 return self.text(value)
-            case None:
-                return value
             case list() | tuple():
                 return type(value)(map(self.scrub, value))
-            case dict():  # A caller's own may hold any object, and this is how it would be written.
+            case _ if not attrs.has(type(value)):  # A caller's own value, as it would be written.
                 return self._json(to_plain(value))
             case ev.RawFrame():  # A frame holds a piece of a secret, which no pattern can know.
                 return attrs.evolve(value, data=MARK)

@@ -72,8 +72,8 @@ def _send(
 
 def _find_pool(find: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     pool = find(*args, **kwargs)
-    if not isinstance(pool, _Pool):
-        base: type = type(pool)
+    base: type = type(pool)  # Read once, since another thread may be here too.
+    if not issubclass(base, _Pool):
         pool.__class__ = _with_mixin(_Pool, base)
     return pool
 

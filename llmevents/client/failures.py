@@ -4,10 +4,12 @@ import re
 from collections.abc import Iterator
 
 import requests
+import urllib3
 
 from llmevents.client.opening import NoFinalReplyError, Opening, Phase
 from llmevents.outcome import ErrorInfo, ErrorKind
 
+_NETWORK_ERRORS = (OSError, urllib3.exceptions.HTTPError)
 _PROXY_WORDS = re.compile("Tunnel connection failed|^SOCKS")  # These come with no ProxyError.
 
 
@@ -33,7 +35,7 @@ def describe_failure(
             detail = f"{server} was silent {idle}"
         return ErrorInfo(ErrorKind.TIMEOUT, detail, retryable=True)
     retryable = True
-    if reading and not isinstance(causes[-1], TimeoutError):
+    if reading and isinstance(error, _NETWORK_ERRORS) and not isinstance(causes[-1], TimeoutError):
         detail = f"the connection to {server} broke: {reason}"
     elif isinstance(error, requests.exceptions.ProxyError) or _PROXY_WORDS.search(str(error)):
         proxy = " ".join(filter(None, ("the proxy", opening.proxy)))
@@ -44,7 +46,7 @@ def describe_failure(
     elif isinstance(error, requests.ConnectionError):
         detail = f"cannot reach {server}{through}: {reason}. Is the server up, and base_url right?"
     else:
-        sent = opening.phase is Phase.WAITING
+        sent = reading or opening.phase is Phase.WAITING
         what = "the call failed after a request was sent" if sent else "the request was not sent"
         retryable, detail = False, f"{what}: {type(error).__name__}: {error}"
     return ErrorInfo(ErrorKind.CONNECTION, detail, retryable=retryable)
