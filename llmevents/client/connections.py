@@ -72,8 +72,8 @@ def _send(
 
 def _find_pool(find: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     pool = find(*args, **kwargs)
-    base: type = type(pool)  # Read once, since another thread may be here too.
-    if not issubclass(base, _Pool):
+    base: Any = type(pool)  # Read once, since another thread may be here too.
+    if _Pool not in base.__mro__:
         pool.__class__ = _with_mixin(_Pool, base)
     return pool
 
