@@ -66,7 +66,8 @@ def test_under_maxmemory_the_index_goes_with_the_evicted_streams(first_retention
     for _ in range(30):
         publish_copies(relay, 100, words(count=1))
     assert relay.admin.xlen("llmevents:index") < len(relay.admin.keys("llmevents:events:*")) + 600
-    assert drained(RedisFollower(relay.url, "s99"))[-1].message.complete
+    relay.publish(words("last"), retention=7200)  # Redis evicts by a sample, so make it stand out.
+    assert drained(RedisFollower(relay.url, "last")) == words("last")
     relay.consume()
     until(lambda: "trimmed away unread" in caplog.text)
     assert relay.admin.acl_log() == []

@@ -251,8 +251,8 @@ def test_it_holds_off_neither_cancel_nor_total_timeout(is_async, how, llm_server
     stream.subscribe(heard := EventRecorder())
 
     def stop_and_wait():
-        heard.wait_for("text_delta", count=MAX_BUFFERED - 2)
         if how == "cancel":
+            heard.wait_for("text_delta", count=MAX_BUFFERED - 2)
             stream.cancel()
         heard.wait_for("message_end")
         assert llm_server.requests[0].hung_up.wait(WAIT)
