@@ -22,6 +22,10 @@ ROOT = Path(__file__).parent.parent
 WAIT = 20  # Seconds after which a wait for an event has plainly failed.
 DONE = b"data: [DONE]\n\n"
 PROVIDER_OF = {format: {"openai-responses": "openai"}.get(format, format) for format in FORMATS}
+# Python reports and drops an exception that lands in a finalizer, as one from a signal may.
+DROPPED_IN_FINALIZERS = pytest.mark.filterwarnings(
+    "ignore::pytest.PytestUnraisableExceptionWarning"
+)
 POLICIES = {"lenient": Policy.LENIENT, "default": Policy.DEFAULT, "strict": Policy.STRICT}
 
 

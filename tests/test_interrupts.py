@@ -10,12 +10,14 @@ import threading
 import time
 
 import pytest
-from helpers import WAIT, raising_at
+from helpers import DROPPED_IN_FINALIZERS, WAIT, raising_at
 
 from llmevents import Bus, Parser, Stream, StreamError, Thinking, ToolCall
 from llmevents.audit import AuditLog, read, verify
 from llmevents.delivery import ThreadDelivery
 from llmevents.testing import EventRecorder, Fault, Reply, check_grammar
+
+pytestmark = DROPPED_IN_FINALIZERS
 
 REPLY = Reply("Hello", ToolCall("c", "f", {"a": 1}))
 BODY = REPLY.body()
@@ -28,11 +30,6 @@ def _pythons_own_handler():
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, before)
-
-
-@pytest.fixture(autouse=True)
-def _exceptions_in_finalizers_are_dropped(monkeypatch):
-    monkeypatch.setattr(sys, "unraisablehook", lambda unraisable: None)
 
 
 def everywhere(error, prepare, drive=Stream.run, *, lines=False, body=BODY, format="openai-chat"):

@@ -7,7 +7,7 @@ import threading
 import time
 
 import pytest
-from helpers import ROOT, WAIT, closed_port_url, raising_at
+from helpers import DROPPED_IN_FINALIZERS, ROOT, WAIT, closed_port_url, raising_at
 from relay_helpers import Heard, drained, renamed, send, until, words
 
 from llmevents import Bus
@@ -134,6 +134,7 @@ def test_so_is_a_cluster(has_slots, unstarted):
             RedisConsumer(unstarted.url, "g", bus=Bus()).run()
 
 
+@DROPPED_IN_FINALIZERS
 def test_a_follower_keeps_the_grammar_wherever_an_exit_lands(relay):
     relay.publish(words(count=1))
     drained(RedisFollower(relay.url, "s"))

@@ -293,7 +293,13 @@ def wait_for_other_threads(mailboxes: Iterable[Mailbox], deadline: float) -> Non
 
 
 def _empty_workers_queues() -> None:
-    wait_for_other_threads(filter(None, [held() for held in list(_on_workers)]), math.inf)
+    """A handler may make a call of its own, which refills queues that were already empty."""
+    for _ in range(len(_on_workers)):
+        mailboxes = filter(None, [held() for held in list(_on_workers)])
+        busy = [mailbox for mailbox in mailboxes if not mailbox.reached(mailbox.mark())]
+        if not busy:
+            return
+        wait_for_other_threads(busy, math.inf)
 
 
 at_exit(ExitStep.EMPTY_QUEUES, _empty_workers_queues)
