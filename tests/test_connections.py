@@ -1,5 +1,6 @@
 """Interim replies, proxies, uploads, and waking a read where `shutdown` does not."""
 
+import asyncio
 import signal
 import socket
 import threading
@@ -8,7 +9,7 @@ import pytest
 import requests
 from helpers import WAIT, closed_port_url, failure_of
 from urllib3.contrib import pyopenssl
-from wire_helpers import answer_to, client_for, ignore_everything, read_head
+from wire_helpers import answer_to, client_for, ignore_everything, piece, read_head
 
 from llmevents import Stream, StreamError
 from llmevents.sources.sockets import WakeableSocket
@@ -144,6 +145,25 @@ def test_a_read_goes_on_after_many_wake_intervals(transfer, secure_server, monke
     monkeypatch.setattr("llmevents.sources.sockets.WAKE_INTERVAL", 0.001)
     secure_server.add(Reply("Some slow words", pace=0.02, transfer=transfer, gzip=True))
     assert client_for(secure_server.url).stream("Hi").run().text == "Some slow words"
+
+
+def test_only_the_thread_that_reads_a_socket_sets_its_timeout(servers, monkeypatch):
+    """That thread may close the socket at any moment, and a whole answer would then raise."""
+    unended_body = answer_to("a").removesuffix(piece(b""))
+    client = client_for(servers.model(lambda sock, question: sock.sendall(unended_body)))
+    threads, settimeout = set(), socket.socket.settimeout
+
+    def note_thread(sock, seconds):
+        threads.add(threading.current_thread())
+        settimeout(sock, seconds)
+
+    async def ask():
+        return await client.stream("a")
+
+    monkeypatch.setattr(socket.socket, "settimeout", note_thread)
+    assert asyncio.run(ask()).text == "answer to a"
+    assert threads
+    assert threading.current_thread() not in threads
 
 
 def test_urllib3_still_has_what_waking_uses(llm_server):

@@ -80,11 +80,10 @@ class ResponseSource(Source):
             self._release()
 
     def _set_timeout(self, seconds: float) -> bool:
-        with self._lock:
-            if self._socket is None or self._released or self._raw.closed:
-                return False
-            self._socket.shorten_timeout(seconds)
-            return True
+        if self._socket is None or self._released or self._raw.closed:
+            return False
+        self._socket.shorten_timeout(seconds)
+        return True
 
     def _body(self) -> Iterator[bytes]:
         raw = self._raw

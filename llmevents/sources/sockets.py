@@ -25,8 +25,9 @@ class WakeableSocket:
         self._inner = inner
         self._pid = os.getpid()
         self._woken = False
-        self._timeout = math.inf
-        self.shorten_timeout(inner.gettimeout() or math.inf)
+        self._timeout = inner.gettimeout() or math.inf
+        self._applied_timeout: float | None = None
+        self._tries = math.inf
 
     @classmethod
     def under(cls, raw: Any) -> Self | None:
@@ -47,14 +48,8 @@ class WakeableSocket:
         return self
 
     def shorten_timeout(self, seconds: float) -> None:
-        """From now on, a read fails after this much silence, if not sooner."""
+        """Make later reads fail after this much silence, if not sooner. Any thread may call it."""
         self._timeout = min(self._timeout, seconds)
-        if self._timeout == math.inf:
-            self._tries = math.inf
-            self._inner.settimeout(WAKE_INTERVAL)
-        else:
-            self._tries = math.ceil(self._timeout / WAKE_INTERVAL)
-            self._inner.settimeout(self._timeout / self._tries)
 
     def hang_up(self) -> None:
         """Wake the reader, and tell the server, even if a forked child holds the socket open."""
@@ -64,7 +59,18 @@ class WakeableSocket:
                 # Not the method of SSLSocket, which would have the reader take TLS for the body.
                 socket.socket.shutdown(self._inner, socket.SHUT_RDWR)
 
+    def _apply_timeout(self) -> None:
+        """Only the reading thread may call this, since it can close the socket at any moment."""
+        timeout = self._applied_timeout = self._timeout
+        if timeout == math.inf:
+            self._inner.settimeout(WAKE_INTERVAL)
+        else:
+            self._tries = math.ceil(timeout / WAKE_INTERVAL)
+            self._inner.settimeout(timeout / self._tries)
+
     def _read(self, receive: Callable[[Any], _T], argument: Any) -> _T:
+        if self._applied_timeout != self._timeout:
+            self._apply_timeout()
         tries = 0
         while not self._woken:
             try:
