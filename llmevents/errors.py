@@ -1,6 +1,7 @@
 """The exceptions that llmevents raises."""
 
 import difflib
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -64,6 +65,12 @@ def describe(error: ErrorInfo) -> str:
     detail = " ".join(error.detail.split())
     printable = "".join(c if c.isprintable() else "\ufffd" for c in detail)
     return f"{error.kind}{status}: {printable}" if printable else f"{error.kind}{status}"
+
+
+def check_seconds(name: str, value: float, least: float = 0.01) -> float:
+    if not (isinstance(value, int | float) and least <= value < math.inf):
+        raise ConfigError(f"{name} must be a number of seconds from {least} up, not {value!r}")
+    return value
 
 
 def unknown_name(what: str, name: object, known: Iterable[str]) -> ConfigError:

@@ -1,7 +1,6 @@
 """The client that users hold."""
 
 import logging
-import math
 import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
@@ -14,7 +13,7 @@ from llmevents.client.endpoint import resolve
 from llmevents.client.keywords import advising
 from llmevents.client.providers import provider_named
 from llmevents.client.wire import encode
-from llmevents.errors import ConfigError
+from llmevents.errors import ConfigError, check_seconds
 from llmevents.formats.registry import check_format, encoder_for
 from llmevents.jsonvalue import dumps, mend, plain_copy
 from llmevents.message import Message
@@ -104,11 +103,11 @@ class Client:
         self._endpoint = resolve(provider, row, format, base_url, api_key, headers or {}, has_auth)
         self._model = model
         self._policy = policy
-        self._total_timeout = inputs.check_seconds("total_timeout", total_timeout)
+        self._total_timeout = inputs.check_timeout("total_timeout", total_timeout)
         self._owns_session = session is None
         self._transport = Transport(
-            connect_timeout=inputs.check_seconds("connect_timeout", connect_timeout),
-            idle_timeout=inputs.check_seconds("idle_timeout", idle_timeout),
+            connect_timeout=inputs.check_timeout("connect_timeout", connect_timeout),
+            idle_timeout=inputs.check_timeout("idle_timeout", idle_timeout),
             session=session or new_session(pool_size),
             auth=auth or self._endpoint.auth,
             max_retries=max_retries,
@@ -191,7 +190,7 @@ class Client:
             endpoint.url(encoder_for(endpoint.format).path(request), model),
             endpoint.headers,
             mend(dumps(encode(request, endpoint.provider, endpoint.format))).encode(),
-            inputs.check_seconds("total_timeout", total_timeout) or self._total_timeout,
+            inputs.check_timeout("total_timeout", total_timeout) or self._total_timeout,
             endpoint.masker.copy(),
         )
         source.request = self._without_credentials(request)
@@ -226,8 +225,7 @@ class Client:
         Args:
             timeout: The most seconds to wait, should a subscriber be stuck. That is logged.
         """
-        if not (isinstance(timeout, int | float) and 0 <= timeout < math.inf):
-            raise ConfigError(f"timeout must be a number of seconds from 0 up, not {timeout!r}")
+        check_seconds("timeout", timeout, least=0)
         check_for_fork()
         with self._lock:
             self._closed = True

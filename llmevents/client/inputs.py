@@ -171,7 +171,7 @@ def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
 
 
-def check_seconds(name: str, seconds: float | None) -> float | None:
+def check_timeout(name: str, seconds: float | None) -> float | None:
     if seconds is not None and not (_is_number(seconds) and seconds > 0):
         raise ConfigError(f"{name} must be a positive number of seconds, or None, not {seconds!r}")
     return seconds

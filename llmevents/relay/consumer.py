@@ -6,7 +6,7 @@ import threading
 from time import monotonic, sleep
 
 from llmevents.bus import Bus
-from llmevents.errors import ConfigError
+from llmevents.errors import ConfigError, check_seconds
 from llmevents.process import on_fork
 from llmevents.relay.consuming import Consuming
 from llmevents.relay.entries import Keys, check_name
@@ -17,7 +17,6 @@ from llmevents.relay.link import (
     Outage,
     RelayError,
     Server,
-    check_seconds,
 )
 from llmevents.relay.track import truncated
 

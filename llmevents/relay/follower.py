@@ -11,7 +11,7 @@ from typing import Any
 from llmevents.bus import Bus, subscriber_error
 from llmevents.dispatch.mailbox import Mailbox, Stop
 from llmevents.driving.on_loop import reach, threadsafe, work_off
-from llmevents.errors import ConfigError, StreamError
+from llmevents.errors import ConfigError, StreamError, check_seconds
 from llmevents.events import Event
 from llmevents.masking import Masker
 from llmevents.message import Message
@@ -24,7 +24,6 @@ from llmevents.relay.link import (
     Link,
     LinkError,
     Server,
-    check_seconds,
     succeeded,
 )
 from llmevents.relay.track import Track

@@ -54,12 +54,6 @@ class LinkError(RelayError):
         self.lasting = lasting or denied
 
 
-def check_seconds(name: str, value: float, least: float = 0.01) -> float:
-    if not (isinstance(value, int | float) and least <= value < math.inf):
-        raise ConfigError(f"{name} must be a number of seconds from {least} up, not {value!r}")
-    return value
-
-
 class Server:
     """Where Redis is. Nothing connects until a link is used."""
 
