@@ -4,11 +4,11 @@ Whatever the provider and however a stream ends, every start gets its end, one `
 last, and a cut-off answer is never passed off as whole.
 """
 
-from llmevents.bus import Bus
+from llmevents.bus.bus import Bus
+from llmevents.bus.subscriber import Subscriber
+from llmevents.bus.subscription import Subscription
 from llmevents.client.client import Client
 from llmevents.client.wire import to_wire
-from llmevents.dispatch.subscriber import Subscriber
-from llmevents.dispatch.subscription import Subscription
 from llmevents.errors import ConfigError, LLMEventsError, StreamError
 from llmevents.events import (
     CitationAdded,
@@ -40,12 +40,12 @@ from llmevents.message import (
     ToolResult,
 )
 from llmevents.outcome import ErrorInfo, ErrorKind, Observation, StopReason, Usage
-from llmevents.parser import Parser
+from llmevents.parser.parser import Parser
 from llmevents.partial_json import JsonChange, PartialJson
 from llmevents.policy import Policy
 from llmevents.request import Request, Tool
 from llmevents.serialize import event_from_dict, message_from_dict, to_dict
-from llmevents.stream import Stream
+from llmevents.stream.stream import Stream
 
 __version__ = "0.1.0"
 

@@ -17,7 +17,7 @@ _LARGE = 65536
 _skim = msgspec.json.Decoder(msgspec.Raw).decode
 
 
-def mend(text: str) -> str:
+def fix_surrogates(text: str) -> str:
     """Join surrogate pairs and replace lone halves, so that the text encodes as UTF-8."""
     if text.isascii() or not _SURROGATE.search(text):
         return text
@@ -81,7 +81,7 @@ def clean(value: Any, max_depth: int) -> tuple[Any, int]:
         nonlocal size
         size += 8
         if isinstance(item, str):
-            item = mend(item)
+            item = fix_surrogates(item)
             size += len(item) * character_width(item)
             return item
         if isinstance(item, dict | list):
@@ -106,7 +106,7 @@ def plain_copy(what: str, value: Mapping[str, Any] | None) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise ConfigError(f"{what} must be a dict, not {type(value).__name__}")
     try:
-        copied: dict[str, Any] = json.loads(mend(dumps(msgspec.to_builtins(dict(value)))))
+        copied: dict[str, Any] = json.loads(fix_surrogates(dumps(msgspec.to_builtins(dict(value)))))
         json.dumps(copied, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise ConfigError(f"{what} must hold JSON values: {error}") from None

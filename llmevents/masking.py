@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 import attrs
 
-from llmevents.jsonvalue import mend
+from llmevents.jsonvalue import fix_surrogates
 from llmevents.outcome import ErrorInfo
 
 MASK = "***"
@@ -76,7 +76,7 @@ class Masker:
         """Masked first and capped second, so that the cap cannot leave half a key."""
 
         def safe(text: str, limit: int) -> str:
-            text = mend(self.text(text))
+            text = fix_surrogates(self.text(text))
             return text if len(text) <= limit else text[: limit - 1] + "…"
 
         return attrs.evolve(

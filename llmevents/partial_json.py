@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import attrs
 
-from llmevents.jsonvalue import mend
+from llmevents.jsonvalue import fix_surrogates
 
 JsonPath = tuple[str | int, ...]
 
@@ -138,7 +138,7 @@ class PartialJson:
         closed = text.startswith('"', end)
         piece = self._half + (json.loads(f'"{run[0]}"') if "\\" in run[0] else run[0])
         self._half = piece[-1] if not closed and "\ud800" <= piece[-1:] <= "\udbff" else ""
-        self._extend_string(mend(piece.removesuffix(self._half)))
+        self._extend_string(fix_surrogates(piece.removesuffix(self._half)))
         if closed:
             self._end_string()
             return end + 1

@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from helpers import ROOT
 from hypothesis import HealthCheck, settings
 
 from llmevents import Bus
@@ -15,6 +16,11 @@ settings.register_profile(
     "long", settings.get_profile("quick"), derandomize=False, max_examples=1500
 )
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+def pytest_configure(config):
+    """The tests of every folder keep their snapshots in one place."""
+    config.option.snapshot_dirname = str(ROOT / "snapshots")
 
 
 @pytest.fixture(autouse=True)

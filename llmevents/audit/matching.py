@@ -13,7 +13,7 @@ from collections.abc import Callable, Container, Iterable
 from itertools import takewhile
 
 from llmevents.errors import ConfigError
-from llmevents.jsonvalue import dumps, mend
+from llmevents.jsonvalue import dumps, fix_surrogates
 
 MARK = "[REDACTED]"
 Redact = Iterable[str | re.Pattern[str]] | Callable[[str], str]
@@ -30,7 +30,7 @@ _COLON = re.compile(r"\s*:")
 
 
 def _unescape(text: str) -> str:
-    return _ESCAPE.sub(lambda escape: mend(json.loads(f'"{escape[0]}"')), text)
+    return _ESCAPE.sub(lambda escape: fix_surrogates(json.loads(f'"{escape[0]}"')), text)
 
 
 class Matcher(ABC):
@@ -183,7 +183,7 @@ class _Function(Matcher):
         if not isinstance(redacted, str):
             kind = type(redacted).__name__
             raise TypeError(f"the redact function must return a string, not {kind}")
-        return mend(redacted)
+        return fix_surrogates(redacted)
 
     def _redact_and_unescape(self, text: str) -> str:
         written = self._redact_as_written(text)

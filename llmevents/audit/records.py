@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from llmevents.errors import ConfigError, LLMEventsError
-from llmevents.jsonvalue import dumps, is_whole, mend
+from llmevents.jsonvalue import dumps, fix_surrogates, is_whole
 
 VERSION = 1
 Key = str | bytes | None
@@ -66,7 +66,7 @@ def seal(
     try:
         body = msgspec.json.encode(record)[:-1]
     except UnicodeError:  # A lone surrogate in the caller's own request.
-        body = mend(dumps(record)).encode()[:-1]
+        body = fix_surrogates(dumps(record)).encode()[:-1]
     digest = _digest(body, key)
     return b'%s,"hash":"%s"}\n' % (body, digest.encode()), digest
 

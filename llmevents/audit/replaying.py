@@ -6,11 +6,11 @@ import time
 from collections.abc import Iterator
 
 from llmevents import events as ev
-from llmevents.audit.mending import Mender
 from llmevents.audit.reading import Line, Progress, refuse_pipe, scan
 from llmevents.audit.records import AuditError, StrPath
-from llmevents.bus import Bus, subscriber_error
+from llmevents.bus.bus import Bus, subscriber_error
 from llmevents.errors import ConfigError
+from llmevents.grammar.repair import Repairer
 
 _LONGEST_CALL = 86400  # Seconds. A time beyond that is a clock's fault, and is not waited for.
 
@@ -44,14 +44,14 @@ def replay(
         raise ConfigError(f"speed must be above 0, not {speed!r}")
     refuse_pipe(path)
     count, dead_ends = _survey(path, stream_id, progress)
-    live: dict[str, Mender] = {}
+    live: dict[str, Repairer] = {}
     began = origin = 0.0
     try:
         # No further than the survey went: the log may be growing, even from this replay.
         for place, line in enumerate(itertools.islice(_lines(path, stream_id), count)):
             if line.record and line.record.open and line.record.open.get("reason") != "rotation":
-                for mender in live.values():
-                    mender.has_hole = True
+                for repairer in live.values():
+                    repairer.has_hole = True
             if (event := line.event()) is None:
                 continue
             if not live or abs(event.time - origin) > _LONGEST_CALL:
@@ -59,19 +59,19 @@ def replay(
             if speed:
                 time.sleep(max(0.0, began + (event.time - origin) / speed - time.monotonic()))
             if event.stream_id not in live:
-                live[event.stream_id] = Mender(event, bus.publish)
+                live[event.stream_id] = Repairer(event, bus.publish)
             live[event.stream_id].add(event)
             if place in dead_ends:
                 live[event.stream_id].fail()
             if place in dead_ends or isinstance(event, ev.MessageEnd):
                 del live[event.stream_id]
-        for mender in live.values():  # Only if the file has changed since the survey.
-            mender.fail()
+        for repairer in live.values():  # Only if the file has changed since the survey.
+            repairer.fail()
     except BaseException as error:
         failure = subscriber_error(error) if isinstance(error, Exception) else None
-        for mender in live.values():
+        for repairer in live.values():
             with contextlib.suppress(Exception):
-                mender.close(failure, "subscriber_error" if failure else "cancelled")
+                repairer.close(failure, "subscriber_error" if failure else "cancelled")
         raise
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from llmevents.errors import Failure, malformed
 from llmevents.formats.failures import error_from_body
-from llmevents.sources.base import READ_SIZE
-from llmevents.sources.response import read_error_text
+from llmevents.stream.response import read_error_text
+from llmevents.stream.source import READ_SIZE
 
 _MAX_HEADERS = 65536
 _STATUS = re.compile(rb"HTTP/[\d.]+ (\d{3})([^\r\n]*)")

@@ -6,16 +6,16 @@ import json
 import os
 import re
 import sys
-from typing import TYPE_CHECKING
+from typing import TypeAlias
 
 from llmevents import Client, ConfigError, Event, Stream, StreamError, to_dict
 from llmevents.client.providers import PROVIDERS
 from llmevents.subscribers import ConsoleRenderer
 
-if TYPE_CHECKING:
-    Commands = argparse._SubParsersAction[argparse.ArgumentParser]
-else:
-    Commands = argparse._SubParsersAction
+KEY_VARIABLE = "LLMEVENTS_AUDIT_KEY"
+
+# argparse has no public name for what `add_subparsers` returns.
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def add_provider_options(parser: argparse.ArgumentParser, *, required: bool = True) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 import attrs
 
-from llmevents.bus import Bus
+from llmevents.bus.bus import Bus
 from llmevents.client import inputs
 from llmevents.client.endpoint import resolve
 from llmevents.client.keywords import advising
@@ -15,12 +15,12 @@ from llmevents.client.providers import provider_named
 from llmevents.client.wire import encode
 from llmevents.errors import ConfigError, check_seconds
 from llmevents.formats.registry import check_format, encoder_for
-from llmevents.jsonvalue import dumps, mend, plain_copy
+from llmevents.jsonvalue import dumps, fix_surrogates, plain_copy
 from llmevents.message import Message
 from llmevents.policy import Policy
 from llmevents.process import check_for_fork, new_lock
 from llmevents.request import Request
-from llmevents.stream import Stream, stop_streams
+from llmevents.stream.stream import Stream, stop_streams
 
 if TYPE_CHECKING:
     import requests
@@ -189,7 +189,7 @@ class Client:
             self._transport,
             endpoint.url(encoder_for(endpoint.format).path(request), model),
             endpoint.headers,
-            mend(dumps(encode(request, endpoint.provider, endpoint.format))).encode(),
+            fix_surrogates(dumps(encode(request, endpoint.provider, endpoint.format))).encode(),
             inputs.check_timeout("total_timeout", total_timeout) or self._total_timeout,
             endpoint.masker.copy(),
         )

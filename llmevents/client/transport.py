@@ -18,8 +18,8 @@ from llmevents.client.opening import Opening
 from llmevents.errors import Failure
 from llmevents.masking import Masker, header_secrets
 from llmevents.outcome import ErrorInfo, ErrorKind
-from llmevents.sources.base import Source
-from llmevents.sources.response import ResponseSource
+from llmevents.stream.response import ResponseSource
+from llmevents.stream.source import Source
 from llmevents.threads import CleanUp, Latch, start_thread
 
 MAX_RETRY_AFTER = 120.0  # A longer wait is the application's to decide on.

@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
 
-from llmevents.assembler import Assembler
 from llmevents.formats.failures import error_from_body
+from llmevents.grammar.assembler import Assembler
 from llmevents.message import Citation
 
 W = TypeVar("W", bound=msgspec.Struct)
@@ -31,9 +31,9 @@ class Decoder(ABC, Generic[W]):
     finish_closes_content: ClassVar[bool] = True
     has_call_ids: ClassVar[bool] = True
 
-    def __init__(self, out: Assembler) -> None:
-        self.out = out
-        self.ledger = out.ledger
+    def __init__(self, assembler: Assembler) -> None:
+        self.assembler = assembler
+        self.attempt = assembler.attempt
 
     @classmethod
     @functools.cache
@@ -53,10 +53,10 @@ class Decoder(ABC, Generic[W]):
 
     @abstractmethod
     def read(self, name: str, frame: W) -> None:
-        """Tell `self.out` what the frame says."""
+        """Tell `self.assembler` what the frame says."""
 
     def read_reply(self, body: Json) -> bool:
-        """If `body` is a whole reply and not a chunk, tell `self.out` and return true."""
+        """If `body` is a whole reply and not a chunk, tell `self.assembler` and return true."""
         return False
 
     def flush(self) -> None:
@@ -66,13 +66,13 @@ class Decoder(ABC, Generic[W]):
         """The stream has ended, well or not: hand over what was put off for speed."""
 
     def identify(self, id: object, model: object) -> None:
-        if id and isinstance(id, str) and not self.ledger.id:
-            self.ledger.id = self.out.keep(id)
-        if model and isinstance(model, str) and model != self.ledger.model:
-            self.ledger.model = self.out.keep(model)
+        if id and isinstance(id, str) and not self.attempt.id:
+            self.attempt.id = self.assembler.keep(id)
+        if model and isinstance(model, str) and model != self.attempt.model:
+            self.attempt.model = self.assembler.keep(model)
 
     def fail(self, body: object) -> None:
-        self.out.fail(error_from_body(body))
+        self.assembler.fail(error_from_body(body))
 
 
 def string(value: object) -> str:
@@ -116,8 +116,8 @@ def to_citation(data: Json, *nested: object) -> Citation:
 class SplitInputUsage:
     """Running counts for providers whose input count leaves the cache out."""
 
-    def __init__(self, out: Assembler) -> None:
-        self._out = out
+    def __init__(self, assembler: Assembler) -> None:
+        self._assembler = assembler
         self._input: list[int | None] = [None, None, None]
 
     def report(
@@ -125,7 +125,7 @@ class SplitInputUsage:
     ) -> None:
         latest = [fresh, read, written]
         self._input = [first(new, old) for new, old in zip(latest, self._input, strict=True)]
-        self._out.usage(
+        self._assembler.usage(
             final=False,
             input_tokens=total(*self._input),
             cache_read_tokens=self._input[1],

@@ -5,7 +5,7 @@ import math
 import threading
 from time import monotonic, sleep
 
-from llmevents.bus import Bus
+from llmevents.bus.bus import Bus
 from llmevents.errors import ConfigError, check_seconds
 from llmevents.process import on_fork
 from llmevents.relay.consuming import Consuming

@@ -6,8 +6,8 @@ from time import monotonic
 
 import attrs
 
-from llmevents.bus import Bus
-from llmevents.dispatch.mailbox import Stop
+from llmevents.bus.bus import Bus
+from llmevents.bus.queues import Stop
 from llmevents.relay import entries
 from llmevents.relay.entries import Entry, Keys, Notice
 from llmevents.relay.group import TAKE, Group

@@ -8,7 +8,7 @@ import msgspec
 
 from llmevents.errors import ConfigError
 from llmevents.events import EVENT_CLASSES, Event, MessageStart
-from llmevents.jsonvalue import dumps, mend
+from llmevents.jsonvalue import dumps, fix_surrogates
 from llmevents.serialize import event_from_dict, to_dict
 
 ALIVE, GIVEN_UP = b"alive", b"given-up"
@@ -125,7 +125,7 @@ class Step:
 def check_name(what: str, name: object) -> str:
     if not (isinstance(name, str) and name):
         raise ConfigError(f"{what} must be a string, and not empty")
-    return mend(name)
+    return fix_surrogates(name)
 
 
 def encode(event: Event) -> bytes:
@@ -133,7 +133,7 @@ def encode(event: Event) -> bytes:
     try:
         return msgspec.json.encode(data)
     except UnicodeError:  # A lone surrogate in the caller's own request.
-        return mend(dumps(data)).encode()
+        return fix_surrogates(dumps(data)).encode()
 
 
 def id_order(entry_id: bytes) -> tuple[int, int]:

@@ -8,9 +8,8 @@ from collections import deque
 from collections.abc import AsyncGenerator, Generator, Iterator
 from typing import Any
 
-from llmevents.bus import Bus, subscriber_error
-from llmevents.dispatch.mailbox import Mailbox, Stop
-from llmevents.driving.on_loop import reach, threadsafe, work_off
+from llmevents.bus.bus import Bus, subscriber_error
+from llmevents.bus.queues import Mailbox, Stop
 from llmevents.errors import ConfigError, StreamError, check_seconds
 from llmevents.events import Event
 from llmevents.masking import Masker
@@ -27,7 +26,8 @@ from llmevents.relay.link import (
     succeeded,
 )
 from llmevents.relay.track import Track
-from llmevents.stream import is_stopping
+from llmevents.stream.on_loop import reach, threadsafe, work_off
+from llmevents.stream.stream import is_stopping
 from llmevents.threads import CleanUp
 
 

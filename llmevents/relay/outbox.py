@@ -5,7 +5,7 @@ import uuid
 import attrs
 
 from llmevents.events import Event, MessageEnd, MessageStart
-from llmevents.jsonvalue import mend
+from llmevents.jsonvalue import fix_surrogates
 
 # About what Python needs besides the data itself, in bytes.
 _PER_ENTRY = 48
@@ -65,7 +65,7 @@ class Outbox:
         if run is None or isinstance(event, MessageStart):
             if run:
                 self._cut(run, "its id was used again before it ended")
-            run = self._publishing[event.stream_id] = Run(mend(event.stream_id))
+            run = self._publishing[event.stream_id] = Run(fix_surrogates(event.stream_id))
         if isinstance(event, MessageEnd):
             del self._publishing[event.stream_id]
         if run.ended:

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 import attrs
 
-from llmevents.bus import Bus
-from llmevents.dispatch.mailbox import Mailbox
-from llmevents.dispatch.subscription import Receiver
+from llmevents.bus.bus import Bus
+from llmevents.bus.queues import Mailbox
+from llmevents.bus.subscription import Receiver
 from llmevents.events import CitationAdded, Delta, Event, MessageStart
-from llmevents.folding import Fold
+from llmevents.grammar.fold import Fold
 from llmevents.outcome import ErrorInfo, ErrorKind
 from llmevents.relay.entries import Entry, read_step
 from llmevents.relay.link import log

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from llmevents.events import Event, MessageEnd
-from llmevents.folding import Fold
+from llmevents.grammar.fold import Fold
 from llmevents.message import Message
 from llmevents.process import new_lock
 from llmevents.subscribers.live import MAX_STREAMS, LiveStreams, check_callback

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from llmevents.dispatch.subscriber import is_async
+from llmevents.bus.subscriber import is_async
 from llmevents.errors import ConfigError
 from llmevents.events import Event, MessageEnd, MessageStart
 

@@ -7,7 +7,7 @@ import attrs
 import llmevents
 from llmevents import events as ev
 from llmevents.errors import describe, needs
-from llmevents.jsonvalue import dumps, mend
+from llmevents.jsonvalue import dumps, fix_surrogates
 from llmevents.message import Message, Part, Text, Thinking, ToolCall, ToolResult
 from llmevents.process import new_lock
 from llmevents.subscribers.calls import CallRecord, Stopwatch
@@ -198,7 +198,7 @@ def _nanoseconds(event: ev.Event) -> int:
 
 
 def _json(value: Any) -> str:
-    return mend(dumps(value))
+    return fix_surrogates(dumps(value))
 
 
 def _message(message: Message) -> dict[str, Any]:

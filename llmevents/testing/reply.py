@@ -12,8 +12,8 @@ from llmevents.formats.registry import check_format
 from llmevents.jsonvalue import dumps
 from llmevents.message import Text, Thinking, ToolCall
 from llmevents.outcome import StopReason, Usage
-from llmevents.sources.base import Source
-from llmevents.stream import Stream
+from llmevents.stream.source import Source
+from llmevents.stream.stream import Stream
 from llmevents.testing.writers.script import Script, Scripted, Writer, Written
 from llmevents.threads import Latch
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 from llmevents import events as ev
-from llmevents.assembler import generated_id
 from llmevents.errors import needs
+from llmevents.grammar.assembler import generated_id
 from llmevents.serialize import to_dict
 from llmevents.testing.recorder import EventRecorder
 

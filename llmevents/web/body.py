@@ -10,12 +10,12 @@ from typing import Literal
 from llmevents.delivery import forget_finished_sync_thread
 from llmevents.errors import ConfigError, Failure, unknown_name
 from llmevents.events import Event
-from llmevents.stream import Stream, fail_unstarted
+from llmevents.stream.stream import Stream, fail_unstarted
 from llmevents.web.ag_ui import AgUi
 from llmevents.web.ai_sdk import AiSdk
 from llmevents.web.encoder import Encoder
 from llmevents.web.feeds import Batch, TaskFeed, ThreadFeed
-from llmevents.web.privacy import Private, Screen
+from llmevents.web.privacy import PrivacyFilter, Private
 from llmevents.web.protocol import OwnProtocol, Protocol
 
 ProtocolName = Literal["llmevents", "ag-ui", "ai-sdk"]
@@ -85,7 +85,7 @@ class SSEBody:
         chosen = _protocol_named(protocol, thread_id, run_id)
         self.headers: dict[str, str] = {**_HEADERS, **chosen.headers}
         self._stream = stream
-        self._encoder = Encoder(chosen, Screen(reveal))
+        self._encoder = Encoder(chosen, PrivacyFilter(reveal))
         self._keep_alive = keep_alive
         self._quiet_until = 0.0
         # The view's, so that handlers see its request and its trace.

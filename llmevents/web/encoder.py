@@ -6,10 +6,10 @@ from time import time
 
 from llmevents import events as ev
 from llmevents.errors import Failure, StreamError
-from llmevents.folding import Fold
+from llmevents.grammar.fold import Fold
 from llmevents.outcome import ErrorInfo, ErrorKind
-from llmevents.parser import new_stream_id
-from llmevents.web.privacy import Screen
+from llmevents.parser.parser import new_stream_id
+from llmevents.web.privacy import PrivacyFilter
 from llmevents.web.protocol import Protocol
 
 _log = logging.getLogger("llmevents.web")
@@ -18,7 +18,7 @@ _log = logging.getLogger("llmevents.web")
 class Encoder:
     """No I/O and no threads."""
 
-    def __init__(self, protocol: Protocol, screen: Screen) -> None:
+    def __init__(self, protocol: Protocol, screen: PrivacyFilter) -> None:
         self._protocol = protocol
         self._screen = screen
         self._fold = Fold()

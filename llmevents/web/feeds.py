@@ -14,12 +14,12 @@ from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Iterator
 
 import attrs
 
-from llmevents.dispatch.mailbox import RECHECK
-from llmevents.driving.on_loop import threadsafe, wait_for
+from llmevents.bus.queues import RECHECK
 from llmevents.events import Event
-from llmevents.sources.base import Source
-from llmevents.sources.threaded import ThreadedRead
-from llmevents.stream import is_stopping
+from llmevents.stream.on_loop import threadsafe, wait_for
+from llmevents.stream.source import Source
+from llmevents.stream.stream import is_stopping
+from llmevents.stream.threaded import ThreadedRead
 from llmevents.threads import WAKE_INTERVAL, start_thread
 
 MAX_BUFFERED = 256  # Events. Past that, a slow browser slows the stream.

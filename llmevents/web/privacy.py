@@ -14,7 +14,7 @@ Private = Literal["request", "metadata", "provider_data", "raw_frames", "errors"
 _P = TypeVar("_P", bound=Part)
 
 
-class Screen:
+class PrivacyFilter:
     def __init__(self, reveal: Iterable[Private]) -> None:
         names = [reveal] if isinstance(reveal, str) else list(reveal)
         for name in names:

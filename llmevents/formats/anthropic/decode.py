@@ -4,7 +4,6 @@ from typing import Any
 
 import msgspec
 
-from llmevents.assembler import Assembler
 from llmevents.errors import malformed
 from llmevents.formats.decoder import (
     Decoder,
@@ -16,6 +15,7 @@ from llmevents.formats.decoder import (
     to_citation,
 )
 from llmevents.formats.pending import PendingParts
+from llmevents.grammar.assembler import Assembler
 from llmevents.jsonvalue import dumps
 
 
@@ -74,10 +74,10 @@ _CALL_FIELDS = ("type", "id", "name", "input")
 class AnthropicDecoder(Decoder[_Event]):
     wire = _Event
 
-    def __init__(self, out: Assembler) -> None:
-        super().__init__(out)
-        self._usage = SplitInputUsage(out)
-        self._pending = PendingParts(out)
+    def __init__(self, assembler: Assembler) -> None:
+        super().__init__(assembler)
+        self._usage = SplitInputUsage(assembler)
+        self._pending = PendingParts(assembler)
         self._stop_at_start: str | None = None
 
     @staticmethod
@@ -110,21 +110,21 @@ class AnthropicDecoder(Decoder[_Event]):
             self._finish(msgspec.convert(frame.delta or {}, _Delta).stop_reason)
             self._read_usage(frame.usage)
         elif kind == "message_stop":
-            self.out.end_marker()
+            self.assembler.end_marker()
         elif kind == "error" or frame.error or (not kind and isinstance(frame.message, str)):
             self.fail(msgspec.structs.asdict(frame))
 
     def flush(self) -> None:
         self._pending.close_all()
-        if self.ledger.finish is None and self.ledger.saw_end_marker:
+        if self.attempt.finish is None and self.attempt.saw_end_marker:
             self._finish(self._stop_at_start)
 
     def _read_message(self, body: object) -> None:
         """A whole reply, or the opening of a stream, which may hold all of the reply too."""
         message = msgspec.convert(body, _Message)
-        if self.out.has_content:
+        if self.assembler.has_content:
             raise malformed("a second message begins inside the first")
-        self.ledger.saw_reply = True
+        self.attempt.saw_reply = True
         self.identify(message.id, message.model)
         self._read_usage(message.usage)
         for index, block in enumerate(message.content or ()):
@@ -133,10 +133,10 @@ class AnthropicDecoder(Decoder[_Event]):
         self._stop_at_start = message.stop_reason
 
     def _start_block(self, index: int | None, data: Json) -> None:
-        out, kind = self.out, msgspec.convert(data.get("type"), str)
-        self.ledger.saw_reply = True
+        assembler, kind = self.assembler, msgspec.convert(data.get("type"), str)
+        self.attempt.saw_reply = True
         self._pending.close(index)
-        out.renew(index)
+        assembler.renew(index)
         if kind not in _OWN_BLOCKS:
             known = kind in _PROVIDER_BLOCKS or kind.endswith("_tool_result")
             self._pending.open(index, kind, data, known=known)
@@ -145,29 +145,29 @@ class AnthropicDecoder(Decoder[_Event]):
             return
         block = msgspec.convert(data, _Block)
         if kind == "text":
-            out.text(block.text or "", index)
+            assembler.text(block.text or "", index)
             for citation in block.citations or ():
-                out.citation(to_citation(citation), index)
+                assembler.cite_text(to_citation(citation), index)
         elif kind == "thinking":
-            out.annotate("thinking", index, **_signed(block.signature))
-            out.prose("thinking", block.thinking or "", index)
+            assembler.annotate("thinking", index, **_signed(block.signature))
+            assembler.prose("thinking", block.thinking or "", index)
         elif kind == "redacted_thinking":
-            out.annotate("thinking", index, redacted=data.get("data"))
+            assembler.annotate("thinking", index, redacted=data.get("data"))
         else:
-            out.call(index, block.id or "", block.name or "")
+            assembler.call(index, block.id or "", block.name or "")
             extra = {key: value for key, value in data.items() if key not in _CALL_FIELDS}
             snapshot = "" if data.get("input") in (None, {}, "") else dumps(data["input"])
-            out.annotate_call(index, snapshot=snapshot, **({"block": extra} if extra else {}))
+            assembler.annotate_call(index, snapshot=snapshot, **({"block": extra} if extra else {}))
 
     def _read_delta(self, index: int | None, data: object) -> None:
-        out = self.out
-        self.ledger.saw_reply = True
+        assembler = self.assembler
+        self.attempt.saw_reply = True
         if type(data) is dict and not self._pending:  # The usual two need no conversion.
             if type(text := data.get("text")) is str and text:
-                out.text(text, index)
+                assembler.text(text, index)
                 return
             if type(text := data.get("partial_json")) is str and text:
-                out.call(index, "", "", text)
+                assembler.call(index, "", "", text)
                 return
         delta = msgspec.convert(data, _Delta)
         if index in self._pending:
@@ -176,26 +176,26 @@ class AnthropicDecoder(Decoder[_Event]):
             elif isinstance(data, dict) and delta.type != "input_json_delta":
                 self._pending.merge(index, {k: v for k, v in data.items() if k != "type"})
         elif delta.text:
-            out.text(delta.text, index)
+            assembler.text(delta.text, index)
         elif delta.partial_json:
-            out.call(index, "", "", delta.partial_json)
+            assembler.call(index, "", "", delta.partial_json)
         elif delta.thinking:
-            out.prose("thinking", delta.thinking, index)
+            assembler.prose("thinking", delta.thinking, index)
         elif delta.type == "signature_delta":
-            out.annotate("thinking", index, signature=delta.signature or "")
+            assembler.annotate("thinking", index, signature=delta.signature or "")
         elif delta.citation:
-            out.citation(to_citation(delta.citation), index)
+            assembler.cite_text(to_citation(delta.citation), index)
 
     def _stop_block(self, index: int | None, withdrawn: bool = False) -> None:
         self._pending.close(index, withdrawn=withdrawn)
-        self.out.close(index, withdrawn=withdrawn)
+        self.assembler.close(index, withdrawn=withdrawn)
 
     def _finish(self, word: str | None) -> None:
         if word:
-            self.ledger.saw_reply = True
+            self.attempt.saw_reply = True
             self._pending.close_all()
-            self.out.finish(word)
-            self.out.content_closed()
+            self.assembler.finish(word)
+            self.assembler.content_closed()
 
     def _read_usage(self, usage: object) -> None:
         if usage:

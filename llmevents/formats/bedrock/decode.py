@@ -5,7 +5,6 @@ from typing import Any
 import attrs
 import msgspec
 
-from llmevents.assembler import Assembler
 from llmevents.formats.decoder import (
     Decoder,
     Json,
@@ -16,6 +15,7 @@ from llmevents.formats.decoder import (
     to_citation,
 )
 from llmevents.formats.pending import PendingParts
+from llmevents.grammar.assembler import Assembler
 from llmevents.jsonvalue import dumps
 
 
@@ -62,10 +62,10 @@ _PROVIDER_BLOCKS = ("toolUse", "toolResult", "image", "audio", "video", "documen
 class BedrockDecoder(Decoder[_Event]):
     wire = _Event
 
-    def __init__(self, out: Assembler) -> None:
-        super().__init__(out)
-        self._usage = SplitInputUsage(out)
-        self._pending = PendingParts(out)
+    def __init__(self, assembler: Assembler) -> None:
+        super().__init__(assembler)
+        self._usage = SplitInputUsage(assembler)
+        self._pending = PendingParts(assembler)
 
     @staticmethod
     def recognises(name: str, frame: Json) -> bool:
@@ -95,26 +95,26 @@ class BedrockDecoder(Decoder[_Event]):
                 if getattr(frame, field) is not None:
                     self.read(inner, msgspec.convert(getattr(frame, field), _Event))
             return
-        self.ledger.saw_reply = True
+        self.attempt.saw_reply = True
         index = frame.content_block_index
         if name == "contentBlockDelta":
             for kind, value in (frame.delta or {}).items():
                 self._read_delta(index, kind, value)
         elif name == "contentBlockStart":
             self._pending.close(index)
-            self.out.renew(index)
+            self.assembler.renew(index)
             for kind, value in (frame.start or {}).items():
                 self._start(index, kind, value)
         elif name == "contentBlockStop":
             self._stop(index)
         elif name == "messageStop" and frame.stop_reason:
             self._pending.close_all()
-            self.out.finish(frame.stop_reason)
-            self.out.content_closed()
+            self.assembler.finish(frame.stop_reason)
+            self.assembler.content_closed()
         elif name == "metadata":
             self._read_usage(frame.usage)
-            if self.ledger.finish is not None:
-                self.out.end_marker()
+            if self.attempt.finish is not None:
+                self.assembler.end_marker()
 
     def flush(self) -> None:
         self._pending.close_all()
@@ -123,8 +123,8 @@ class BedrockDecoder(Decoder[_Event]):
         if kind == "toolUse":
             use = msgspec.convert(value, _ToolUse)
             if use.type != "server_tool_use":
-                self.out.call(index, use.tool_use_id or "", use.name or "")
-                self.out.annotate_call(
+                self.assembler.call(index, use.tool_use_id or "", use.name or "")
+                self.assembler.annotate_call(
                     index, snapshot="" if use.input is None else dumps(use.input)
                 )
                 return
@@ -134,12 +134,14 @@ class BedrockDecoder(Decoder[_Event]):
 
     def _stop(self, index: int | None) -> None:
         self._pending.close(index)
-        self.out.close(index)
+        self.assembler.close(index)
 
     def _read_delta(self, index: int | None, kind: str, value: Any) -> None:
-        out = self.out
+        assembler = self.assembler
         if kind == "text":
-            out.text(value if type(value) is str else msgspec.convert(value or "", str), index)
+            assembler.text(
+                value if type(value) is str else msgspec.convert(value or "", str), index
+            )
         elif value is None:
             return
         elif kind == "toolUse":
@@ -149,7 +151,7 @@ class BedrockDecoder(Decoder[_Event]):
             if index in self._pending:
                 self._pending.add_input(index, text)
             else:
-                out.call(index, "", "", text)
+                assembler.call(index, "", "", text)
         elif kind == "reasoningContent":
             self._read_reasoning(index, msgspec.convert(value, _Reasoning))
         elif kind == "citation":
@@ -161,23 +163,25 @@ class BedrockDecoder(Decoder[_Event]):
 
     def _read_reasoning(self, index: int | None, reasoning: _Reasoning) -> None:
         reasoning = reasoning.reasoning_text or reasoning
-        self.out.prose("thinking", reasoning.text or "", index)
+        self.assembler.prose("thinking", reasoning.text or "", index)
         if reasoning.signature:
-            self.out.annotate("thinking", index, signature=reasoning.signature)
+            self.assembler.annotate("thinking", index, signature=reasoning.signature)
         if reasoning.redacted_content:
-            self.out.annotate("thinking", index, redacted=reasoning.redacted_content)
+            self.assembler.annotate("thinking", index, redacted=reasoning.redacted_content)
 
     def _cite(self, index: int | None, data: Json) -> None:
         location, quoted = data.get("location"), data.get("sourceContent")
         citation = to_citation(data, location.get("web") if isinstance(location, dict) else None)
         text = "".join(string(q.get("text")) for q in msgspec.convert(quoted or [], list[Json]))
-        self.out.citation(attrs.evolve(citation, text=text or None), index)
+        self.assembler.cite_text(attrs.evolve(citation, text=text or None), index)
 
     def _read_whole_block(self, index: int, block: Json) -> None:
         for kind, value in block.items():
             if kind == "citationsContent":
                 cited = msgspec.convert(value, _Cited)
-                self.out.text("".join(string(c.get("text")) for c in cited.content or ()), index)
+                self.assembler.text(
+                    "".join(string(c.get("text")) for c in cited.content or ()), index
+                )
                 for citation in cited.citations or ():
                     self._cite(index, citation)
             elif kind == "toolUse":

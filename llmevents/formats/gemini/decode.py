@@ -5,11 +5,11 @@ from typing import Any
 import attrs
 import msgspec
 
-from llmevents.assembler import Assembler
-from llmevents.assembly.blocks import ProseKind
 from llmevents.formats.decoder import Decoder, Json, Wire, count, string, to_citation, total
 from llmevents.formats.encoding import given
 from llmevents.formats.gemini.partial_args import ArgumentWriter
+from llmevents.grammar.assembler import Assembler
+from llmevents.grammar.blocks import ProseKind
 from llmevents.jsonvalue import dumps
 from llmevents.outcome import StopReason
 
@@ -83,8 +83,8 @@ class GeminiDecoder(Decoder[_Chunk]):
     finish_closes_content = False
     has_call_ids = False
 
-    def __init__(self, out: Assembler) -> None:
-        super().__init__(out)
+    def __init__(self, assembler: Assembler) -> None:
+        super().__init__(assembler)
         # Parts have no index, so each run of one kind is given a key.
         self._key = 0
         self._kind: ProseKind | None = None
@@ -100,27 +100,27 @@ class GeminiDecoder(Decoder[_Chunk]):
         return not frame.keys().isdisjoint(("candidates", "promptFeedback", "usageMetadata"))
 
     def read(self, name: str, frame: _Chunk) -> None:
-        if frame.model_version != self.ledger.model or not self.ledger.id:
+        if frame.model_version != self.attempt.model or not self.attempt.id:
             self.identify(frame.response_id, frame.model_version)
         usage = frame.usage_metadata
         if usage is not None and (usage.prompt_token_count or usage.candidates_token_count):
             self._usage = usage  # Every chunk has running counts, and only the last matter.
         for candidate in frame.candidates or ():
             if candidate.index:
-                self.ledger.multiple_choices = True
+                self.attempt.multiple_choices = True
             else:
                 self._read_candidate(candidate)
         if frame.prompt_feedback and (blocked := string(frame.prompt_feedback.get("blockReason"))):
-            self.ledger.saw_reply = True
-            self.out.finish(blocked, StopReason.CONTENT_FILTER)
-        if self.ledger.finish is not None:
+            self.attempt.saw_reply = True
+            self.assembler.finish(blocked, StopReason.CONTENT_FILTER)
+        if self.attempt.finish is not None:
             self.finalise()
         if frame.error:
             self.fail({"error": frame.error})
 
     def flush(self) -> None:
         if self._call is not None:
-            self.out.abandon_call(self._call[0])
+            self.assembler.abandon_call(self._call[0])
             self._call = None
 
     def finalise(self) -> None:
@@ -129,7 +129,7 @@ class GeminiDecoder(Decoder[_Chunk]):
             return
         thoughts = count(usage.thoughts_token_count)
         prompts = count(usage.prompt_token_count), count(usage.tool_use_prompt_token_count)
-        self.out.usage(
+        self.assembler.usage(
             input_tokens=total(*prompts),
             output_tokens=total(count(usage.candidates_token_count), thoughts),
             total_tokens=count(usage.total_token_count),
@@ -138,7 +138,7 @@ class GeminiDecoder(Decoder[_Chunk]):
         )
 
     def _read_candidate(self, candidate: _Candidate) -> None:
-        self.ledger.saw_reply = True
+        self.attempt.saw_reply = True
         for part in (candidate.content.parts or ()) if candidate.content else ():
             text = part.get("text")
             if part.get("functionCall") is not None:
@@ -156,7 +156,7 @@ class GeminiDecoder(Decoder[_Chunk]):
         if candidate.continuation_token:
             self._add_part("continuation", {"continuationToken": candidate.continuation_token})
         if candidate.finish_reason:
-            self.out.finish(candidate.finish_reason, why=candidate.finish_message)
+            self.assembler.finish(candidate.finish_reason, why=candidate.finish_message)
 
     def _begin_run(self, kind: ProseKind | None) -> int:
         self._key, self._kind, self._length = self._key + 1, kind, 0
@@ -169,24 +169,26 @@ class GeminiDecoder(Decoder[_Chunk]):
         if text and kind != self._kind:
             self._begin_run(kind)
         if kind == "text":
-            self.out.text(text, self._key)
+            self.assembler.text(text, self._key)
         else:
-            self.out.prose(kind, text, self._key)
+            self.assembler.prose(kind, text, self._key)
         self._length += len(text)
         if signature := part.get(_SIGNATURE):
             self._sign(signature, kind, len(text))
 
     def _sign(self, signature: object, kind: ProseKind, size: int) -> None:
         """A signature must go back on the very part that it came on, so its place is noted."""
-        data = self.out.annotate(kind, self._key) if kind == self._kind else None
+        data = self.assembler.annotate(kind, self._key) if kind == self._kind else None
         if data is None:
             flags = {"thought": True} if kind == "thinking" else {}
             key = self._begin_run(None)
-            self.out.annotate("thinking", key, part={"text": "", **flags, _SIGNATURE: signature})
-            self.out.close(key)
+            self.assembler.annotate(
+                "thinking", key, part={"text": "", **flags, _SIGNATURE: signature}
+            )
+            self.assembler.close(key)
         else:
             entry = {"start": self._length - size, "end": self._length, "signature": signature}
-            data.setdefault("signatures", []).append(self.out.keep(entry))
+            data.setdefault("signatures", []).append(self.assembler.keep(entry))
 
     def _read_other(self, part: Json) -> bool:
         names = [name for name, value in part.items() if value and name not in _PART_FLAGS]
@@ -196,26 +198,30 @@ class GeminiDecoder(Decoder[_Chunk]):
 
     def _add_part(self, kind: str, data: Json) -> None:
         self._begin_run(None)
-        self.out.part(kind, data, known=kind in (*_PART_KINDS, "continuation", "searchEntryPoint"))
+        self.assembler.part(
+            kind, data, known=kind in (*_PART_KINDS, "continuation", "searchEntryPoint")
+        )
 
     def _read_call(self, call: _Call, signature: object) -> None:
-        out = self.out
+        assembler = self.assembler
         if call.name or self._call is None:
             self.flush()
-            self._call = self._begin_run(None), ArgumentWriter(out.policy.max_json_depth)
-            out.call(self._key, call.id or "", call.name or "")
+            self._call = self._begin_run(None), ArgumentWriter(assembler.policy.max_json_depth)
+            assembler.call(self._key, call.id or "", call.name or "")
         key, writer = self._call
-        out.annotate_call(key, **given(id=call.id, signature=signature))
+        assembler.annotate_call(key, **given(id=call.id, signature=signature))
         if call.args is not None and not (call.args == {} and call.will_continue):
-            out.call(key, "", "", call.args if isinstance(call.args, str) else dumps(call.args))
+            assembler.call(
+                key, "", "", call.args if isinstance(call.args, str) else dumps(call.args)
+            )
         for entry in call.partial_args or ():
-            out.keep(entry)
-            out.call(key, "", "", writer.add(entry))
+            assembler.keep(entry)
+            assembler.call(key, "", "", writer.add(entry))
         if not call.will_continue:
             self._call = None
             if rest := writer.close():
-                out.call(key, "", "", rest)
-            out.close(key)
+                assembler.call(key, "", "", rest)
+            assembler.close(key)
 
     def _read_grounding(self, grounding: _Grounding) -> None:
         self._chunks = grounding.grounding_chunks or self._chunks
@@ -228,7 +234,7 @@ class GeminiDecoder(Decoder[_Chunk]):
                     self._cite({**chunk, "segment": segment}, chunk, string(segment.get("text")))
         for chunk in uncited.values():
             if self._is_new(chunk):
-                self.out.source(to_citation(chunk, *chunk.values()))
+                self.assembler.cite_reply(to_citation(chunk, *chunk.values()))
         if grounding.search_entry_point and self._is_new(grounding.search_entry_point):
             self._add_part("searchEntryPoint", {"searchEntryPoint": grounding.search_entry_point})
 
@@ -237,9 +243,9 @@ class GeminiDecoder(Decoder[_Chunk]):
             return
         citation = attrs.evolve(to_citation(source, *source.values()), text=text or None, data=data)
         if len(self._text_keys) == 1:
-            self.out.citation(citation, self._text_keys[0])
+            self.assembler.cite_text(citation, self._text_keys[0])
         else:  # Its offsets do not say which block is meant.
-            self.out.source(citation)
+            self.assembler.cite_reply(citation)
 
     def _is_new(self, record: Json) -> bool:
         """Later chunks repeat the metadata of earlier ones."""

@@ -44,34 +44,34 @@ class OllamaDecoder(Decoder[_Line]):
         return isinstance(frame.get("done"), bool)
 
     def read(self, name: str, frame: _Line) -> None:
-        out = self.out
-        if frame.model != self.ledger.model:
+        assembler = self.assembler
+        if frame.model != self.attempt.model:
             self.identify(None, frame.model)
         if frame.done is not None:
-            self.ledger.saw_reply = True
+            self.attempt.saw_reply = True
         message = frame.message or _Message(frame.response, frame.thinking)
         if message.thinking:
-            out.prose("thinking", message.thinking)
+            assembler.prose("thinking", message.thinking)
         if message.content:
-            out.text(message.content)
+            assembler.text(message.content)
         for call in message.tool_calls or ():
             self._read_call(call.id or "", call.function or _Function())
         if frame.done:
             if frame.done_reason:
-                out.finish(frame.done_reason)
-            out.usage(
+                assembler.finish(frame.done_reason)
+            assembler.usage(
                 final=True,
                 input_tokens=count(frame.prompt_eval_count),
                 output_tokens=count(frame.eval_count),
             )
-            out.end_marker()
+            assembler.end_marker()
         if frame.error:
             self.fail({"error": frame.error})
 
     def _read_call(self, id: str, function: _Function) -> None:
         """Each comes whole."""
-        key, arguments = self.ledger.tool_fragments, function.arguments
+        key, arguments = self.attempt.tool_fragments, function.arguments
         if not isinstance(arguments, str):
             arguments = "" if arguments is None else dumps(arguments)
-        self.out.call(key, id, function.name or "", arguments)
-        self.out.close(key)
+        self.assembler.call(key, id, function.name or "", arguments)
+        self.assembler.close(key)

@@ -4,11 +4,11 @@ from typing import Any
 
 import msgspec
 
-from llmevents.assembler import Assembler
-from llmevents.assembly.blocks import Block
 from llmevents.formats.decoder import Decoder, Json, Wire, count, first, string, to_citation
 from llmevents.formats.failures import is_error_body
-from llmevents.jsonvalue import dumps, mend
+from llmevents.grammar.assembler import Assembler
+from llmevents.grammar.blocks import Block
+from llmevents.jsonvalue import dumps, fix_surrogates
 from llmevents.message import Citation
 
 
@@ -77,8 +77,8 @@ class ChatDecoder(Decoder[_Chunk]):
     ends_with_done = True
     finish_closes_content = False
 
-    def __init__(self, out: Assembler) -> None:
-        super().__init__(out)
+    def __init__(self, assembler: Assembler) -> None:
+        super().__init__(assembler)
         self._details: list[Json] = []
         self._first_fragment = ""
         self._detail_text: Block | None = None  # Of the last detail, once a fragment continues it.
@@ -100,20 +100,20 @@ class ChatDecoder(Decoder[_Chunk]):
         return True
 
     def read(self, name: str, frame: _Chunk) -> None:
-        if frame.model != self.ledger.model or not self.ledger.id:
+        if frame.model != self.attempt.model or not self.attempt.id:
             self.identify(frame.id, frame.model)
         for choice in frame.choices or ():
             if choice.index:
-                self.ledger.multiple_choices = True
+                self.attempt.multiple_choices = True
                 continue
-            self.ledger.saw_reply = True
+            self.attempt.saw_reply = True
             if choice.delta is not None:
                 self._read_delta(choice.delta)
             if choice.message is not None:
                 self._snapshot = choice.message
             if choice.finish_reason:
                 self._read_snapshot()
-                self.out.finish(choice.finish_reason)
+                self.assembler.finish(choice.finish_reason)
             if choice.usage:
                 self._read_usage(choice.usage)
             if choice.error:
@@ -125,7 +125,7 @@ class ChatDecoder(Decoder[_Chunk]):
         if frame.x_groq:
             self._read_groq(frame.x_groq)
         if frame.usage:
-            self._read_usage(frame.usage, final=not frame.choices and self.ledger.saw_reply)
+            self._read_usage(frame.usage, final=not frame.choices and self.attempt.saw_reply)
         if frame.error:
             self.fail({"error": frame.error})
         elif frame.choices is None:
@@ -135,26 +135,26 @@ class ChatDecoder(Decoder[_Chunk]):
         self._read_snapshot()
         if self._audio:
             joined = {key: block.text() for key, block in self._audio_text.items()}
-            self.out.part("audio", self._audio | joined)
+            self.assembler.part("audio", self._audio | joined)
 
     def finalise(self) -> None:
         self._join_detail()
 
     def _read_delta(self, delta: _Delta) -> None:
-        out = self.out
+        assembler = self.assembler
         # Servers mirror the same thinking in up to three fields.
         thinking = delta.reasoning_content or delta.reasoning
         if thinking:
-            out.prose("thinking", thinking)
+            assembler.prose("thinking", thinking)
         if delta.reasoning_details:
             self._read_reasoning_details(delta.reasoning_details, shown=bool(thinking))
         if content := delta.content:
             if isinstance(content, str):
-                out.text(content)
+                assembler.text(content)
             else:
                 self._read_content_list(content)
         if delta.refusal:
-            out.prose("refusal", delta.refusal)
+            assembler.prose("refusal", delta.refusal)
         if delta.tool_calls:
             for fragment in delta.tool_calls:
                 self._read_fragment(fragment)
@@ -175,52 +175,54 @@ class ChatDecoder(Decoder[_Chunk]):
         message, self._snapshot = self._snapshot, None
         if message is None:
             return
-        if self.out.calls:
+        if self.assembler.calls:
             message.tool_calls = message.function_call = None
         for position, fragment in enumerate(message.tool_calls or ()):
             fragment.index = position
-        if not self.out.has_content:
+        if not self.assembler.has_content:
             self._read_delta(message)
             return
-        content = None if self.out.has_text else message.content
+        content = None if self.assembler.has_text else message.content
         self._read_delta(_Delta(content=content, tool_calls=message.tool_calls))
 
     def _read_fragment(self, fragment: _Fragment) -> None:
         key = fragment.index
         if custom := fragment.custom:
-            self.out.call(key, fragment.id or "", custom.name or "", custom.input or "", "custom")
+            self.assembler.call(
+                key, fragment.id or "", custom.name or "", custom.input or "", "custom"
+            )
             if custom.name:
-                self.out.annotate_call(key, custom=True)
+                self.assembler.annotate_call(key, custom=True)
         else:
             function = fragment.function or _Function()
             arguments = function.arguments
             if not isinstance(arguments, str):
                 arguments = "" if arguments is None else dumps(arguments)
-            self.out.call(key, fragment.id or "", function.name or "", arguments)
+            self.assembler.call(key, fragment.id or "", function.name or "", arguments)
         if fragment.extra_content:
-            self.out.annotate_call(key, extra_content=fragment.extra_content)
+            self.assembler.annotate_call(key, extra_content=fragment.extra_content)
 
     def _read_content_list(self, content: list[Json | str]) -> None:
         for entry in content:
             part = {"text": entry} if isinstance(entry, str) else entry
             kind = string(part.get("type")) or "text"
             if kind in ("text", "output_text"):
-                self.out.text(msgspec.convert(part.get("text") or "", str))
+                self.assembler.text(msgspec.convert(part.get("text") or "", str))
             elif kind == "refusal":
-                self.out.prose("refusal", msgspec.convert(part.get("refusal") or "", str))
+                self.assembler.prose("refusal", msgspec.convert(part.get("refusal") or "", str))
             elif kind in ("thinking", "reasoning"):
                 self._read_thinking_chunk(part)
             else:
-                self.out.part(kind, part, known=kind in ("image_url", "reference"))
+                self.assembler.part(kind, part, known=kind in ("image_url", "reference"))
 
     def _read_thinking_chunk(self, part: Json) -> None:
         """Mistral nests text chunks under `thinking`; Databricks, under `summary`."""
         inner = part.get("thinking") or part.get("summary") or part.get("text") or []
         pieces = inner if isinstance(inner, list) else [{"text": inner}]
         for piece in [*msgspec.convert(pieces, list[Json]), {"signature": part.get("signature")}]:
-            self.out.prose("thinking", string(piece.get("text")))
+            self.assembler.prose("thinking", string(piece.get("text")))
             if piece.get("signature"):
-                self.out.annotate("thinking", None, signature=piece["signature"])
+                self.assembler.annotate("thinking", None, signature=piece["signature"])
 
     def _read_reasoning_details(self, entries: list[Json], *, shown: bool) -> None:
         """OpenRouter wants these back, with the fragments of each text joined."""
@@ -229,49 +231,49 @@ class ChatDecoder(Decoder[_Chunk]):
             field = "summary" if kind == "reasoning.summary" else "text"
             text = string(entry.get(field)) if kind in _READABLE else ""
             if not shown:
-                self.out.prose("thinking", text)
+                self.assembler.prose("thinking", text)
             last = self._details[-1] if self._details else {}
             same = (last.get("type"), last.get("index")) == (kind, entry.get("index"))
             if kind in _READABLE and same and not (last.get("signature") and text):
                 if self._detail_text is None:
                     self._detail_text, text = Block(field), self._first_fragment + text
-                self.out.append(self._detail_text, text)
+                self.assembler.append(self._detail_text, text)
                 if new := {k: v for k, v in entry.items() if v and k != field and not last.get(k)}:
-                    last.update(self.out.keep(new))
+                    last.update(self.assembler.keep(new))
                 continue
             self._join_detail()
-            self._details.append(self.out.keep(entry))
+            self._details.append(self.assembler.keep(entry))
             self._first_fragment, self._detail_text = text, None
-            data = self.out.annotate("thinking", None)
+            data = self.assembler.annotate("thinking", None)
             assert data is not None
             data.setdefault("reasoning_details", []).append(self._details[-1])
 
     def _join_detail(self) -> None:
         if block := self._detail_text:
-            self._details[-1][str(block.key)] = mend(block.text() + block.half)
+            self._details[-1][str(block.key)] = fix_surrogates(block.text() + block.half)
 
     def _read_extras(self, delta: _Delta) -> None:
         for annotation in delta.annotations or ():
             nested = annotation.get(string(annotation.get("type")))
-            self.out.citation(to_citation(annotation, nested))
+            self.assembler.cite_text(to_citation(annotation, nested))
         self._read_output_blocks(delta.output_blocks or delta.content_blocks or [])
         for tool in delta.executed_tools or ():
-            self.out.part("executed_tool", tool)
+            self.assembler.part("executed_tool", tool)
         for image in delta.images or ():
-            self.out.part("image", image)
+            self.assembler.part("image", image)
         for key, value in (delta.audio or {}).items():
             if key in ("transcript", "data") and isinstance(value, str):
-                self.out.append(self._audio_text.setdefault(key, Block(key)), value)
+                self.assembler.append(self._audio_text.setdefault(key, Block(key)), value)
                 value = ""  # `flush` puts the joined text in its place.
-            self._audio[key] = self.out.keep(value)
+            self._audio[key] = self.assembler.keep(value)
 
     def _read_output_blocks(self, blocks: list[Json]) -> None:
         for block in blocks:
             kind = string(block.get("type"))
             if kind == "citation":
-                self.out.citation(to_citation(block, block.get("citation")))
+                self.assembler.cite_text(to_citation(block, block.get("citation")))
             elif kind not in ("text", "thinking"):  # Those mirror the delta's own fields.
-                self.out.part(kind or "unknown", block, known=False)
+                self.assembler.part(kind or "unknown", block, known=False)
 
     def _read_sources(self, sources: list[Any]) -> None:
         """Perplexity repeats its list of sources on every chunk."""
@@ -283,7 +285,7 @@ class ChatDecoder(Decoder[_Chunk]):
             )
             if (identity := citation.url or dumps(source)) not in self._sources:
                 self._sources.add(identity)
-                self.out.source(citation)
+                self.assembler.cite_reply(citation)
 
     def _read_groq(self, extension: Json) -> None:
         if isinstance(extension.get("usage"), dict):
@@ -308,7 +310,7 @@ class ChatDecoder(Decoder[_Chunk]):
         # xAI leaves reasoning out of the completion count, which shows in its total.
         if reasoning and prompt is not None and completion is not None:
             completion += reasoning if prompt + completion + reasoning == stated_total else 0
-        self.out.usage(
+        self.assembler.usage(
             final=final,
             input_tokens=prompt,
             output_tokens=completion,

@@ -4,11 +4,11 @@ from typing import Any
 
 import msgspec
 
-from llmevents.assembler import Assembler
-from llmevents.assembly.blocks import ProseKind
 from llmevents.formats.decoder import Decoder, Json, Wire, count, string, to_citation
 from llmevents.formats.openai_responses import items
 from llmevents.formats.openai_responses.items import Item
+from llmevents.grammar.assembler import Assembler
+from llmevents.grammar.blocks import ProseKind
 from llmevents.jsonvalue import dumps
 from llmevents.outcome import StopReason
 
@@ -78,8 +78,8 @@ _ITEM_OVERHEAD = 600
 class ResponsesDecoder(Decoder[_Event]):
     wire = _Event
 
-    def __init__(self, out: Assembler) -> None:
-        super().__init__(out)
+    def __init__(self, assembler: Assembler) -> None:
+        super().__init__(assembler)
         self._table = items.ItemTable()
         self._saw_incomplete = False
 
@@ -110,7 +110,7 @@ class ResponsesDecoder(Decoder[_Event]):
             if key not in item.filled:
                 self._fill(item, row[1], key, _text(getattr(frame, row[2])))
             if item.kind not in items.CALLS:
-                self.out.close(key)
+                self.assembler.close(key)
         elif kind == "response.output_item.added":
             self._add(frame.output_index, msgspec.convert(frame.item, Json))
         elif kind == "response.output_item.done":
@@ -121,7 +121,7 @@ class ResponsesDecoder(Decoder[_Event]):
         elif kind == "response.output_text.annotation.added":
             item, key = self._place(_STREAMS["output_text"], frame)
             item.cited = True
-            self.out.citation(to_citation(msgspec.convert(frame.annotation, Json)), key)
+            self.assembler.cite_text(to_citation(msgspec.convert(frame.annotation, Json)), key)
         elif kind in _OPENINGS:
             self._read_header(frame.response)
         elif kind in _ENDINGS:
@@ -132,11 +132,11 @@ class ResponsesDecoder(Decoder[_Event]):
     def flush(self) -> None:
         for item in self._table.items:
             if item.opening is not None:
-                self.out.part(item.kind, item.opening, known=items.is_known(item.kind))
+                self.assembler.part(item.kind, item.opening, known=items.is_known(item.kind))
 
     def _new_item(self, kind: str, index: int | None, *ids: object) -> Item:
-        self.ledger.saw_reply = True
-        self.out.retain(_ITEM_OVERHEAD + len(kind) + sum(len(string(id)) for id in ids))
+        self.attempt.saw_reply = True
+        self.assembler.retain(_ITEM_OVERHEAD + len(kind) + sum(len(string(id)) for id in ids))
         return self._table.add(kind, index, *ids)
 
     def _place(self, row: tuple[str, str, str], frame: _Event) -> tuple[Item, tuple[int, int]]:
@@ -147,7 +147,7 @@ class ResponsesDecoder(Decoder[_Event]):
         return item, item.keys.get((field, index or 0)) or self._new_key(item, field, index)
 
     def _new_key(self, item: Item, field: str, index: int | None) -> tuple[int, int]:
-        self.out.retain(_ITEM_OVERHEAD)
+        self.assembler.retain(_ITEM_OVERHEAD)
         return item.key(field, index if field else 0)
 
     def _fill(self, item: Item, field: str, key: tuple[int, int], text: str) -> None:
@@ -155,11 +155,11 @@ class ResponsesDecoder(Decoder[_Event]):
             return
         item.filled.add(key)
         if field == "text":
-            self.out.text(text, key)
+            self.assembler.text(text, key)
         elif field:
-            self.out.prose(_PROSE.get(field, "thinking"), text, key)
+            self.assembler.prose(_PROSE.get(field, "thinking"), text, key)
         else:
-            self.out.call(
+            self.assembler.call(
                 key, "", "", text, "function" if item.kind == "function_call" else "custom"
             )
 
@@ -168,9 +168,9 @@ class ResponsesDecoder(Decoder[_Event]):
         if item.kind in items.CALLS:
             self._name_call(item, data)
         elif item.kind == "reasoning":
-            self.out.annotate("thinking", (item.number, 0))
+            self.assembler.annotate("thinking", (item.number, 0))
         elif item.kind != "message":
-            item.opening = self.out.keep(data)
+            item.opening = self.assembler.keep(data)
         return item
 
     def _name_call(self, item: Item, data: Json) -> None:
@@ -179,9 +179,11 @@ class ResponsesDecoder(Decoder[_Event]):
             item.named = bool(call.name)
             custom = item.kind == "custom_tool_call"
             id = call.call_id or string(data.get("id"))
-            self.out.call(key, id, call.name or "", "", "custom" if custom else "function")
+            self.assembler.call(key, id, call.name or "", "", "custom" if custom else "function")
         whole = data.get(items.CALLS[item.kind]) or ""
-        self.out.annotate_call(key, snapshot=whole if isinstance(whole, str) else dumps(whole))
+        self.assembler.annotate_call(
+            key, snapshot=whole if isinstance(whole, str) else dumps(whole)
+        )
 
     def _complete(self, item: Item, data: Json) -> None:
         if item.done:
@@ -207,15 +209,15 @@ class ResponsesDecoder(Decoder[_Event]):
                 else arguments
             )
             text = arguments if isinstance(arguments, str) else dumps(arguments)
-            self.out.call(item.key("", 0), string(data.get("call_id")), item.kind, text)
+            self.assembler.call(item.key("", 0), string(data.get("call_id")), item.kind, text)
             self._complete_call(item, data, data)
         else:
-            self.out.part(item.kind, data, known=items.is_known(item.kind))
+            self.assembler.part(item.kind, data, known=items.is_known(item.kind))
 
     def _complete_call(self, item: Item, data: Json, kept: Json) -> None:
-        self.out.annotate_call(item.key("", 0), item=kept)
+        self.assembler.annotate_call(item.key("", 0), item=kept)
         if data.get("status") != "incomplete":
-            self.out.close(item.key("", 0))
+            self.assembler.close(item.key("", 0))
 
     def _complete_message(self, item: Item, data: Json) -> None:
         for index, part in enumerate(msgspec.convert(data, _Item).content or ()):
@@ -224,12 +226,12 @@ class ResponsesDecoder(Decoder[_Event]):
             if not item.had_deltas and key not in item.filled:
                 self._fill(item, field, key, part.refusal or part.text or "")
             for annotation in () if item.cited else part.annotations or ():
-                self.out.citation(to_citation(annotation), key)
+                self.assembler.cite_text(to_citation(annotation), key)
             if part.type not in ("", "output_text", "text", "refusal"):
-                self.out.part(part.type, data["content"][index], known=False)
+                self.assembler.part(part.type, data["content"][index], known=False)
         for key in item.keys.values():
-            self.out.close(key)
-            self.out.annotate("text", key, item=_without(data, "content"))
+            self.assembler.close(key)
+            self.assembler.annotate("text", key, item=_without(data, "content"))
 
     def _complete_reasoning(self, item: Item, data: Json) -> None:
         reasoning = msgspec.convert(data, _Item)
@@ -238,12 +240,12 @@ class ResponsesDecoder(Decoder[_Event]):
             for index, part in enumerate(reasoning.summary or reasoning.content or ()):
                 self._fill(item, field, self._new_key(item, field, index), part.text or "")
         last = max(item.filled, default=(item.number, 0))
-        self.out.annotate("thinking", last, item=data)
-        self.out.close(last)
+        self.assembler.annotate("thinking", last, item=data)
+        self.assembler.close(last)
 
     def _read_header(self, body: object) -> _Response:
         response = msgspec.convert(body or {}, _Response)
-        self.ledger.saw_reply = True
+        self.attempt.saw_reply = True
         self.identify(response.id, response.model)
         return response
 
@@ -253,15 +255,15 @@ class ResponsesDecoder(Decoder[_Event]):
         reason = string((response.incomplete_details or {}).get("reason"))
         self._read_usage(response.usage)
         self._read_output(response.output or [])
-        self.out.finish(reason or status, self._hidden_cut(status, reason))
+        self.assembler.finish(reason or status, self._hidden_cut(status, reason))
         if response.error or status == "failed":
             self.fail({"error": response.error or "the response failed"})
-        self.out.end_marker()
+        self.assembler.end_marker()
 
     def _hidden_cut(self, status: str, reason: str) -> StopReason | None:
         """A stop reason for an answer that is cut, where the server's own word does not say so."""
-        spent = self.ledger.counts.get("output_tokens")
-        if status == "completed" and spent and spent == self.out.token_limit:
+        spent = self.attempt.counts.get("output_tokens")
+        if status == "completed" and spent and spent == self.assembler.token_limit:
             return StopReason.LENGTH  # llama.cpp and Ollama call even this `completed`.
         cut = status == "incomplete" or (status == "completed" and self._saw_incomplete)
         return StopReason.OTHER if cut and reason in ("", "stop", "completed") else None
@@ -278,7 +280,7 @@ class ResponsesDecoder(Decoder[_Event]):
             self._complete(item or self._add(None, data), data)
 
     def _read_usage(self, usage: Json | None) -> None:
-        self.out.usage(
+        self.assembler.usage(
             final=True,
             input_tokens=count(usage, "input_tokens"),
             output_tokens=count(usage, "output_tokens"),

@@ -1,1 +1,0 @@
-"""The parts of the bus: subscribers, their signals and their queues."""

@@ -1,1 +1,0 @@
-"""The parts of a stream: the pump, and the drivers that feed it from a thread or a loop."""

@@ -1,0 +1,109 @@
+"""What the wire said about its own ending, and the verdict on it."""
+
+from typing import Any
+
+import attrs
+
+from llmevents.outcome import ErrorInfo, ErrorKind, LastFrame, Observation, StopReason, Usage
+from llmevents.policy import Policy
+
+NORMAL = (StopReason.STOP, StopReason.TOOL_CALLS)
+
+_WORDS = {
+    StopReason.STOP: "stop end_turn stop_sequence completed complete eos eos_token end",
+    StopReason.TOOL_CALLS: "tool_calls tool_call tool_use function_call",
+    StopReason.LENGTH: """length max_tokens max_output_tokens model_length
+        model_context_window_exceeded""",
+    StopReason.CONTENT_FILTER: """content_filter content_filtered guardrail_intervened sensitive
+        safety recitation language blocklist prohibited_content spii image_safety model_armor
+        image_prohibited_content image_recitation escalation pup_limited_disabled jailbreak""",
+    StopReason.REFUSAL: "refusal",
+    StopReason.PAUSE: "pause_turn continuation compaction queued in_progress",
+    StopReason.ERROR: """error failed cancelled abort aborted network_error server_timeout
+        insufficient_system_resource schema_enforcement_failed malformed_function_call
+        malformed_response malformed_model_output malformed_tool_use unexpected_tool_call
+        too_many_tool_calls missing_thought_signature no_image""",
+}
+_STOP_REASONS = {word: reason for reason, words in _WORDS.items() for word in words.split()}
+_BROKEN_CALL_WORDS = ("malformed_function_call", "malformed_tool_use", "unexpected_tool_call")
+_PASSING_WORDS = ("insufficient_system_resource", "server_timeout", "network_error")
+
+
+@attrs.define
+class Attempt:
+    """One attempt's record of everything but content."""
+
+    frames: int = 0
+    bytes: int = 0
+    comments: int = 0
+    last_frame: LastFrame | None = None
+    saw_reply: bool = False  # A frame of the expected format, for choice 0.
+    multiple_choices: bool = False
+    tool_fragments: int = 0
+    tool_argument_bytes: int = 0
+    id: str | None = None
+    model: str | None = None
+    finish: StopReason | None = None
+    raw_finish: str | None = None
+    finish_frames: int = 0
+    saw_end_marker: bool = False
+    whole_reply: bool = False
+    counts: dict[str, int] = attrs.Factory(dict)
+    has_final_usage: bool = False
+
+    def record_finish(self, word: str, reason: StopReason | None) -> None:
+        reason = reason or _STOP_REASONS.get(word.lower(), StopReason.OTHER)
+        self.finish_frames += 1
+        # Some gateways add a `stop` of their own, which must not hide a `length`.
+        if self.finish in (None, StopReason.OTHER, *NORMAL) or reason not in NORMAL:
+            self.finish, self.raw_finish = reason, word
+
+    def record_usage(self, counts: dict[str, Any], final: bool) -> None:
+        # Some gateways blank the counts with zeros. Only an output count can truly fall to zero.
+        blanked = counts.get("input_tokens") == 0
+        for name, count in counts.items():
+            may_be_zero = name not in self.counts or (name == "output_tokens" and not blanked)
+            if count or (count == 0 and may_be_zero):
+                self.counts[name] = count
+                self.has_final_usage = self.has_final_usage or final or self.finish is not None
+
+    def usage(self) -> Usage:
+        counts = dict(self.counts)
+        if "input_tokens" in counts and "output_tokens" in counts:
+            both = counts["input_tokens"] + counts["output_tokens"]
+            counts["total_tokens"] = max(both, counts.get("total_tokens", 0))
+        return Usage(**counts)
+
+
+def error_for_word(word: str, explanation: str | None) -> ErrorInfo:
+    """The error that a stop reason such as `abort` reports."""
+    broken_call = word.lower() in _BROKEN_CALL_WORDS
+    detail = f"the provider ended the reply with {word!r}"
+    return ErrorInfo(
+        ErrorKind.INVALID_TOOL_CALL if broken_call else ErrorKind.PROVIDER,
+        f"{detail}: {explanation}" if explanation else detail,
+        retryable=word.lower() in _PASSING_WORDS,
+        code=word,
+    )
+
+
+def truncated(detail: str) -> ErrorInfo:
+    return ErrorInfo(ErrorKind.TRUNCATED, detail, retryable=True)
+
+
+def judge_incomplete(policy: Policy, seen: Observation, has_content: bool) -> ErrorInfo | None:
+    """The error for an ending that lacks something, unless the policy lets it pass."""
+    if seen.last_frame == "partial":
+        detail = "the stream ended in the middle of a frame"
+    elif seen.saw_end_marker:
+        detail = "the stream ended without a finish reason"
+    elif seen.finish is not None:
+        detail = "the stream ended without its end marker"
+    else:
+        detail = "the stream ended before the reply did"
+    if not (has_content or seen.finish or seen.saw_end_marker):
+        return truncated(detail)
+    try:
+        return None if policy.accept_eof(seen) else truncated(detail)
+    except Exception as error:
+        return truncated(f"{detail}, and Policy.accept_eof raised {error!r}")

@@ -1,1 +1,0 @@
-"""Where a stream's bytes come from."""

@@ -1,0 +1,83 @@
+"""Every Python block in the README and the docs runs, against a `FakeServer`.
+
+A page's blocks run in order, as one program. A comment on the line before a block changes that:
+
+    <!-- from: examples/x.py -->   It must be part of that file, which has a test of its own.
+    <!-- pytest -->                It is run by pytest, with the page's other such blocks.
+"""
+
+import os
+import re
+
+import pytest
+from helpers import ROOT, run_python
+
+from llmevents import ToolCall
+from llmevents.testing import Reply
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^(?:<!-- (.*?) -->\n)?```python\n((?s:.*?))^```", re.MULTILINE)
+
+# Points every provider at the fake server, unless the page has started one of its own.
+PRELUDE = """
+import os, llmevents.client.endpoint
+def _loopback(name, row, given):
+    return given if str(given).startswith("http://127.0.0.1:") else os.environ["FAKE_URL"]
+llmevents.client.endpoint._base_url = _loopback
+"""
+
+
+def answer(request):
+    """Calls the first tool if there is one and it has had no result; else says something."""
+    body = str(request.json)
+    if request.json.get("tools") and not re.search("tool_result|call_id|'tool'|Response", body):
+        name = re.search(r"'name': '(\w+)'", str(request.json["tools"]))[1]
+        return Reply(ToolCall("call_1", name, {"city": "Oslo"}))
+    return Reply("Air scatters blue light more than red.")
+
+
+@pytest.fixture
+def environment(llm_server):
+    llm_server.add(answer)
+    providers = ("ANTHROPIC", "OPENAI", "GEMINI")
+    env = {f"{name}_API_KEY": "fake-api-key" for name in providers}
+    env |= {f"{name}_BASE_URL": llm_server.url for name in providers}
+    return os.environ | env | {"FAKE_URL": llm_server.url, "PYTHONPATH": str(ROOT)}
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text("utf-8")], ids=lambda p: p.name
+)
+def test_page(page, environment, tmp_path):
+    blocks = BLOCK.findall(page.read_text("utf-8"))
+    assert len(blocks) == page.read_text("utf-8").count("```python")
+    programs = {"": PRELUDE, "pytest": ""}
+    for note, code in blocks:
+        if note.startswith("from: "):
+            assert code in (ROOT / note.removeprefix("from: ")).read_text("utf-8")
+        else:
+            programs[note] += code
+    (tmp_path / "page.py").write_text(programs[""], "utf-8")
+    runs = [["page.py"]]
+    if programs["pytest"]:
+        (tmp_path / "test_page.py").write_text(programs["pytest"], "utf-8")
+        runs += [["-m", "pytest", "--snapshot-update"], ["-m", "pytest"]]
+    for args in runs:
+        done = run_python(*args, cwd=tmp_path, env=environment)
+        assert done.returncode == 0 and "Traceback" not in done.stderr, done.stdout + done.stderr
+
+
+def test_the_tool_loop_example(llm_server, environment):
+    example = ROOT / "examples/tool_loop.py"
+    done = run_python(example, "anthropic", "m", llm_server.url, env=environment)
+    assert '-> get_weather {"city":"Oslo"}' in done.stdout
+    assert "[stop |" in done.stdout
+
+
+def test_the_tests_that_the_guarantees_name_exist():
+    named = re.findall(
+        r"`(\w+/test_\w+\.py)::(\w+)`", (ROOT / "docs/guarantees.md").read_text("utf-8")
+    )
+    assert len(named) > 20
+    for file, test in named:
+        assert f"def {test}(" in (ROOT / "tests" / file).read_text("utf-8")

@@ -1,0 +1,80 @@
+"""Imports point one way, as docs/architecture.md draws them."""
+
+import ast
+import graphlib
+
+import pytest
+from helpers import ROOT, module_name, run_python
+
+# A module may import from its own line and those above it.
+LAYERS = [
+    "converters outcome message request events policy",
+    "errors jsonvalue masking serialize partial_json",
+    "process threads",
+    "grammar",
+    "formats",
+    "parser",
+    "delivery bus",
+    "stream",
+    "client",
+    "subscribers audit ui web relay testing",
+    "cli __main__",
+]
+LAYER_OF = {name: number for number, line in enumerate(LAYERS) for name in line.split()}
+SOURCES = {module_name(path): path for path in (ROOT / "llmevents").rglob("*.py")}
+OPTIONAL = {"requests", "urllib3", "asyncio", "tkinter", "PySide6", "textual", "rich", "redis"}
+OPTIONAL |= {"botocore", "opentelemetry", "pytest", "syrupy"}
+
+
+def imported_by(module):
+    """Those inside functions too."""
+    for node in ast.walk(ast.parse(SOURCES[module].read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                inner = f"{node.module}.{alias.name}"
+                yield inner if inner in SOURCES else node.module
+
+
+IMPORTS = {module: set(imported_by(module)) & set(SOURCES) for module in SOURCES}
+
+
+def layer(module):
+    return LAYER_OF[module.split(".")[1] if "." in module else "client"]
+
+
+def test_imports_point_one_way():
+    wrong = [(a, b) for a, needs in IMPORTS.items() for b in needs if layer(b) > layer(a)]
+    assert wrong == []
+
+
+def test_there_are_no_cycles():
+    assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) == len(SOURCES)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "from llmevents.parser.parser import Parser; Parser().feed(b'data: {}\\n\\n')",
+        "import llmevents.subscribers, llmevents.audit, llmevents.cli",
+    ],
+)
+def test_nothing_heavy_or_optional_is_loaded_before_its_use(code):
+    done = run_python("-c", f"{code}; import sys; print(*sys.modules)")
+    assert "llmevents.parser.parser" in done.stdout, done.stderr
+    assert OPTIONAL & set(done.stdout.split()) == set()
+
+
+def test_the_core_runs_without_what_only_posix_has(llm_server):
+    llm_server.add("Hello")
+    code = f"""
+import os, signal, socket, sys, requests, select
+sys.modules.update(dict.fromkeys(["fcntl", "termios", "pwd", "grp", "resource", "pty"]))
+del os.fork, os.fchmod, os.getuid, signal.SIGALRM, signal.pthread_kill, select.poll
+del socket.MSG_DONTWAIT
+from llmevents.cli import main
+main(["chat", "Hi", "--provider", "vllm", "--model", "m", "--base-url", "{llm_server.url}"])
+"""
+    done = run_python("-c", code.replace("del ", "if os.name == 'posix': del "))
+    assert done.stdout == "Hello\n", done.stderr
