@@ -1,8 +1,20 @@
-"""Finds what to redact in one text, as it is written and as it reads once its escapes are undone.
+"""Redacts secrets in one text, both as it is written and with its JSON escapes decoded.
 
 A text may be JSON, such as a tool's result, in which `\\u0041` hides a letter of a secret. Or it
-may not be, and `\\t` is two characters of a password. Nothing says which, so both readings are
-searched, and whatever matches in either is replaced.
+may be plain text, in which `\\t` is two characters of a password. Nothing says which, so the text
+is searched as written and again after unescaping, and a match in either form is replaced. JSON can
+hold JSON in a string, so unescaping is repeated up to `_MAX_DEPTH` times.
+
+There are two matchers. `_Patterns` takes regular expressions. It maps the position of each match
+back to the original text, and replaces only those spans. `_Function` takes a user's function, which
+returns a new text but no positions. It calls the function on each form of the text, and compares
+the results.
+
+`redact_json` is for text that should still parse afterwards, such as tool arguments. It redacts
+each token (a string or a number) separately, and then the whole text, to catch matches that span
+tokens.
+
+A matcher does not change after it is built, so it needs no lock.
 """
 
 import json
@@ -18,34 +30,49 @@ from llmevents.jsonvalue import dumps, fix_surrogates
 MARK = "[REDACTED]"
 Redact = Iterable[str | re.Pattern[str]] | Callable[[str], str]
 
+# The start and end offsets of a part of a text, as in a slice.
 _Span = tuple[int, int]
-_MAX_DEPTH = 10  # Of JSON inside JSON. A text that is escaped more often is replaced whole.
+# The most levels of escaping, as in JSON inside JSON, that are decoded. A text with more levels is
+# replaced whole.
+_MAX_DEPTH = 10
 _ESCAPE = re.compile(
     r"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"  # A surrogate pair.
     r'|\\u[0-9a-fA-F]{4}|\\["\\/bfnrt]'
 )
-# A string, which may be cut off, or a number.
+# Matches a JSON string or number. For a string, group 1 is its content, and group 2 is its closing
+# quote, or "" if the string was cut off. For a number, both groups are `None`.
 _JSON_TOKEN = re.compile(r'"((?:[^"\\]++|\\.)*+)("?)|-?[0-9][0-9.eE+-]*', re.DOTALL)
 _COLON = re.compile(r"\s*:")
 
 
 def _unescape(text: str) -> str:
+    """Decode one level of JSON escapes, and leave any other backslash as it is."""
     return _ESCAPE.sub(lambda escape: fix_surrogates(json.loads(f'"{escape[0]}"')), text)
 
 
 class Matcher(ABC):
+    """Replaces the secrets in a text. `matcher_for` builds one."""
+
     @abstractmethod
     def redact(self, text: str) -> str:
-        """`text` without what matches in any reading of it."""
+        """Return `text` redacted of whatever matches, as written or after unescaping."""
 
     def redact_json(self, text: str) -> str:
-        """As `redact`, but value by value, so that it stays JSON unless a match spans values."""
+        """Redact each string and number of a JSON text, and then the text as a whole.
+
+        The result is still JSON, unless a match spans several values.
+        """
         return self.redact(_JSON_TOKEN.sub(self._redact_token, text))
 
     @abstractmethod
-    def _redact_and_unescape(self, text: str) -> str: ...
+    def _redact_and_unescape(self, text: str) -> str:
+        """Redact the content of one JSON token, and return it with one level of escapes decoded."""
 
     def _redact_token(self, token: re.Match[str]) -> str:
+        """Return a token unchanged if nothing in it matches, and otherwise as a redacted string.
+
+        A string that was cut off stays without its closing quote.
+        """
         written = token[0] if token[1] is None else token[1]
         redacted = self._redact_and_unescape(written) if written else ""
         if redacted == _unescape(written):
@@ -55,7 +82,11 @@ class Matcher(ABC):
 
 
 class _Patterns(Matcher):
-    """All patterns see the original, so that one's match cannot break up another's."""
+    """Redacts the matches of regular expressions.
+
+    Every pattern is searched before anything is replaced, so that replacing one pattern's match
+    cannot break up another's.
+    """
 
     def __init__(self, patterns: list[re.Pattern[str]]) -> None:
         self._patterns = patterns
@@ -64,7 +95,11 @@ class _Patterns(Matcher):
         return _replace(text, _find(self._patterns, text))
 
     def redact_json(self, text: str) -> str:
-        """What only the whole text shows is replaced first, while those matches are intact."""
+        """Replace the matches that reach beyond single tokens, and then redact as usual.
+
+        They must go first, because redacting one token could change the text so that they no longer
+        match.
+        """
         tokens = list(_JSON_TOKEN.finditer(text))
         inside: list[_Span] = []
         beyond: list[_Span] = []
@@ -83,10 +118,15 @@ class _Patterns(Matcher):
 
 
 def _content(token: re.Match[str]) -> _Span:
+    """Return the span of a number, or of a string without its quotes."""
     return token.span(0 if token[1] is None else 1)
 
 
 def _find_in_token(pattern: re.Pattern[str], token: re.Match[str]) -> list[_Span]:
+    """Return the matches within one token, as spans of the whole text.
+
+    A match in a number covers the whole number, so that it can be replaced by a string.
+    """
     start, end = _content(token)
     spans = [(start + a, start + b) for a, b in _find([pattern], token.string[start:end])]
     return [token.span()] if spans and token[1] is None else spans
@@ -95,11 +135,17 @@ def _find_in_token(pattern: re.Pattern[str], token: re.Match[str]) -> list[_Span
 def _beyond_tokens(
     match: _Span, tokens: list[re.Match[str]], own: list[list[_Span]]
 ) -> list[_Span]:
-    """What to replace of a match in the whole JSON text, besides the matches in single tokens.
+    """Return the spans to replace for a match in the whole JSON text, besides those in `own`.
 
-    If none of its tokens matches by itself, the pattern is about the JSON around them, and all of
-    the match goes. If a key does, as with `password.*`, so does what the match covers after that
-    key. If only values do, a pattern such as `\\S+@\\S+` has merely run past their quotes.
+    `own` holds, for each token, the same pattern's matches in that token alone. There are three
+    cases for the tokens that `match` overlaps:
+
+    - None of them matches alone. The pattern depends on the surrounding JSON, so the whole match is
+      replaced.
+    - A key matches alone, as with `password.*`. The tokens that the match covers after that key are
+      replaced.
+    - Only values match alone. A pattern such as `\\S+@\\S+` has merely run past their quotes, so
+      nothing more is replaced.
     """
     start, end = match
     first = bisect_right(tokens, start, key=re.Match.end)
@@ -117,7 +163,10 @@ def _beyond_tokens(
 
 
 def _find(patterns: list[re.Pattern[str]], text: str, depth: int = _MAX_DEPTH) -> list[_Span]:
-    """The places in `text` of the matches in all its readings. None of them splits an escape."""
+    """Return the spans of `text` that match, as written or at any level of unescaping.
+
+    The spans may overlap. None of them starts or ends inside an escape sequence.
+    """
     spans = [match.span() for pattern in patterns for match in pattern.finditer(text) if match[0]]
     if "\\" not in text or not _ESCAPE.search(text):
         return spans
@@ -132,7 +181,7 @@ def _find(patterns: list[re.Pattern[str]], text: str, depth: int = _MAX_DEPTH) -
 
 
 class _EscapePlaces:
-    """Where the escapes of a text are. Each of them is one character of the unescaped text."""
+    """Converts offsets between a text and its unescaped form, where an escape is one character."""
 
     def __init__(self, text: str) -> None:
         self._starts, self._ends, self._unescaped_ends = [0], [0], [0]
@@ -144,19 +193,26 @@ class _EscapePlaces:
             self._ends.append(escape.end())
 
     def written(self, unescaped: int) -> int:
+        """Convert an offset in the unescaped text to the offset in the original."""
         last = bisect_right(self._unescaped_ends, unescaped) - 1
         return self._ends[last] + unescaped - self._unescaped_ends[last]
 
     def before(self, place: int) -> int:
+        """Move an offset that is inside an escape back to the escape's start."""
         last = bisect_right(self._starts, place) - 1
         return self._starts[last] if place < self._ends[last] else place
 
     def after(self, place: int) -> int:
+        """Move an offset that is inside an escape forward to the escape's end."""
         last = bisect_right(self._starts, place - 1) - 1
         return max(place, self._ends[last])
 
 
 def _replace(text: str, spans: Iterable[_Span], quoted: Container[_Span] = ()) -> str:
+    """Replace each span with `MARK`, using one mark for spans that overlap.
+
+    A span in `quoted` is a JSON number. Its mark is put in quotes, so that the text stays JSON.
+    """
     pieces, done = [], 0
     for start, end in sorted(spans):
         if start >= done:
@@ -166,7 +222,11 @@ def _replace(text: str, spans: Iterable[_Span], quoted: Container[_Span] = ()) -
 
 
 class _Function(Matcher):
-    """A user's function does not say where it found something, so its results are compared."""
+    """Redacts with a user's function from text to text.
+
+    The function does not say where it found a secret. So it is called on the written and the
+    unescaped text, and the results are compared.
+    """
 
     def __init__(self, function: Callable[[str], str]) -> None:
         self._function = function
@@ -190,7 +250,12 @@ class _Function(Matcher):
         return self._combine(text, written, _MAX_DEPTH) if _ESCAPE.search(text) else written
 
     def _combine(self, text: str, written: str, depth: int) -> str:
-        """If the two results differ, all from their first difference to their last is replaced."""
+        """Merge the redactions of the written and the unescaped text, and return it unescaped.
+
+        `written` is the function's result for `text`. If only one of the two forms was changed, or
+        the results agree, that result is used. Otherwise, everything from their first difference to
+        their last is replaced.
+        """
         plain, first = _unescape(text), _unescape(written)
         second = self.redact(plain, depth - 1) if depth else MARK
         if second in (plain, first):
@@ -207,6 +272,7 @@ def _common_start(first: str, second: str) -> str:
 
 
 def matcher_for(redact: Redact | None) -> Matcher | None:
+    """Return a matcher for the `redact=` option, or `None` if there is nothing to redact."""
     if redact is None:
         return None
     if callable(redact):
@@ -223,5 +289,6 @@ def _compile(pattern: object) -> re.Pattern[str]:
         raise ConfigError(f"redact takes regular expressions for text, or one function, not {kind}")
     try:
         return re.compile(pattern) if isinstance(pattern, str) else pattern  # type: ignore[return-value]
-    except re.error as error:  # Not quoted, since a pattern may be the secret itself.
+    except re.error as error:
+        # The message does not quote the pattern, because a pattern may be the secret itself.
         raise ConfigError(f"a redact pattern is not a regular expression: {error}") from None

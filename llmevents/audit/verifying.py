@@ -1,4 +1,19 @@
-"""Checks a log's chain."""
+"""Verifies the hash chain of an audit log.
+
+Each record ends with a hash of its own bytes, which is an HMAC if the log has a key. Its `prev`
+field holds the hash of the record before it. So an edit breaks a record's own hash, and adding,
+removing or moving a record breaks a `prev` link. The hash of the latest record is called the head.
+
+`verify` reads the rotated files and the current file once, in order, on the caller's thread. It
+passes each line to a `_Chain`, which checks the line against the head so far, and it stops at the
+first bad line.
+
+A torn line is the start of a record whose write was cut short, as by a crash. `scan` accepts one
+only at the very end of the log, or when the next record holds its hash. `_Chain` checks the
+reverse: a record that holds such a hash must follow a torn line.
+
+A log whose last records were removed is still a valid chain. Only `expect_head` can detect that.
+"""
 
 import re
 from pathlib import Path
@@ -13,13 +28,14 @@ from llmevents.errors import ConfigError
 
 @attrs.frozen(kw_only=True)
 class Report:
-    """What `verify` found. It is true if `ok`. All counts stop at the first bad line.
+    """The result of `verify`. It is truthy if `ok`. All counts stop at the first bad line.
 
     Attributes:
-        ok: Whether the chain is whole. What a crash or a full disk leaves does not break it.
+        ok: Whether the hash chain is intact. A write that was cut short by a crash or a full disk
+            does not break it.
         records: The number of good records.
-        head: The hash of the last of them.
-        problem: Why it is not `ok`, in words.
+        head: The hash of the last good record.
+        problem: A description of why the log is not `ok`.
         bad_file: The file that holds the first bad line.
         bad_line: That line's number, from 1. `None` if no one line is to blame.
         torn: The file and line number of each write that a crash cut short.
@@ -54,10 +70,11 @@ def verify(
     Args:
         path: The log.
         key: The key that it was written with, if any.
-        expect_head: A head that you kept elsewhere. The chain must reach it, and may go on. This
-            is what shows a removed tail, or a rewrite of a log that has no key.
-        after: The head of the older files, if they were archived or deleted.
-        progress: Called now and then with the bytes read, and the bytes in all.
+        expect_head: A record's hash that you stored elsewhere, such as an earlier `log.head`. The
+            log must contain that record, and may continue after it. Only this check detects the
+            removal of the last records, or a rewrite of a log that has no key.
+        after: The hash of the last record in the older files, if they were archived or deleted.
+        progress: Called now and then with the number of bytes read, and the total number.
 
     Raises:
         OSError: The log cannot be read.
@@ -99,13 +116,26 @@ def _as_hash(text: str | None) -> str | None:
 
 @attrs.define
 class _Chain:
+    """The state of a verification, which `add` updates for each line.
+
+    Attributes:
+        key: The HMAC key, if one was given.
+        head: The hash that the next record's `prev` must equal.
+        records: The number of good records so far.
+        lost: The number of events that the log says it could not write.
+        torn: The file and line number of each write that was cut short.
+        live: An ordered set of the ids of the streams that have not ended.
+        superseded: The ids of streams that had not ended when a new stream reused the id.
+        follows_torn: Whether the previous line was torn.
+    """
+
     key: bytes | None
     head: str | None
     records: int = 0
     lost: int = 0
     torn: list[tuple[Path, int]] = attrs.Factory(list)
     live: dict[str, None] = attrs.Factory(dict)
-    superseded: list[str] = attrs.Factory(list)  # Unfinished, and their ids used again.
+    superseded: list[str] = attrs.Factory(list)
     follows_torn: bool = False
 
     def add(self, line: Line) -> None:

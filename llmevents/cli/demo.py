@@ -1,4 +1,4 @@
-"""`llmevents demo`: the real client and three subscribers, on a recording."""
+"""`llmevents demo`: plays a recording through the real client to three subscribers."""
 
 import argparse
 import logging
@@ -13,6 +13,7 @@ from llmevents.subscribers import ConsoleRenderer
 if TYPE_CHECKING:
     from llmevents.testing import Reply
 
+# The seconds between the frames of the recording.
 PACE = 0.06
 QUESTION = "Should I cycle or take the tram to the harbour this evening?"
 TOOLS = [Tool("get_weather", "The forecast."), Tool("next_tram", "The next departure.")]
@@ -30,7 +31,11 @@ def register(commands: Commands) -> None:
 
 
 def recording(pace: float = PACE) -> "tuple[Reply, Reply]":
-    """The answer to `QUESTION`, and the answer to the results of its calls."""
+    """Return the demo's two scripted replies.
+
+    The first answers `QUESTION` with two tool calls. The second answers their results, and drops
+    the connection in mid-sentence.
+    """
     from llmevents.testing import Fault, Reply
 
     first = Reply(

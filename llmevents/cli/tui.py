@@ -43,15 +43,19 @@ def run(args: argparse.Namespace) -> int:
             app.run()
         finally:
             with app.stream or contextlib.nullcontext():
-                pass  # Cancels it, and waits until every subscriber has had its `message_end`.
+                # Leaving this block cancels a stream that is still running, and waits until every
+                # subscriber has received its `message_end`.
+                pass
         return app.return_code or 0
 
 
 def _live(stack: contextlib.ExitStack, args: argparse.Namespace) -> tuple[Client, dict[str, Any]]:
+    """Return a client for the chosen provider, and the keyword arguments for `ChatApp`."""
     return stack.enter_context(client_from(args)), {"label": args.model}
 
 
 def _demo(stack: contextlib.ExitStack) -> tuple[Client, dict[str, Any]]:
+    """Return a client for a local server that plays the demo, and the arguments for `ChatApp`."""
     from llmevents.testing import FakeServer
 
     first, second = demo.recording()

@@ -1,4 +1,4 @@
-"""Ready-made subscribers. Each is built on events alone, as your own could be.
+"""Ready-made subscribers. Each uses only the events, as a subscriber of your own would.
 
 `OpenTelemetry` is in `llmevents.subscribers.otel`, which needs the `otel` extra.
 """

@@ -1,4 +1,4 @@
-"""The message so far, for each live stream."""
+"""A subscriber that keeps the partial message of each stream in progress."""
 
 from collections.abc import Callable
 
@@ -10,10 +10,10 @@ from llmevents.subscribers.live import MAX_STREAMS, LiveStreams, check_callback
 
 
 class Aggregator:
-    """Builds each live stream's message from its events. It keeps nothing of a finished one.
+    """Builds each live stream's message from its events, and forgets it when the stream ends.
 
-    Attached mid-stream, it has what it has heard until a block or the message ends, and then the
-    whole of it. Any thread may read it.
+    If it is subscribed mid-stream, it has only the deltas that it received until an end event
+    supplies the whole block or message. Any thread may read it.
 
     Args:
         callback: Called with the stream's id and the final message, however the stream ended.
@@ -38,7 +38,10 @@ class Aggregator:
             self._callback(event.stream_id, event.message)
 
     def message(self, stream_id: str) -> Message | None:
-        """A snapshot of a stream's reply, which is never `complete`. `None` if it is not live."""
+        """Return a snapshot of a stream's reply, or `None` if the stream is not live.
+
+        A snapshot is never `complete`.
+        """
         with self._lock:
             fold = self._live.states.get(stream_id)
             return fold.message() if fold else None

@@ -1,4 +1,4 @@
-"""One record for each call: what it cost, how long it took and how it ended."""
+"""Records the token usage, timing and outcome of each call to a model."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,24 +10,27 @@ from llmevents.outcome import ErrorInfo, StopReason, Usage
 from llmevents.process import new_lock
 from llmevents.subscribers.live import LiveStreams, check_callback
 
+# The types of event that begin a block. The first of them counts as the first token.
 _OUTPUT = frozenset({"text_start", "thinking_start", "tool_call_start", "part_added"})
 
 
 @attrs.frozen(kw_only=True)
 class CallRecord:
-    """A finished call. A time that is not known, as when attached mid-stream, is `None`.
+    """The usage, timing and outcome of one finished call.
+
+    A time is `None` if it is not known, as when the recorder was subscribed mid-stream.
 
     Attributes:
-        stream_id: The id on its events.
+        stream_id: The `stream_id` of the call's events.
         provider: The provider's name.
         model: The model that was asked for, or failing that the one that answered.
         response_model: The model that the provider says answered.
         metadata: The caller's own tags, such as a purpose.
-        usage: Token counts, of a failed call too.
+        usage: The token counts, which a failed call may also have.
         stop_reason: How it ended.
         error: Why it failed. Its `detail` may quote content.
-        attempts: 1, plus the retries.
-        started: Seconds since the epoch.
+        attempts: The number of attempts: 1, plus the retries.
+        started: The time of `message_start`, in seconds since the epoch.
         duration: Seconds from `message_start` to `message_end`, retries included.
         time_to_first_token: Seconds from `message_start` to the first block of any kind.
         tokens_per_second: Output tokens over the time from the first block to the end. For a reply
@@ -51,7 +54,7 @@ class CallRecord:
 
 @attrs.frozen(kw_only=True)
 class Totals:
-    """The calls to one model, added up. A count that no call reported is `None`."""
+    """The sums over all calls to one model. A token count that no call reported is `None`."""
 
     calls: int = 0
     failed: int = 0
@@ -61,6 +64,7 @@ class Totals:
 
 
 def add_up(totals: Totals, record: CallRecord) -> Totals:
+    """Return new totals that also include `record`."""
     counts = attrs.asdict(totals.usage)
     for name, count in attrs.asdict(record.usage).items():
         if count is not None:
@@ -75,7 +79,11 @@ def add_up(totals: Totals, record: CallRecord) -> Totals:
 
 
 class Stopwatch:
-    """Times one stream by its events' own times, so a queue or a replay changes nothing."""
+    """Times one stream, and builds its `CallRecord`.
+
+    It reads each event's `time` and never the clock, so queued or replayed events give the same
+    results.
+    """
 
     def __init__(self, first: ev.Event) -> None:
         self._started = first.time if isinstance(first, ev.MessageStart) else None

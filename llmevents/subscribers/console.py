@@ -8,6 +8,7 @@ from llmevents import events as ev
 from llmevents.process import new_lock
 from llmevents.subscribers import wording
 
+# The ANSI codes of the text styles.
 _DIM, _CYAN, _YELLOW, _RED = "2", "36", "33", "31"
 
 
@@ -18,12 +19,14 @@ def wants_color(file: TextIO) -> bool:
 
 
 class ConsoleRenderer:
-    """Prints thinking dimmed, text, tool calls, and a closing line. Model text stays text.
+    """Prints a reply as it streams: dimmed thinking, text, tool calls and a closing line.
+
+    Control characters in the model's text are made visible, so they cannot control the terminal.
 
     Args:
-        file: Where the answer goes. By default, standard output.
-        notes: Where all else goes. By default, with the answer.
-        color: By default, on for a terminal unless `NO_COLOR` is set.
+        file: Where the answer's text is written. By default, standard output.
+        notes: Where everything else is written. By default, `file`.
+        color: Whether to colour the notes. By default, on for a terminal unless `NO_COLOR` is set.
     """
 
     def __init__(
@@ -32,11 +35,13 @@ class ConsoleRenderer:
         self._file = file or sys.stdout
         self._notes = notes or self._file
         self._color = wants_color(self._notes) if color is None else color
+        # Whether the answer and the notes appear together, and so must not share a line.
         self._one_screen = self._notes is self._file or (
             self._file.isatty() and self._notes.isatty()
         )
         self._lock = new_lock()
-        self._open_lines: dict[TextIO, object] = {}  # What each unfinished line belongs to.
+        # For each file whose last line is unfinished, the owner of that line. See `_write`.
+        self._open_lines: dict[TextIO, object] = {}
         self._last_writer: object = None
         self._started: dict[str, float] = {}
         self._call_names: dict[tuple[str, int], str] = {}
@@ -86,6 +91,7 @@ class ConsoleRenderer:
         self._continue((stream, block), label, text, _CYAN)
 
     def _continue(self, owner: object, label: str, text: str, style: str) -> None:
+        """Write `text` to the notes, with `label` first unless `owner` was the last to write."""
         self._write(self._notes, owner, text if self._last_writer == owner else label + text, style)
 
     def _note(self, line: str, style: str) -> None:
@@ -93,6 +99,11 @@ class ConsoleRenderer:
         self._end_line(self._notes)
 
     def _write(self, file: TextIO, owner: object, text: str, style: str = "") -> None:
+        """Write `text`, first ending any unfinished line that has a different owner.
+
+        `owner` identifies where the text comes from: a stream's id for its answer, a pair of stream
+        id and block for thinking or a tool call, or a new object for a single note.
+        """
         for used in (self._file, self._notes) if self._one_screen else (file,):
             if self._open_lines.get(used, owner) != owner:
                 self._end_line(used)

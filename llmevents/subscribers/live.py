@@ -14,7 +14,14 @@ _S = TypeVar("_S")
 
 
 class LiveStreams(Generic[_S]):
-    """Past `limit` streams, the one that has been silent longest is dropped. Not thread-safe."""
+    """Holds one state object for each stream in progress. It is not thread-safe.
+
+    Args:
+        create: Builds a stream's state from the first event that is seen of it.
+        limit: Beyond this many streams, the one that has been silent longest is dropped.
+        dropped: Called with a state that is discarded before its `message_end`, either because
+            of `limit` or because a new stream has started with the same id.
+    """
 
     def __init__(
         self,
@@ -30,7 +37,11 @@ class LiveStreams(Generic[_S]):
         self._dropped = dropped
 
     def state_for(self, event: Event) -> _S:
-        """Made at a stream's first event, whichever that is, and let go at its `message_end`."""
+        """Return the state of the event's stream, creating it if the stream is new.
+
+        The first event need not be `message_start`. At `message_end`, the state is returned for the
+        last time and removed.
+        """
         states, stream_id = self.states, event.stream_id
         if type(event) is MessageStart and stream_id in states:
             self._dropped(states.pop(stream_id))
@@ -45,5 +56,6 @@ class LiveStreams(Generic[_S]):
 
 
 def check_callback(callback: Callable[..., Any] | None) -> None:
+    """Raise `TypeError` unless `callback` is `None` or a callable that is not async."""
     if callback is not None and (not callable(callback) or is_async(callback)):
         raise TypeError(f"the callback must be a plain function, not {callback!r:.80}")

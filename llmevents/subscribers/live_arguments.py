@@ -1,4 +1,4 @@
-"""Tool arguments as values, while they stream."""
+"""A subscriber that reports a tool call's parsed arguments while they stream."""
 
 import inspect
 from collections.abc import Callable
@@ -70,11 +70,16 @@ class LiveArguments:
 
 
 def _is_in_object(change: JsonChange) -> bool:
+    """Return whether `change` belongs to a document whose top level is a JSON object."""
     return isinstance(change.path[0], str) if change.path else change.value == {}
 
 
 def settled_arguments(end: ToolCallEnd, parser: PartialJson) -> str | None:
-    """A whole call's arguments as JSON, if its deltas said otherwise: some servers resend them."""
+    """Return a complete call's final arguments as JSON, if they differ from `parser.value`.
+
+    Some servers send argument text again, so the joined deltas do not always parse to the final
+    arguments. The result is `None` if they agree, or if the call is incomplete or takes free text.
+    """
     if end.complete and end.call.kind == "function" and (parser.value or {}) != end.call.arguments:
         return dumps(end.call.arguments)
     return None

@@ -1,4 +1,15 @@
-"""A span and metrics for each call, named by the OpenTelemetry GenAI semantic conventions."""
+"""Records a span and metrics for each call, by the OpenTelemetry GenAI semantic conventions.
+
+The first event that is seen of a stream starts its span. Each `retry` adds an event to the span.
+`message_end` sets the response's attributes, records the histograms and ends the span. All times
+come from the events, and not from the clock. If `LiveStreams` drops a stream before its
+`message_end`, the span is ended with no response attributes.
+
+Subscribed inline, the handler runs on the thread that publishes each event, so several streams may
+call it at once. The lock guards only the table of live streams, which includes starting a span and
+ending a dropped one. A `_Call` is used outside the lock, because the events of one stream arrive
+one at a time.
+"""
 
 from typing import Any
 
@@ -48,6 +59,7 @@ _NAMES = {
     "attempt": "llmevents.attempt",
     "delay": "llmevents.delay",
 }
+# The conventions' names for the providers that this library names differently.
 _PROVIDERS = {
     "openai-chat": "openai",
     "azure": "azure.ai.openai",
@@ -57,23 +69,26 @@ _PROVIDERS = {
     "xai": "x_ai",
 }
 _OPERATION = "chat"
-# The SDK's own buckets suit milliseconds, and would put nearly every call in the first two.
+# These are the histograms' bucket boundaries. The SDK's defaults suit milliseconds, so with
+# durations in seconds nearly every call would fall in the first two buckets.
 _SECONDS = [0.01 * 2**power for power in range(14)]
 _TOKENS = [4**power for power in range(14)]
 
 
 @attrs.frozen
 class _Call:
+    """The state that is kept for one stream until it ends."""
+
     span: trace.Span
     stopwatch: Stopwatch
     streamed: bool
 
 
 class OpenTelemetry:
-    """One client span for each call, and histograms of duration, first chunk and tokens.
+    """Records a client span for each call, and histograms of duration, first chunk and tokens.
 
-    Subscribe it inline, without `via=`: the span's parent is the one that is current where the
-    stream was run or started.
+    Subscribe it inline, without `via=`, so that the span's parent is the span that is current where
+    the stream was run or started.
 
     Args:
         tracer_provider: By default, the global one.
@@ -182,6 +197,7 @@ class OpenTelemetry:
 
 
 def _named(**values: Any) -> dict[str, Any]:
+    """Return `values` under their attribute names from `_NAMES`, leaving out any `None`."""
     return {_NAMES[name]: value for name, value in values.items() if value is not None}
 
 
@@ -216,4 +232,5 @@ def _part(part: Part) -> dict[str, Any]:
             return {"type": "tool_call", "id": part.id, "name": part.name, "arguments": arguments}
         case ToolResult():
             return {"type": "tool_call_response", "id": part.call_id, "response": part.text}
-    return {"type": getattr(part, "kind", part.type)}  # Images and the like are too large.
+    # Other parts, such as images, are too large for a span, so only their type is recorded.
+    return {"type": getattr(part, "kind", part.type)}

@@ -1,11 +1,14 @@
-"""How events read to a person. Every renderer and view takes its words from here."""
+"""The labels and notices that all renderers and views show, and helpers to make text safe."""
 
 from llmevents.errors import describe
 from llmevents.events import Retry
 from llmevents.message import Citation, Message, ProviderPart
 from llmevents.outcome import StopReason, Usage
 
-# One character at a time, so a sequence that is split over deltas is disarmed all the same.
+# The translation table of `printable`. ASCII control characters other than newline and tab become
+# their Unicode pictures, except that a carriage return is removed. Other controls, direction
+# overrides and surrogates become U+FFFD. Each character is replaced on its own, so an escape
+# sequence is made harmless even if it is split over deltas.
 _VISIBLE = {
     **{code: 0x2400 + code for code in range(0x20) if chr(code) not in "\n\t"},
     **dict.fromkeys([*range(0x7F, 0xA0), 0x202D, 0x202E, *range(0xD800, 0xE000)], 0xFFFD),
@@ -24,16 +27,20 @@ _MARKS = {
 
 
 def printable(text: str) -> str:
-    """`text` with control characters made visible, so that it cannot drive a terminal."""
+    """Return `text` with control characters made visible, so that it cannot control a terminal."""
     return text.translate(_VISIBLE)
 
 
 def one_line(text: str) -> str:
+    """Return `text` made printable, with each run of whitespace reduced to one space."""
     return printable(" ".join(text.split()))
 
 
 def ending_mark(message: Message) -> str | None:
-    """What to tell the reader about an answer that is not whole. `None` if it is."""
+    """Return a notice that says why an answer is incomplete.
+
+    The result is `None` if the message is complete, or has no stop reason.
+    """
     if message.complete or message.stop_reason is None:
         return None
     if message.error:
@@ -62,6 +69,7 @@ def token_counts(usage: Usage) -> str | None:
 
 
 def closing_line(message: Message, seconds: float | None) -> str:
+    """Return a reply's last line: how it ended, then its token counts and duration if known."""
     mark = ending_mark(message)
     reason = str(message.stop_reason)
     if mark:
@@ -71,5 +79,5 @@ def closing_line(message: Message, seconds: float | None) -> str:
 
 
 def encodable(text: str, encoding: str) -> str:
-    """With a question mark for each character that the encoding lacks."""
+    """Return `text` with a question mark for each character that `encoding` lacks."""
     return text.encode(encoding, "replace").decode(encoding)

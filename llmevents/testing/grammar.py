@@ -1,4 +1,8 @@
-"""An independent check of the grammar. It shares no code with the assembler."""
+"""Checks that events obey the grammar.
+
+This module shares no code with the assembler that produces the events, so that one bug cannot
+affect both.
+"""
 
 import json
 from collections.abc import Iterable
@@ -16,14 +20,14 @@ _End = ev.TextEnd | ev.ThinkingEnd | ev.ToolCallEnd
 
 
 class GrammarError(LLMEventsError, AssertionError):
-    """Names the rule that was broken, and the event that broke it."""
+    """Raised by `check_grammar`. Its message names the broken rule and the event that broke it."""
 
 
 def check_grammar(events: Iterable[ev.Event], *, coalesced: bool = False) -> None:
     """Raise `GrammarError` unless each stream among `events` is whole and well-formed.
 
     Args:
-        events: Of one stream or many, as they were published.
+        events: The events of one or more streams, in the order in which they were published.
         coalesced: Allow the gaps in `seq` that merged deltas leave.
     """
     __tracebackhide__ = True
@@ -38,6 +42,17 @@ def check_grammar(events: Iterable[ev.Event], *, coalesced: bool = False) -> Non
 
 @attrs.define
 class _Checker:
+    """Checks the events of one stream, one at a time.
+
+    Attributes:
+        coalesced: Whether gaps in `seq` are allowed.
+        last: The latest event, which an error message quotes.
+        parts: The part that each block's events describe, or `None` while the block is open.
+        open: The start event and the deltas so far of each open block, by block number.
+        citations: The citations so far, by block number. `None` holds those of no block.
+        call_ids: The ids of the tool calls so far.
+    """
+
     coalesced: bool
     last: ev.Event | None = None
     parts: list[Part | None] = attrs.Factory(list)
@@ -77,7 +92,7 @@ class _Checker:
         self.require(not before or event.time >= before.time, "time never decreases")
         value = event.delta if isinstance(event, ev.Delta) else to_dict(event)
         try:
-            if not first:  # Its request is the caller's own.
+            if not first:  # `message_start` is exempt, because its request comes from the caller.
                 json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
         except ValueError:
             self.require(False, "every string encodes as UTF-8, and every number as JSON")
@@ -105,6 +120,7 @@ class _Checker:
             self.call_ids.add(event.id)
 
     def _check_inside(self, event: ev.Delta | _End) -> None:
+        """Check a delta or an end event against the open block that it belongs to."""
         kind = event.type.rpartition("_")[0]
         inside = event.block in self.open and self.open[event.block][0].type == f"{kind}_start"
         self.require(inside, "deltas and ends come only after their block's start, before its end")
@@ -119,6 +135,7 @@ class _Checker:
         self.parts[event.block] = self._ended_part(start, "".join(deltas), event)
 
     def _ended_part(self, start: _Start, joined: str, end: _End) -> Part:
+        """Check a block's end against its start and deltas, and return the part they describe."""
         if isinstance(end, ev.ToolCallEnd):
             assert isinstance(start, ev.ToolCallStart)
             call = end.call
@@ -135,6 +152,10 @@ class _Checker:
         return Thinking(joined)
 
     def _check_parts(self, message: Message) -> None:
+        """Check that the final message matches the earlier events.
+
+        `provider_data` is ignored, because it may arrive after its block has ended.
+        """
         rule = "message_end holds all that subscribers were told"
         self.require(len(message.parts) == len(self.parts), f"{rule}: one part for each block")
         for block, (final, told) in enumerate(zip(message.parts, self.parts, strict=True)):

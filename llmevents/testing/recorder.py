@@ -1,4 +1,4 @@
-"""A subscriber that remembers."""
+"""A subscriber that records events, for tests to inspect."""
 
 import threading
 
@@ -16,7 +16,8 @@ class EventRecorder:
         self._arrived = threading.Condition(self._lock)
 
     def on_any(self, event: Event) -> None:
-        self.events.append(event)  # First, so that Ctrl-C cannot cost it the event.
+        # Append before taking the lock, so that Ctrl-C during that wait cannot lose the event.
+        self.events.append(event)
         with self._lock:
             self._arrived.notify_all()
 
@@ -26,7 +27,10 @@ class EventRecorder:
         return [event.type for event in self.events]
 
     def wait_for(self, type: str, *, count: int = 1, timeout: float = 10) -> Event:
-        """Block until `count` events of this type have come, and return the last of them."""
+        """Block until `count` events of this type have arrived, and return the `count`th.
+
+        Raises `TimeoutError` if that takes more than `timeout` seconds.
+        """
         if type not in EVENT_CLASSES:
             raise unknown_name("event type", type, EVENT_CLASSES)
         with self._arrived:

@@ -1,4 +1,4 @@
-"""A tool call's arguments as `name: value` lines that fill in."""
+"""Shows a tool call's arguments as `name: value` lines that grow while the call streams."""
 
 from llmevents.events import ToolCallEnd
 from llmevents.jsonvalue import dumps
@@ -9,13 +9,19 @@ from llmevents.ui.pieces import Section
 
 
 class ArgumentLines:
-    """Input that does not open as a JSON object is shown as it came."""
+    """Parses one call's argument text as it arrives, and writes a line for each value.
+
+    Input that does not start as a JSON object is shown unchanged. If the JSON turns out to be
+    invalid, the delta with the error and all later ones are shown unchanged too.
+    """
 
     def __init__(self, section: Section) -> None:
         self._section = section
         self._parser = PartialJson()
         self._is_object: bool | None = None
-        self._unsettled: JsonChange | None = None  # A number may grow, and `[]` may fill.
+        # The latest value that is not a string. It is shown only provisionally, because a number
+        # may get more digits and an empty list or object may get members.
+        self._unsettled: JsonChange | None = None
 
     def write(self, delta: str) -> None:
         if self._is_object is None and delta.strip():
@@ -30,7 +36,11 @@ class ArgumentLines:
             self._section.write(text, provisional=_line(self._unsettled))
 
     def restart(self, end: ToolCallEnd) -> str | None:
-        """If the call's arguments are not what was shown, start again and return them."""
+        """Start over if the call's final arguments differ from those parsed from its deltas.
+
+        Returns the final arguments as JSON, for the caller to `write`, or `None` if the text that
+        is already shown can stay.
+        """
         if settled := settled_arguments(end, self._parser):
             self._section.erase()
             self._parser, self._is_object, self._unsettled = PartialJson(), None, None
@@ -41,6 +51,7 @@ class ArgumentLines:
         self._section.close()
 
     def _describe(self, change: JsonChange) -> str:
+        """Return the permanent text for `change`, holding back a value that may still change."""
         if change.op == "append":
             return _indented(change.value)
         if (last := self._unsettled) and change.path[: len(last.path)] == last.path:
@@ -52,6 +63,7 @@ class ArgumentLines:
         return text
 
     def _settle(self) -> str:
+        """Stop holding back the provisional value, and return its line, or "" if there is none."""
         line, self._unsettled = _line(self._unsettled), None
         return line
 
@@ -64,9 +76,11 @@ def _line(change: JsonChange | None) -> str:
 
 
 def _indented(text: str) -> str:
-    return text.replace("\n", "\n  ")  # So that a value cannot pass for another argument.
+    """Indent the later lines of a value, so that they cannot be mistaken for other arguments."""
+    return text.replace("\n", "\n  ")
 
 
 def _name(path: JsonPath) -> str:
+    """Format a path such as `("stops", 0, "city")` as `stops[0].city`."""
     steps = (f"[{step}]" if isinstance(step, int) else f".{step[:100]}" for step in path)
     return wording.one_line("".join(steps)[1:])

@@ -18,7 +18,18 @@ with needs("textual", "tui"):
 
 
 class ChatApp(App[None]):
-    """A chat of many turns. `opening` is sent at once, and `run_tools` answers a reply's calls."""
+    """A terminal chat that keeps the conversation's history from turn to turn.
+
+    Args:
+        client: Sends the requests. The app subscribes to its bus.
+        label: The start of the status line, such as the model's name.
+        hint: The placeholder text of the input field.
+        system: The system prompt of every request.
+        opening: A user message to send as soon as the app starts.
+        tools: The tools offered in every request.
+        run_tools: Called with each reply. The tool results that it returns, if any, are sent as
+            the next request.
+    """
 
     ENABLE_COMMAND_PALETTE = False
     AUTO_FOCUS = "Input"
@@ -33,7 +44,8 @@ class ChatApp(App[None]):
         Binding("escape", "stop", "Stop"),
         Binding("pageup", "page(-1)", "Scroll up", priority=True),
         Binding("pagedown", "page(1)", "Scroll down", priority=True),
-        Binding("ctrl+c", "copy", show=False, priority=True),  # The input may keep it otherwise.
+        # This has priority because the input field could otherwise consume the key.
+        Binding("ctrl+c", "copy", show=False, priority=True),
         Binding("ctrl+q", "quit", "Quit", priority=True),
     ]
 
@@ -50,7 +62,7 @@ class ChatApp(App[None]):
     ) -> None:
         super().__init__()
         self.history: list[Message] = []
-        self.stream: Stream | None = None  # The one in progress.
+        self.stream: Stream | None = None  # The stream in progress, if there is one.
         self._client = client
         self._label = wording.one_line(label)
         self._hint = hint
@@ -59,7 +71,8 @@ class ChatApp(App[None]):
         self._tools = tools
         self._run_tools = run_tools
         self._view = StreamView()
-        self._view.can_focus = False  # After a click on it, typing still goes to the input.
+        # Typing must still go to the input field after a click on the view.
+        self._view.can_focus = False
         self._status = Static(self._label, id="status", markup=False)
         self._started = 0.0
         self._first_token: float | None = None
@@ -96,6 +109,7 @@ class ChatApp(App[None]):
         self._view.scroll_relative(y=direction * (self._view.size.height - 1), animate=False)
 
     def _send(self, messages: list[Message]) -> bool:
+        """Start a request that adds `messages`. If it is invalid, notify and return `False`."""
         try:
             stream = self._client.stream(
                 self.history + messages, system=self._system, tools=self._tools
@@ -108,6 +122,7 @@ class ChatApp(App[None]):
         return True
 
     def _hear(self, event: ev.Event) -> None:
+        """Update the status line. When a reply ends, store it and send any tool results."""
         if isinstance(event, ev.MessageStart):
             self._started, self._first_token = event.time, None
             self._report("waiting…")

@@ -1,4 +1,4 @@
-"""The colours of the desktop views."""
+"""The text colours that the Tk and Qt views use for each kind of piece."""
 
 from llmevents.ui.pieces import Kind
 
@@ -15,4 +15,5 @@ BOLD: tuple[Kind, ...] = ("prompt", "call", "warning", "error")
 
 
 def colours(*, dark: bool) -> dict[Kind, str]:
+    """Return each kind's colour for a dark or a light background. "text" has no entry."""
     return {kind: pair[dark] for kind, pair in _ON_LIGHT_AND_DARK.items()}

@@ -1,4 +1,16 @@
-"""Cuts growing text into small pieces, so that a view only ever redraws a little."""
+"""Splits growing text into small pieces, so that a view redraws only a little at a time.
+
+Rendering a whole reply again for every delta would get slower as the reply grows. So each run of
+text (a prompt, an answer, one call's arguments) is written to a `Section`, which stores it as a
+series of `Piece` objects. Only a section's last piece is open to change. When that piece reaches
+about `MAX_LINES` lines or `MAX_CHARACTERS` characters, it is marked `final` and a new one begins.
+
+A view renders each piece separately, so a piece of Markdown has to make sense without its
+neighbours. `MarkdownSection` therefore prefers to split between Markdown blocks. When it must split
+a code block or a table, it repeats the opening fence or the header in the next piece.
+
+Nothing here takes a lock. A section is used only through the `Transcript` that created it.
+"""
 
 import re
 from collections.abc import Callable
@@ -8,9 +20,10 @@ import attrs
 
 from llmevents.subscribers.wording import printable
 
-# Only "text" is Markdown.
+# What a piece holds, which decides its style. Only "text" is rendered as Markdown.
 Kind = Literal["prompt", "thinking", "text", "call", "arguments", "note", "warning", "error"]
 
+# The approximate size limits of a piece. A line longer than `MAX_CHARACTERS` is also broken.
 MAX_CHARACTERS = 2000
 MAX_LINES = 40
 
@@ -21,16 +34,18 @@ _CELL_BORDER = re.compile(r"(?<!\\)\|")
 
 
 def opens_fence(line: str) -> re.Match[str] | None:
-    """Group 1 is the run of backticks or tildes."""
+    """Match a line that opens a fenced code block. Group 1 is its backticks or tildes."""
     return _FENCE.match(line)
 
 
 def closes_fence(line: str, fence: str) -> bool:
+    """Return whether `line` closes the code block opened by `fence`. False if `fence` is ""."""
     bare = line.strip()
     return bool(fence) and bare.startswith(fence) and not bare.strip(fence)
 
 
 def is_table_rule(line: str) -> bool:
+    """Return whether `line` is the row under a table's header, such as `|---|---|`."""
     return bool(_TABLE_RULE.fullmatch(line))
 
 
@@ -39,7 +54,11 @@ def cells_of(row: str) -> list[str]:
 
 
 def _within_columns(row: str, columns: int) -> str:
-    """Markdown drops a row's surplus cells, as a `|` in code makes. They join the last one."""
+    """Merge a table row's surplus cells into its last column.
+
+    A Markdown renderer drops cells beyond the header's count. An unescaped `|` in a cell, as in a
+    code span, creates such cells, and their text would be lost.
+    """
     cells = cells_of(row)
     if len(cells) <= columns:
         return row
@@ -49,29 +68,33 @@ def _within_columns(row: str, columns: int) -> str:
 
 @attrs.define(eq=False)
 class Piece:
-    """Whole lines of one kind. Once it is `final`, it does not change."""
+    """A few whole lines of one kind, which a view draws as a unit.
+
+    Once a piece is `final`, its text does not change.
+    """
 
     kind: Kind
     text: str = ""
-    gap: bool = False  # A blank line goes above it.
+    gap: bool = False  # Whether the view leaves a blank line above the piece.
     final: bool = False
-    size: int = 0  # What it takes up in the view, in the view's own unit.
+    size: int = 0  # Its length as last drawn, in the view's own unit (lines or characters).
 
 
 class Section:
-    """Text that grows at its end.
+    """A run of text that grows at its end, and is split into pieces as it grows.
 
-    `changed(piece, after)` is told of each change. For a new piece, `after` is the one before it.
+    The section calls `changed(piece, None)` when it updates a piece. When it starts a new piece, it
+    calls `changed(piece, after)`, where `after` is the piece that the new one follows.
     """
 
     def __init__(self, first: Piece, changed: Callable[[Piece, Piece | None], None]) -> None:
         self._piece = first
         self._changed = changed
         self._lines: list[str] = []
-        self._line = ""  # The unfinished one.
+        self._line = ""  # The last line, whose newline has not arrived yet.
 
     def write(self, text: str, *, provisional: str = "") -> None:
-        """Add `text`. `provisional` is shown after it until the next write."""
+        """Append `text`. `provisional` is shown after it, but only until the next write."""
         *whole, rest = (self._line + printable(text)).split("\n")
         for line in whole:
             self._add(self._shorten(line))
@@ -79,7 +102,7 @@ class Section:
         self._show([*self._lines, self._line + printable(provisional)])
 
     def erase(self) -> None:
-        """Take back what is not yet final."""
+        """Discard the open piece's text, as of the next `write` or `close`. Final pieces stay."""
         self._lines, self._line = [], ""
 
     def close(self) -> None:
@@ -89,6 +112,7 @@ class Section:
         self._show(self._lines)
 
     def _shorten(self, line: str) -> str:
+        """Break an overlong line, at a space if possible. Add all but its end, and return that."""
         start = 0
         while len(line) - start > MAX_CHARACTERS:
             limit = start + MAX_CHARACTERS
@@ -103,10 +127,12 @@ class Section:
         self._lines.append(line)
 
     def _is_full(self, slack: int = 1) -> bool:
+        """Return whether the open piece has reached its size limits multiplied by `slack`."""
         characters = sum(map(len, self._lines))
         return len(self._lines) >= MAX_LINES * slack or characters >= MAX_CHARACTERS * slack * 0.9
 
     def _cut(self, *, gap: bool = False) -> None:
+        """Make the open piece final, and start a new one after it."""
         done = self._piece
         done.final = True
         self._show(self._lines)
@@ -119,16 +145,25 @@ class Section:
 
 
 class MarkdownSection(Section):
-    """Cuts between blocks. A long code block or table is cut inside, and opened again."""
+    """A section that splits between Markdown blocks, so that each piece renders by itself.
+
+    A code block or table that is too long for one piece is split in the middle, and its opening
+    fence or header is repeated at the top of the next piece.
+    """
 
     def __init__(self, first: Piece, changed: Callable[[Piece, Piece | None], None]) -> None:
         super().__init__(first, changed)
-        self._fence = ""  # The backticks of the open code block.
-        self._opening: list[str] = []  # The lines that opened that block, or the open table.
+        self._fence = ""  # The backticks or tildes that opened the current code block, if any.
+        # The lines to repeat after a split: the current code block's fence or table's header.
+        self._opening: list[str] = []
         self._in_list = False
 
     def mark(self, label: str) -> None:
-        """Put `label` after the last word, unless that would break the Markdown."""
+        """Append a citation label to the unfinished line.
+
+        The label is left out if that line is blank, or is part of a code block or a table, where it
+        could break the Markdown.
+        """
         if self._line.strip() and not (self._opening or opens_fence(self._line)):
             self.write(label if self._line.endswith(" ") else f" {label}")
 
@@ -136,7 +171,9 @@ class MarkdownSection(Section):
         outermost = bool(line) and not line[0].isspace() and not self._fence
         after_blank = bool(self._lines) and not self._lines[-1].strip()
         item = bool(_LIST_ITEM.match(line))
-        slack = 1 if outermost or self._fence else 2  # A cut inside a list item is a last resort.
+        # An indented or blank line may be inside a list item, where a split would break the layout.
+        # There the piece may grow to twice the usual size.
+        slack = 1 if outermost or self._fence else 2
         if outermost and after_blank and not (item and self._in_list):
             self._cut(gap=True)
             self._in_list = False
@@ -150,6 +187,7 @@ class MarkdownSection(Section):
         self._lines.append(line)
 
     def _follow(self, line: str) -> None:
+        """Update `_fence` and `_opening` if `line` opens or ends a code block or a table."""
         if self._fence:
             if closes_fence(line, self._fence):
                 self._fence, self._opening = "", []

@@ -1,4 +1,15 @@
-"""Qt, through PySide6: a delivery and a view."""
+"""A delivery and a conversation view for Qt, through PySide6.
+
+Streams publish events on their own threads, but widgets may be used only on the application's
+thread. `QtDelivery` passes each callback to a `_Relay`, which emits it as a queued signal, and Qt
+then runs it in the event loop. The relay has the only lock in this module. It guards the relay's
+open flag, so that no thread emits the signal once Python has begun to exit.
+
+`StreamView` runs entirely on the application's thread. It queues events in a `Transcript`, and a
+timer draws the pieces that changed. It finds a piece in the document by counting characters back
+from the end, and replaces the piece with a fragment from `qt_text.py`. While the scroll bar is at
+the bottom, the view keeps it there as the document grows.
+"""
 
 import atexit
 import functools
@@ -24,7 +35,7 @@ __all__ = ["QtDelivery", "StreamView"]
 
 
 class _Relay(QObject):
-    """Carries callbacks to the application's thread."""
+    """Runs callbacks that any thread posts on the application's thread, by a queued signal."""
 
     posted = Signal(object)
 
@@ -33,7 +44,9 @@ class _Relay(QObject):
         self._lock = new_lock()
         self._open = True
         self.posted.connect(self._run, Qt.ConnectionType.QueuedConnection)
-        atexit.register(self._close)  # Ahead of PySide, which deletes every object at exit.
+        # PySide deletes every object at exit. Exit handlers run in reverse order of registration,
+        # so this one stops `post` before that happens.
+        atexit.register(self._close)
 
     def post(self, callback: Callable[[], None]) -> None:
         with self._lock:
@@ -52,7 +65,10 @@ class _Relay(QObject):
 
 @functools.lru_cache(maxsize=1)
 def _relay(application: QCoreApplication) -> _Relay:
-    """One for all deliveries, so that no thread can emit on an object while another deletes it."""
+    """Return the relay that all deliveries share.
+
+    A relay for each delivery could be deleted on one thread while another thread emits its signal.
+    """
     return _Relay()
 
 
@@ -93,7 +109,7 @@ class StreamView(QTextBrowser):
         prompts: Show the user's message, or the tool results, that each request added.
 
     Attributes:
-        default_via: Where it runs if it is subscribed with no `via=`.
+        default_via: The delivery that is used if the view is subscribed with no `via=`.
     """
 
     def __init__(self, parent: QWidget | None = None, *, prompts: bool = True) -> None:
@@ -102,7 +118,8 @@ class StreamView(QTextBrowser):
         self.setUndoRedoEnabled(False)
         self.document().setDocumentMargin(12)
         self.document().setIndentWidth(24)
-        # A scroll bar that came and went would have the whole document laid out again.
+        # The scroll bar is always shown, because each time it appeared or disappeared Qt would lay
+        # out the whole document again.
         self.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOn)
         self.default_via = QtDelivery(self)
         self._transcript = Transcript(prompts=prompts)
@@ -119,14 +136,15 @@ class StreamView(QTextBrowser):
         """Empty the view."""
         self._transcript.clear()
         super().clear()
-        # Every piece opens a paragraph of its own, so the first one stays empty.
+        # Every piece starts a new paragraph, so the document's first paragraph stays empty. A
+        # height of zero hides it.
         flat = QTextBlockFormat()
         flat.setLineHeight(0, QTextBlockFormat.LineHeightTypes.FixedHeight.value)
         QTextCursor(self.document()).setBlockFormat(flat)
         self._following = True
 
     def sizeHint(self) -> QSize:  # noqa: N802
-        """Room for a conversation, as in a text editor."""
+        """Suggest room for about 80 columns and 26 lines in the current font."""
         font = self.fontMetrics()
         return QSize(80 * font.averageCharWidth(), 26 * font.lineSpacing())
 
@@ -137,6 +155,7 @@ class StreamView(QTextBrowser):
         self._transcript.paint(self._draw)
 
     def _draw(self, piece: Piece, characters_after: int) -> int:
+        """Replace the piece in the document, and return its new length in characters."""
         document = self.document()
         length = document.characterCount() - 1
         cursor = QTextCursor(document)
@@ -157,7 +176,11 @@ class StreamView(QTextBrowser):
 
 
 def _remove(cursor: QTextCursor, characters: int) -> None:
-    """If the paragraph before is empty, Qt gives it the format of what goes. So put that back."""
+    """Delete `characters` characters after the cursor, keeping its paragraph's format.
+
+    If the cursor's paragraph is empty, Qt gives it the format of the deleted text, including its
+    membership of a list. This function undoes that.
+    """
     was_empty = cursor.block().length() == 1
     style, character_style = cursor.blockFormat(), cursor.blockCharFormat()
     cursor.setPosition(cursor.position() + characters, QTextCursor.MoveMode.KeepAnchor)

@@ -1,4 +1,4 @@
-"""A piece as Qt rich text."""
+"""Renders a piece as a fragment of Qt rich text."""
 
 import re
 from collections.abc import Iterator
@@ -25,9 +25,10 @@ from llmevents.ui.pieces import Piece, closes_fence, opens_fence
 
 _GAP = 10
 _REFERENCE = re.compile(r"^([ >]*)(?=\[[^\]]+\]:)")
-_BREAK = "\u2028"  # A new line in the same paragraph.
-_OBJECT = "\ufffc"  # What stands for an image in a document's text.
-_RESERVED = dict.fromkeys([0xFFFC, 0xFDD0, 0xFDD1], 0xFFFD)  # Qt's marks for objects and frames.
+_BREAK = "\u2028"  # Qt reads this as a line break within a paragraph.
+_OBJECT = "\ufffc"  # This character stands for an image in a document's text.
+# Qt uses these characters to mark objects and frames, so they are replaced in a piece's text.
+_RESERVED = dict.fromkeys([0xFFFC, 0xFDD0, 0xFDD1], 0xFFFD)
 _FEATURES = (
     QTextDocument.MarkdownFeature.MarkdownDialectGitHub
     | QTextDocument.MarkdownFeature.MarkdownNoHTML
@@ -35,11 +36,16 @@ _FEATURES = (
 
 
 def fragment_of(piece: Piece, font: QFont, colours: QPalette) -> QTextDocumentFragment:
-    """It opens with a paragraph break, so it leaves the paragraph before it alone."""
+    """Render `piece` as a fragment to insert into the view's document.
+
+    The fragment starts with a paragraph break, so inserting it does not change the paragraph
+    before.
+    """
     scratch, text = QTextDocument(), piece.text.translate(_RESERVED)
     scratch.setDefaultFont(font)
     if piece.kind == "text":
-        # Qt merges a fragment's first paragraph into its surroundings, so give it one to lose.
+        # Qt merges a fragment's first paragraph into the one at the insertion point. So the text
+        # starts with a dummy paragraph, "x", whose letter the selection below leaves out.
         scratch.setMarkdown("\n".join(["x", "", *_keeping_lines(text)]), _FEATURES)
         _trim_breaks(scratch)
         _disarm(scratch)
@@ -53,7 +59,12 @@ def fragment_of(piece: Piece, font: QFont, colours: QPalette) -> QTextDocumentFr
 
 
 def _keeping_lines(markdown: str) -> Iterator[str]:
-    """Qt would join the lines of a poem, and drop a link reference that is apart from its link."""
+    """Yield the lines of `markdown`, changed so that Qt keeps line breaks and link references.
+
+    Qt joins the lines of a paragraph, which would spoil a poem, so explicit breaks are added. It
+    also hides the definition of a link reference, whose link may be in another piece, so the
+    definition is escaped. Code blocks are left as they are.
+    """
     fence, lines = "", markdown.split("\n")
     for line, following in zip(lines, [*lines[1:], ""], strict=True):
         if fence:
@@ -68,7 +79,7 @@ def _keeping_lines(markdown: str) -> Iterator[str]:
 
 
 def _trim_breaks(document: QTextDocument) -> None:
-    """Remove the spaces around each break, and a break that ends a paragraph."""
+    """Remove the spaces around each added line break, and any break that ends a paragraph."""
     found = document.find(f" {_BREAK}")
     while not found.isNull():
         found.insertText("" if found.atBlockEnd() else _BREAK)
@@ -96,7 +107,11 @@ def _write_plain(
 
 
 def _disarm(document: QTextDocument) -> None:
-    """Name images in place of loading them, and undo entities that spell control characters."""
+    """Replace each image with its name, and each control character with a visible one.
+
+    The view must not load images. Control characters were replaced before parsing, but an entity
+    such as `&#x202e;` produces a new one.
+    """
     image = document.find(_OBJECT)
     while not image.isNull():
         name = image.charFormat().toImageFormat().name().replace(_OBJECT, "")
@@ -150,6 +165,7 @@ def _fixed_width(font: QFont) -> QTextCharFormat:
 
 
 def _blocks(document: QTextDocument) -> Iterator[QTextBlock]:
+    """Yield every paragraph except the first, which is the dummy that `fragment_of` adds."""
     block = document.begin()
     while (block := block.next()).isValid():
         yield block

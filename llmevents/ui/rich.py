@@ -1,4 +1,14 @@
-"""Rich: a reply as Markdown in a terminal."""
+"""Prints replies as Markdown in a terminal, with Rich.
+
+A piece of the transcript that is final is printed once, on the thread that delivered the event. The
+remaining pieces, called the tail, are shown below in a Rich `Live` display if the console is
+interactive. An event starts a one-shot timer unless one is already pending, and the timer's thread
+redraws the tail. The `Live` display starts at the first such redraw, and stops when a message ends
+and no pieces remain.
+
+One lock guards the transcript, the timer and the `Live` display. Both `on_any` and the timer's
+thread hold it while they print.
+"""
 
 import threading
 
@@ -19,6 +29,7 @@ with needs("rich", "llmevents.ui.rich"):
 
 __all__ = ["RichRenderer"]
 
+# The seconds between an event and the redraw of the unfinished text.
 _FRAME = 0.05
 
 
@@ -42,7 +53,7 @@ class RichRenderer:
         on_fork(self, RichRenderer._after_fork)
 
     def _after_fork(self) -> None:
-        """What is unfinished is the parent's to print."""
+        """Forget the unfinished text in a forked child, because the parent will print it."""
         self._transcript.clear()
         self._timer = self._live = None
 
@@ -60,7 +71,8 @@ class RichRenderer:
         self._timer.daemon = True
         try:
             self._timer.start()
-        except RuntimeError:  # Python is exiting. The ending will still be printed.
+        except RuntimeError:
+            # No thread can start while Python exits. Finished text is still printed by `on_any`.
             self._timer = None
 
     def _print_finished(self) -> None:
@@ -72,6 +84,7 @@ class RichRenderer:
 
     def _redraw(self) -> None:
         with self._lock:
+            # A timer may have been cancelled or replaced while it waited for the lock.
             if self._timer is not threading.current_thread():
                 return
             self._timer = None
@@ -79,7 +92,9 @@ class RichRenderer:
                 live = Live(console=self._console, auto_refresh=False, transient=True)
                 try:
                     live.start()
-                except LiveError:  # Before Rich 14, there is room for only one, such as a status.
+                except LiveError:
+                    # Before Rich 14, a console allows only one live display, and another, such as a
+                    # status spinner, may be active.
                     return
                 self._live = live
             self._live.update(self._tail(), refresh=True)
@@ -92,18 +107,25 @@ class RichRenderer:
         self._timer = self._live = None
 
     def _tail(self) -> SegmentLines:
-        """As much of the unfinished text as fits: what has scrolled off cannot be redrawn."""
+        """Return as many of the last unfinished lines as fit on the screen.
+
+        Lines that scroll off the top of a terminal cannot be redrawn.
+        """
         room = max(1, self._console.height - 2)
         lines: list[Line] = []
         for piece in reversed(self._transcript.pieces):
             lines[:0] = self._lines(piece)
             if len(lines) >= room:
                 break
-        # The cursor rests on an empty line: an echoed ^C would wrap a full one, and shift the rest.
+        # The empty last line is for the cursor. On a full line, the terminal's echo of ^C would
+        # wrap, and shift the display.
         return SegmentLines([*lines[-room:], []], new_lines=True)
 
     def _lines(self, piece: Piece) -> list[Line]:
-        """A character that the console's encoding lacks would cost all that is printed with it."""
+        """Render `piece`, replacing the characters that the console's encoding lacks.
+
+        One such character would make the whole write fail, and lose the text around it.
+        """
         encoding = self._console.encoding
         return [
             [Segment(encodable(text, encoding), style, control) for text, style, control in line]
@@ -112,7 +134,10 @@ class RichRenderer:
 
 
 def _trimmed(line: Line) -> Line:
-    """Without its padding, which would be copied, and would wrap in a narrowed window."""
+    """Remove trailing spaces from `line`, except those with a background colour.
+
+    The padding would be copied with the text, and would wrap if the window were made narrower.
+    """
     while line and not (line[-1].style and line[-1].style.bgcolor):
         last = line.pop()
         if text := last.text.rstrip():

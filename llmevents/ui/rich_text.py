@@ -1,4 +1,4 @@
-"""A piece as lines of Rich segments, for both terminal views."""
+"""Renders a piece as lines of Rich segments, for the Rich and Textual views."""
 
 import functools
 from typing import ClassVar
@@ -30,7 +30,8 @@ _STYLES: dict[Kind, str] = {
     "error": "bold red",
 }
 
-# Colour is kept for what is not the answer, so that a heading cannot be taken for a failure.
+# Headings, quotes and links get no colour. Colour marks notices and tool calls, and a coloured
+# heading could be mistaken for an error.
 _THEME = Theme(
     {f"markdown.h{level}": "bold underline" if level < 3 else "bold" for level in range(1, 7)}
     | {"markdown.block_quote": "italic", "markdown.link": "none", "markdown.link_url": "underline"}
@@ -40,9 +41,10 @@ _THEME = Theme(
 
 # Rich's own parser would drop HTML, which is to be shown as written.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
-_PARSER.disable(["image", "reference"])  # A reference would be lost, apart from its link.
-_MAX_LEVEL = _PARSER.options["maxNesting"] - 1  # What lies deeper is dropped.
-_MIN_COLUMN = 4  # Cells of the screen for a table's column, or for a level of indentation.
+# With "reference" enabled, a link's definition would vanish if the link were in another piece.
+_PARSER.disable(["image", "reference"])
+_MAX_LEVEL = _PARSER.options["maxNesting"] - 1  # The parser drops anything that is nested deeper.
+_MIN_COLUMN = 4  # The terminal cells needed for one table column, or one level of indentation.
 
 _code_theme = functools.cache(Syntax.get_theme)
 
@@ -53,19 +55,21 @@ def _languages() -> frozenset[str]:
 
 
 class _Heading(Heading):
+    """A heading that is aligned left, with no border."""
+
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         self.text.justify = "left"
         yield self.text
 
 
 class _Code(CodeBlock):
-    """With no padding above or below, so that the pieces of a long block join up."""
+    """A code block with no padding above or below, so that the pieces of a long one join up."""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        # For any other name, Pygments would search every installed package.
+        # Given a name that is not built in, Pygments would search every installed package.
         language = self.lexer_name if self.lexer_name.lower() in _languages() else "text"
         code = str(self.text).rstrip()
-        # Rendering the `Syntax` itself would lay out each line apart, which is slower.
+        # Rendering the `Syntax` itself would lay out each line separately, which is slower.
         theme = _code_theme(self.theme)
         text = Syntax(code, language, theme=theme, word_wrap=True).highlight(code.expandtabs(4))
         text.remove_suffix("\n")
@@ -73,7 +77,7 @@ class _Code(CodeBlock):
 
 
 class _Table(TableElement):
-    """Folds a word that is wider than its column, where Rich would cut it short."""
+    """A table that wraps a word that is wider than its column. Rich would truncate the word."""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         for table in super().__rich_console__(console, options):
@@ -84,6 +88,8 @@ class _Table(TableElement):
 
 
 class _Markdown(Markdown):
+    """Rich's Markdown renderer, applied to tokens that `_PARSER` has already produced."""
+
     elements: ClassVar[dict[str, type[MarkdownElement]]] = Markdown.elements | {
         "heading_open": _Heading,
         "fence": _Code,
@@ -92,22 +98,25 @@ class _Markdown(Markdown):
     }
 
     def __init__(self, tokens: list[Token]) -> None:
-        super().__init__("", hyperlinks=False)  # A link shows its address, and hides nothing.
+        # Without hyperlinks, Rich prints each link's address, so a label cannot disguise it.
+        super().__init__("", hyperlinks=False)
         self.parsed = tokens
         for token in tokens:
             for child in token.children or ():
-                if child.type == "softbreak":  # A poem or an address keeps its lines.
+                if child.type == "softbreak":  # Keep the model's line breaks, as in a poem.
                     child.type = "hardbreak"
 
 
 def lines_of(piece: Piece, console: Console, width: int) -> list[Line]:
+    """Render `piece` at `width` cells, with a blank line first if the piece asks for a gap."""
     if not piece.text:
         return []
     options = console.options.update(width=width, height=None, highlight=False, markup=False)
     with console.use_theme(_THEME):
         lines = console.render_lines(_renderable(piece, width), options, pad=False)
     if piece.kind == "text":
-        # Again, because an entity such as `&#x202e;` has now become its character.
+        # Control characters are replaced a second time, because parsing has turned entities such as
+        # `&#x202e;` into characters.
         lines = [[Segment(printable(part.text), part.style) for part in line] for line in lines]
         while lines and _is_margin(lines[0]):
             del lines[0]
@@ -125,7 +134,10 @@ def _renderable(piece: Piece, width: int) -> RenderableType:
 
 
 def _fits(tokens: list[Token], width: int) -> bool:
-    """Rich leaves out what is nested too deep, and the columns that it has no room for."""
+    """Return whether Rich can render these tokens at `width` without losing text.
+
+    Rich leaves out content that is nested too deeply, and table columns that it has no room for.
+    """
     depth = max((token.level for token in tokens), default=0)
     columns = sum(token.type == "th_open" for token in tokens)
     return depth < _MAX_LEVEL and max(depth, columns + 1) * _MIN_COLUMN < width

@@ -1,4 +1,18 @@
-"""Textual: a delivery and a view."""
+"""A delivery and a conversation view for Textual.
+
+Streams publish events on their own threads. `TextualDelivery` posts each callback to the message
+queue of a node (an app or a widget), which runs it on the app's event loop. While the node has not
+started, a timer thread retries the post. Once the node exits or is removed, the delivery is closed.
+
+`StreamView` runs entirely on the app's event loop, so it needs no lock. It queues events in a
+`Transcript`, and a timer renders the pieces that changed into one flat list of wrapped lines.
+Textual asks for the visible lines through `render_line`. A change of width renders every piece
+again.
+
+The view has two flags. `_following` means that it is scrolled to the bottom, and stays there as
+text arrives. `_racing` means that it is following and also has more to draw, so the text is moving
+fast. The view then skips the work that makes text selectable.
+"""
 
 import asyncio
 import threading
@@ -26,9 +40,11 @@ with needs("textual", "llmevents.ui.textual"):
 
 __all__ = ["StreamView", "TextualDelivery"]
 
+# The seconds between attempts to post to a node that has not started.
 _MOUNT_POLL = 0.05
 
-# Text and style numbers. The garbage collector skips such tuples; with a `Strip` for each line, its
+# A rendered line, as pairs of text and an index into `_line_styles`. The garbage collector stops
+# tracking tuples that hold only strings and numbers. With a `Strip` stored for each line, its
 # pauses would grow with the conversation.
 _PackedLine = tuple[tuple[str, int], ...]
 
@@ -55,20 +71,22 @@ class TextualDelivery(Delivery):
             return
         if self._node.is_running:
             self._node.call_later(self._run, callback)
-        else:  # Until it runs, a node has no loop that another thread could post to.
+        else:  # A node that has not started has no event loop to post to, so try again later.
             timer = threading.Timer(_MOUNT_POLL, self.schedule, [callback])
             timer.daemon = True
             timer.start()
 
     @property
     def closed(self) -> bool:
-        # `is_running` cannot tell a node that has ended from one that has yet to start.
-        return super().closed or self._node._closing or self._node._closed
+        # `_closing` and `_closed` are private members of Textual's `MessagePump`. They are needed
+        # because the public `is_running` is false both before a node starts and after it ends.
+        return super().closed or self._node._closing or self._node._closed  # noqa: SLF001
 
     async def _run(self, callback: Callable[[], None]) -> None:
         self._thread = threading.current_thread()
         callback()
-        await asyncio.sleep(0)  # A node whose queue is never empty would keep the loop to itself.
+        # Yield to the event loop. A node whose queue never empties would starve the other tasks.
+        await asyncio.sleep(0)
 
 
 class StreamView(ScrollView, can_focus=True):
@@ -76,10 +94,10 @@ class StreamView(ScrollView, can_focus=True):
 
     Args:
         prompts: Show the user's message, or the tool results, that each request added.
-        options: Those of any widget, such as `id` and `classes`.
+        options: The keyword arguments of any Textual widget, such as `id` and `classes`.
 
     Attributes:
-        default_via: Where it runs if it is subscribed with no `via=`.
+        default_via: The delivery that is used if the view is subscribed with no `via=`.
     """
 
     DEFAULT_CSS = """
@@ -115,12 +133,14 @@ class StreamView(ScrollView, can_focus=True):
         if self.text_selection and (span := self.text_selection.get_span(row)):
             strip = self._highlight(strip, _slice(*span))
         strip = strip.apply_style(self.rich_style).crop_extend(0, width, self.rich_style)
-        # Offsets make text selectable, but are slow, and nobody can aim at text that races by.
+        # Offsets make text selectable, but are slow to apply. They are skipped while the text
+        # scrolls too fast for anyone to select it.
         return strip if self._racing else strip.apply_offsets(0, row)
 
     @property
     def allow_select(self) -> bool:
-        return self.ALLOW_SELECT  # Textual would refuse, because it scrolls.
+        # By default, Textual allows no selection in a widget that scrolls.
+        return self.ALLOW_SELECT
 
     def get_selection(self, selection: Selection) -> tuple[str, str]:
         lines = ("".join(text for text, _ in line).rstrip() for line in self._lines)
@@ -155,6 +175,7 @@ class StreamView(ScrollView, can_focus=True):
         self._show()
 
     def _draw(self, piece: Piece, lines_after: int) -> int:
+        """Replace the piece's lines in `_lines`, and return how many it now has."""
         lines = lines_of(piece, self.app.console, self._wrap_width)
         end = len(self._lines) - lines_after
         self._lines[end - piece.size : end] = map(self._pack, lines)
@@ -170,11 +191,12 @@ class StreamView(ScrollView, can_focus=True):
     def _show(self) -> None:
         self.virtual_size = Size(self._wrap_width, len(self._lines))
         if self._following:
-            # Not `scroll_end`, which in some versions scrolls again later, under the reader.
+            # In some versions of Textual, `scroll_end` scrolls again later, which would move the
+            # view after the reader has scrolled up.
             self.scroll_to(y=self.max_scroll_y, animate=False, immediate=True, force=True)
         self.refresh()
 
 
 def _slice(start: int, end: int) -> slice:
-    """A selection's span of characters. It ends at -1 if it goes on to the next line."""
+    """Convert a selection's span to a slice. An `end` of -1 means the rest of the line."""
     return slice(start, None if end < 0 else end)

@@ -1,4 +1,17 @@
-"""Tkinter: a delivery and a view."""
+"""A delivery and a conversation view for Tkinter.
+
+Streams publish events on their own threads, and those threads never call Tk. They only append
+callbacks to the deque of a `TkDelivery`, which a Tk timer polls in the main loop. Appending and
+popping are atomic, so no lock is needed. Destroying the widget closes the delivery and stops the
+timer.
+
+`StreamView` runs entirely on Tk's thread. It queues events in a `Transcript`, and a timer draws the
+pieces that changed into a read-only `Text` widget. It finds a piece by counting lines back from the
+end, and replaces the piece with tagged text from `tk_text.py`.
+
+After a frame, the view scrolls to the end if the end was visible before the frame, or if the reader
+has not scrolled since the view last did so. Otherwise it keeps the reader's position.
+"""
 
 import threading
 from collections import deque
@@ -16,7 +29,7 @@ from llmevents.ui.transcript import Transcript
 try:
     import tkinter as tk
     from tkinter import ttk
-except ImportError as error:  # It is part of Python, so pip cannot bring it.
+except ImportError as error:  # tkinter is part of Python, so pip cannot install it.
     raise ImportError(
         "llmevents.ui.tk needs a Python with tkinter. On Debian, run: apt install python3-tk"
     ) from error
@@ -25,8 +38,9 @@ __all__ = ["StreamView", "TkDelivery"]
 
 _POLL_MS = 15
 
-# Tcl aborts the process if another thread frees an interpreter, as a stream's thread could when it
-# lets go of the last widget. So each is held until its own thread ends.
+# Tcl aborts the process if an interpreter is freed by a thread other than its own. That could
+# happen if a stream's thread dropped the last reference to a widget. So this thread-local keeps a
+# reference to each interpreter until the interpreter's own thread ends.
 _interpreters = threading.local()
 
 
@@ -49,7 +63,8 @@ class TkDelivery(Delivery):
         self._widget = widget
         self._callbacks: deque[Callable[[], None]] = deque()
         self._timer = widget.after(_POLL_MS, self._poll)
-        # A tag of its own: the application's bindings cannot replace it, nor children trigger it.
+        # `<Destroy>` is bound to a unique tag, so that the application's own bindings cannot
+        # replace the binding, and destroying a child widget does not trigger it.
         tag = f"llmevents{id(self)}"
         widget.bindtags((tag, *widget.bindtags()))
         widget.tk.call("bind", tag, "<Destroy>", widget.register(self._destroyed))
@@ -60,7 +75,8 @@ class TkDelivery(Delivery):
     def _poll(self) -> None:
         if self.closed:
             return
-        # First, so that a handler may open a dialog or destroy the window.
+        # The next poll is scheduled before any handler runs, because a handler may block in a
+        # dialog's event loop, or destroy the window.
         self._timer = self._widget.after(1 if self._callbacks else _POLL_MS, self._poll)
         for _ in range(len(self._callbacks)):
             if self._callbacks:
@@ -79,12 +95,12 @@ class StreamView(ttk.Frame):
     Args:
         master: The parent widget.
         prompts: Show the user's message, or the tool results, that each request added.
-        options: For the `Text` widget, such as `height` or `background`.
+        options: Options for the `Text` widget, such as `height` or `background`.
 
     Attributes:
         text: The `Text` widget. Restyle it through its tags: `prompt`, `thinking`, `text`, `call`,
             `arguments`, `note`, `warning` and `error`.
-        default_via: Where it runs if it is subscribed with no `via=`.
+        default_via: The delivery that is used if the view is subscribed with no `via=`.
     """
 
     def __init__(
@@ -104,7 +120,9 @@ class StreamView(ttk.Frame):
         self._transcript = Transcript(prompts=prompts)
         self._painter = Painter(self._transcript, self.default_via, self._call_later, self._paint)
         self._timer: str | None = None
-        self._followed_to: str | None = "1.0"  # The top of the window, when it was at the tail.
+        # The index at the top of the window when the view last scrolled to the end, or `None` once
+        # the reader has scrolled away.
+        self._followed_to: str | None = "1.0"
 
     def on_any(self, event: Event) -> None:
         self._painter.add(event)
@@ -161,6 +179,7 @@ class StreamView(ttk.Frame):
                 text.yview(top)
 
     def _draw(self, piece: Piece, lines_after: int) -> int:
+        """Replace the piece's lines in the `Text` widget, and return how many it now has."""
         runs = runs_of(piece)
         start, end = (f"end-1c-{lines}l" for lines in (lines_after + piece.size, lines_after))
         texts_and_tags: list[Any] = [item for run in runs or [("", ())] for item in run]
@@ -168,7 +187,8 @@ class StreamView(ttk.Frame):
         return sum(text.count("\n") for text, _ in runs)
 
     def _resized(self, event: object) -> None:
-        # By line alone: wrapping anew moves the character that is at the top.
+        # Stay at the end unless the reader has scrolled. Only lines are compared, because wrapping
+        # to a new width changes which character is at the top of the window.
         if self._followed_to and self.text.compare(
             "@0,0 linestart", "==", f"{self._followed_to} linestart"
         ):

@@ -1,4 +1,7 @@
-"""A piece as runs of tagged text. Tk has no Markdown, so only the commonest marks are read."""
+"""Renders a piece as runs of tagged text for Tk's `Text` widget.
+
+Tk has no Markdown support, so this module parses the most common syntax itself.
+"""
 
 import itertools
 import re
@@ -6,9 +9,11 @@ from collections.abc import Iterator
 
 from llmevents.ui.pieces import Piece, cells_of, closes_fence, is_table_rule, opens_fence
 
+# Some text, and the names of the Tk tags that style it.
 Run = tuple[str, tuple[str, ...]]
 
-_MAX_PADDED = 30  # One long cell does not push every row out of the window.
+# Columns are padded to at most this width, so that one long cell does not widen every row.
+_MAX_PADDED = 30
 
 _HEADING = re.compile(r"#{1,6} +")
 _BULLET = re.compile(r"^( *)[-*+] ")
@@ -21,7 +26,7 @@ _INLINE = re.compile(
 
 
 def runs_of(piece: Piece) -> list[Run]:
-    """Whole lines, or nothing."""
+    """Return the runs for `piece`. They end with a newline, unless there are none."""
     if not piece.text:
         return []
     gap: list[Run] = [("\n", ("gap",))] if piece.gap else []
@@ -56,7 +61,7 @@ def _markdown(text: str) -> Iterator[Run]:
 
 
 def _table(rows: list[str]) -> Iterator[Run]:
-    """In columns, if it has a header."""
+    """Yield `rows` in aligned columns, or as they were written if they have no header."""
     if len(rows) < 2 or not is_table_rule(rows[1]):
         yield from ((f"{row}\n", ("code",)) for row in rows)
         return
@@ -69,6 +74,7 @@ def _table(rows: list[str]) -> Iterator[Run]:
 
 
 def _bare(cell: str) -> str:
+    """Return a table cell's text without its inline Markdown."""
     return "".join(text for text, _ in _inline(cell.replace("\\|", "|"), ())).strip()
 
 

@@ -1,4 +1,23 @@
-"""What every view shows for a run of events. It knows no toolkit."""
+"""Decides what a view shows for a series of events, independently of any toolkit.
+
+A `Transcript` turns events into a list of `Piece` objects (see `pieces.py`), which a view then
+draws. The work is done in three stages, so that a burst of events cannot freeze a window:
+
+- `add` only puts the event in `_backlog`, as a generator that has not started yet.
+- Advancing that generator writes the event's text to pieces, a limited amount at each step. Every
+  piece that changes is put in `_dirty`.
+- The view's `draw` function is called for each dirty piece, and replaces that piece on screen.
+
+The Tk, Qt and Textual views call `paint` from a timer. It runs the last two stages until its time
+budget is spent, and `behind` then says whether another frame is needed. `RichRenderer` has no event
+loop to keep responsive, so it calls `take_finished` instead, and prints what that returns.
+
+Several streams may be shown at once. Each has a `_Turn` with its open sections, so the piece that
+changes is not always the last in the list.
+
+A transcript has no lock. The three widgets use theirs only on the toolkit's thread, and
+`RichRenderer` guards its transcript with its own lock.
+"""
 
 import itertools
 from collections import deque
@@ -13,31 +32,47 @@ from llmevents.subscribers import wording
 from llmevents.ui.arguments import ArgumentLines
 from llmevents.ui.pieces import MAX_CHARACTERS, Kind, MarkdownSection, Piece, Section
 
-_BUDGET = 0.012  # Seconds of work in one paint.
-_AHEAD = 50  # Pieces that may wait to be drawn, before more are made.
+_BUDGET = 0.012  # The seconds after which one call of `paint` starts no more work.
+_AHEAD = 50  # `paint` stops applying events while this many pieces are waiting to be drawn.
+# A tool result is shortened to this many characters for display.
 _RESULT_CHARACTERS = 200
 
-# Replaces the `piece.size` units that end this many units before the view's end. Gives the size.
+# A view's `draw(piece, distance)` function. It replaces the piece's previous rendering, which is
+# `piece.size` units long and ends `distance` units before the end of the view, and returns the new
+# size. Each view chooses its own unit, such as lines or characters.
 Draw = Callable[[Piece, int], int]
 
 
 @attrs.define
 class _Turn:
+    """The display state of one stream that has not ended.
+
+    Attributes:
+        started: The time of its `message_start`, if that event was seen.
+        prose: The open section of thinking or of answer text.
+        calls: The open tool calls, by block number.
+        sources: The number given to each cited source, by the source's label.
+        open_text: The number of the text block that is open.
+        last_text: The number of the text block that ended most recently.
+        cited: An ordered set of the source numbers to show when `open_text` ends.
+    """
+
     started: float | None = None
     prose: Section | None = None
     calls: dict[int, ArgumentLines] = attrs.Factory(dict)
     sources: dict[str, int] = attrs.Factory(dict)
     open_text: int | None = None
     last_text: int | None = None
-    cited: dict[int, None] = attrs.Factory(dict)  # Sources to mark when `open_text` ends.
+    cited: dict[int, None] = attrs.Factory(dict)
 
 
 class Transcript:
-    """Events go in at no cost, and become pieces a little at a time.
+    """Queues events, and turns them into pieces a little at a time.
 
     Args:
         prompts: Show what each request added to the conversation.
-        closing_line: End every reply with its tokens and time, and not only a broken one's mark.
+        closing_line: End every reply with its stop reason, token counts and duration. Otherwise
+            only an incomplete reply gets a last line, which says why it ended.
     """
 
     def __init__(self, *, prompts: bool, closing_line: bool = False) -> None:
@@ -51,9 +86,11 @@ class Transcript:
 
     @property
     def behind(self) -> bool:
+        """Whether any events are waiting to be applied, or any pieces to be drawn."""
         return bool(self._backlog or self._dirty)
 
     def add(self, event: ev.Event) -> None:
+        """Queue `event`. It takes effect in a later `paint` or `take_finished`."""
         self._backlog.append(self._apply(event))
 
     def clear(self) -> None:
@@ -62,11 +99,14 @@ class Transcript:
         self._blank = True
 
     def invalidate(self) -> None:
-        """Have every piece drawn again, the newest first."""
+        """Mark every piece for redrawing, the newest first, as after a change of width."""
         self._dirty = dict.fromkeys(reversed(self.pieces))
 
     def paint(self, draw: Draw) -> None:
-        """Do one frame's share of the work."""
+        """Apply queued events and draw changed pieces, until one frame's time is spent.
+
+        If any piece has changed, at least one is drawn, even when the time is already up.
+        """
         deadline = monotonic() + _BUDGET
         while self._backlog and len(self._dirty) < _AHEAD and monotonic() < deadline:
             self._step()
@@ -78,7 +118,10 @@ class Transcript:
                 return
 
     def take_finished(self) -> list[Piece]:
-        """In place of `paint`: do all the work, and remove the leading pieces that are final."""
+        """Apply all queued events, then remove and return the leading pieces that are final.
+
+        This replaces `paint` for a caller that prints each finished piece once.
+        """
         while self._backlog:
             self._step()
         self._dirty.clear()
@@ -93,7 +136,11 @@ class Transcript:
             self._backlog.popleft()
 
     def _apply(self, event: ev.Event) -> Iterator[None]:
-        """Yields between small steps. Any event may be the first that is seen of its stream."""
+        """Update the pieces for one event, yielding after each small step so `paint` can pause.
+
+        A view may be subscribed or cleared mid-stream, so any event may be the first that is seen
+        of its stream.
+        """
         turn = self._turns.setdefault(event.stream_id, _Turn())
         match event:
             case ev.MessageStart():
@@ -111,7 +158,8 @@ class Transcript:
             case ev.TextStart():
                 turn.open_text = event.block
             case ev.TextDelta():
-                # Citations split a sentence into blocks, so neighbouring ones read as one.
+                # Citations can split one sentence over several text blocks, so consecutive text
+                # blocks share a section.
                 if not isinstance(turn.prose, MarkdownSection):
                     self._end_prose(turn)
                     turn.prose = MarkdownSection(self._append("text"), self._changed)
@@ -141,6 +189,7 @@ class Transcript:
                 self._close(self._turns.pop(event.stream_id), event)
 
     def _show_prompt(self, messages: tuple[Message, ...]) -> Iterator[None]:
+        """Show the user messages and tool results that follow the last assistant message."""
         new = list(itertools.takewhile(lambda m: m.role != "assistant", reversed(messages)))
         for message in reversed(new):
             if message.role == "user":
@@ -161,6 +210,7 @@ class Transcript:
         turn.calls[block] = ArgumentLines(section)
 
     def _cite(self, turn: _Turn, event: ev.CitationAdded) -> None:
+        """Number the cited source, and mark it in the text if it is for the latest text block."""
         label = wording.citation_label(event.citation)
         number = turn.sources.setdefault(label, len(turn.sources) + 1)
         latest = turn.last_text if turn.open_text is None else turn.open_text
@@ -192,6 +242,7 @@ class Transcript:
         turn.prose = None
 
     def _say(self, kind: Kind, line: str, *, gap: bool = True) -> None:
+        """Append a section that holds only `line`, and close it."""
         section = Section(self._append(kind, gap=gap), self._changed)
         section.write(line)
         section.close()
@@ -202,16 +253,18 @@ class Transcript:
         return piece
 
     def _changed(self, piece: Piece, after: Piece | None) -> None:
+        """Mark `piece` for drawing. A new piece is first inserted after the piece `after`."""
         if after:
             self.pieces.insert(len(self.pieces) - len(self._after(after)), piece)
         self._dirty[piece] = None
 
     def _after(self, piece: Piece) -> list[Piece]:
-        """Searches from the end, which is where pieces change."""
+        """Return the pieces after `piece`, last first. Most changes are near the list's end."""
         return list(itertools.takewhile(lambda other: other is not piece, reversed(self.pieces)))
 
 
 def _in_steps(write: Callable[[str], None], text: str) -> Iterator[None]:
+    """Write `text` in slices and yield after each, so that one huge delta can span frames."""
     for start in range(0, len(text), MAX_CHARACTERS):
         write(text[start : start + MAX_CHARACTERS])
         yield

@@ -1,8 +1,9 @@
-"""AG-UI 1.0.
+"""Translates events to the AG-UI 1.0 protocol.
 
-Its client puts a call among the agent's messages at `TOOL_CALL_START`, and keeps it there however
-the run ends, where front ends find it and run it. So calls are sent only once the message is
-whole. Until then their progress goes out as `CUSTOM` events.
+An AG-UI client adds a tool call to the agent's messages at `TOOL_CALL_START`, and keeps it there
+however the run ends. Front ends run the calls that they find there, so a call from a broken reply
+would be run too. Calls are therefore sent only once the message is complete. Until then, their
+progress is sent as `CUSTOM` events.
 """
 
 from collections.abc import Iterator
@@ -17,6 +18,8 @@ from llmevents.web.protocol import Json, Translation, block_id, ending_code, pre
 
 
 class AgUi(Translation):
+    """Encodes one stream as one AG-UI run. The thread and run ids default to the stream's id."""
+
     def __init__(self, thread_id: str | None, run_id: str | None) -> None:
         super().__init__()
         self._thread_id = thread_id
@@ -58,7 +61,8 @@ class AgUi(Translation):
     def _calls(self, end: ev.MessageEnd) -> Iterator[Json]:
         parent = self._last_text_id or f"{end.stream_id}-calls"
         for call in end.message.tool_calls:
-            # Not the text as it arrived, which does not parse if fragments were resent.
+            # JSON arguments are serialized again, because the raw text does not parse if the server
+            # sent some fragments twice.
             arguments = call.raw_arguments if call.kind == "custom" else dumps(call.arguments)
             yield {
                 "type": "TOOL_CALL_START",
@@ -76,7 +80,8 @@ class AgUi(Translation):
         if message.complete or message.stop_reason is StopReason.CANCELLED:
             outcome = {"type": "success" if message.complete else "cancelled"}
             return {"type": "RUN_FINISHED", **self._run(end), "outcome": outcome, "usage": usage}
-        # No outcome means "cut off", so the token limit is an error too.
+        # AG-UI has no outcome for an answer that was cut off, so every other ending is reported as
+        # an error, even reaching the token limit.
         return {
             "type": "RUN_ERROR",
             "message": ending_mark(message),

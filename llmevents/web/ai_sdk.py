@@ -1,7 +1,8 @@
-"""The Vercel AI SDK's UI message stream.
+"""Translates events to the Vercel AI SDK's UI message stream.
 
-Its client runs a call at `tool-input-available`, so that waits until the message is whole. It
-ignores `abort`, and is "ready" after any `finish`, so every other ending also sends `error`.
+The SDK's client runs a tool call when it receives `tool-input-available`, so that chunk is sent
+only once the message is complete. The client also ignores `abort`, and reports "ready" after any
+`finish`. So an incomplete message also ends with an `error` chunk, or it would look successful.
 """
 
 from collections.abc import Iterator, Mapping
@@ -41,7 +42,8 @@ class AiSdk(Translation):
         id = block_id(event.stream_id, getattr(event, "block", 0))
         match event:
             case ev.MessageStart():
-                # No messageId: after a tool's result, the client goes on with the same message.
+                # No `messageId` is sent, because the client continues the same message after a
+                # tool's result.
                 yield {"type": "start", "messageMetadata": {"complete": False, "stopReason": None}}
                 yield {"type": "start-step"}
             case ev.TextStart():
@@ -75,6 +77,7 @@ class AiSdk(Translation):
                 yield {"type": f"data-{event.type}", "data": to_dict(event), "transient": True}
 
     def _source(self, citation: Citation) -> Iterator[Json]:
+        """Yield a `source-url` chunk, unless this URL has been sent already."""
         url = citation.url
         if url and url not in self._urls:
             self._urls.add(url)
@@ -82,11 +85,15 @@ class AiSdk(Translation):
 
 
 def _is_link(citation: Citation) -> bool:
-    """Pages put a source's URL in an `href`, where `javascript:` would run."""
+    """Return whether the citation has an HTTP or HTTPS URL.
+
+    Web pages put a source's URL in an `href`, where a `javascript:` URL would run as code.
+    """
     return (citation.url or "").lower().startswith(("https://", "http://"))
 
 
 def _calls(message: Message) -> Iterator[Json]:
+    """Yield the last chunk of each tool call, which says whether the client may run it."""
     runnable = {call.id for call in message.tool_calls}
     for call in message.parts:
         if not isinstance(call, ToolCall):
@@ -113,7 +120,7 @@ def _ending(message: Message) -> Iterator[Json]:
     }
     if message.stop_reason is StopReason.CANCELLED:
         yield {"type": "abort"}
-    if not message.complete:  # Last, since the client reads no further.
+    if not message.complete:  # `error` comes last, because the client stops reading at it.
         yield {"type": "error", "errorText": ending_mark(message)}
 
 

@@ -1,4 +1,4 @@
-"""What the three protocols share, and our own, which is the events as they are."""
+"""The base classes and helpers of the three web protocols, and the library's own protocol."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -12,26 +12,38 @@ Json = dict[str, Any]
 
 
 def frame(value: Json) -> str:
-    # ASCII only: some clients also split lines at U+2028 and U+0085.
+    """Encode `value` as one server-sent event."""
+    # The JSON is kept to ASCII, because some clients also split lines at U+2028 and U+0085.
     return f"data: {json.dumps(value, separators=(',', ':'))}\n\n"
 
 
 def present(**members: Any) -> Json:
-    """Both foreign clients reject a null where a member is optional."""
+    """Return the members that are not `None`.
+
+    The AG-UI and AI SDK clients both reject a null in an optional member.
+    """
     return {name: value for name, value in members.items() if value is not None}
 
 
 class Protocol:
-    """Encodes one stream."""
+    """Encodes the events of one stream as server-sent events. Each stream needs a new one.
+
+    Attributes:
+        headers: The extra HTTP response headers that the protocol needs.
+        resumes: Whether a client can reconnect and continue from the middle of a stream.
+    """
 
     headers: ClassVar[Mapping[str, str]] = {}
     resumes: ClassVar[bool] = False
 
     def encode(self, event: ev.Event) -> str:
+        """Return the frames to send for `event`, which may be the empty string."""
         raise NotImplementedError
 
 
 class OwnProtocol(Protocol):
+    """The library's own protocol, which sends each event in its JSON form."""
+
     resumes = True
 
     def encode(self, event: ev.Event) -> str:
@@ -39,9 +51,11 @@ class OwnProtocol(Protocol):
 
 
 class Translation(Protocol):
-    """A protocol whose client cannot resume, and so must be given the answer from its start.
+    """Another project's protocol, whose client cannot resume and needs the whole answer.
 
-    If the events begin mid-stream, the answer is sent when it ends, from `message_end`.
+    If the first event is not `message_start`, the beginning was missed. The protocol's opening is
+    still sent at once, but the answer is sent only at `message_end`, rebuilt from the final
+    message.
     """
 
     def __init__(self) -> None:
@@ -59,6 +73,7 @@ class Translation(Protocol):
         return "".join(frame(chunk) for told in events for chunk in self.translate(told))
 
     def translate(self, event: ev.Event) -> Iterator[Json]:
+        """Yield the protocol's JSON chunks for `event`."""
         raise NotImplementedError
 
 
@@ -67,16 +82,22 @@ def block_id(stream_id: str, block: int) -> str:
 
 
 def ending_code(message: Message) -> str:
+    """Return the kind of the message's error, or its stop reason if it did not fail."""
     return str(message.error.kind if message.error else message.stop_reason)
 
 
 def _says_nothing(event: ev.Event) -> bool:
+    """Return whether `event` should be skipped.
+
+    That is so for a raw frame whose content was hidden, and for `message_start`, because
+    `Translation.encode` supplies one of its own.
+    """
     emptied = isinstance(event, ev.RawFrame) and not (event.name or event.data)
     return emptied or isinstance(event, ev.MessageStart)
 
 
 def _retell(end: ev.MessageEnd) -> Iterator[ev.Event]:
-    """The blocks of a finished message, one delta each."""
+    """Rebuild the block and citation events of a finished message, with one delta a block."""
     at = end.stream_id, end.seq, end.time
     for block, part in enumerate(end.message.parts):
         match part:

@@ -1,4 +1,4 @@
-"""Anthropic Messages."""
+"""Writes a scripted reply in Anthropic's Messages format."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +9,7 @@ from llmevents.testing.writers.script import SIGNATURE, Json, Script, Scripted, 
 CONTENT_TYPE = "text/event-stream"
 KEEP_ALIVE = sse({"type": "ping"}, named=True)
 
+# For each type of block: the type of its deltas, and the field that holds a delta's text.
 _DELTAS = {
     "text": ("text_delta", "text"),
     "thinking": ("thinking_delta", "thinking"),

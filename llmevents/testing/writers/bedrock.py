@@ -1,4 +1,4 @@
-"""Bedrock Converse, in binary frames."""
+"""Writes a scripted reply in Bedrock's Converse format, which streams binary frames."""
 
 import struct
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ CONTENT_TYPE = "application/vnd.amazon.eventstream"
 
 
 def frame(name: str, payload: Json, kind: str = "event") -> bytes:
+    """Encode one AWS event stream message: lengths, their CRC, headers, payload and a CRC."""
     fields = {f":{kind}-type": name, ":content-type": "application/json", ":message-type": kind}
     headers = b"".join(
         struct.pack(f">B{len(key)}sBH", len(key), key.encode(), 7, len(value)) + value.encode()

@@ -1,4 +1,4 @@
-"""Gemini. A call comes whole."""
+"""Writes a scripted reply in Gemini's format. Each tool call is sent whole, in one frame."""
 
 from collections.abc import Iterator
 

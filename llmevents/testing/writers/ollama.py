@@ -1,4 +1,4 @@
-"""Ollama's /api/chat. A call comes whole."""
+"""Writes a scripted reply in Ollama's /api/chat format. Each tool call is sent in one frame."""
 
 from collections.abc import Iterator, Sequence
 

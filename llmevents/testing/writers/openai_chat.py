@@ -1,4 +1,4 @@
-"""Chat Completions."""
+"""Writes a scripted reply in OpenAI's Chat Completions format."""
 
 from collections.abc import Iterator
 

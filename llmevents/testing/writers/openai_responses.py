@@ -1,4 +1,4 @@
-"""OpenAI Responses."""
+"""Writes a scripted reply in OpenAI's Responses format."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -19,7 +19,7 @@ CONTENT_TYPE = "text/event-stream"
 KEEP_ALIVE = openai_chat.KEEP_ALIVE
 error_body = openai_chat.error_body
 
-# By the type of an item's content: the stem of its events, and the field that holds it whole.
+# For each type of content: the prefix of its events' names, and the field that holds its full text.
 _STEMS = {
     "output_text": ("output_text", "text"),
     "refusal": ("refusal", "refusal"),

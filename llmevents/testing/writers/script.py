@@ -1,4 +1,4 @@
-"""What the writers are given, and what they must offer."""
+"""The scripted reply that a writer receives, and the interface that each writer implements."""
 
 from collections.abc import Iterator
 from typing import Any, Protocol
@@ -11,14 +11,18 @@ from llmevents.outcome import StopReason
 
 Json = dict[str, Any]
 Scripted = Text | Thinking | ToolCall
-# A frame, and the content that it carries.
+# A frame's bytes, and the part of the reply's content that the frame carries. The content is used
+# to find the byte offset of a fault that is placed by text.
 Written = tuple[bytes, str]
 
+# A stand-in for a provider's thinking signature. It is "scripted" in base64.
 SIGNATURE = "c2NyaXB0ZWQ="
 
 
 @attrs.frozen(kw_only=True)
 class Script:
+    """The content of a fake reply, in no particular wire format."""
+
     parts: tuple[Scripted, ...]
     stop_reason: StopReason
     input_tokens: int
@@ -27,11 +31,15 @@ class Script:
     delta_size: int
 
     def deltas(self, part: Scripted) -> list[str]:
+        """Split the part's content into strings of at most `delta_size` characters."""
         text = content_of(part)
         return [text[at : at + self.delta_size] for at in range(0, len(text), self.delta_size)]
 
     def word(self, stop: str, calls: str, length: str, filtered: str, other: str = "") -> str:
-        """The format's own word for the stop reason."""
+        """Return a wire format's name for the stop reason, chosen from the names given.
+
+        Any other reason gives `other`, or by default its own name, with `pause` as `pause_turn`.
+        """
         words = {
             StopReason.STOP: stop,
             StopReason.TOOL_CALLS: calls,
@@ -44,6 +52,13 @@ class Script:
 
 
 class Writer(Protocol):
+    """The names that each writer module defines.
+
+    `stream` yields the frames of a streamed response, whose type is `CONTENT_TYPE`. `whole` returns
+    the body of a response that is not streamed. `error_body` is the body of an HTTP error, and
+    `error_frame` reports an error in mid-stream. `KEEP_ALIVE` is a frame with no content.
+    """
+
     CONTENT_TYPE: str
     KEEP_ALIVE: bytes
 
@@ -57,16 +72,21 @@ class Writer(Protocol):
 
 
 def content_of(part: Scripted) -> str:
+    """Return a part's text, or a tool call's arguments as text."""
     return (
         (part.raw_arguments or dumps(part.arguments)) if isinstance(part, ToolCall) else part.text
     )
 
 
 def sse(data: Json, *, named: bool = False) -> bytes:
+    """Encode `data` as a server-sent event. With `named`, its `type` is also the event's name."""
     name = f"event: {data['type']}\n" if named else ""
     return f"{name}data: {dumps(data)}\n\n".encode()
 
 
 def whole_arguments(call: ToolCall) -> Json | str:
-    """For formats that send an object. Text that is meant to be broken is sent as text."""
+    """Return a call's arguments for a format that sends them as a JSON object.
+
+    A call that has only `raw_arguments` gives that string, so a test can send malformed arguments.
+    """
     return call.arguments or call.raw_arguments or {}
