@@ -14,6 +14,7 @@ from llmevents.jsonvalue import fix_surrogates
 from llmevents.outcome import ErrorInfo
 
 MASK = "***"
+# `Masker.error` truncates an error's `detail` to this many characters.
 MAX_DETAIL = 2000
 _SECRET_NAME = re.compile(r"authorization|(^|[-_]|api)key$|token$|secret|password|cookie", re.I)
 # In a query, Azure Functions calls its key "code", and signed URLs have a "sig" or a "signature".
@@ -21,12 +22,17 @@ _SECRET_IN_QUERY = re.compile(r"^(code|auth)$|(key|sig|signature|credential)$", 
 
 
 def is_secret_name(name: str) -> bool:
+    """Whether a header, query parameter or JSON key with this name is taken to hold a secret."""
     return bool(_SECRET_NAME.search(name))
 
 
 def _spellings(character: str) -> str:
-    """A pattern for one character, as it is or escaped, even several times over."""
-    is_raw_byte = "\udc80" <= character <= "\udcff"  # From a URL, and not valid UTF-8.
+    """Return a regex that matches a character as it is, or escaped for a URL, JSON or HTML.
+
+    Repeated URL or JSON escaping matches too, as when one JSON error is quoted in another.
+    """
+    # These surrogates stand for bytes in a URL that were not valid UTF-8.
+    is_raw_byte = "\udc80" <= character <= "\udcff"
     utf8 = character.encode("utf-8", "surrogateescape" if is_raw_byte else "surrogatepass")
     utf16 = character.encode("utf-16-be", "surrogatepass")
     escaped = [
@@ -37,15 +43,18 @@ def _spellings(character: str) -> str:
         escaped.append(rf"\\{{1,8}}{re.escape(json.dumps(character)[-2])}")
         escaped.append(re.escape(html.escape(character)))
         escaped += [f"&#0*{ord(character)};", f"&#x0*{ord(character):x};"]
-    if character == " ":  # In a query, `+` stands for a space, and may have been meant as itself.
+    # Parsing a query turns `+` into a space, so the real secret may have a `+` here.
+    if character == " ":
         escaped.append(_spellings("+"))
     return f"(?:(?i:{'|'.join(escaped)})|{re.escape(character)})"
 
 
 @functools.lru_cache(maxsize=64)
 def _pattern_for(secret: str, escaped: bool) -> re.Pattern[str]:
+    """Compile a regex for `secret`. With `escaped`, it also matches the escaped spellings."""
     pattern = "".join(map(_spellings, secret)) if escaped else re.escape(secret)
-    # A short stand-in key such as "x" must not be cut out of every word that contains it.
+    # A short placeholder key such as "x" matches only as a whole word. Otherwise it would be masked
+    # in every word that contains it.
     return re.compile(pattern if len(secret) >= 8 else rf"(?<!\w){pattern}(?!\w)")
 
 
@@ -65,15 +74,20 @@ class Masker:
         self.secrets |= set(filter(None, secrets))
 
     def text(self, text: str) -> str:
-        # The spellings of a long token take long to compile, and most texts cannot hold one.
+        # The pattern for a long secret's escaped spellings is slow to compile, so it is used only
+        # if the text has a character that could be part of an escape.
         escaped = any(character in text for character in "%\\&+")
+        # The longest goes first, so that a secret that contains another is masked whole.
         for secret in sorted(self.secrets, key=len, reverse=True):
             if len(secret) <= len(text):
                 text = _pattern_for(secret, escaped).sub(MASK, text)
         return text
 
     def error(self, error: ErrorInfo) -> ErrorInfo:
-        """Masked first and capped second, so that the cap cannot leave half a key."""
+        """Return the error with its strings masked, and truncated if they are too long.
+
+        Masking comes first, because truncation could leave part of a secret that no longer matches.
+        """
 
         def safe(text: str, limit: int) -> str:
             text = fix_surrogates(self.text(text))
@@ -96,7 +110,10 @@ class Masker:
         return self.text(shown) != shown
 
     def value(self, value: Any, name: str = "") -> Any:
-        """A JSON value without our secrets, and without anything that is named like one."""
+        """Return a copy of a JSON value with the secrets in its strings masked.
+
+        A string whose key is named like a secret is masked whole. `name` is the key of `value`.
+        """
         if isinstance(value, dict):
             return {key: self.value(item, key) for key, item in value.items()}
         if isinstance(value, list):
@@ -108,7 +125,7 @@ class Masker:
 
 
 def header_secrets(headers: Iterable[tuple[str, object]]) -> list[str]:
-    """The credentials among some request headers, with and without their scheme."""
+    """Return the credentials in request headers, with and without a scheme such as "Bearer"."""
     values = [value for name, value in headers if is_secret_name(name) and isinstance(value, str)]
     return [*values, *(value.split()[-1] for value in values if value.split())]
 

@@ -1,4 +1,19 @@
-"""Reads JSON as it arrives. The work for a fragment does not grow with what came before it."""
+"""Parses JSON as it arrives. The work for a fragment does not grow with the text before it.
+
+`PartialJson` is a state machine with a stack of the open objects and arrays. Each state is a method
+that takes the text and a position in it, and returns the position to continue from.
+
+- `_before_value` expects a value, or the `]` of an empty array.
+- `_before_key` expects a key, or the `}` of an empty object.
+- `_after_key` expects a colon.
+- `_in_string` reads a key or a string value.
+- `_in_bare_value` reads a number, `true`, `false` or `null`.
+- `_after_value` expects a comma or a closing bracket, or only whitespace at the top level.
+
+The value is built in place. Containers, strings and numbers appear in it as soon as they begin, and
+each change is also returned as a `JsonChange`. Only an unfinished escape sequence or bare value is
+kept and read again with the next fragment, and both have a bounded length.
+"""
 
 import json
 import math
@@ -13,11 +28,14 @@ from llmevents.jsonvalue import fix_surrogates
 JsonPath = tuple[str | int, ...]
 
 _MAX_DEPTH = 200
-_MAX_NUMBER = 4300  # Characters. Python converts no longer integer.
+# This is the longest number, in characters. By default, Python converts no longer text to an int.
+_MAX_NUMBER = 4300
 _WORDS = {"true": True, "false": False, "null": None}
 
 _NOT_SPACE = re.compile(r"[^ \t\n\r]")
+# This matches string content up to a quote, a control character, or a bad or unfinished escape.
 _CHARACTERS = re.compile(r'(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+')
+# This matches the start of an escape sequence that the next fragment may complete.
 _HALF_ESCAPE = re.compile(r"\\(?:u[0-9a-fA-F]{0,3})?")
 _BARE = re.compile(r"[-+.0-9a-zE]*")
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
@@ -43,20 +61,26 @@ class PartialJson:
     """An incremental JSON parser, for display. Never run a tool from its value.
 
     Attributes:
-        error: `None`, or why the text is not JSON. From there on, all is ignored.
+        error: `None`, or why the text is not JSON. Once it is set, further text is ignored.
     """
 
     def __init__(self) -> None:
         self.error: str | None = None
-        # A state reads from a position in the text, and returns the next position.
         self._state: Callable[[str, int], int] = self._before_value
-        self._containers: list[Any] = [{0: None}]  # The open ones, below a holder for the root.
-        self._keys: list[str | int] = [0]  # The member being read in each.
+        # This is the stack of open containers. The first is a dummy that holds the root value under
+        # the key 0, so that the root is set like any other member.
+        self._containers: list[Any] = [{0: None}]
+        # This is the key or index of the member being read in each container.
+        self._keys: list[str | int] = [0]
+        # This is true just after an opening bracket, so that `[]` is accepted but `[1,]` is not.
         self._may_close = False
         self._changes: list[JsonChange] = []
+        # This counts the characters consumed by earlier fragments, for error messages.
         self._offset = 0
-        self._held = ""  # Text that means nothing until more comes.
-        self._pieces: list[str] = []  # Of the open string, and not yet in the value.
+        # This is an unfinished escape or bare value, to be read again with the next fragment.
+        self._held = ""
+        # These pieces of the open string have not been added to the value yet.
+        self._pieces: list[str] = []
         self._half = ""  # A high surrogate that waits for its partner.
         self._in_key = False
         self._placed = False  # Whether the open string or number is in the value yet.
@@ -148,7 +172,7 @@ class PartialJson:
         return len(text)
 
     def _in_bare_value(self, text: str, position: int) -> int:
-        """A number, or one of `_WORDS`. It is read again from its start until it ends."""
+        """Read a number or one of `_WORDS`. An unfinished one is read again from its start."""
         run = _BARE.match(text, position)
         assert run
         token, unfinished = run[0], run.end() == len(text)
@@ -190,9 +214,11 @@ class PartialJson:
             self._state = self._after_value
 
     def _store_pieces(self) -> None:
+        """Append the collected pieces to the open string in the value."""
         if self._pieces:
             container, key = self._containers[-1], self._keys[-1]
-            # With no other reference to it, CPython grows the string without copying it.
+            # The container's reference is dropped first, because CPython can extend a string
+            # without copying it only if nothing else refers to it.
             string, container[key] = container[key], ""
             string += "".join(self._pieces)
             container[key] = string
@@ -205,6 +231,7 @@ class PartialJson:
         else:
             container[key] = value
         self._placed = True
+        # A container is copied, so that the change stays empty when members are added later.
         told = value.copy() if isinstance(value, dict | list) else value
         self._changes.append(JsonChange("set", tuple(self._keys[1:]), told))
 
@@ -226,5 +253,6 @@ class PartialJson:
 
 
 def _could_grow(token: str) -> bool:
+    """Whether `token` is a number or one of `_WORDS`, or could become one with more text."""
     is_number = _NUMBER.fullmatch(token) or _NUMBER.fullmatch(token + "0")
     return bool(is_number) or any(word.startswith(token) for word in _WORDS)

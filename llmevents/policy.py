@@ -1,4 +1,4 @@
-"""What to accept from a server, and how much of it."""
+"""`Policy`: how strictly a server's stream is read, and the limits on its size."""
 
 from collections.abc import Callable
 from typing import ClassVar
@@ -13,6 +13,11 @@ def _accept_always(observation: Observation) -> bool:
 
 
 def _accept_either_sign(observation: Observation) -> bool:
+    """Accept an ending that has a finish reason or an end marker. This is the default.
+
+    Working servers may omit either one, but never both. If the last frame was cut short, the ending
+    is accepted only if that frame could not have held content.
+    """
     # Good servers leave out the finish reason or the end marker, but never both.
     if observation.last_frame == "partial":
         return observation.content_closed
@@ -36,14 +41,21 @@ _positive = attrs.validators.gt(0)
 class Policy:
     """How strictly a stream is read. Start from a preset, and change it with `attrs.evolve`.
 
+    The presets differ on a stream that lacks part of its ending. `LENIENT` accepts it, `DEFAULT`
+    needs a finish reason or an end marker, and `STRICT` rejects it. `STRICT` also turns on the
+    three `strict_` options.
+
     Attributes:
-        accept_eof: Asked when an ending is incomplete. False makes it a `truncated` error.
-        strict_framing: Refuse invalid UTF-8, and a last frame without its blank line.
-        strict_blocks: Refuse a block of an unknown kind.
-        strict_tool_calls: Refuse `null` arguments, a missing id, a tool finish reason with no
-            call, and calls that a token limit or a filter follows.
-        think_tags: Turn a leading `<think>...</think>`, or this pair of tags, into thinking.
-        max_frame_bytes: The largest wire frame.
+        accept_eof: Called with the `Observation` when a stream's ending is incomplete. If it
+            returns false or raises, the stream ends with a `truncated` error.
+        strict_framing: Reject invalid UTF-8, and a last frame without its blank line.
+        strict_blocks: Reject a block of an unknown kind.
+        strict_tool_calls: Reject `null` arguments, a call without an id, a finish reason that
+            promises a call when there is none, and calls in a reply that was stopped by the token
+            limit or a content filter.
+        think_tags: If true, a leading `<think>...</think>` in the text becomes a thinking block.
+            Pass a pair of strings to use other tags.
+        max_frame_bytes: The size of the largest wire frame to accept.
         max_message_bytes: The most content that one reply may hold.
         max_blocks: The most blocks in one reply.
         max_json_depth: The deepest nesting in a value that is handed to you.

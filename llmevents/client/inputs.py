@@ -1,4 +1,4 @@
-"""Checks what a caller passes, and reads OpenAI-style dicts into our own values."""
+"""Validates a caller's arguments, and converts OpenAI-style dicts to `Message` and `Tool`."""
 
 import base64
 import binascii
@@ -23,6 +23,10 @@ _DATA_URL = re.compile(r"data:([^;,]+)[^,]*;base64,(.*)", re.DOTALL)
 
 
 def read_messages(messages: Messages) -> tuple[Message, ...]:
+    """Convert the `messages` argument to `Message` objects, or raise `ConfigError`.
+
+    A string is one user message. A dict is a Chat Completions message, or the output of `to_dict`.
+    """
     if isinstance(messages, str):
         return (Message.user(messages),)
     if isinstance(messages, Message | Mapping):
@@ -111,6 +115,11 @@ def read_tools(tools: Tools | None) -> tuple[Tool | dict[str, Any], ...]:
 
 
 def _read_tool(tool: object) -> Tool | dict[str, Any]:
+    """Convert a function tool to a `Tool`, and copy any other dict to be sent unchanged.
+
+    A function tool's dict has `"type": "function"`, with its fields at the top or under `function`.
+    A dict with a `name`, and no `type` or `input_schema`, is one too.
+    """
     if isinstance(tool, Tool):
         if not tool.name:
             raise ConfigError("a function tool needs a name")
@@ -123,7 +132,8 @@ def _read_tool(tool: object) -> Tool | dict[str, Any]:
     function = plain.get("function", plain)
     bare = "type" not in plain and "name" in plain and "input_schema" not in plain
     if plain.get("type") != "function" and not bare:
-        return plain  # One of the provider's own tools.
+        # This tool is in the provider's own format, as its built-in tools are.
+        return plain
     if not isinstance(function, dict) or not function.get("name"):
         raise ConfigError("a function tool needs a name")
     schema = {"parameters": function["parameters"]} if function.get("parameters") else {}
@@ -132,6 +142,7 @@ def _read_tool(tool: object) -> Tool | dict[str, Any]:
 
 
 def read_tool_choice(choice: str | Mapping[str, Any] | None) -> str | None:
+    """Reduce an OpenAI-style `tool_choice` dict to the tool's name. Other values are unchanged."""
     if not isinstance(choice, Mapping):
         return choice
     function = choice.get("function", choice)
@@ -141,6 +152,7 @@ def read_tool_choice(choice: str | Mapping[str, Any] | None) -> str | None:
 
 
 def check(request: Request) -> None:
+    """Raise `ConfigError` if the request has nothing to send, or an option is invalid."""
     names = [t.name if isinstance(t, Tool) else t.get("name") for t in request.tools]
     if request.tool_choice not in (None, "auto", "none", "required", *names):
         raise ConfigError(

@@ -1,4 +1,4 @@
-"""From a request to the JSON that one provider takes."""
+"""Builds the JSON body of a request for one provider."""
 
 from typing import Any
 
@@ -12,11 +12,11 @@ from llmevents.request import Request
 
 
 def to_wire(messages: Messages, provider: str, *, format: str | None = None) -> dict[str, Any]:
-    """The request fields that carry a history, for people who keep their own client.
+    """Return the request fields that carry a history, for use with your own client.
 
-    Any reply may be in it, whole or not. Signatures go back to the provider that made them, and
-    to no other; calls that were not safe to run are left out; a call without a result gets an
-    error result.
+    The history may hold any reply, complete or not. Signatures are sent only to the provider that
+    made them. Tool calls that were not safe to run are left out, and a call without a result gets
+    an error result.
 
     Args:
         messages: As for `Client.stream`.
@@ -37,6 +37,7 @@ def to_wire(messages: Messages, provider: str, *, format: str | None = None) -> 
 
 
 def encode(request: Request, provider: str, format: str) -> Json:
+    """Return the whole request body: the options and the history, with `extra_body` on top."""
     system = [Message.system(request.system)] if request.system else []
     body = encoder_for(format).options(request, provider_named(provider).dialect)
     body |= to_wire([*system, *request.messages], provider, format=format)
@@ -44,9 +45,11 @@ def encode(request: Request, provider: str, format: str) -> Json:
 
 
 def _overlay(body: Json, extra: Json) -> Json:
-    """Objects merge, `None` removes a field, and anything else replaces it.
+    """Return `body` with `extra` merged into it.
 
-    An object that names its `type` is a whole setting, so it replaces too.
+    Objects are merged recursively, `None` removes a field, and any other value replaces it. An
+    object with a `type` key also replaces the field, because it is a complete setting and the old
+    object's fields may not apply to its type.
     """
     merged = dict(body)
     for name, value in extra.items():

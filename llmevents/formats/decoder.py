@@ -1,4 +1,9 @@
-"""What a decoder is: it tells the assembler what each frame said, and keeps no brackets."""
+"""The base class of the decoders, and the helpers that they share.
+
+A decoder knows one wire format. It reads each frame and reports the contents to the `Assembler`
+with calls such as `text`, `call` and `finish`. It emits no events itself: the assembler decides
+when a block starts and ends, so those rules are the same for every format.
+"""
 
 import functools
 from abc import ABC, abstractmethod
@@ -16,18 +21,33 @@ Json = dict[str, Any]
 
 
 class Wire(msgspec.Struct, gc=False):
-    """The fields of a frame that we read. Others are skipped; a wrong type is `malformed`."""
+    """The base of the structs that declare which fields of a frame a decoder reads.
+
+    Undeclared fields are skipped. A declared field of the wrong type ends the stream with a
+    `malformed` error, so a field that must not cause one is typed `Any`.
+    """
 
 
 class Decoder(ABC, Generic[W]):
-    """Reads one attempt at one reply."""
+    """Reads one attempt at one reply. A retry gets a new decoder.
+
+    A subclass sets `attempt.saw_reply` once it has read a frame that belongs to a reply. A stream
+    that ends before then is an error.
+
+    Attributes:
+        wire: The struct that each frame is decoded into before it is passed to `read`.
+        has_finish_reason: Whether a proper ending includes a finish reason.
+        has_end_marker: Whether a proper ending includes a frame that marks the end of the stream.
+        ends_with_done: Whether that marker is `[DONE]`. If not, a `[DONE]` frame is ignored.
+        finish_closes_content: Whether the format sends no content after the finish reason.
+        has_call_ids: Whether every tool call should have an id. If so, `Policy.strict_tool_calls`
+            rejects a call without one.
+    """
 
     wire: type[W]
-    # What a proper ending consists of.
     has_finish_reason: ClassVar[bool] = True
     has_end_marker: ClassVar[bool] = True
     ends_with_done: ClassVar[bool] = False
-    # Whether content can follow the finish reason, and whether every call should have an id.
     finish_closes_content: ClassVar[bool] = True
     has_call_ids: ClassVar[bool] = True
 
@@ -38,13 +58,13 @@ class Decoder(ABC, Generic[W]):
     @classmethod
     @functools.cache
     def typed_decoder(cls) -> Callable[[bytes], Any]:
-        """Bytes straight to a wire struct: several times faster than a dict."""
+        """Return a function that parses bytes into `wire`, several times faster than via a dict."""
         return msgspec.json.Decoder(cls.wire).decode
 
     @staticmethod
     @abstractmethod
     def recognises(name: str, frame: Json) -> bool:
-        """Whether this frame, or whole reply, can only be of this format."""
+        """Whether this frame, or non-streamed reply, can only be of this format."""
 
     @staticmethod
     def owns(name: str) -> bool:
@@ -53,25 +73,36 @@ class Decoder(ABC, Generic[W]):
 
     @abstractmethod
     def read(self, name: str, frame: W) -> None:
-        """Tell `self.assembler` what the frame says."""
+        """Report one frame to the assembler. `name` is its event name, or "" if it has none."""
 
     def read_reply(self, body: Json) -> bool:
-        """If `body` is a whole reply and not a chunk, tell `self.assembler` and return true."""
+        """If `body` is a non-streamed reply, report it to the assembler and return true.
+
+        If this returns false, `body` is passed to `read` as an ordinary frame.
+        """
         return False
 
     def flush(self) -> None:
-        """The stream has ended well: hand over whatever still waits for a closing frame."""
+        """Report whatever still waits for a closing frame.
+
+        This is called only when the stream has reached an ending that the policy accepts.
+        """
 
     def finalise(self) -> None:
-        """The stream has ended, well or not: hand over what was put off for speed."""
+        """Finish any work that was deferred for speed.
+
+        This is called however the stream ends, and may be called more than once.
+        """
 
     def identify(self, id: object, model: object) -> None:
+        """Record the reply's id and model. The first id is kept, and the latest model."""
         if id and isinstance(id, str) and not self.attempt.id:
             self.attempt.id = self.assembler.keep(id)
         if model and isinstance(model, str) and model != self.attempt.model:
             self.attempt.model = self.assembler.keep(model)
 
     def fail(self, body: object) -> None:
+        """Report an error that the provider sent in the stream, which ends after this frame."""
         self.assembler.fail(error_from_body(body))
 
 
@@ -80,7 +111,10 @@ def string(value: object) -> str:
 
 
 def count(usage: object, *path: str) -> int | None:
-    """A token count. A strange one is no reason to lose an answer, so it counts as unreported."""
+    """Return the token count at `path` in `usage`, or `None` if it is missing or invalid.
+
+    An invalid count is treated as unreported, because it is no reason to lose the answer.
+    """
     for name in path:
         usage = usage.get(name) if isinstance(usage, dict) else None
     if isinstance(usage, float) and usage.is_integer():
@@ -89,17 +123,22 @@ def count(usage: object, *path: str) -> int | None:
 
 
 def first(*counts: int | None) -> int | None:
-    """The first real count; else zero, if one says so."""
+    """Return the first non-zero count. Failing that, return 0 if any is 0, or else `None`."""
     return next((n for n in counts if n), 0 if 0 in counts else None)
 
 
 def total(*counts: int | None) -> int | None:
+    """Add up the counts that were reported, or return `None` if none was."""
     known = [n for n in counts if n is not None]
     return sum(known) if known else None
 
 
 def to_citation(data: Json, *nested: object) -> Citation:
-    """Providers name the same three things in many ways, at the top or one level down."""
+    """Build a `Citation` from a provider's citation object, `data`.
+
+    Providers have many names for the URL, title and quoted text, and some put them one level down.
+    The `nested` objects are searched first, and then `data` itself.
+    """
     records = [record for record in (*nested, data) if isinstance(record, dict)]
 
     def pick(*names: str) -> str | None:
@@ -114,7 +153,11 @@ def to_citation(data: Json, *nested: object) -> Citation:
 
 
 class SplitInputUsage:
-    """Running counts for providers whose input count leaves the cache out."""
+    """Tracks usage for providers whose input count excludes cached tokens.
+
+    `Usage.input_tokens` includes the cache, so the three input counts are added up. A later frame
+    may omit some of them or send zero, so the last non-zero value of each is remembered.
+    """
 
     def __init__(self, assembler: Assembler) -> None:
         self._assembler = assembler
@@ -123,6 +166,7 @@ class SplitInputUsage:
     def report(
         self, fresh: int | None, read: int | None, written: int | None, **others: int | None
     ) -> None:
+        """Record the uncached, cache-read and cache-write input counts, and any `others`."""
         latest = [fresh, read, written]
         self._input = [first(new, old) for new, old in zip(latest, self._input, strict=True)]
         self._assembler.usage(

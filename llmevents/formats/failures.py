@@ -1,4 +1,18 @@
-"""Turns any provider's error body, over HTTP or inside a stream, into an `ErrorInfo`."""
+"""Turns any provider's error body, over HTTP or inside a stream, into an `ErrorInfo`.
+
+`error_from_body` finds the object that describes the error, and takes from it a message, the error
+codes and perhaps an HTTP status. The first of these rules that applies gives the kind:
+
+1. A code, the message or the details say that a quota is used up: `QUOTA`.
+2. A code is listed in `_CODES`, other than under `BAD_REQUEST`: that code's kind.
+3. The status is listed in `_KIND_OF_STATUS`: that status's kind.
+4. The message says that the prompt is too long: `CONTEXT_OVERFLOW`.
+5. The status is below 500, or there is no status and a code means a bad request: `BAD_REQUEST`.
+6. Otherwise: `PROVIDER`.
+
+Quota comes first because it can look like a rate limit, although a retry would not help. Nothing
+here masks credentials: `Masker.error` does that before the error is published.
+"""
 
 import re
 from typing import Any
@@ -6,6 +20,7 @@ from typing import Any
 from llmevents.jsonvalue import dumps, loads
 from llmevents.outcome import ErrorInfo, ErrorKind
 
+# The providers' error codes for each kind, in lower case and separated by whitespace.
 _CODES = {
     ErrorKind.QUOTA: """insufficient_quota credit_balance_exhausted billing_not_active billing_error
         organization_spend_limit_exceeded project_spend_limit_exceeded api_key_spend_limit_exceeded
@@ -35,7 +50,9 @@ _KIND_OF_STATUS = {
     504: ErrorKind.TIMEOUT,
     529: ErrorKind.OVERLOADED,
 }
+# These kinds of error are temporary, so a retry may succeed.
 _PASSING = (ErrorKind.RATE_LIMIT, ErrorKind.OVERLOADED, ErrorKind.TIMEOUT)
+# These codes make a `PROVIDER` error retryable when it has no status to judge by.
 _PASSING_CODES = re.compile("server_error|api_error|internal|modelstreamerror")
 _OVERFLOW = re.compile(
     "maximum context length|prompt is too long|exceed context limit|input is too long"
@@ -43,12 +60,20 @@ _OVERFLOW = re.compile(
     "|exceeds the available context size|longer than the context length|exceeds the context window",
     re.IGNORECASE,
 )
+# These messages mean that the account has run out of credit or reached its usage limit.
 _SPENT = re.compile("credit balance is too low|reached your specified .{0,20}usage limits")
 _SECONDS = re.compile(r"(\d{1,9}(?:\.\d+)?)s")
 
 
 def error_from_body(body: object, status: int | None = None, code: str | None = None) -> ErrorInfo:
-    """`body` is parsed JSON or plain text. `status` and `code` come from HTTP, if that failed."""
+    """Classify an error that a provider reported.
+
+    Args:
+        body: The error body, as parsed JSON or plain text.
+        status: The HTTP status, if the request itself failed. Without it, a numeric code in the
+            body that looks like a status is used to classify the error.
+        code: An error code that came with the HTTP response, outside its body.
+    """
     outer, error = _unwrap(body)
     details = _details(error)
     codes = [
@@ -73,7 +98,7 @@ def error_from_body(body: object, status: int | None = None, code: str | None = 
 
 
 def _unwrap(body: object) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The body, and the object in it that describes the error."""
+    """Return the body as a dict, and the object that describes the error, which may be the same."""
     if isinstance(body, list) and body:
         body = body[0]
     outer: dict[str, Any] = body if isinstance(body, dict) else {"message": body}
@@ -101,12 +126,14 @@ def _message(error: dict[str, Any]) -> str:
     found = error.get("message") or error.get("Message") or error.get("detail")
     text = _as_text(found or {key: value for key, value in error.items() if value} or "")
     if text.startswith("{") and isinstance(found, str):
-        try:  # Bedrock's exception frames, and some gateways, wrap one error in another.
+        # Bedrock's exception frames, and some gateways, put a second JSON error in the message.
+        try:
             text = _as_text(loads(text).get("message") or text)
         except (ValueError, RecursionError):
             return text
     metadata = error.get("metadata")
-    if isinstance(metadata, dict) and metadata.get("raw"):  # OpenRouter quotes its upstream here.
+    # OpenRouter puts the upstream provider's own error in `metadata.raw`.
+    if isinstance(metadata, dict) and metadata.get("raw"):
         text = f"{text}: {_as_text(metadata['raw'])}"
     return text or "the provider gave no reason"
 
@@ -117,7 +144,8 @@ def _classify(
     named = [_KIND_OF_CODE[code] for code in codes if code in _KIND_OF_CODE]
     if ErrorKind.QUOTA in named or _SPENT.search(message) or "PerDay" in _as_text(details):
         return ErrorKind.QUOTA
-    # OpenAI calls even a bad key an `invalid_request_error`, so that word yields to all others.
+    # OpenAI labels even a bad API key `invalid_request_error`, so a bad-request code is used only
+    # when nothing else identifies the error.
     kind: ErrorKind | None = next((k for k in named if k is not ErrorKind.BAD_REQUEST), None)
     kind = kind or _KIND_OF_STATUS.get(status or 0)
     if kind:
@@ -129,6 +157,7 @@ def _classify(
 
 
 def _is_passing(kind: ErrorKind, status: int | None, codes: list[str]) -> bool:
+    """Whether the error is temporary, so that a retry may succeed."""
     if kind is not ErrorKind.PROVIDER:
         return kind in _PASSING
     if status:
@@ -137,6 +166,7 @@ def _is_passing(kind: ErrorKind, status: int | None, codes: list[str]) -> bool:
 
 
 def _retry_delay(details: list[dict[str, Any]]) -> float | None:
+    """Return the seconds to wait, from a detail such as `{"retryDelay": "1.5s"}`."""
     for entry in details:
         delay = entry.get("retryDelay")
         if isinstance(delay, str) and (match := _SECONDS.fullmatch(delay)):

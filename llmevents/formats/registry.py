@@ -11,6 +11,7 @@ from llmevents.formats.encoding import Dialect, Json
 from llmevents.message import Message
 from llmevents.request import Request
 
+# The name of the decoder class in each format's `decode` module. `sniff` tries them in this order.
 _DECODERS = {
     "openai-chat": "ChatDecoder",
     "anthropic": "AnthropicDecoder",
@@ -23,14 +24,21 @@ FORMATS = tuple(_DECODERS)
 
 
 class Encoder(Protocol):
-    """What a format's `encode` module holds."""
+    """The interface of a format's `encode` module.
+
+    Attributes:
+        CALL_ID: The pattern that a tool call's id must match. `history.prepare` replaces other ids.
+    """
 
     CALL_ID: re.Pattern[str]
 
+    # This is the path to append to the provider's base URL.
     def path(self, request: Request) -> str: ...
 
+    # These body fields carry `messages`, which must come from `history.prepare`.
     def history(self, messages: list[Message], dialect: Dialect) -> Json: ...
 
+    # These are the other body fields, such as the model, the tools and the token limit.
     def options(self, request: Request, dialect: Dialect) -> Json: ...
 
 
@@ -54,4 +62,5 @@ def encoder_for(format: str) -> Encoder:
 
 
 def sniff(name: str, frame: Json) -> str | None:
+    """Return the name of the first format that recognises this frame, or `None`."""
     return next((f for f in FORMATS if decoder_for(f).recognises(name, frame)), None)

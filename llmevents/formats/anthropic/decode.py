@@ -1,4 +1,17 @@
-"""Reads Messages API events and whole replies."""
+"""Decodes the Anthropic Messages API, streamed or not.
+
+A stream is a series of server-sent events. `message_start` has the id, the model and the first
+usage counts. Each content block is then a `content_block_start`, any number of
+`content_block_delta` events and a `content_block_stop`, which share an `index`. `message_delta` has
+the stop reason and more usage, and `message_stop` is the end marker. An `error` event may come at
+any point.
+
+The block's index is its key in the assembler. Text goes to `Assembler.text`, thinking to `prose`,
+signatures and redacted thinking to `annotate`, and `tool_use` blocks to `call`. Any other block,
+such as a tool call that the server runs, collects in `PendingParts` and is emitted whole when it
+stops. A non-streamed reply has the shape of the message in `message_start`, and is read by the same
+code.
+"""
 
 from typing import Any
 
@@ -63,11 +76,14 @@ _EVENTS = {
     *("message_start", "message_delta", "message_stop"),
     *("content_block_start", "content_block_delta", "content_block_stop"),
 }
+# These block types become text, thinking or tool calls. All others become provider parts.
 _OWN_BLOCKS = {"text", "thinking", "redacted_thinking", "tool_use"}
+# `Policy.strict_blocks` accepts these provider parts, and any whose type ends in `_tool_result`.
 _PROVIDER_BLOCKS = {
     *("server_tool_use", "mcp_tool_use", "mcp_tool_listing"),
     *("container_upload", "compaction", "fallback"),
 }
+# Any other field of a `tool_use` block is kept in the call's provider data, to be sent back.
 _CALL_FIELDS = ("type", "id", "name", "input")
 
 
@@ -78,6 +94,8 @@ class AnthropicDecoder(Decoder[_Event]):
         super().__init__(assembler)
         self._usage = SplitInputUsage(assembler)
         self._pending = PendingParts(assembler)
+        # This is the stop reason in `message_start` or in a non-streamed reply. `flush` uses it if
+        # no `message_delta` gave one.
         self._stop_at_start: str | None = None
 
     @staticmethod
@@ -120,7 +138,7 @@ class AnthropicDecoder(Decoder[_Event]):
             self._finish(self._stop_at_start)
 
     def _read_message(self, body: object) -> None:
-        """A whole reply, or the opening of a stream, which may hold all of the reply too."""
+        """Read a non-streamed reply, or the message in `message_start`, which may be whole too."""
         message = msgspec.convert(body, _Message)
         if self.assembler.has_content:
             raise malformed("a second message begins inside the first")
@@ -140,6 +158,7 @@ class AnthropicDecoder(Decoder[_Event]):
         if kind not in _OWN_BLOCKS:
             known = kind in _PROVIDER_BLOCKS or kind.endswith("_tool_result")
             self._pending.open(index, kind, data, known=known)
+            # A `fallback` block means that another model has taken over the reply.
             if kind == "fallback" and isinstance(data.get("to"), dict):
                 self.identify(None, data["to"].get("model"))
             return
@@ -162,7 +181,8 @@ class AnthropicDecoder(Decoder[_Event]):
     def _read_delta(self, index: int | None, data: object) -> None:
         assembler = self.assembler
         self.attempt.saw_reply = True
-        if type(data) is dict and not self._pending:  # The usual two need no conversion.
+        # Text and argument deltas are the most common, so they skip conversion to a struct.
+        if type(data) is dict and not self._pending:
             if type(text := data.get("text")) is str and text:
                 assembler.text(text, index)
                 return

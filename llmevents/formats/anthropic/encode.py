@@ -1,4 +1,10 @@
-"""Writes Messages API requests."""
+"""Encodes requests for the Anthropic Messages API.
+
+System messages go in the top-level `system` field. The other messages alternate between "user" and
+"assistant", so tool results are blocks of a user message, and neighbouring messages of one role are
+merged. `max_tokens` is required. Thinking is sent back only if it has its signature or is redacted,
+and text that is only whitespace is left out.
+"""
 
 import re
 
@@ -16,7 +22,8 @@ from llmevents.outcome import StopReason
 from llmevents.request import Request, Tool
 
 CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
-DEFAULT_MAX_TOKENS = 8192  # The protocol demands a figure.
+# The API requires `max_tokens`. If the caller gives none, this plus any thinking budget is sent.
+DEFAULT_MAX_TOKENS = 8192
 _THINKING = ("thinking", "redacted_thinking")
 
 
@@ -35,7 +42,8 @@ def history(messages: list[Message], dialect: Dialect) -> Json:
     wire = merge_turns(turns)
     if wire and wire[-1]["role"] == "assistant" and wire[-1]["content"][-1]["type"] == "text":
         last = wire[-1]["content"][-1]
-        last["text"] = last["text"].rstrip()  # A turn to be continued must not end in a space.
+        # The model continues a final assistant message, which must not end in whitespace.
+        last["text"] = last["text"].rstrip()
     return given(system="\n\n".join(system_texts(messages))) | {"messages": wire}
 
 
@@ -53,6 +61,7 @@ def options(request: Request, dialect: Dialect) -> Json:
 
 
 def thinking_fields(thinking: bool | int | str | None) -> Json:
+    """Return the body fields for the `thinking` option. Bedrock uses them for Claude too."""
     if thinking is None:
         return {}
     if thinking in (False, "none"):
@@ -84,7 +93,8 @@ def _reply(message: Message) -> list[Json]:
     blocks = _blocks(message)
     if message.complete or message.stop_reason is StopReason.PAUSE:
         return blocks
-    # A reply that broke off may hold a server's call without its result, or end in thinking.
+    # An interrupted reply may hold a server-side tool call without its result, or end in thinking.
+    # Both are removed.
     answered = [block.get("tool_use_id") for block in blocks]
     blocks = [b for b in blocks if not b["type"].endswith("_tool_use") or b.get("id") in answered]
     while blocks and blocks[-1]["type"] in _THINKING:
@@ -112,7 +122,8 @@ def _block(part: Part) -> Json | None:
         return {"type": "image", "source": {"type": "url", "url": part.url} if part.url else inline}
     content = [block for item in part.content if (block := _block(item))]
     if part.is_error and not content:
-        content = [{"type": "text", "text": "Error"}]  # An error must say something.
+        # An error result must not be empty.
+        content = [{"type": "text", "text": "Error"}]
     result = {"type": "tool_result", "tool_use_id": part.call_id}
     return result | given(content=content, is_error=part.is_error or None)
 
@@ -121,5 +132,6 @@ def _thinking(part: Thinking) -> Json | None:
     if "redacted" in part.provider_data:
         return {"type": "redacted_thinking", "data": part.provider_data["redacted"]}
     if "signature" not in part.provider_data:
-        return None  # It was cut off, and would be refused.
+        # The block was cut off before its signature, and the API rejects unsigned thinking.
+        return None
     return {"type": "thinking", "thinking": part.text, "signature": part.provider_data["signature"]}

@@ -1,4 +1,16 @@
-"""Reads ConverseStream events and whole Converse replies."""
+"""Decodes Amazon Bedrock's ConverseStream events and non-streamed Converse replies.
+
+A stream begins with `messageStart`. Each content block is a series of `contentBlockDelta` events
+and a `contentBlockStop`, which share a `contentBlockIndex`; some blocks, such as tool calls, also
+have a `contentBlockStart`. `messageStop` has the stop reason. `metadata` has the usage, and serves
+as the end marker when it follows the stop reason. An event's name is the name of its frame or, from
+boto3, the only key of an object that wraps it.
+
+The block's index is its key in the assembler, and the key inside `start` or `delta` gives its kind.
+`text` goes to `Assembler.text`, `reasoningContent` to `prose` and `annotate`, `toolUse` to `call`,
+and `citation` to `cite_text`. Other kinds, and tool calls that the server runs, collect in
+`PendingParts` and are emitted whole when they stop.
+"""
 
 from typing import Any
 
@@ -25,7 +37,8 @@ class _Event(Wire, rename="camel"):
     delta: Json | None = None
     stop_reason: str | None = None
     usage: Json | None = None
-    # boto3 wraps each event in its name.
+    # boto3 wraps each event as `{name: event}`. `_EVENTS` is built from the fields typed `Any`, so
+    # no other field may have that type.
     message_start: Any = None
     content_block_start: Any = None
     content_block_delta: Any = None
@@ -53,9 +66,11 @@ class _Cited(Wire):
     citations: list[Json] | None = None
 
 
+# This maps each event name to its field of `_Event`, such as "messageStop" to "message_stop".
 _EVENTS = {
     field.encode_name: field.name for field in msgspec.structs.fields(_Event) if field.type is Any
 }
+# These are the kinds of provider part that `Policy.strict_blocks` accepts.
 _PROVIDER_BLOCKS = ("toolUse", "toolResult", "image", "audio", "video", "document", "searchResult")
 
 
@@ -176,6 +191,7 @@ class BedrockDecoder(Decoder[_Event]):
         self.assembler.cite_text(attrs.evolve(citation, text=text or None), index)
 
     def _read_whole_block(self, index: int, block: Json) -> None:
+        """Read one content block of a non-streamed reply."""
         for kind, value in block.items():
             if kind == "citationsContent":
                 cited = msgspec.convert(value, _Cited)

@@ -1,4 +1,10 @@
-"""Writes Converse requests."""
+"""Encodes requests for Amazon Bedrock's Converse API.
+
+The URL names the model and says whether to stream. System messages go in the top-level `system`
+field. The other messages alternate between "user" and "assistant", so tool results are blocks of a
+user message. Images must be bytes, not URLs. Claude models take Anthropic's own thinking fields, in
+`additionalModelRequestFields`; other models take only an effort level.
+"""
 
 import re
 from urllib.parse import quote
@@ -70,7 +76,9 @@ def _tool_config(request: Request) -> Json:
     }
     if choice == "none" and called:
         raise ConfigError('Bedrock has no tool_choice="none" for a history that holds tool calls')
-    # Bedrock refuses a history with calls unless some tools are declared.
+    # Bedrock rejects a history with tool calls unless tools are declared. If the caller gave none,
+    # the tools that were called are declared by name. Bedrock has no "none" choice, so that is
+    # expressed by declaring no tools.
     tools = [] if choice == "none" else request.tools or list(called.values())
     if not tools:
         return {}
@@ -92,8 +100,10 @@ def _tool(tool: Tool | Json) -> Json:
 
 
 def _reply(message: Message) -> list[Json]:
+    """Encode an assistant message, without any thinking at its end."""
     blocks = _blocks(message)
-    if not message.complete:  # The provider's own call may lack its result.
+    # An incomplete reply may hold a server-side tool call without its result. It is removed.
+    if not message.complete:
         answered = [
             block["toolResult"].get("toolUseId") for block in blocks if "toolResult" in block
         ]

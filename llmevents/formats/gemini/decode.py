@@ -1,4 +1,16 @@
-"""Reads generateContent chunks. A whole reply has the same shape as one chunk."""
+"""Decodes Gemini's generateContent API, streamed or not.
+
+A stream is a series of chunks of one shape, and a non-streamed reply is a single such chunk. A
+chunk has `candidates`, of which only index 0 is read, and running totals in `usageMetadata`. A
+candidate has a list of parts and, at the end, a `finishReason`. There is no end marker. A blocked
+prompt is reported in `promptFeedback.blockReason`.
+
+Parts have no index, and nothing marks where a block starts or stops. The decoder therefore treats
+consecutive text parts, or consecutive thinking parts, as a run, and gives each run a new assembler
+key. Text goes to `Assembler.text`, text flagged `thought` to `prose`, `functionCall` to `call`, and
+any other part to `part`. A call usually comes whole, but Vertex AI can spread one over several
+parts: see `partial_args.py`. Grounding and citation metadata become citations.
+"""
 
 from typing import Any
 
@@ -69,10 +81,13 @@ class _Chunk(_Wire):
     error: Any = None
 
 
+# A part has no type field, so its kind is the name of the field that holds its content. These are
+# the known kinds, besides text and `functionCall`.
 _PART_KINDS = (
     *("inlineData", "fileData", "executableCode", "codeExecutionResult"),
     *("toolCall", "toolResponse", "functionResponse"),
 )
+# These fields describe a part, and are not its content.
 _PART_FLAGS = ("thought", "thoughtSignature", "partMetadata")
 _SIGNATURE = "thoughtSignature"
 
@@ -85,12 +100,15 @@ class GeminiDecoder(Decoder[_Chunk]):
 
     def __init__(self, assembler: Assembler) -> None:
         super().__init__(assembler)
-        # Parts have no index, so each run of one kind is given a key.
+        # These are the current run's assembler key, its kind (`None` unless it is text or
+        # thinking), and its length so far in characters.
         self._key = 0
         self._kind: ProseKind | None = None
         self._length = 0
         self._text_keys: list[int] = []
+        # This is the key and argument writer of a call that a later part will continue.
         self._call: tuple[int, ArgumentWriter] | None = None
+        # These are the latest grounding sources, which `groundingSupports` refers to by index.
         self._chunks: list[Json] = []
         self._seen: set[str] = set()
         self._usage: _Usage | None = None
@@ -104,7 +122,8 @@ class GeminiDecoder(Decoder[_Chunk]):
             self.identify(frame.response_id, frame.model_version)
         usage = frame.usage_metadata
         if usage is not None and (usage.prompt_token_count or usage.candidates_token_count):
-            self._usage = usage  # Every chunk has running counts, and only the last matter.
+            # Every chunk has running totals, so only the latest is kept, for `finalise` to read.
+            self._usage = usage
         for candidate in frame.candidates or ():
             if candidate.index:
                 self.attempt.multiple_choices = True
@@ -119,6 +138,7 @@ class GeminiDecoder(Decoder[_Chunk]):
             self.fail({"error": frame.error})
 
     def flush(self) -> None:
+        """Mark a call as cut off if it promised a continuation that has not come."""
         if self._call is not None:
             self.assembler.abandon_call(self._call[0])
             self._call = None
@@ -177,7 +197,12 @@ class GeminiDecoder(Decoder[_Chunk]):
             self._sign(signature, kind, len(text))
 
     def _sign(self, signature: object, kind: ProseKind, size: int) -> None:
-        """A signature must go back on the very part that it came on, so its place is noted."""
+        """Record the thought signature of a part whose text was `size` characters long.
+
+        A signature must be sent back on the same part that it came on. Parts are joined into
+        blocks, so the part's offsets in its block are stored for the encoder. An empty signed part
+        that belongs to no block is stored whole, in an empty thinking block of its own.
+        """
         data = self.assembler.annotate(kind, self._key) if kind == self._kind else None
         if data is None:
             flags = {"thought": True} if kind == "thinking" else {}
@@ -191,6 +216,7 @@ class GeminiDecoder(Decoder[_Chunk]):
             data.setdefault("signatures", []).append(self.assembler.keep(entry))
 
     def _read_other(self, part: Json) -> bool:
+        """Emit a part that holds content other than text or a call, and return whether it did."""
         names = [name for name, value in part.items() if value and name not in _PART_FLAGS]
         if names:
             self._add_part(next((name for name in names if name in _PART_KINDS), names[0]), part)
@@ -224,6 +250,7 @@ class GeminiDecoder(Decoder[_Chunk]):
             assembler.close(key)
 
     def _read_grounding(self, grounding: _Grounding) -> None:
+        """Cite a source once for each text segment it supports, or for the whole reply if none."""
         self._chunks = grounding.grounding_chunks or self._chunks
         uncited = dict(enumerate(grounding.grounding_chunks or ()))
         for support in grounding.grounding_supports or ():
@@ -244,11 +271,12 @@ class GeminiDecoder(Decoder[_Chunk]):
         citation = attrs.evolve(to_citation(source, *source.values()), text=text or None, data=data)
         if len(self._text_keys) == 1:
             self.assembler.cite_text(citation, self._text_keys[0])
-        else:  # Its offsets do not say which block is meant.
+        else:
+            # The citation's offsets do not say which text block is meant.
             self.assembler.cite_reply(citation)
 
     def _is_new(self, record: Json) -> bool:
-        """Later chunks repeat the metadata of earlier ones."""
+        """Whether `record` is seen for the first time. Later chunks repeat earlier metadata."""
         identity = dumps(record)
         if identity in self._seen:
             return False

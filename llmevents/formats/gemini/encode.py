@@ -1,4 +1,10 @@
-"""Writes generateContent requests."""
+"""Encodes requests for Gemini's generateContent API.
+
+The URL names the model and says whether to stream. System messages go in `systemInstruction`. The
+other messages alternate between "user" and "model", so tool results are parts of a user message. A
+thought signature is sent back on the same part that it came on. A call's id is sent, on the call
+and on its result, only if Gemini supplied it.
+"""
 
 import mimetypes
 import re
@@ -17,13 +23,17 @@ from llmevents.message import Image, Message, ProviderPart, Text, Thinking, Tool
 from llmevents.request import Request, Tool
 
 CALL_ID = re.compile(r".+")
-_FOREIGN_CALL = "skip_thought_signature_validator"  # Gemini 3 refuses a call with no signature.
+# Gemini 3 rejects a call with no signature, so a call that Gemini did not make gets this value.
+_FOREIGN_CALL = "skip_thought_signature_validator"
+# The decoder makes these provider parts from a candidate's metadata. They are not content parts, so
+# they are not sent back.
 _NOT_PARTS = ("continuation", "searchEntryPoint")
 
 
 def path(request: Request) -> str:
     model = quote(request.model if "/" in request.model else f"models/{request.model}")
-    version = "v1beta" if model.endswith("-latest") else "v1"  # The aliases exist only there.
+    # The "-latest" model aliases exist only in v1beta.
+    version = "v1beta" if model.endswith("-latest") else "v1"
     method = "generateContent" if request.buffered else "streamGenerateContent?alt=sse"
     return f"/{version}/{model}:{method}"
 
@@ -80,6 +90,11 @@ def _thinking(thinking: bool | int | str | None) -> Json | None:
 
 
 def _said(message: Message, with_ids: set[str]) -> list[Json]:
+    """Encode a user or tool message: its tool results, and then its text and images.
+
+    Images from tool results come last, as parts of their own. `with_ids` holds the ids of the calls
+    whose results should carry an id.
+    """
     results = [part for part in message.parts if isinstance(part, ToolResult)]
     images = [item for result in results for item in result.content if isinstance(item, Image)]
     rest = [part for part in (*message.parts, *images) if isinstance(part, Text | Image)]
@@ -103,6 +118,7 @@ def _image(image: Image) -> Json:
 
 
 def _reply(message: Message) -> list[Json]:
+    """Encode an assistant message. One with only thinking or empty text gives no parts."""
     parts: list[Json] = []
     for part in message.parts:
         if isinstance(part, Text | Thinking):
@@ -119,7 +135,7 @@ def _reply(message: Message) -> list[Json]:
 
 
 def _prose(part: Text | Thinking) -> list[Json]:
-    """Splits the text again where its signed parts were."""
+    """Split a block into parts again, so that each signature is on the text that it came with."""
     if "part" in part.provider_data:
         return [part.provider_data["part"]]
     flags = {"thought": True} if isinstance(part, Thinking) else {}

@@ -1,4 +1,17 @@
-"""Vertex streams a call's arguments as values at JSON paths. This writes them as JSON text."""
+"""Turns the `partialArgs` of a Vertex AI tool call into JSON text, fragment by fragment.
+
+Vertex AI streams a call's arguments as entries such as `{"jsonPath": "$.a[0]", "numberValue": 1}`.
+A string may span several entries, all but the last of which have `willContinue`. The assembler
+expects fragments of JSON text, so `ArgumentWriter` converts each entry to one. It also stores every
+value in a tree, and treats an entry in one of three ways:
+
+- If the entry continues the string that was written last, its characters are written.
+- If it comes next in document order, as entries normally do, the writer closes the string and the
+  containers that the new path leaves, opens those that it enters, and writes the value.
+- If it is out of order, the text that it should change has already been emitted. From then on,
+  entries only update the tree, and `close` writes each top-level member that they touched again,
+  whole. This works because JSON parsers keep the last of two members with the same name.
+"""
 
 import re
 from typing import Any
@@ -13,25 +26,26 @@ _VALUES = ("stringValue", "numberValue", "boolValue")
 
 
 class _Pieces(list[str]):
-    """A string that is still growing."""
+    """The fragments of a string value. The type tells them apart from a JSON array in the tree."""
 
 
 class ArgumentWriter:
-    """Text can be written as it comes while values arrive in document order, as they do.
-
-    Should one not, the members that it touches are written again, whole, at the end: of two
-    members with one name, JSON parsers keep the last.
-    """
+    """Writes one call's arguments. Join the results of every `add` and of `close` to get them."""
 
     def __init__(self, max_depth: int) -> None:
         self._max_depth = max_depth
         self._root: Json = {}
+        # This is the path of the last value that was written.
         self._written: Path = ()
+        # This is true if that value is a string, whose closing quote has not been written yet.
         self._in_string = False
+        # These are the paths of the strings that a later entry will continue.
         self._growing: set[Path] = set()
+        # This is an ordered set of the top-level keys that `close` must write again.
         self._redo: dict[Any, None] = {}
 
     def add(self, entry: Json) -> str:
+        """Take one `partialArgs` entry, and return the JSON text that it adds, which may be ""."""
         path = self._parse(entry.get("jsonPath"))
         value = next((entry[name] for name in _VALUES if name in entry), None)
         continued = isinstance(value, str) and path in self._growing
@@ -43,6 +57,9 @@ class ArgumentWriter:
             return dumps(value)[1:-1]
         pairs = enumerate(zip(path, self._written, strict=False))
         shared = next((depth for depth, (new, old) in pairs if new != old), len(self._written))
+        # The first `shared` steps of the path are the same as in the last one written. An entry is
+        # in order if its path is new from exactly that depth, and does not repeat or extend the
+        # last one.
         if self._redo or fresh_from != shared or shared == len(self._written) > 0:
             self._redo[path[0]] = None
             return ""
@@ -55,18 +72,24 @@ class ArgumentWriter:
         return text + (dumps(value)[:-1] if isinstance(value, str) else dumps(value))
 
     def close(self) -> str:
-        """The rest of the text. If a string was left unfinished, the JSON stays broken."""
+        """Return the rest of the text.
+
+        If a string is unfinished, this returns "" and leaves the JSON invalid, so that a call that
+        was cut off cannot pass for a whole one.
+        """
         if not self._written or self._growing:
             return ""
         again = "".join(f",{dumps(key)}:{dumps(_plain(self._root[key]))}" for key in self._redo)
         return f"{self._close_to(0)}{again}}}"
 
     def _close_to(self, depth: int) -> str:
+        """Return the text that closes any open string, and the containers deeper than `depth`."""
         inner = reversed(self._written[depth + 1 :])
         quote = '"' if self._in_string else ""
         return quote + "".join("]" if isinstance(step, int) else "}" for step in inner)
 
     def _parse(self, text: object) -> Path:
+        """Split a JSON path such as `$.a[0]['b']` into its keys and indexes."""
         steps = list(_STEP.finditer(text, 1)) if isinstance(text, str) else []
         if not steps or "$" + "".join(step[0] for step in steps) != text:
             raise malformed(f"partialArgs has a path that cannot be read: {text!r:.100}")
@@ -94,11 +117,12 @@ class ArgumentWriter:
 
 
 def _fits(node: Any, step: str | int) -> bool:
-    """An index may extend a list by one, and no more."""
+    """Whether `step` can be applied to `node`. An index may extend a list by one item at most."""
     return type(node) is dict if isinstance(step, str) else type(node) is list and step <= len(node)
 
 
 def _plain(node: Any) -> Any:
+    """Return a copy of the tree with each `_Pieces` joined into a string."""
     if isinstance(node, _Pieces):
         return "".join(node)
     if isinstance(node, dict):

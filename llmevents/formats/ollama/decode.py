@@ -1,4 +1,13 @@
-"""Reads the lines of /api/chat and /api/generate. A whole reply is one such line."""
+"""Decodes Ollama's /api/chat and /api/generate, streamed or not.
+
+A stream is one JSON object per line, and a non-streamed reply is a single such line. /api/chat puts
+text, thinking and tool calls in `message`; /api/generate puts text in `response` and thinking in
+`thinking`. The line with `"done": true` is the end marker. It has the token counts, and may have a
+`done_reason`. A failure is a line with an `error` field.
+
+Nothing marks where a block starts or stops, so text goes to `Assembler.text` and thinking to
+`prose` without a key. Each tool call arrives whole, so it goes to `call` and is closed at once.
+"""
 
 from typing import Any
 
@@ -69,7 +78,7 @@ class OllamaDecoder(Decoder[_Line]):
             self.fail({"error": frame.error})
 
     def _read_call(self, id: str, function: _Function) -> None:
-        """Each comes whole."""
+        """Report one whole call. The running count of fragments gives it a unique key."""
         key, arguments = self.attempt.tool_fragments, function.arguments
         if not isinstance(arguments, str):
             arguments = "" if arguments is None else dumps(arguments)

@@ -1,4 +1,10 @@
-"""Writes /api/chat requests."""
+"""Encodes requests for Ollama's /api/chat.
+
+A message's content is one string, and its images, thinking and tool calls are separate fields.
+Images must be bytes, not URLs. Tools are declared as in Chat Completions, but a call's arguments
+are an object and not JSON text. There is no `tool_choice` field: "none" is expressed by declaring
+no tools, and a call cannot be forced.
+"""
 
 import re
 

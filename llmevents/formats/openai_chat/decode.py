@@ -1,4 +1,17 @@
-"""Reads Chat Completions chunks and whole replies."""
+"""Decodes OpenAI Chat Completions, streamed or not, and other servers' extensions to it.
+
+A stream is a series of chunks of one shape, followed by the end marker `[DONE]`, which is handled
+before it reaches the decoder. A chunk has `choices`, of which only index 0 is read. The choice's
+`delta` has the next piece of text, thinking, refusal or tool calls, and its `finish_reason` is set
+at the end. Usage may follow in a chunk with no choices. A non-streamed reply has the same shape,
+with `message` in place of `delta`.
+
+Nothing marks where a block starts or stops. Text goes to `Assembler.text`, and thinking and
+refusals to `prose`, all without a key, so a new block starts when the kind of content changes. Tool
+call fragments go to `call`, keyed by their `index`, and the calls stay open until the stream ends.
+Most of the remaining code reads fields that particular servers add, such as citations, images and
+audio.
+"""
 
 from typing import Any
 
@@ -19,6 +32,8 @@ class _Function(Wire):
 
 
 class _Fragment(Wire):
+    """One entry of `tool_calls`: a piece of a call, or in a `message` a whole call."""
+
     index: int | None = None
     id: str | None = None
     function: _Function | None = None
@@ -69,6 +84,7 @@ class _Chunk(Wire):
     code: Any = None
 
 
+# These types of `reasoning_details` entry hold readable text, which may arrive in fragments.
 _READABLE = ("reasoning.text", "reasoning.summary")
 
 
@@ -79,12 +95,17 @@ class ChatDecoder(Decoder[_Chunk]):
 
     def __init__(self, assembler: Assembler) -> None:
         super().__init__(assembler)
+        # These are the `reasoning_details` entries so far. The thinking blocks' provider data holds
+        # the same dicts, so a change to one here reaches the final message.
         self._details: list[Json] = []
+        # This is the text that the last of those entries began with.
         self._first_fragment = ""
-        self._detail_text: Block | None = None  # Of the last detail, once a fragment continues it.
+        # This collects the last entry's text, once a second fragment continues it.
+        self._detail_text: Block | None = None
         self._sources: set[str] = set()
         self._audio: Json = {}
         self._audio_text: dict[str, Block] = {}
+        # This is the choice's latest `message`, which is held until the reply finishes.
         self._snapshot: _Delta | None = None
 
     @staticmethod
@@ -142,7 +163,7 @@ class ChatDecoder(Decoder[_Chunk]):
 
     def _read_delta(self, delta: _Delta) -> None:
         assembler = self.assembler
-        # Servers mirror the same thinking in up to three fields.
+        # Servers repeat the same thinking in up to three fields, so it is emitted from only one.
         thinking = delta.reasoning_content or delta.reasoning
         if thinking:
             assembler.prose("thinking", thinking)
@@ -171,7 +192,11 @@ class ChatDecoder(Decoder[_Chunk]):
             self._read_extras(delta)
 
     def _read_snapshot(self) -> None:
-        """A `message` beside the deltas repeats them, so only what had none is read from it."""
+        """Read the choice's `message`, leaving out what deltas have already delivered.
+
+        In a non-streamed reply, the message is all of the content. In a stream it repeats the
+        deltas, so its text and its calls are each used only if the deltas had none.
+        """
         message, self._snapshot = self._snapshot, None
         if message is None:
             return
@@ -216,7 +241,7 @@ class ChatDecoder(Decoder[_Chunk]):
                 self.assembler.part(kind, part, known=kind in ("image_url", "reference"))
 
     def _read_thinking_chunk(self, part: Json) -> None:
-        """Mistral nests text chunks under `thinking`; Databricks, under `summary`."""
+        """Read a thinking entry. Mistral nests its text in `thinking`, Databricks in `summary`."""
         inner = part.get("thinking") or part.get("summary") or part.get("text") or []
         pieces = inner if isinstance(inner, list) else [{"text": inner}]
         for piece in [*msgspec.convert(pieces, list[Json]), {"signature": part.get("signature")}]:
@@ -225,7 +250,11 @@ class ChatDecoder(Decoder[_Chunk]):
                 self.assembler.annotate("thinking", None, signature=piece["signature"])
 
     def _read_reasoning_details(self, entries: list[Json], *, shown: bool) -> None:
-        """OpenRouter wants these back, with the fragments of each text joined."""
+        """Store `reasoning_details` entries, and emit their text as thinking.
+
+        OpenRouter expects the entries back in later requests, with the fragments of each text
+        joined. `shown` means that another field of this delta has already supplied the text.
+        """
         for entry in entries:
             kind = entry.get("type")
             field = "summary" if kind == "reasoning.summary" else "text"
@@ -249,6 +278,7 @@ class ChatDecoder(Decoder[_Chunk]):
             data.setdefault("reasoning_details", []).append(self._details[-1])
 
     def _join_detail(self) -> None:
+        """Write the collected fragments into the last `reasoning_details` entry."""
         if block := self._detail_text:
             self._details[-1][str(block.key)] = fix_surrogates(block.text() + block.half)
 
@@ -272,11 +302,12 @@ class ChatDecoder(Decoder[_Chunk]):
             kind = string(block.get("type"))
             if kind == "citation":
                 self.assembler.cite_text(to_citation(block, block.get("citation")))
-            elif kind not in ("text", "thinking"):  # Those mirror the delta's own fields.
+            # Text and thinking blocks are skipped, because they repeat the delta's own fields.
+            elif kind not in ("text", "thinking"):
                 self.assembler.part(kind or "unknown", block, known=False)
 
     def _read_sources(self, sources: list[Any]) -> None:
-        """Perplexity repeats its list of sources on every chunk."""
+        """Cite each source once. Perplexity repeats its whole list of sources on every chunk."""
         for source in sources:
             citation = (
                 to_citation(source)
@@ -294,7 +325,7 @@ class ChatDecoder(Decoder[_Chunk]):
             self.fail({"error": extension["error"]})
 
     def _read_unwrapped_error(self, frame: _Chunk) -> None:
-        """Mistral, vLLM and FastAPI servers leave out the `error` wrapper."""
+        """Report an error that has no `error` wrapper, as Mistral, vLLM and FastAPI send it."""
         names = ("object", "message", "detail", "type", "code")
         body = {name: value for name in names if (value := getattr(frame, name))}
         if is_error_body(body):
@@ -307,7 +338,8 @@ class ChatDecoder(Decoder[_Chunk]):
             count(usage, "completion_tokens_details", "reasoning_tokens"),
             count(usage, "reasoning_tokens"),
         )
-        # xAI leaves reasoning out of the completion count, which shows in its total.
+        # xAI leaves reasoning tokens out of `completion_tokens`. They are added when the stated
+        # total shows that they were counted separately.
         if reasoning and prompt is not None and completion is not None:
             completion += reasoning if prompt + completion + reasoning == stated_total else 0
         self.assembler.usage(

@@ -1,4 +1,10 @@
-"""Writes Chat Completions requests."""
+"""Encodes requests for OpenAI Chat Completions and the servers that imitate it.
+
+System messages keep their place in the list, each tool result is a message of its own, and a call's
+arguments are JSON text. The servers differ on the name of the token limit, on how thinking is
+turned on and sent back, and on which messages may follow each other. The provider's `Dialect`
+decides each of these.
+"""
 
 import re
 
@@ -54,6 +60,7 @@ def options(request: Request, dialect: Dialect) -> Json:
 
 
 def tool_of(tool: Tool | Json) -> Json:
+    """Encode a tool declaration, for this format or Ollama's. A dict is sent unchanged."""
     if not isinstance(tool, Tool):
         return tool
     function = given(name=tool.name, description=tool.description, strict=tool.strict)
@@ -74,6 +81,7 @@ def _thinking(thinking: bool | int | str, dialect: Dialect) -> Json:
         return {"reasoning": given(max_tokens=budget, effort=effort) or {"enabled": on}}
     if dialect.thinking_switch == "enable":
         return given(enable_thinking=on, thinking_budget=budget, reasoning_effort=effort)
+    # The remaining switches have no field for a token budget, so this raises if one was given.
     named = effort_of(thinking, "this provider")
     if dialect.thinking_switch == "type":
         return given(thinking={"type": "enabled" if on else "disabled"}, reasoning_effort=effort)
@@ -105,6 +113,7 @@ def _results(results: list[ToolResult]) -> list[Json]:
 
 
 def _assistant(message: Message, dialect: Dialect) -> list[Json]:
+    """Encode an assistant message as a list of one, or of none if it has no text or calls."""
     calls = [_call(part) for part in message.parts if isinstance(part, ToolCall)]
     if not (message.text or calls):
         return []

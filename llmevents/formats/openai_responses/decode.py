@@ -1,4 +1,18 @@
-"""Reads Responses API events and whole replies."""
+"""Decodes the OpenAI Responses API, streamed or not.
+
+A reply is a list of output items, such as messages, reasoning and tool calls. A stream begins with
+`response.created`. Each item is then a `response.output_item.added`, a series of `.delta` events
+and a `.done` event for each of its parts, and a `response.output_item.done` with the whole item.
+The last event is one of `_ENDINGS`. It holds the whole response, with its status and usage, and is
+both the finish reason and the end marker. A non-streamed reply is that response alone.
+
+The same content can thus arrive four times, and a server may omit any of the copies. `ItemTable`
+finds the item that an event refers to, and the `Item` records what has been reported, so that only
+the first copy is used. Each part of an item has its own assembler key. Text goes to
+`Assembler.text`, reasoning and refusals to `prose`, calls that the client must run to `call`, and
+any other item, whole, to `part`. The fields that the encoder needs to send a message, reasoning or
+call back are kept in its provider data, under "item".
+"""
 
 from typing import Any
 
@@ -57,7 +71,9 @@ class _Item(Wire):
     summary: list[_Content] | None = None
 
 
-# By an event's stem: its item's kind, the list that it fills, and the field of its `.done`.
+# Each key is the middle of a pair of event names, `response.<key>.delta` and `response.<key>.done`.
+# Its value is the kind of item, the kind of part within the item ("" for a call's arguments), and
+# the field of the `.done` event that holds the whole text.
 _STREAMS = {
     "output_text": ("message", "text", "text"),
     "refusal": ("message", "refusal", "refusal"),
@@ -72,6 +88,8 @@ _DONES = {f"response.{stem}.done": row for stem, row in _STREAMS.items()}
 _OPENINGS = ("response.created", "response.queued", "response.in_progress")
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed", "response.cancelled")
 _PROSE: dict[str, ProseKind] = {"text": "text", "refusal": "refusal"}
+# This many bytes count towards `max_message_bytes` for each item and each part, so that a stream of
+# empty ones cannot use unlimited memory.
 _ITEM_OVERHEAD = 600
 
 
@@ -81,6 +99,7 @@ class ResponsesDecoder(Decoder[_Event]):
     def __init__(self, assembler: Assembler) -> None:
         super().__init__(assembler)
         self._table = items.ItemTable()
+        # This becomes true when a message, or a call for the client, has the status "incomplete".
         self._saw_incomplete = False
 
     @staticmethod
@@ -130,6 +149,7 @@ class ResponsesDecoder(Decoder[_Event]):
             self.fail({"error": frame.error, "code": frame.code, "message": frame.message})
 
     def flush(self) -> None:
+        """Emit the provider items that were added but never completed, as they first arrived."""
         for item in self._table.items:
             if item.opening is not None:
                 self.assembler.part(item.kind, item.opening, known=items.is_known(item.kind))
@@ -140,6 +160,7 @@ class ResponsesDecoder(Decoder[_Event]):
         return self._table.add(kind, index, *ids)
 
     def _place(self, row: tuple[str, str, str], frame: _Event) -> tuple[Item, tuple[int, int]]:
+        """Return the item and the assembler key that an event refers to, creating them if new."""
         kind, field, _ = row
         item = self._table.find(kind, frame.output_index, frame.item_id)
         item = item or self._new_item(kind, frame.output_index, frame.item_id)
@@ -151,6 +172,7 @@ class ResponsesDecoder(Decoder[_Event]):
         return item.key(field, index if field else 0)
 
     def _fill(self, item: Item, field: str, key: tuple[int, int], text: str) -> None:
+        """Pass text to the assembler as text, refusal, thinking or arguments, as `field` says."""
         if not text:
             return
         item.filled.add(key)
@@ -174,6 +196,7 @@ class ResponsesDecoder(Decoder[_Event]):
         return item
 
     def _name_call(self, item: Item, data: Json) -> None:
+        """Report a call's id and name once, and keep its arguments in case no delta brings any."""
         call, key = msgspec.convert(data, _Item), item.key("", 0)
         if not item.named:
             item.named = bool(call.name)
@@ -186,6 +209,7 @@ class ResponsesDecoder(Decoder[_Event]):
         )
 
     def _complete(self, item: Item, data: Json) -> None:
+        """Read the final form of an item, and report whatever earlier events did not."""
         if item.done:
             return
         item.done, item.opening = True, None
@@ -201,7 +225,8 @@ class ResponsesDecoder(Decoder[_Event]):
             self._name_call(item, data)
             self._complete_call(item, data, _without(data, items.CALLS[item.kind]))
         elif items.is_run_by_client(item.kind, data):
-            # Its id and arguments can change until now, so it starts only now.
+            # A built-in call's id and arguments can change until its item is done, so the call is
+            # not started any earlier.
             arguments = data.get(items.BUILT_IN_CALLS[item.kind])
             arguments = (
                 _without(data, "id", "call_id", "type", "status")
@@ -215,6 +240,7 @@ class ResponsesDecoder(Decoder[_Event]):
             self.assembler.part(item.kind, data, known=items.is_known(item.kind))
 
     def _complete_call(self, item: Item, data: Json, kept: Json) -> None:
+        """Store `kept` as provider data, and close the call unless it was cut off."""
         self.assembler.annotate_call(item.key("", 0), item=kept)
         if data.get("status") != "incomplete":
             self.assembler.close(item.key("", 0))
@@ -261,15 +287,23 @@ class ResponsesDecoder(Decoder[_Event]):
         self.assembler.end_marker()
 
     def _hidden_cut(self, status: str, reason: str) -> StopReason | None:
-        """A stop reason for an answer that is cut, where the server's own word does not say so."""
+        """Return a stop reason for a reply that was cut off, if the server does not say so.
+
+        `None` means that the server's own status or reason is used.
+        """
         spent = self.attempt.counts.get("output_tokens")
         if status == "completed" and spent and spent == self.assembler.token_limit:
-            return StopReason.LENGTH  # llama.cpp and Ollama call even this `completed`.
+            # llama.cpp and Ollama report "completed" even when the reply reached the token limit.
+            return StopReason.LENGTH
         cut = status == "incomplete" or (status == "completed" and self._saw_incomplete)
         return StopReason.OTHER if cut and reason in ("", "stop", "completed") else None
 
     def _read_output(self, output: list[Json]) -> None:
-        """The closing snapshot matters only for items that were never completed."""
+        """Complete any items in the final response's `output` that the stream did not complete.
+
+        Entries are matched to known items by id. Ids can change, so the remaining entries are
+        matched in order within their kind, and any that are still left are new items.
+        """
         unmatched = {kind: dict.fromkeys(found) for kind, found in self._table.by_kind.items()}
         named = [self._table.with_id(_kind(d), d.get("id"), d.get("call_id")) for d in output]
         for matched in filter(None, named):

@@ -1,4 +1,10 @@
-"""Writes Responses API requests."""
+"""Encodes requests for the OpenAI Responses API.
+
+The history is a flat list of items, in which reasoning, tool calls and tool results stand beside
+the messages. Leading system messages go in `instructions`. Requests set `store` to false, so
+earlier replies are sent back in full, rebuilt from the items that the decoder kept in each part's
+provider data. The shape of a tool result depends on the type of the call that it answers.
+"""
 
 import re
 
@@ -68,7 +74,7 @@ def _reasoning(thinking: bool | int | str) -> Json:
 def _tool(tool: Tool | Json) -> Json:
     if not isinstance(tool, Tool):
         return tool
-    # Without `strict`, the server tightens the schema.
+    # `strict` is always sent, because the server makes the schema strict if the field is absent.
     fields = given(name=tool.name, description=tool.description, strict=bool(tool.strict))
     return {"type": "function", **fields, "parameters": tool.parameters}
 
@@ -86,7 +92,12 @@ def _content(parts: tuple[Part, ...]) -> str | list[Json]:
 
 
 def _reply(message: Message) -> list[Json]:
-    """The server refuses reasoning without the item that followed it, and the other way round."""
+    """Encode an assistant message as a list of items.
+
+    The server rejects a reasoning item without the item that followed it, and rejects that item's
+    id without the reasoning. Reasoning is therefore held back until an item follows it. Once a
+    reasoning item has had to be dropped, later items are sent without their ids.
+    """
     wire: list[Json] = []
     reasoning: list[Json] = []
     orphaned = False
@@ -95,7 +106,9 @@ def _reply(message: Message) -> list[Json]:
             item = part.provider_data.get("item")
             if item and (item.get("encrypted_content") or item.get("content")):
                 reasoning.append(item)
-            else:  # With `store: false`, the server has forgotten a bare id.
+            else:
+                # This item has an id but no content, and with `store: false` the server has not
+                # kept the content either.
                 orphaned = orphaned or bool(item)
         elif item := _item(part, wire[-1] if wire and not reasoning else {}, keep_id=not orphaned):
             wire += [*(reasoning if message.complete or "id" in item else ()), item]
@@ -104,6 +117,11 @@ def _reply(message: Message) -> list[Json]:
 
 
 def _item(part: Part, before: Json, *, keep_id: bool) -> Json | None:
+    """Encode one part as an item, or return `None` if it adds no item.
+
+    `before` is the previous item. Text that came from the same message item is appended to it in
+    place. A provider part is dropped if it is unfinished or cannot be sent with its id.
+    """
     if isinstance(part, ProviderPart):
         whole = part.data.get("status") != "in_progress" and "id" in part.data
         return part.data if whole and keep_id else None
@@ -138,6 +156,7 @@ def _call(call: ToolCall, item: Json) -> Json:
 
 
 def _result(result: ToolResult, call: Json) -> Json:
+    """Encode a tool result in the shape that the type of `call`, the call's item, requires."""
     kind, text = call.get("type", "function_call"), result_text(result)
     images = [part for part in result.content if isinstance(part, Image)]
     fields: Json = {"output": _content((Text(text), *images) if text else tuple(images)) or text}
@@ -157,7 +176,7 @@ def _result(result: ToolResult, call: Json) -> Json:
 
 
 def _json_list(result: ToolResult) -> list[Json]:
-    """The result, if the application gave it as the list of objects that the protocol wants."""
+    """Return the result's text parsed as a JSON list of objects, or `[]` if it is not one."""
     try:
         value = loads(result.text)
     except ValueError:

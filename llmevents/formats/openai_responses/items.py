@@ -1,11 +1,13 @@
-"""Which output item an event speaks of, and what kinds of item there are."""
+"""The kinds of output item in the Responses API, and the decoder's record of each item."""
 
 import attrs
 
 from llmevents.formats.decoder import Json, string
 
+# These item types call the application's own tools. Each maps to the field with its arguments.
 CALLS = {"function_call": "arguments", "custom_tool_call": "input"}
-# The built-in tools that the client runs, and where their arguments are.
+# These item types call built-in tools that the client may have to run. Each maps to the field with
+# its arguments.
 BUILT_IN_CALLS = {
     "local_shell_call": "action",
     "shell_call": "action",
@@ -21,10 +23,12 @@ _OTHER_KINDS = {
 
 
 def is_known(kind: str) -> bool:
+    """Whether `Policy.strict_blocks` accepts this kind of item as a provider part."""
     return kind in _OTHER_KINDS or kind.endswith(("_call", "_output"))
 
 
 def is_run_by_client(kind: str, data: Json) -> bool:
+    """Whether this item calls a built-in tool that the client must run, and not the server."""
     if kind == "tool_search_call":
         return data.get("execution") == "client"
     environment = data.get("environment")
@@ -36,9 +40,24 @@ def is_run_by_client(kind: str, data: Json) -> bool:
 
 @attrs.define(eq=False)
 class Item:
+    """What the decoder has seen of one output item.
+
+    Attributes:
+        number: The item's position in order of arrival.
+        kind: The item's `type`.
+        opening: The item as it first arrived, for kinds that are emitted only when whole. It is
+            used if the final form never comes.
+        done: Whether the item's final form has been read.
+        named: Whether the call's name has been reported.
+        had_deltas: Whether any delta event has arrived for the item.
+        keys: The assembler key for each of the item's parts, by the part's kind and index.
+        filled: The keys of the parts whose text has been reported.
+        cited: Whether citations came as events, so that those in the final form are repeats.
+    """
+
     number: int
     kind: str
-    opening: Json | None = None  # Of an item that is announced only once it is whole.
+    opening: Json | None = None
     done: bool = False
     named: bool = False
     had_deltas: bool = False
@@ -52,7 +71,11 @@ class Item:
 
 
 class ItemTable:
-    """Gateways rotate ids, and llama.cpp sends no index, so either may have to do."""
+    """Finds the item that an event refers to.
+
+    Some gateways change an item's id from event to event, and llama.cpp sends no `output_index`, so
+    either one has to be enough.
+    """
 
     def __init__(self) -> None:
         self.items: list[Item] = []
@@ -70,6 +93,11 @@ class ItemTable:
         return item
 
     def find(self, kind: str, index: int | None, *ids: object) -> Item | None:
+        """Find an item of this kind by its index, or else by any of `ids`.
+
+        If neither matches and the event has no index, the latest item of the kind is returned,
+        unless it is done.
+        """
         item = self._by_index.get(index)
         if item is not None and item.kind == kind:
             return item
