@@ -33,7 +33,7 @@ def content(deltas: int) -> str:
 def chunks(format: str, kind: str, deltas: int) -> list[bytes]:
     text = content(deltas)
     part = text if kind == "text" else ToolCall("call_1", "write_file", {"body": text})
-    frames = [frame for frame, _ in Reply(part, delta_size=DELTA_SIZE)._frames(format, False)]
+    frames = [frame for frame, _ in Reply(part, delta_size=DELTA_SIZE)._plan.frames(format, False)]
     for plain, real in REALISM.items():
         frames = [
             frame.replace(plain, real) if b'"choices":[],' not in frame else frame

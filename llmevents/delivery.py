@@ -57,12 +57,12 @@ class Delivery(ABC):
         return self._thread is threading.current_thread()
 
     def _waits_for_caller(self) -> bool:
-        """Whether handlers cannot run here now, yet no other thread will run them."""
+        """Whether handlers can run only once this thread has gone back to its event loop."""
         return False
 
 
 class WorkerThread(threading.Thread):
-    """A `ThreadDelivery`'s. Unlike other daemon threads, it is waited for at exit."""
+    """The thread of a `ThreadDelivery`. Unlike other daemon threads, it is waited for at exit."""
 
 
 class ThreadDelivery(Delivery):
@@ -80,7 +80,7 @@ class ThreadDelivery(Delivery):
 
     def _start(self) -> None:
         self._callbacks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        # A daemon: Python joins other threads before it cancels the streams that keep them busy.
+        # It is a daemon because Python joins other threads before our exit steps can run.
         self._thread = WorkerThread(
             target=_work, args=(self._callbacks,), name="llmevents-delivery", daemon=True
         )
@@ -149,6 +149,18 @@ class AsyncioDelivery(Delivery):
 
     def _waits_for_caller(self) -> bool:
         return self._loop_thread is threading.current_thread() and not self._loop.is_running()
+
+
+# The bus and the views need to ask these two questions, but they are not for users. They are
+# functions, so that `Delivery` gains no public method that a user's subclass could collide with.
+
+
+def runs_on_this_thread(delivery: Delivery) -> bool:
+    return delivery._is_current()  # noqa: SLF001
+
+
+def is_blocked_by_this_thread(delivery: Delivery) -> bool:
+    return delivery._waits_for_caller()  # noqa: SLF001
 
 
 def running_loop() -> "AbstractEventLoop | None":

@@ -38,7 +38,10 @@ class StreamError(LLMEventsError):
 
 
 class Failure(Exception):  # noqa: N818
-    """Carries an error from where it is found to where the stream is ended. Never escapes."""
+    """Carries an error from where it is found to where the stream is ended. Users never see one.
+
+    `outcome` becomes the `Observation.outcome` of the stream's `message_end`.
+    """
 
     def __init__(self, error: ErrorInfo, outcome: str) -> None:
         super().__init__(error, outcome)
@@ -59,8 +62,12 @@ def out_of_memory() -> Failure:
     return Failure(ErrorInfo(ErrorKind.LIMIT, detail), "limit")
 
 
+def subscriber_error(error: BaseException) -> ErrorInfo:
+    return ErrorInfo(ErrorKind.SUBSCRIBER, f"a subscriber raised {type(error).__name__}: {error}")
+
+
 def describe(error: ErrorInfo) -> str:
-    """One printable line: a server's words must not forge a log line or drive a terminal."""
+    """The error as one printable line, so that a server cannot forge a log line with it."""
     status = f" (HTTP {error.status})" if error.status else ""
     detail = " ".join(error.detail.split())
     printable = "".join(c if c.isprintable() else "\ufffd" for c in detail)

@@ -1,4 +1,4 @@
-"""Reading JSON that a stranger wrote, and making it safe to hand on."""
+"""Reading and writing JSON and text from outside, and making it safe to hand on."""
 
 import json
 import math
@@ -13,8 +13,16 @@ from llmevents.errors import ConfigError, over_limit
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ABOVE_ONE_BYTE = re.compile("[^\x00-\xff]")
 _ABOVE_TWO_BYTES = re.compile("[^\x00-\uffff]")
-_LARGE = 65536
-_skim = msgspec.json.Decoder(msgspec.Raw).decode
+# Roughly what CPython needs for a value, besides the characters of a string.
+_BYTES_PER_REFERENCE = 8
+_BYTES_PER_CONTAINER = 56
+
+
+def encoding_of(head: bytes) -> str:
+    """The encoding of a file that an editor or a shell has saved, from its first four bytes."""
+    encoding = json.detect_encoding(head)
+    # Without a byte-order mark, that many zeros are Bedrock's binary frames, or a power cut's work.
+    return "utf-8" if encoding.startswith("utf-32-") else encoding
 
 
 def fix_surrogates(text: str) -> str:
@@ -42,13 +50,6 @@ def _finite(number: str) -> float:
 
 def loads(text: str) -> Any:
     """Parse strict JSON. Raises `ValueError`, or `RecursionError` for very deep nesting."""
-    # msgspec is faster, but takes two more copies of text that is not ASCII, and refuses a lone
-    # surrogate escape, which JSON allows.
-    if text.isascii() or len(text) < _LARGE:
-        try:
-            return msgspec.json.decode(text)
-        except (msgspec.DecodeError, UnicodeError):
-            pass
     return json.loads(text, parse_constant=_refuse, parse_float=_finite)
 
 
@@ -60,17 +61,22 @@ def loads_frame(data: bytes) -> Any:
 def is_whole(data: bytes | bytearray) -> bool:
     """Whether `data` is one JSON value, with nothing missing and nothing after it."""
     try:
-        _skim(data)
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
-        try:
-            loads_frame(bytes(data))
-        except (ValueError, RecursionError):
-            return False
+        loads_frame(bytes(data))
+    except (ValueError, RecursionError):
+        return False
     return True
 
 
 def dumps(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def encode(value: Any) -> bytes:
+    """Compact JSON in UTF-8. msgspec is much faster, but refuses a lone surrogate."""
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeError:
+        return fix_surrogates(dumps(value)).encode()
 
 
 def clean(value: Any, max_depth: int) -> tuple[Any, int]:
@@ -79,7 +85,7 @@ def clean(value: Any, max_depth: int) -> tuple[Any, int]:
 
     def copy(item: Any, room: int) -> Any:
         nonlocal size
-        size += 8
+        size += _BYTES_PER_REFERENCE
         if isinstance(item, str):
             item = fix_surrogates(item)
             size += len(item) * character_width(item)
@@ -87,7 +93,7 @@ def clean(value: Any, max_depth: int) -> tuple[Any, int]:
         if isinstance(item, dict | list):
             if not room:
                 raise RecursionError
-            size += 56
+            size += _BYTES_PER_CONTAINER
             if isinstance(item, list):
                 return [copy(member, room - 1) for member in item]
             return {copy(key, 0): copy(member, room - 1) for key, member in item.items()}

@@ -55,7 +55,8 @@ def _free(lock: Any) -> None:
     if lock.acquire(blocking=False):  # It is free, or the thread that forked will release it.
         lock.release()
     else:
-        lock._at_fork_reinit()  # Private to CPython, whose `logging` module does the same.
+        # This method is private to CPython, whose `logging` module uses it for the same purpose.
+        lock._at_fork_reinit()  # noqa: SLF001
 
 
 @contextlib.contextmanager

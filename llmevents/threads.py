@@ -6,7 +6,7 @@ import math
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from time import monotonic
 
 from llmevents.errors import Failure
@@ -19,28 +19,48 @@ _CLEAN_UP_WAIT = 0.1
 
 
 class Latch:
-    """As `threading.Event`, but it cannot be cleared, and a signal handler may set it.
+    """A flag like `threading.Event`, which cannot be cleared, and which a signal handler may set.
 
     `Event.set` takes a lock that `Event.wait` holds at times, so it can deadlock with the very
-    thread that the signal has interrupted. This one never blocks.
+    thread that the signal has interrupted. Setting a latch never blocks.
     """
 
     def __init__(self) -> None:
         self.is_set = False
-        self._gate = threading.Lock()
+        self._callbacks: list[Callable[[], object]] = []
+        self._gate = threading.Lock()  # It stays locked until the latch is set.
         self._gate.acquire()
 
     def set(self) -> None:
         self.is_set = True
-        with contextlib.suppress(RuntimeError):  # It was set before.
-            self._gate.release()
+        self._open_gate()
+        for callback in list(self._callbacks):
+            callback()
 
     def wait(self, timeout: float | None = None) -> bool:
         deadline = math.inf if timeout is None else monotonic() + timeout
         while not self.is_set and (left := deadline - monotonic()) > 0:
             if self._gate.acquire(timeout=min(left, WAKE_INTERVAL)):
-                self.set()  # Lets the next waiter through.
+                self._open_gate()  # This lets the next waiter through.
         return self.is_set
+
+    @contextlib.contextmanager
+    def calling(self, callback: Callable[[], object]) -> Iterator[None]:
+        """Within the block, setting the latch calls `callback`. If it is set, that is done now.
+
+        The callback must not block. It may be called more than once, and just after the block.
+        """
+        self._callbacks.append(callback)
+        try:
+            if self.is_set:
+                callback()
+            yield
+        finally:
+            self._callbacks.remove(callback)
+
+    def _open_gate(self) -> None:
+        with contextlib.suppress(RuntimeError):  # It is open already.
+            self._gate.release()
 
 
 def start_thread(name: str, function: Callable[[], object]) -> threading.Thread:

@@ -1,20 +1,17 @@
-"""The subscriber: what is kept of each event, at each level."""
+"""The subscriber. It decides what is kept of each event, and gives that to the writer."""
 
 import contextlib
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal, Self, get_args
-
-import attrs
+from typing import Any, Literal, Self, get_args
 
 from llmevents import events as ev
-from llmevents.audit.matching import Redact
+from llmevents.audit.matching import Redact, matcher_for
 from llmevents.audit.records import AuditError, Key, StrPath, key_bytes
 from llmevents.audit.redaction import Redactor
-from llmevents.audit.writer import Writer
 from llmevents.errors import ConfigError, unknown_name
-from llmevents.outcome import ErrorInfo
+from llmevents.grammar.content import EMPTY, Kind, Rule, rewrite
 from llmevents.process import check_for_fork
 from llmevents.serialize import to_dict
 
@@ -50,12 +47,15 @@ class AuditLog:
         key: Key = None,
         max_bytes: int | None = None,
     ) -> None:
+        from llmevents.audit.writer import Writer  # It imports filelock, which readers never need.
+
         if level not in get_args(Level):
             raise unknown_name("audit level", level, get_args(Level))
         if max_bytes is not None and (type(max_bytes) is not int or max_bytes < 1):
             raise ConfigError(f"max_bytes must be a whole number above 0, not {max_bytes!r}")
         self._level = level
-        self._redactor = Redactor.of(redact)
+        matcher = matcher_for(redact)
+        self._redactor = matcher and Redactor(matcher)
         settings = {"level": level, "redacted": self._redactor is not None}
         self._writer = Writer(Path(path).resolve(), key_bytes(key), max_bytes, settings)
 
@@ -71,7 +71,7 @@ class AuditLog:
             self._log(event)
         except Exception:
             raise
-        except BaseException:  # Ctrl-C and its kin must not cost the log an event.
+        except BaseException:  # An interrupt, such as Ctrl-C, must not cost the log an event.
             try:
                 self._log(event, again=True)
             except AuditError:
@@ -125,27 +125,12 @@ def _at_level(event: ev.Event, level: Level) -> ev.Event | None:
         return event
     if level == "blocks":
         return None if isinstance(event, ev.Delta | ev.RawFrame) else event
-    match event:
-        case ev.MessageStart():
-            return attrs.evolve(event, request=None)
-        case ev.Retry():
-            return attrs.evolve(event, error=_without_detail(event.error))
-        case ev.MessageEnd(message=message):
-            bare = attrs.evolve(
-                message,
-                parts=(),
-                sources=(),
-                raw_stop_reason=_if_word(message.raw_stop_reason),
-                error=message.error and _without_detail(message.error),
-            )
-            return attrs.evolve(event, message=bare)
-    return None
+    is_kept = isinstance(event, ev.MessageStart | ev.Retry | ev.MessageEnd)
+    return rewrite(event, _without_content) if is_kept else None
 
 
-def _without_detail(error: ErrorInfo) -> ErrorInfo:
-    return attrs.evolve(error, detail="", code=_if_word(error.code))
-
-
-def _if_word(code: str | None) -> str | None:
-    """Some servers put a whole sentence, which may quote content, where a code belongs."""
-    return code if code and _WORD.fullmatch(code) else None
+def _without_content(rule: Rule, value: Any) -> Any:
+    if rule.kind is Kind.RECORD:
+        return rewrite(value, _without_content)
+    may_quote = rule.kind is Kind.CODE and not _WORD.fullmatch(value)
+    return EMPTY if rule.is_content or may_quote else value

@@ -1,6 +1,5 @@
 """Reads a log's files one line at a time."""
 
-import codecs
 import contextlib
 import hashlib
 import io
@@ -13,14 +12,15 @@ import attrs
 from llmevents.audit import records
 from llmevents.audit.records import AuditError, Record, StrPath
 from llmevents.events import EVENT_CLASSES, Event
+from llmevents.jsonvalue import encoding_of
 from llmevents.serialize import event_from_dict
 
-Progress = Callable[[int, int], None]  # Bytes read, of bytes in all.
+Progress = Callable[[int, int], None]  # It is given the bytes read, and the total.
 
 
 @attrs.define
 class Line:
-    """A line that is not blank. It is torn if it has no `record`."""
+    """A line that is not blank. One with no `record` is torn: a crash cut its write short."""
 
     file: Path
     number: int
@@ -62,7 +62,7 @@ def read(path: StrPath) -> Iterator[Event]:
 
 
 def refuse_pipe(path: StrPath) -> None:
-    """For those who scan twice, and would find nothing the second time."""
+    """Call this before scanning a log twice, since a pipe would be empty the second time."""
     if Path(path).is_fifo():
         raise AuditError(f"{path} is a pipe, and this reads the log twice: save it to a file")
 
@@ -126,10 +126,10 @@ def _older_than(current: os.stat_result, rotated: list[Path]) -> list[Path]:
 
 def _decoded(file: io.BufferedReader) -> Iterator[str]:
     """Undoes what an editor does on saving: a BOM, other line endings, UTF-16."""
-    wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    encoding, errors = ("utf-16", "replace") if wide else ("utf-8-sig", "surrogateescape")
+    encoding = encoding_of(file.peek(4))
+    errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
     with io.TextIOWrapper(file, encoding, errors) as text:
         for line in text:
             yield line
-            if not line.endswith("\n"):  # It may be in mid-write: its rest is not another line.
+            if not line.endswith("\n"):  # It may be half written, and its rest is no new line.
                 return

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from llmevents.errors import ConfigError, LLMEventsError
-from llmevents.jsonvalue import dumps, fix_surrogates, is_whole
+from llmevents.jsonvalue import encode, is_whole
 
 VERSION = 1
 Key = str | bytes | None
@@ -25,6 +25,8 @@ class AuditError(LLMEventsError):
 
 
 class Record(msgspec.Struct):
+    """One line: its version, its number, the hash before it, its own, and one of two bodies."""
+
     v: int
     n: int
     prev: str | None
@@ -63,10 +65,7 @@ def seal(
 ) -> tuple[bytes, str]:
     """A record's line, and its hash."""
     record = {"v": VERSION, "n": n, "prev": prev, kind: value}
-    try:
-        body = msgspec.json.encode(record)[:-1]
-    except UnicodeError:  # A lone surrogate in the caller's own request.
-        body = fix_surrogates(dumps(record)).encode()[:-1]
+    body = encode(record)[:-1]  # The hash goes in front of the closing brace.
     digest = _digest(body, key)
     return b'%s,"hash":"%s"}\n' % (body, digest.encode()), digest
 
@@ -105,7 +104,7 @@ def rotated_name(path: Path, last_record: int) -> Path:
 
 
 def rotated_files(path: Path) -> list[Path]:
-    """Oldest first."""
+    """The earlier files of the log at `path`, oldest first."""
     pattern = re.compile(re.escape(path.name) + r"\.[0-9]{12}")
     try:
         return sorted(path.with_name(n) for n in os.listdir(path.parent) if pattern.fullmatch(n))

@@ -1,29 +1,39 @@
-"""Holds a block's deltas back until it ends, so that a secret is whole when it is looked for."""
+"""Redacts a stream's events before they are written.
 
-from collections import deque
-from collections.abc import Iterator
-from typing import Self
+A secret may be split over any number of deltas, so a block's deltas are held back until the block
+ends. Its whole text is then redacted, and cut into deltas again. Later events wait behind them, so
+that the log keeps the stream's order. The content table says which fields are redacted, and
+`matching.py` finds the secrets in them.
+"""
+
+import contextlib
+import functools
+import json
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import attrs
 
 from llmevents import events as ev
-from llmevents.audit.matching import Matcher, Redact, matcher_for
-from llmevents.audit.scrubbing import Scrubber
+from llmevents.audit.matching import MARK, Matcher
+from llmevents.grammar.content import Kind, Rule, rewrite
+from llmevents.jsonvalue import dumps
+from llmevents.message import ToolCall
 from llmevents.process import on_fork
+from llmevents.serialize import to_plain
 
 
 class Redactor:
-    """Streams may run on many threads, each stream on one at a time."""
+    """Streams may run on many threads. Each has a queue of its own, so no lock is needed."""
 
     def __init__(self, matcher: Matcher) -> None:
         self._matcher = matcher
         self._streams: dict[str, _Queue] = {}
-        on_fork(self, lambda redactor: redactor._streams.clear())  # The parent writes those.
+        on_fork(self, Redactor._after_fork)
 
-    @classmethod
-    def of(cls, redact: Redact | None) -> Self | None:
-        matcher = matcher_for(redact)
-        return cls(matcher) if matcher else None
+    def _after_fork(self) -> None:
+        self._streams.clear()  # The parent writes what is held.
 
     def feed(self, event: ev.Event) -> Iterator[ev.Event]:
         """The events that can now be written, redacted and in their stream's order.
@@ -32,7 +42,7 @@ class Redactor:
         """
         queue = self._streams.get(event.stream_id)
         if queue is None or isinstance(event, ev.MessageStart):
-            queue = self._streams[event.stream_id] = _Queue(Scrubber(self._matcher))
+            queue = self._streams[event.stream_id] = _Queue(_ValueRedactor(self._matcher))
         ends = isinstance(event, ev.MessageEnd)
         try:
             queue.add(event)
@@ -56,14 +66,16 @@ class Redactor:
 
 @attrs.define
 class _Slot:
+    """An event's place in the queue. A delta is not `ready` until its block has ended."""
+
     event: ev.Event
     ready: bool
-    redacted: ev.Event | None = None  # None for a delta that redaction has left with no text.
+    redacted: ev.Event | None = None  # It stays `None` for a delta that is left with no text.
 
 
 class _Queue:
-    def __init__(self, scrubber: Scrubber) -> None:
-        self._scrubber = scrubber
+    def __init__(self, values: "_ValueRedactor") -> None:
+        self._values = values
         self._slots: deque[_Slot] = deque()
         self._deltas: dict[int, dict[int, _Slot]] = {}  # By block, then by `seq`.
 
@@ -72,24 +84,26 @@ class _Queue:
             slot = self._deltas.setdefault(event.block, {})[event.seq] = _Slot(event, ready=False)
             self._slots.append(slot)
             return
-        if self._slots and self._slots[-1].event is event:
+        if (
+            self._slots and self._slots[-1].event is event
+        ):  # It is being fed again after an interrupt.
             return
-        redacted = self._scrubber.scrub(event)
+        redacted = self._values.redact(event)
         if isinstance(redacted, ev.TextEnd | ev.ThinkingEnd):
-            self._share_out(redacted.block, redacted.text)
+            self._cut_into_deltas(redacted.block, redacted.text)
         elif isinstance(redacted, ev.ToolCallEnd):
-            self._share_out(redacted.block, redacted.call.raw_arguments)
+            self._cut_into_deltas(redacted.block, redacted.call.raw_arguments)
         self._slots.append(_Slot(event, True, redacted))
 
     def release(self, *, everything: bool) -> Iterator[ev.Event]:
-        """An event leaves the queue only once the next is asked for, so after it was written."""
+        """An event leaves the queue only when the next is asked for, which is after its write."""
         while self._slots and (everything or self._slots[0].ready):
             slot = self._slots[0]
             if slot.redacted:
                 yield slot.redacted
             self._slots.popleft()
 
-    def _share_out(self, block: int, text: str) -> None:
+    def _cut_into_deltas(self, block: int, text: str) -> None:
         """Cut the redacted text to the deltas' lengths, so that it replays at the same pace."""
         slots, start = list(self._deltas.get(block, {}).values()), 0
         for slot in slots:
@@ -99,3 +113,81 @@ class _Queue:
             slot.redacted = attrs.evolve(slot.event, delta=piece) if piece else None
             slot.ready = True
         self._deltas.pop(block, None)
+
+
+class _ValueRedactor:
+    """For one stream. It caches, so that a block reads the same wherever it is repeated."""
+
+    def __init__(self, matcher: Matcher) -> None:
+        self._redact = functools.cache(matcher.redact)
+        self._redact_json = functools.cache(matcher.redact_json)
+
+    def redact(self, value: Any) -> Any:
+        """The same kind of value, redacted."""
+        match value:
+            case str():
+                return self._text(value)
+            case list() | tuple():
+                return type(value)(map(self.redact, value))
+            case ToolCall():  # Its two forms of the arguments must go on agreeing.
+                bare = attrs.evolve(value, arguments={}, raw_arguments="")
+                return attrs.evolve(rewrite(bare, self._field), **self._arguments(value))
+            case _ if attrs.has(type(value)):
+                return rewrite(value, self._field)
+        return self._json(to_plain(value))  # It is a caller's own value, as it would be written.
+
+    def _field(self, rule: Rule, value: Any) -> Any:
+        if rule.kind is Kind.STRUCTURE or isinstance(value, bytes):  # No pattern reads an image.
+            return value
+        if rule.kind is not Kind.OPAQUE:
+            return self.redact(value)
+        # It cannot be searched, and a signature would no longer fit its text. Only flags are kept.
+        is_dict = isinstance(value, dict)
+        return {k: v for k, v in value.items() if isinstance(v, bool)} if is_dict else MARK
+
+    def _json(self, value: Any) -> Any:
+        """A number that matches becomes a string."""
+        match value:
+            case None | bool():
+                return value
+            case int() | float():
+                redacted = self._redact(str(value))
+                return value if redacted == str(value) else redacted
+            case list():
+                return list(map(self._json, value))
+            case dict():
+                return _distinct((self._text(key), self._json(item)) for key, item in value.items())
+        return self._text(value)
+
+    def _text(self, text: str) -> str:
+        return (self._redact(text) or MARK) if text else text
+
+    def _arguments(self, call: ToolCall) -> dict[str, Any]:
+        if call.kind == "custom":
+            return {
+                "raw_arguments": self._text(call.raw_arguments),
+                "arguments": self.redact(call.arguments),
+            }
+        given = call.raw_arguments or dumps(to_plain(call.arguments))
+        raw = self._redact_json(given) or MARK
+        if raw == given or not call.arguments:
+            arguments = self.redact(call.arguments)
+        else:  # Only the text shows a match that spans values, or that holds a backslash.
+            arguments = {MARK: raw}
+            with contextlib.suppress(ValueError):
+                parsed = json.loads(raw, object_pairs_hook=_distinct, strict=False)
+                arguments = parsed if isinstance(parsed, dict) else arguments
+        return {"raw_arguments": raw if call.raw_arguments else "", "arguments": arguments}
+
+
+def _distinct(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Keys that redaction has made equal become `key`, `key'`, `key''`, `key'3`, `key'4`, ..."""
+    mapping: dict[str, Any] = {}
+    repeats: Counter[str] = Counter()
+    for key, value in items:
+        name = key
+        while name in mapping:
+            repeats[key] += 1
+            name = key + "'" * repeats[key] if repeats[key] < 3 else f"{key}'{repeats[key]}"
+        mapping[name] = value
+    return mapping

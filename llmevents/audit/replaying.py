@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from llmevents import events as ev
 from llmevents.audit.reading import Line, Progress, refuse_pipe, scan
 from llmevents.audit.records import AuditError, StrPath
-from llmevents.bus.bus import Bus, subscriber_error
-from llmevents.errors import ConfigError
+from llmevents.bus.bus import Bus
+from llmevents.errors import ConfigError, subscriber_error
 from llmevents.grammar.repair import Repairer
 
-_LONGEST_CALL = 86400  # Seconds. A time beyond that is a clock's fault, and is not waited for.
+_LONGEST_CALL = 86400  # A gap of more seconds than this is a clock's fault, and is not waited for.
 
 
 def replay(
@@ -43,15 +43,15 @@ def replay(
     if speed is not None and not (isinstance(speed, int | float) and speed > 0):
         raise ConfigError(f"speed must be above 0, not {speed!r}")
     refuse_pipe(path)
-    count, dead_ends = _survey(path, stream_id, progress)
+    count, cut_offs = _survey(path, stream_id, progress)
     live: dict[str, Repairer] = {}
     began = origin = 0.0
     try:
-        # No further than the survey went: the log may be growing, even from this replay.
+        # Stop where the survey stopped, since the log may be growing, even from this replay.
         for place, line in enumerate(itertools.islice(_lines(path, stream_id), count)):
             if line.record and line.record.open and line.record.open.get("reason") != "rotation":
                 for repairer in live.values():
-                    repairer.has_hole = True
+                    repairer.has_gap = True
             if (event := line.event()) is None:
                 continue
             if not live or abs(event.time - origin) > _LONGEST_CALL:
@@ -61,11 +61,11 @@ def replay(
             if event.stream_id not in live:
                 live[event.stream_id] = Repairer(event, bus.publish)
             live[event.stream_id].add(event)
-            if place in dead_ends:
+            if place in cut_offs:
                 live[event.stream_id].fail()
-            if place in dead_ends or isinstance(event, ev.MessageEnd):
+            if place in cut_offs or isinstance(event, ev.MessageEnd):
                 del live[event.stream_id]
-        for repairer in live.values():  # Only if the file has changed since the survey.
+        for repairer in live.values():  # There are some only if the file has changed meanwhile.
             repairer.fail()
     except BaseException as error:
         failure = subscriber_error(error) if isinstance(error, Exception) else None
@@ -89,7 +89,7 @@ def _survey(
 ) -> tuple[int, set[int]]:
     """The number of lines to replay, and the places at which a stream stops with no end."""
     latest: dict[str, int] = {}
-    dead_ends: set[int] = set()
+    cut_offs: set[int] = set()
     place, level, found = -1, None, False
     for place, line in enumerate(_lines(path, stream_id, progress)):
         if line.record and line.record.open:
@@ -102,10 +102,10 @@ def _survey(
                 "so there is no content to replay"
             )
         if isinstance(event, ev.MessageStart) and event.stream_id in latest:
-            dead_ends.add(latest[event.stream_id])
+            cut_offs.add(latest[event.stream_id])
         latest[event.stream_id], found = place, True
         if isinstance(event, ev.MessageEnd):
             del latest[event.stream_id]
     if stream_id is not None and not found:
         raise AuditError(f"{path} has no stream {stream_id!r}")
-    return place + 1, dead_ends | set(latest.values())
+    return place + 1, cut_offs | set(latest.values())

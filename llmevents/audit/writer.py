@@ -1,4 +1,18 @@
-"""Appends records to a log's file: the lock, the chain, recovery and rotation."""
+"""Appends records to a log's file, each chained to the one before by its hash.
+
+Two locks are involved. A lock on `<name>.lock` keeps other processes out for as long as the log is
+open. It is a file of its own, so that it stays held while the log's file is renamed. Within the
+process, `_mutex` lets one thread write at a time. Records are written on the threads that publish
+the events. The `fsync` after a `message_end` is done outside the mutex, so others need not wait.
+
+A writer is in one of these states:
+
+    ready       `_file` is open, and `head` and `_next` are those of its last record.
+    failed      `_file` is `None`, because a write has failed. The next write opens the file again,
+                finds its last whole record, and adds an `open` record that says what was lost.
+    inherited   This is a forked child. It has closed its copies of the files, and writes nothing.
+    closed      The lock has been released.
+"""
 
 import codecs
 import contextlib
@@ -14,15 +28,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from llmevents.audit import records
 from llmevents.audit.records import AuditError
 from llmevents.process import check_for_fork, new_lock, on_fork
 
 if sys.platform == "win32":
-    import msvcrt
-
-    def _set_lock(file: io.FileIO, held: bool) -> None:
-        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK if held else msvcrt.LK_UNLCK, 1)
 
     def _sync_directory(path: Path) -> None:
         """Windows cannot open a directory, and journals its entries itself."""
@@ -32,9 +44,6 @@ if sys.platform == "win32":
 
 else:
     import fcntl
-
-    def _set_lock(file: io.FileIO, held: bool) -> None:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if held else fcntl.LOCK_UN)
 
     def _sync_directory(path: Path) -> None:
         with contextlib.suppress(OSError):  # Not every file system can.
@@ -63,7 +72,7 @@ def _open_private(path: Path) -> io.FileIO:
 
 
 def _lines_backwards(path: Path) -> Iterator[bytes]:
-    """First comes what follows the last line ending, even if that is nothing."""
+    """A file's lines, last first. A file that ends with a line ending has an empty last line."""
     if not path.stat().st_size:
         return
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
@@ -89,13 +98,12 @@ class Writer:
         self._mutex = new_lock()
         self._this_thread = threading.local()  # `last` names the event that it last wrote.
         self._inherited = False
-        self._file: io.FileIO | None = None  # None after a failure: the next write starts afresh.
+        self._file: io.FileIO | None = None
         self._next = self._size = self._lost = 0
         if path.exists() and not path.is_file():
             raise AuditError(f"cannot keep an audit log in {path}: it is not a regular file")
         with contextlib.ExitStack() as undo:
             try:
-                # A file of its own, so that the lock is held while the log's file is renamed.
                 self._lock = undo.enter_context(_open_private(path.with_name(f"{path.name}.lock")))
                 self._take_lock()
                 undo.callback(self._drop_file)
@@ -120,7 +128,7 @@ class Writer:
             with self._mutex:
                 file = self._append(event, again)
                 descriptor = os.dup(file.fileno()) if sync else None
-            if descriptor is not None:  # Outside the mutex, so that other streams need not wait.
+            if descriptor is not None:
                 _sync_and_close(descriptor)
         except OSError as error:
             raise self._failure(error) from error
@@ -144,18 +152,15 @@ class Writer:
             finally:
                 self._drop_file()
                 with self._lock:
-                    _set_lock(self._lock, False)  # A child forked by C code may have a copy.
+                    # Closing is not enough, since a child that C code has forked may have a copy.
+                    filelock.unlock_descriptor(self._lock.fileno())
 
     def _take_lock(self) -> None:
-        try:
-            _set_lock(self._lock, True)
-        except OSError as error:
-            if error.errno not in (errno.EAGAIN, errno.EACCES):
-                raise
+        if not filelock.lock_descriptor(self._lock.fileno(), blocking=False):
             raise AuditError(
                 f"{self.path} is in use by another AuditLog. "
                 "Share one between threads, and give each process a file of its own"
-            ) from None
+            )
 
     def _failure(self, error: OSError) -> AuditError:
         lost = f" (events lost: {self._lost})" if self._lost else ""
@@ -175,7 +180,7 @@ class Writer:
             self._lost += 1
             self._drop_file()
             raise
-        except BaseException:  # Such as Ctrl-C. Only the file can tell how far the write got.
+        except BaseException:  # After Ctrl-C, only the file can tell how far the write got.
             if number is None or self._find_head():
                 self._drop_file()
             elif self._next > number:
@@ -191,7 +196,7 @@ class Writer:
             self._drop_file()
             try:
                 self.path.rename(records.rotated_name(self.path, self._next - 1))
-            except PermissionError:  # On Windows, while a reader has it open. Try again later.
+            except PermissionError:  # Windows refuses while a reader has it open. Try again later.
                 self._file, self._size = _open_private(self.path), self._max_bytes * 9 // 10
                 return self._file
             return self._open("rotation")
@@ -208,7 +213,7 @@ class Writer:
         file = self._file = _open_private(self.path)
         self._size = file.seek(0, os.SEEK_END)
         if not self._size:
-            with contextlib.suppress(PermissionError):  # Someone else made it for us.
+            with contextlib.suppress(PermissionError):  # The file may be another user's.
                 self.path.chmod(0o600)
             _sync_directory(self.path.parent)
         torn = self._find_head()

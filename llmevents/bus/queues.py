@@ -1,4 +1,24 @@
-"""The queue between the streams and one subscriber that runs elsewhere."""
+"""The queue between the streams and one subscriber that does not run inline.
+
+Any number of streams put events in, each on its own thread. The subscriber's `Delivery` takes them
+out on its thread, one at a time and in order. One lock guards the queue's state, and is never held
+while a handler runs. A queue is in one of three states:
+
+    idle        It is empty. The next `put` asks the delivery to run `_drain`.
+    scheduled   `_drain` is due or running. After a time slice it schedules itself again.
+    handling    `_current` is with its handler. An `async def` handler stays in this state until
+                its task is done.
+
+`put` never blocks or refuses. Back pressure is up to the producer, which learns from its channel
+that a queue is full, and waits between two events. A coalescing queue is never full: it merges the
+deltas of a block that are still waiting.
+
+Waiting works with positions. `handled` counts the events that have been dealt with, so "everything
+that is queued now" is a number, which later events do not move.
+
+A handler may itself run a stream. If that stream waited for a queue, two handlers could end up
+waiting for each other. So code that runs inside a queued handler waits for no queue.
+"""
 
 import contextvars
 import inspect
@@ -14,262 +34,287 @@ from typing import Any
 
 import attrs
 
-from llmevents.delivery import Delivery, ThreadDelivery, forget_finished_sync_thread, running_loop
+from llmevents.delivery import (
+    Delivery,
+    ThreadDelivery,
+    forget_finished_sync_thread,
+    is_blocked_by_this_thread,
+    running_loop,
+    runs_on_this_thread,
+)
 from llmevents.events import Delta, Event, MessageEnd
 from llmevents.process import ExitStep, at_exit, on_fork
 from llmevents.threads import Latch
 
 Handler = Callable[[Any], object]
+Backlog = dict["EventQueue", int]  # The position to wait for in each of some queues.
 
-# A toolkit can vanish without a word, so waiters look at `Delivery.closed` this often.
-RECHECK = 0.1
-_TIME_SLICE = 0.01  # Then the toolkit, and other subscribers on that thread, get a turn.
+# A toolkit can go away without telling us, so waiters look at `Delivery.closed` this often.
+POLL_INTERVAL = 0.1
+# After this many seconds of handlers, the toolkit and its other subscribers get a turn.
+_TIME_SLICE = 0.01
+# A toolkit releases the GIL at each call, and during a burst would wait 5 ms each time to get it
+# back. So the producer releases the GIL too, once in this many events.
+_YIELD_EVERY = 16
 
-# A toolkit gives up the GIL at each call, and in a burst would wait 5 ms each time to get it back.
-_BREATHE_EVERY = 16  # Events.
-
-# The handlers that this code was called or started from: each one's mailbox, and its place in it.
-_inside: contextvars.ContextVar[tuple[tuple["Mailbox", int], ...]] = contextvars.ContextVar(
-    "inside", default=()
+# The handlers that the current code was called or started from: the queue and position of each.
+_enclosing_handlers: contextvars.ContextVar[tuple[tuple["EventQueue", int], ...]] = (
+    contextvars.ContextVar("enclosing_handlers", default=())
 )
-_tasks: set[object] = set()  # An event loop holds its tasks weakly.
-_on_workers: set["weakref.ref[Mailbox]"] = set()
+_tasks: set[object] = set()  # An event loop holds its tasks only weakly.
+_worker_queues: set["weakref.ref[EventQueue]"] = set()
 
 
-def running_handlers() -> list[tuple["Mailbox", int]]:
-    return [(mailbox, place) for mailbox, place in _inside.get() if mailbox._handled == place]
+def running_handlers() -> list[tuple["EventQueue", int]]:
+    """The queued handlers that the current code was started from, and that have not returned."""
+    return [(queue, place) for queue, place in _enclosing_handlers.get() if queue.handled == place]
 
 
-def backlog_to_await(mailboxes: list["Mailbox"]) -> dict["Mailbox", int]:
-    """The marks that a stream which has just ended should wait for.
+def backlog_of(queues: Iterable["EventQueue"]) -> Backlog:
+    """What a stream that has just ended should wait for, so that these queues have its ending.
 
-    One that a queued handler is waiting for must wait for no mailbox, or they could deadlock. It
-    leaves its marks to whoever waits for that handler.
+    Inside a queued handler that is nothing. The backlog is then attached to the handler's own
+    queue, and whoever waits for that queue goes on to wait for the backlog.
     """
-    marks, running = {mailbox: mailbox.mark() for mailbox in mailboxes}, running_handlers()
-    for mailbox, _ in running:
-        mailbox.inherited.update(marks)
-    return {} if running else marks
+    backlog, running = {queue: queue.end_position() for queue in queues}, running_handlers()
+    for queue, _ in running:
+        queue.nested_backlog.update(backlog)
+    return {} if running else backlog
 
 
 @attrs.define(eq=False)
-class Letter:
+class QueueItem:
+    """An event that waits for its handler."""
+
     handler: Handler
     event: Event
-    deltas: list[str] | None = None
-    # A flag, as an iterator of one item, so that the very call which queues the letter clears it.
+    deltas: list[str] | None = None  # The text of this delta and of those merged into it.
+    # This yields one value until the item is queued. `EventQueue._store` says why it is no flag.
     unqueued: Iterator[bool] = attrs.Factory((True,).__iter__)
 
-    def open(self) -> Event:
+    def merged_event(self) -> Event:
         if self.deltas and isinstance(self.event, Delta):
             return attrs.evolve(self.event, delta="".join(self.deltas))
         return self.event
 
+    def merge_key(self) -> tuple[str, int, int] | None:
+        """Deltas with the same key may be merged. Other events have none."""
+        event = self.event
+        return (
+            (event.stream_id, event.block, id(self.handler)) if isinstance(event, Delta) else None
+        )
 
-class Mailbox:
-    """`put` never blocks. A publisher that finds the mailbox full waits between events."""
+
+class EventQueue:
+    """Runs one subscriber's handlers through `delivery`, and gives their errors to `report`."""
 
     def __init__(self, delivery: Delivery, report: Callable[[Exception, Event], None]) -> None:
         self.delivery = delivery
-        self.inherited: dict[Mailbox, int] = {}  # The marks of streams that its handlers ran.
+        self.handled = -1  # `_reset` makes it 0.
         self._report = report
-        self._handled = 0
-        self._empty()
-        on_fork(self, Mailbox._after_fork)
+        self._reset()
+        on_fork(self, EventQueue._reset)
         if isinstance(delivery, ThreadDelivery):
-            _on_workers.add(weakref.ref(self, _on_workers.discard))
+            _worker_queues.add(weakref.ref(self, _worker_queues.discard))
 
-    def _empty(self) -> None:
+    def _reset(self) -> None:
+        self.handled += 1  # After a fork, no handler of the parent's may count as still running.
+        self.nested_backlog: Backlog = {}  # It belongs to streams that this queue's handlers ran.
         self._lock = threading.RLock()
-        self._letters: deque[Letter] = deque()
-        self._growing: dict[tuple[str, int, int], Letter] = {}
+        self._items: deque[QueueItem] = deque()
+        self._mergeable: dict[Any, QueueItem] = {}  # The waiting deltas, by `merge_key`.
         self._scheduled = False
-        self._current: Letter | None = None  # The one whose handler is running.
+        self._current: QueueItem | None = None
         self._waiters: list[tuple[int, Callable[[], object]]] = []
 
-    def _after_fork(self) -> None:
-        self._handled += 1  # So that no handler of the parent's counts as still running.
-        self.inherited = {}
-        self._empty()
+    # The producer's side
 
-    def put(self, letter: Letter, *, again: bool = False) -> bool:
-        """Queue an event. True if the mailbox is now full.
-
-        If a signal handler's exception interrupts this, call it `again`. Nothing is queued twice.
-        """
-        coalesce, event = self.delivery.coalesce, letter.event
-        if coalesce and event.seq % _BREATHE_EVERY == _BREATHE_EVERY - 1 and self._scheduled:
+    def put(self, item: QueueItem, *, again: bool = False) -> None:
+        """Queue an event. If an exception interrupts this, call it `again` with the same item."""
+        coalesce = self.delivery.coalesce
+        if coalesce and item.event.seq % _YIELD_EVERY == _YIELD_EVERY - 1 and self._scheduled:
             sleep(0)
         with self._lock:
-            if operator.length_hint(letter.unqueued):
-                self._store(letter, coalesce)
-            wake, self._scheduled = not self._scheduled, True
-        if wake or again:
+            if operator.length_hint(item.unqueued):
+                self._store(item, item.merge_key() if coalesce else None)
+            was_idle, self._scheduled = not self._scheduled, True
+        if was_idle or again:
             self._schedule()
-        full = not coalesce and len(self._letters) >= self.delivery.max_pending
-        return full and not running_handlers()  # See `backlog_to_await`.
 
-    def _store(self, letter: Letter, coalesce: bool) -> None:
-        """`extend` stores a value and uses up `unqueued` in one step, which no signal can split."""
-        event = letter.event
-        if coalesce and isinstance(event, Delta):
-            key = _key(letter.handler, event)
-            if (first := self._growing.get(key)) and isinstance(first.event, Delta):
-                first.deltas = first.deltas or [first.event.delta]
-                first.deltas.extend(compress([event.delta], letter.unqueued))
-            else:
-                self._letters.extend(compress([letter], letter.unqueued))
-                self._growing[key] = letter
+    def _store(self, item: QueueItem, key: object) -> None:
+        """Store an item exactly once, even if a signal handler raises in the middle.
+
+        A signal could fall between storing the item and setting a flag that says so.
+        `extend(compress(...))` stores it and exhausts `unqueued` in one call into C.
+        """
+        event = item.event
+        if key and (first := self._mergeable.get(key)):
+            assert isinstance(first.event, Delta) and isinstance(event, Delta)
+            first.deltas = first.deltas or [first.event.delta]
+            first.deltas.extend(compress([event.delta], item.unqueued))
             return
-        if self._growing and isinstance(event, MessageEnd):  # Its id may be used again.
-            self._growing = {k: v for k, v in self._growing.items() if k[0] != event.stream_id}
-        self._letters.extend(compress([letter], letter.unqueued))
+        if self._mergeable and isinstance(event, MessageEnd):  # The stream's id may be used again.
+            self._mergeable = {k: v for k, v in self._mergeable.items() if k[0] != event.stream_id}
+        self._items.extend(compress([item], item.unqueued))
+        if key:
+            self._mergeable[key] = item
 
-    def mark(self, *, for_room: bool = False) -> int:
-        """What to wait for: all that is queued, or enough of it to make room."""
+    def is_full(self) -> bool:
+        """Whether the calling producer should wait before it sends more."""
+        over = len(self._items) >= self.delivery.max_pending and not self.delivery.coalesce
+        return over and not running_handlers()
+
+    # Waiting
+
+    def end_position(self) -> int:
+        """The position at which everything that is queued now has been handled."""
         with self._lock:
-            posted = self._handled + len(self._letters) + (self._current is not None)
-        return posted - (self.delivery.max_pending // 2 if for_room else 0)
+            return self.handled + len(self._items) + (self._current is not None)
 
-    def reached(self, mark: int) -> bool:
-        return self._handled >= mark or self.delivery.closed
+    def room_position(self) -> int:
+        """The position at which the queue is only half full."""
+        return self.end_position() - self.delivery.max_pending // 2
 
-    def call_at(self, mark: int, wake: Callable[[], object]) -> None:
+    def has_reached(self, position: int) -> bool:
+        """A queue whose delivery has closed will get no further, so that counts too."""
+        return self.handled >= position or self.delivery.closed
+
+    def call_at(self, position: int, callback: Callable[[], object]) -> None:
         with self._lock:
-            if self._handled < mark:
-                self._waiters.append((mark, wake))
+            if self.handled < position:
+                self._waiters.append((position, callback))
                 return
-        wake()
+        callback()
 
     def wait(
         self,
-        mark: int,
+        position: int,
         timeout: float | None = None,
-        stop: "Stop | None" = None,
+        cancelled: Latch | None = None,
         on_progress: Callable[[], object] = lambda: None,
     ) -> bool:
-        """Block until `mark`. On the delivery's own thread, do the work instead.
+        """Block until `position`, the timeout or `cancelled`. True if `position` was reached.
 
+        On the delivery's own thread, blocking would never end, so this runs the handlers instead.
         `on_progress` is called now and then, for as long as events are being handled.
         """
         deadline = math.inf if timeout is None else monotonic() + timeout
-        if self.delivery._is_current():
-            self._handle_letters(deadline, mark, stop, on_progress)
-            return self._handled >= mark
-        if self.delivery._waits_for_caller():
-            return self._handled >= mark
-        woken = Latch()
-        self.call_at(mark, woken.set)
-        if stop:
-            stop.wake = woken.set
-        while not (self.reached(mark) or (stop and stop.requested) or monotonic() >= deadline):
-            handled = self._handled
-            woken.wait(min(RECHECK, deadline - monotonic()))
-            if self._handled > handled:
-                on_progress()
-        with self._lock:
-            self._waiters = [waiter for waiter in self._waiters if waiter[1] != woken.set]
-        return self._handled >= mark
+        cancelled = cancelled or Latch()
+
+        def is_over() -> bool:
+            return self.has_reached(position) or cancelled.is_set or monotonic() >= deadline
+
+        if runs_on_this_thread(self.delivery):
+            self._handle_items(is_over, on_progress)
+        elif not is_blocked_by_this_thread(self.delivery):
+            woken = Latch()
+            self.call_at(position, woken.set)
+            with cancelled.calling(woken.set):
+                while not is_over():
+                    handled = self.handled
+                    woken.wait(min(POLL_INTERVAL, deadline - monotonic()))
+                    if self.handled > handled:
+                        on_progress()
+            with self._lock:
+                self._waiters = [waiter for waiter in self._waiters if waiter[1] != woken.set]
+        return self.handled >= position
+
+    # The subscriber's side
 
     def _schedule(self) -> None:
         try:
             self.delivery.schedule(self._drain)
-        except RuntimeError:
+        except RuntimeError:  # This is how a delivery says that its toolkit has gone.
             self.delivery.close()
 
     def _drain(self) -> None:
-        self._handle_letters(monotonic() + _TIME_SLICE)
+        deadline = monotonic() + _TIME_SLICE
+        self._handle_items(lambda: monotonic() > deadline)
 
-    def _handle_letters(
-        self,
-        deadline: float,
-        mark: float = math.inf,
-        stop: "Stop | None" = None,
-        on_progress: Callable[[], object] = lambda: None,
+    def _handle_items(
+        self, is_over: Callable[[], bool], on_progress: Callable[[], object] = lambda: None
     ) -> None:
+        """Run handlers until the queue is empty, or until `is_over`, and schedule what is left."""
         running = self._current
         try:
-            while letter := self._take():
-                if self._handle(letter):
+            while item := self._take():
+                if self._handle(item):
                     return
                 on_progress()
-                enough = self._handled >= mark or (stop and stop.requested)
-                if self._letters and (enough or monotonic() > deadline):
+                if self._items and is_over():
                     self._schedule()
                     return
-        except BaseException:  # Such as Ctrl-C. The later events must still be handled.
+        except BaseException:  # After Ctrl-C, say, the later events must still be handled.
             if self._current is not running:
-                self._finish_letter(self._current)
+                self._finish(self._current)
             self._schedule()
             raise
 
-    def _handle(self, letter: Letter) -> bool:
-        """True if the handler is async, and its task will carry on from here."""
-        event = letter.open()
-        token = _inside.set((*running_handlers(), (self, self._handled)))
+    def _take(self) -> QueueItem | None:
+        with self._lock:
+            if self._current:
+                return None
+            if not self._items or self.delivery.closed:
+                self._items.clear()
+                self._mergeable.clear()
+                self._scheduled = False
+                return None
+            item = self._items[0]
+            if self._mergeable and self._mergeable.get(key := item.merge_key()) is item:
+                del self._mergeable[key]
+            self._current = self._items.popleft()
+            return item
+
+    def _handle(self, item: QueueItem) -> bool:
+        """Call the handler. True if it is async, in which case its task carries on from here."""
+        event = item.merged_event()
+        token = _enclosing_handlers.set((*running_handlers(), (self, self.handled)))
         try:
-            result = letter.handler(event)
+            result = item.handler(event)
             if inspect.iscoroutine(result):
-                self._await(result, letter)
+                self._start_task(result, item, event)
                 return True
         except Exception as error:
             self._report(error, event)
         finally:
-            _inside.reset(token)
-        self._finish_letter(letter)
+            _enclosing_handlers.reset(token)
+        self._finish(item)
         return False
 
-    def _take(self) -> Letter | None:
+    def _finish(self, item: QueueItem | None) -> None:
         with self._lock:
-            if self._current:
-                return None
-            if not self._letters or self.delivery.closed:
-                self._letters.clear()
-                self._growing.clear()
-                self._scheduled = False
-                return None
-            letter = self._letters[0]
-            if self._growing and isinstance(letter.event, Delta):
-                key = _key(letter.handler, letter.event)
-                if self._growing.get(key) is letter:
-                    del self._growing[key]
-            self._current = self._letters.popleft()
-            return letter
-
-    def _finish_letter(self, letter: Letter | None) -> None:
-        with self._lock:
-            if self._current is not letter:  # Its handler has forked, and this is the child.
+            if self._current is not item:  # The handler has forked, and this is the child.
                 return
-            self._current, self._handled = None, self._handled + 1
-            due = [waiter for waiter in self._waiters if waiter[0] <= self._handled]
+            self._current, self.handled = None, self.handled + 1
+            due = [waiter for waiter in self._waiters if waiter[0] <= self.handled]
             for waiter in due:
                 self._waiters.remove(waiter)
-        for _, wake in due:
-            wake()
+        for _, callback in due:
+            callback()
 
-    def _await(self, coroutine: Any, letter: Letter) -> None:
-        """The next letter waits until this handler's task is done."""
+    def _start_task(self, coroutine: Any, item: QueueItem, event: Event) -> None:
         loop = running_loop()
         if loop is None:
             coroutine.close()
             raise RuntimeError("an async handler needs a delivery that runs on an event loop")
+        # The next handler must not count as having been started from this one.
         outside = contextvars.copy_context()
-        outside.run(_inside.set, _inside.get()[:-1])
-        task = loop.create_task(self._guard(coroutine, letter.open()))
+        outside.run(_enclosing_handlers.set, _enclosing_handlers.get()[:-1])
+        task = loop.create_task(self._await_handler(coroutine, event))
         _tasks.add(task)
 
         def resume(task: Any) -> None:
             _tasks.discard(task)
-            coroutine.close()  # In case the task was cancelled before it began.
-            self._finish_letter(letter)
+            coroutine.close()  # The task may have been cancelled before it began.
+            self._finish(item)
             if task.cancelling():  # Most likely the loop is closing, and would drop the next task.
-                loop.call_later(RECHECK, self._drain)
+                loop.call_later(POLL_INTERVAL, self._drain)
             else:
                 self._drain()
 
         task.add_done_callback(resume, context=outside)
 
-    async def _guard(self, coroutine: Awaitable[object], event: Event) -> None:
+    async def _await_handler(self, coroutine: Awaitable[object], event: Event) -> None:
         try:
             forget_finished_sync_thread()
             await coroutine
@@ -277,33 +322,26 @@ class Mailbox:
             self._report(error, event)
 
 
-@attrs.define
-class Stop:
-    """Lets another thread end a wait: set `requested`, then call `wake`."""
-
-    requested: bool = False
-    wake: Callable[[], object] | None = None
-
-
-def wait_for_other_threads(mailboxes: Iterable[Mailbox], deadline: float) -> None:
-    """Wait for what is queued, but never run a handler here."""
-    for mailbox in mailboxes:
-        if not mailbox.delivery._is_current():
-            mailbox.wait(mailbox.mark(), max(0.0, deadline - monotonic()))
+def flush(queues: Iterable[EventQueue], timeout: float | None) -> bool:
+    """Wait until what is queued now has been handled. False if that did not happen in time."""
+    deadline = math.inf if timeout is None else monotonic() + timeout
+    waited = [queue.wait(queue.end_position(), deadline - monotonic()) for queue in queues]
+    return all(waited)
 
 
-def _empty_workers_queues() -> None:
+def on_other_threads(queues: Iterable[EventQueue]) -> list[EventQueue]:
+    """The queues that can be waited for without running their handlers on this thread."""
+    return [queue for queue in queues if not runs_on_this_thread(queue.delivery)]
+
+
+def _empty_worker_queues() -> None:
     """A handler may make a call of its own, which refills queues that were already empty."""
-    for _ in range(len(_on_workers)):
-        mailboxes = filter(None, [held() for held in list(_on_workers)])
-        busy = [mailbox for mailbox in mailboxes if not mailbox.reached(mailbox.mark())]
+    for _ in range(len(_worker_queues)):
+        queues = filter(None, [held() for held in list(_worker_queues)])
+        busy = [queue for queue in queues if not queue.has_reached(queue.end_position())]
         if not busy:
             return
-        wait_for_other_threads(busy, math.inf)
+        flush(on_other_threads(busy), None)
 
 
-at_exit(ExitStep.EMPTY_QUEUES, _empty_workers_queues)
-
-
-def _key(handler: Handler, event: Delta) -> tuple[str, int, int]:
-    return event.stream_id, event.block, id(handler)
+at_exit(ExitStep.EMPTY_QUEUES, _empty_worker_queues)

@@ -12,13 +12,13 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 class EventSignal(blinker.NamedSignal):
-    """The bus caches who hears what, because asking blinker costs more than the rest of a delta."""
+    """Calls `changed` whenever its receivers change, so that the router can clear its cache."""
 
     def __init__(self, name: str, lock: threading.RLock, changed: Callable[[], None]) -> None:
         self._lock = lock
         self._changed = changed
-        # The plain receivers that have asked for one stream, by its id. blinker does not tell.
-        # Under `None` are those that have asked for a sender which is no stream.
+        # These are the plain receivers that were connected for one stream, by the stream's id.
+        # blinker has no public way to ask that. Those for any other sender are under `None`.
         self.by_stream: dict[str | None, set[object]] = {}
         super().__init__(name)
 
@@ -65,12 +65,13 @@ class EventSignal(blinker.NamedSignal):
             for receiver in list(self.receivers_for(stream_id)):
                 if (identity := _identity(receiver)) in asked:
                     self.disconnect(receiver, stream_id if identity in staying else blinker.ANY)
-            # Documented by blinker for this purpose. Without it, only an empty set is left behind.
+            # This method is private, but blinker documents it for this purpose. Should it go, all
+            # that is left behind is an empty set for each stream.
             getattr(self, "_cleanup_bookkeeping", lambda: None)()
 
 
 def _identity(receiver: Callable[..., Any]) -> object:
-    """Holds no reference to it. A bound method is a new object each time it is looked up."""
+    """A key for a receiver that does not keep it alive, and is the same for equal methods."""
     if inspect.ismethod(receiver):
         return id(receiver.__self__), id(receiver.__func__)
     return id(receiver)

@@ -1,4 +1,8 @@
-"""The two sides of `on_<type>`: methods that receive events, and methods that ask for them."""
+"""The two kinds of `on_<type>` method, and the checks that catch mistakes in a subscriber.
+
+On a `Subscriber`, `on_text_delta(event)` is a handler. On a `Registrar`, which is what a bus and a
+stream are, `on_text_delta(function)` subscribes a handler.
+"""
 
 import difflib
 import inspect
@@ -120,7 +124,7 @@ class Registrar(ABC):
 
 
 def find_handlers(subscriber: object) -> list[tuple[str, Handler]]:
-    """A subscriber's handlers, by event name. Raises `TypeError` for the usual slips."""
+    """A subscriber's handlers, by event name. Raises `TypeError` for the usual mistakes."""
     if isinstance(subscriber, type):
         raise TypeError(f"subscribe an instance, not the class: {subscriber.__name__}()")
     if isinstance(subscriber, Registrar):
@@ -144,7 +148,7 @@ def find_handlers(subscriber: object) -> list[tuple[str, Handler]]:
 
 
 def _refuse_typos(subscriber: object) -> None:
-    # Only its own class: a toolkit's base classes have many `on_` methods of their own.
+    # Base classes are not looked at, since a toolkit's have many `on_` methods of their own.
     cls = type(subscriber)
     for name in vars(cls):
         if not name.startswith("on") or name in _METHODS:
@@ -168,7 +172,7 @@ def _may_be_handler(member: object) -> bool:
 
 
 def _is_typo(words: list[str], ours: list[str]) -> bool:
-    """Whether each word is at most one slip away. With other underscores, the whole name is."""
+    """Compares word by word, or as whole names if the underscores are in other places."""
     if len(words) != len(ours):
         return _is_one_slip("".join(words), "".join(ours))
     return all(map(_is_one_slip, words, ours))
@@ -182,7 +186,7 @@ def _is_one_slip(word: str, ours: str) -> bool:
 
 
 def _warn_of_guesses(subscriber: object) -> None:
-    """Only a warning, and not for a toolkit's widget: the class may have a use for the name."""
+    """Warn of another library's callback name. A subclass of a toolkit's class may need it."""
     cls = type(subscriber)
     if cls.__bases__ in ((object,), (Subscriber,)):
         for name in _GUESSES.keys() & vars(cls).keys():

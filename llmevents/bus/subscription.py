@@ -1,18 +1,16 @@
-"""One subscriber's place on a bus or a stream."""
+"""What one call of `subscribe` sets up: a receiver for each handler, and the queues behind them."""
 
 import contextlib
 import functools
 import inspect
 import itertools
-import math
 import threading
-from collections.abc import Callable
-from time import monotonic
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import attrs
 
-from llmevents.bus.queues import Handler, Letter, Mailbox
+from llmevents.bus.queues import EventQueue, Handler, QueueItem, flush
 from llmevents.bus.subscriber import ANY, check_handler, is_async
 from llmevents.delivery import AsyncioDelivery, Delivery, running_loop
 from llmevents.events import EVENT_CLASSES, Event
@@ -21,11 +19,160 @@ from llmevents.process import on_fork
 _order = itertools.count()
 
 
-class Full(Exception):  # noqa: N818
-    """The event was queued, but the publisher should now wait for room."""
+class Subscription:
+    """What `subscribe` returns. Close it, or leave its `with` block, to unsubscribe."""
 
-    def __init__(self, mailbox: Mailbox) -> None:
-        self.mailbox = mailbox
+    def __init__(self, registration: "Registration") -> None:
+        self._registration = registration
+
+    def flush(self, timeout: float | None = None) -> bool:
+        """Wait until what is queued has been handled. False if that did not happen in time."""
+        return flush(self._registration.queues(), timeout)
+
+    def close(self) -> None:
+        """Unsubscribe, and wait for what is already queued. Safe from inside a handler."""
+        self._registration.remove()
+        self.flush()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+@attrs.define(eq=False)
+class Receiver:
+    """One handler for one type of event. It is what gets connected to a blinker signal."""
+
+    event_type: str
+    call: Handler  # This is the handler itself, or a function that queues the event for it.
+    registration: "Registration"
+    is_queued: bool = False
+    order: int = attrs.Factory(_order.__next__)
+    plain: object = None  # This is the function, if it was connected with blinker's own API.
+
+    def __call__(self, sender: object, event: Event) -> None:
+        """Only the signal's own `send` comes here. A channel uses `call` directly."""
+        self.call(event)
+        if self.is_queued and (queue := self.registration.full_queue()):
+            queue.wait(queue.room_position())
+
+
+class Registration:
+    """The bus's side of a `Subscription`.
+
+    With `via`, all handlers share one queue. Without it, plain handlers run inline, and `async def`
+    handlers get a queue for each event loop that they turn out to run on.
+
+    Args:
+        report: Called with the error of a queued handler.
+        on_remove: Takes the registration off its bus or channel.
+    """
+
+    def __init__(
+        self,
+        subscriber: object,
+        handlers: list[tuple[str, Handler]],
+        via: Delivery | None,
+        critical: bool,
+        report: Callable[[Exception, Event, "Registration"], None],
+        on_remove: Callable[["Registration"], None],
+    ) -> None:
+        if via is not None and not isinstance(via, Delivery):
+            raise TypeError(f"via= takes a Delivery, such as ThreadDelivery(), not {via!r}")
+        via = via or _default_via(subscriber)
+        for _, handler in handlers:
+            check_handler(handler)
+        self.is_async = any(is_async(handler) for _, handler in handlers)
+        if critical and (via or self.is_async):
+            raise ValueError(
+                "a critical subscriber runs inline: it takes no via=, default_via or async def"
+            )
+        self.subscriber = subscriber
+        self.critical = critical
+        self.errors = 0
+        self._report = report
+        self._on_remove = on_remove
+        self._queue = via and self._new_queue(via)
+        self._forget_loops()
+        if self.is_async:
+            self._home_loop: Any = running_loop()  # Async handlers run here, while it lasts.
+            on_fork(self, Registration._forget_loops)
+        self.receivers: list[Receiver] = []
+        for wanted, handler in handlers:
+            is_queued = bool(via) or is_async(handler)
+            call = functools.partial(self._enqueue, handler) if is_queued else handler
+            names = EVENT_CLASSES if wanted == ANY else [wanted]
+            self.receivers += [Receiver(name, call, self, is_queued) for name in names]
+
+    def remove(self) -> None:
+        for receiver in self.receivers:
+            # This takes effect even on an event that is being sent right now.
+            receiver.call, receiver.is_queued = _ignore, False
+        self._on_remove(self)
+
+    def queues(self) -> list[EventQueue]:
+        return [self._queue] if self._queue else list(self._loop_queues.values())
+
+    def full_queue(self) -> EventQueue | None:
+        """The queue that the calling thread's events go to, if it is full."""
+        queue = self._queue or self._loop_queues.get(self._loop())
+        return queue if queue and queue.is_full() else None
+
+    def _new_queue(self, delivery: Delivery) -> EventQueue:
+        return EventQueue(delivery, lambda error, event: self._report(error, event, self))
+
+    def _forget_loops(self) -> None:
+        """This also runs in a forked child, where the parent's event loops do not run."""
+        self._lock = threading.RLock()
+        self._home_loop = None
+        self._loop_queues: dict[Any, EventQueue] = {}
+
+    def _enqueue(self, handler: Handler, event: Event, item: QueueItem | None = None) -> None:
+        """Queue an event. Ctrl-C must not cost the subscriber an event, so this tries again.
+
+        `item` is a parameter only so that it is bound before any instruction has run.
+        """
+        try:
+            item = QueueItem(handler, event)
+            queue = self._queue or self._loop_queue()
+            if queue.delivery.closed:
+                self.remove()
+            else:
+                queue.put(item)
+        except Exception:
+            raise
+        except BaseException:
+            with contextlib.suppress(Exception):
+                queue = self._queue or self._loop_queue()
+                queue.put(item or QueueItem(handler, event), again=True)
+            raise
+
+    def _loop(self) -> Any:
+        home = self._home_loop
+        return home if home and not home.is_closed() else running_loop()
+
+    def _loop_queue(self) -> EventQueue:
+        if (loop := self._loop()) is None:
+            raise RuntimeError(
+                "an async handler needs an event loop: subscribe it inside one, "
+                "or drive the stream with `await stream`"
+            )
+        with self._lock:
+            if loop not in self._loop_queues:
+                live = {k: v for k, v in self._loop_queues.items() if not k.is_closed()}
+                self._loop_queues = live | {loop: self._new_queue(AsyncioDelivery(loop))}
+            return self._loop_queues[loop]
+
+
+def unsubscribe(registrations: Iterable[Registration], subscriber: object) -> None:
+    """Close those of `registrations` that were made for this function or object."""
+    for registration in registrations:
+        known = registration.subscriber
+        # A bound method is a new object each time it is looked up, so `is` would miss it.
+        if known is subscriber or (inspect.isroutine(subscriber) and known == subscriber):
+            Subscription(registration).close()
 
 
 def _ignore(event: Event) -> None:
@@ -37,137 +184,3 @@ def _default_via(subscriber: object) -> Delivery | None:
     owner = subscriber.__self__ if inspect.ismethod(subscriber) else subscriber
     via = getattr(owner, "default_via", None)
     return via if isinstance(via, Delivery) else None
-
-
-@attrs.define(eq=False)
-class Receiver:
-    """One handler for one type of event, as a blinker receiver."""
-
-    name: str
-    call: Handler
-    subscription: "Subscription"
-    order: int = attrs.Factory(_order.__next__)
-    plain: object = None  # The function, if it was connected with blinker's own API.
-
-    def __call__(self, sender: object, event: Event) -> None:
-        """For those who call the signal's own `send`."""
-        try:
-            self.call(event)
-        except Full as full:
-            full.mailbox.wait(full.mailbox.mark(for_room=True))
-
-
-class Subscription:
-    """What `subscribe` returns. Close it, or leave its `with` block, to unsubscribe."""
-
-    def __init__(
-        self,
-        subscriber: object,
-        handlers: list[tuple[str, Handler]],
-        via: Delivery | None,
-        critical: bool,
-        report: Callable[[Exception, Event, "Subscription"], None],
-        remove: Callable[["Subscription"], None],
-    ) -> None:
-        if via is not None and not isinstance(via, Delivery):
-            raise TypeError(f"via= takes a Delivery, such as ThreadDelivery(), not {via!r}")
-        via = via or _default_via(subscriber)
-        for _, handler in handlers:
-            check_handler(handler)
-        awaits = any(is_async(handler) for _, handler in handlers)
-        if critical and (via or awaits):
-            raise ValueError(
-                "a critical subscriber runs inline: it takes no via=, default_via or async def"
-            )
-        self._subscriber = subscriber
-        self._critical = critical
-        self._report = report
-        self._remove = remove
-        self._errors = 0
-        self._lock = threading.RLock()
-        self._mailbox = via and self._new_mailbox(via)
-        self._awaits = awaits
-        self._home_loop = running_loop() if awaits else None
-        self._loop_mailboxes: dict[Any, Mailbox] = {}
-        if awaits:
-            on_fork(self, Subscription._after_fork)
-        self._receivers = [
-            Receiver(name, call, self)
-            for wanted, handler in handlers
-            for call in [self._route(handler)]
-            for name in (EVENT_CLASSES if wanted == ANY else [wanted])
-        ]
-
-    def flush(self, timeout: float | None = None) -> bool:
-        """Wait until what is queued has been handled. False if that did not happen in time."""
-        deadline = math.inf if timeout is None else monotonic() + timeout
-        waited = [
-            mailbox.wait(mailbox.mark(), max(0.0, deadline - monotonic()))
-            for mailbox in self._mailboxes()
-        ]
-        return all(waited)
-
-    def close(self) -> None:
-        """Unsubscribe, and wait for what is already queued. Safe from inside a handler."""
-        self._detach()
-        self.flush()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
-
-    def _detach(self) -> None:
-        for receiver in self._receivers:
-            receiver.call = _ignore  # Takes effect even on an event that is being sent.
-        self._remove(self)
-
-    def _mailboxes(self) -> list[Mailbox]:
-        return [self._mailbox] if self._mailbox else list(self._loop_mailboxes.values())
-
-    def _new_mailbox(self, delivery: Delivery) -> Mailbox:
-        return Mailbox(delivery, lambda error, event: self._report(error, event, self))
-
-    def _route(self, handler: Handler) -> Handler:
-        if self._mailbox or is_async(handler):
-            return functools.partial(self._post, handler)
-        return handler
-
-    def _after_fork(self) -> None:
-        """The parent's event loops do not run in the child, so the child's own takes over."""
-        self._lock, self._home_loop, self._loop_mailboxes = threading.RLock(), None, {}
-
-    def _post(self, handler: Handler, event: Event, letter: Letter | None = None) -> None:
-        """Ctrl-C and its kin must not cost the subscriber an event, so this tries again.
-
-        `letter` is a parameter only so that it is bound before any instruction has run.
-        """
-        try:
-            letter = Letter(handler, event)
-            mailbox = self._mailbox or self._loop_mailbox()
-            if mailbox.delivery.closed:
-                self._detach()
-            elif mailbox.put(letter):
-                raise Full(mailbox)
-        except Exception:
-            raise
-        except BaseException:
-            with contextlib.suppress(Exception):
-                mailbox = self._mailbox or self._loop_mailbox()
-                mailbox.put(letter or Letter(handler, event), again=True)
-            raise
-
-    def _loop_mailbox(self) -> Mailbox:
-        home = self._home_loop
-        loop = home if home and not home.is_closed() else running_loop()
-        if loop is None:
-            raise RuntimeError(
-                "an async handler needs an event loop: subscribe it inside one, "
-                "or drive the stream with `await stream`"
-            )
-        with self._lock:
-            if loop not in self._loop_mailboxes:
-                live = {k: v for k, v in self._loop_mailboxes.items() if not k.is_closed()}
-                self._loop_mailboxes = live | {loop: self._new_mailbox(AsyncioDelivery(loop))}
-            return self._loop_mailboxes[loop]

@@ -27,17 +27,17 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _write_files_as_utf8() -> None:
-    """Windows gives a redirected stdout the old code page, which cannot hold most answers."""
-    redirected = isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty()
-    if redirected and not os.environ.get("PYTHONIOENCODING"):
-        sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+def _prepare_stdout() -> None:
+    """Files and pipes get UTF-8, since Windows would give them a code page that lacks most text."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        is_chosen = sys.stdout.isatty() or os.environ.get("PYTHONIOENCODING")
+        sys.stdout.reconfigure(encoding=None if is_chosen else "utf-8", errors="replace")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exits with 1 if a stream or a check failed, 2 for a mistake in the call, 130 on Ctrl-C."""
     args = build_parser().parse_args(argv)
-    _write_files_as_utf8()
+    _prepare_stdout()
     # The commands' subscribers are critical, so their errors end up below, as one line.
     logging.getLogger("llmevents").addHandler(logging.NullHandler())
     try:

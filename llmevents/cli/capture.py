@@ -7,19 +7,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from llmevents.errors import Failure, malformed
-from llmevents.formats.failures import error_from_body
-from llmevents.stream.response import read_error_text
+from llmevents.jsonvalue import encoding_of
+from llmevents.stream.http_errors import http_error
 from llmevents.stream.source import READ_SIZE
 
 _MAX_HEADERS = 65536
 _STATUS = re.compile(rb"HTTP/[\d.]+ (\d{3})([^\r\n]*)")
 _BLANK_LINE = re.compile(rb"\r*\n\r*\n|\r\r(?!\n)")
-_ENCODINGS = (
-    (re.compile(rb"\xff\xfe\0\0|\0\0\xfe\xff"), "utf-32"),
-    (re.compile(rb"\xff\xfe|\xfe\xff"), "utf-16"),
-    (re.compile(rb"[\t-~]\0[\t-~]\0"), "utf-16-le"),
-    (re.compile(rb"\0[\t-~]\0[\t-~]"), "utf-16-be"),
-)
 
 
 def read_capture(file: Any) -> Iterator[bytes]:
@@ -39,8 +33,7 @@ def read_capture(file: Any) -> Iterator[bytes]:
         head, status, reason = head[end.end() :], int(line[1]), line[2].strip()
     if status >= 300:
         body = _fill(head, chunks, lambda data: len(data) > _MAX_HEADERS)
-        said = read_error_text(body, reason.decode("latin-1"))
-        raise Failure(error_from_body(said, status), "http_error")
+        raise Failure(http_error(status, reason.decode("latin-1"), {}, body), "http_error")
     if head.startswith(b"\x1f\x8b"):
         raise malformed("the capture is gzipped: pipe it through gunzip, or give curl --compressed")
     yield head
@@ -48,6 +41,7 @@ def read_capture(file: Any) -> Iterator[bytes]:
 
 
 def _fill(head: bytes, chunks: Iterator[bytes], enough: Callable[[bytes], bool]) -> bytes:
+    """`head` with more chunks added, until it is `enough` or there are no more."""
     while not enough(head) and (more := next(chunks, None)) is not None:
         head += more
     return head
@@ -57,7 +51,6 @@ def _to_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
     """PowerShell's `>` writes UTF-16."""
     head = _fill(b"", chunks, lambda data: len(data) >= 4)
     everything = itertools.chain([head], chunks)
-    encoding = next((name for start, name in _ENCODINGS if start.match(head)), None)
-    if encoding is None:
+    if (encoding := encoding_of(head)).startswith("utf-8"):
         return everything
     return (text.encode() for text in codecs.iterdecode(everything, encoding, "replace"))

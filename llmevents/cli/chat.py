@@ -25,10 +25,12 @@ def register(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from llmevents.client.transport import record_body  # It imports `requests`, which is slow.
+
     with contextlib.ExitStack() as stack:
         client = stack.enter_context(client_from(args))
         stream = client.stream(args.prompt, system=args.system)
         stack.enter_context(auditing(args, client.bus))
         if args.record:
-            stream._pump.source.record = stack.enter_context(args.record.open("wb", buffering=0))
+            record_body(stream, stack.enter_context(args.record.open("wb", buffering=0)))
         return show(stream, as_json=args.json)

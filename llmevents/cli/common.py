@@ -15,7 +15,7 @@ from llmevents.subscribers import ConsoleRenderer
 KEY_VARIABLE = "LLMEVENTS_AUDIT_KEY"
 
 # argparse has no public name for what `add_subparsers` returns.
-Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"  # noqa: SLF001
 
 
 def add_provider_options(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
@@ -32,7 +32,7 @@ def add_json_option(parser: argparse.ArgumentParser) -> None:
 def client_from(args: argparse.Namespace) -> Client:
     try:
         return Client(args.provider, model=args.model, base_url=args.base_url)
-    except ConfigError as error:  # Its advice is for Python.
+    except ConfigError as error:  # Its advice names Python arguments, and not our flags.
         advice = re.sub("base_url=?", "--base-url", str(error).removesuffix(", or pass api_key="))
         raise ConfigError(advice) from None
 
@@ -53,7 +53,7 @@ def _renderer() -> object:
 
 def show(stream: Stream, *, as_json: bool) -> int:
     """Run a stream, with the answer on standard output. Returns the exit status."""
-    # Critical, so that a closed pipe stops the model too.
+    # It is critical, so that a closed pipe stops the model too.
     stream.subscribe(print_json if as_json else _renderer(), critical=True)
     try:
         stream.run()

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 import attrs
 
-from llmevents.bus.bus import Bus
+from llmevents.bus.bus import Bus, queues_of
 from llmevents.client import inputs
 from llmevents.client.endpoint import resolve
 from llmevents.client.keywords import advising
 from llmevents.client.providers import provider_named
 from llmevents.client.wire import encode
+from llmevents.delivery import ThreadDelivery
 from llmevents.errors import ConfigError, check_seconds
 from llmevents.formats.registry import check_format, encoder_for
 from llmevents.jsonvalue import dumps, fix_surrogates, plain_copy
@@ -20,7 +21,8 @@ from llmevents.message import Message
 from llmevents.policy import Policy
 from llmevents.process import check_for_fork, new_lock
 from llmevents.request import Request
-from llmevents.stream.stream import Stream, stop_streams
+from llmevents.stream.shutdown import cancel_and_wait
+from llmevents.stream.stream import Driver, Stream, driver_of
 
 if TYPE_CHECKING:
     import requests
@@ -57,7 +59,7 @@ class Client:
         auth: A `requests` auth, in place of a key.
         session: Your own `requests.Session`, for proxies or certificates. It is not closed.
         policy: How strictly replies are read.
-        max_retries: Further attempts after a passing failure, before the first block only.
+        max_retries: Further attempts after a temporary failure, before the first block only.
         connect_timeout: Seconds to connect, for each attempt.
         idle_timeout: Seconds that the server may be silent.
         total_timeout: Seconds for a whole call, retries included.
@@ -114,7 +116,7 @@ class Client:
         )
         prepare_adapters(*self._transport.session.adapters.values())  # In time for a fork.
         self._lock = new_lock()
-        self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
+        self._drivers: weakref.WeakSet[Driver] = weakref.WeakSet()
         self._closed = False
         self._bus = bus or Bus()
 
@@ -187,13 +189,13 @@ class Client:
         endpoint = self._endpoint
         source = CallSource(
             self._transport,
+            self._without_credentials(request),
             endpoint.url(encoder_for(endpoint.format).path(request), model),
             endpoint.headers,
             fix_surrogates(dumps(encode(request, endpoint.provider, endpoint.format))).encode(),
             inputs.check_timeout("total_timeout", total_timeout) or self._total_timeout,
             endpoint.masker.copy(),
         )
-        source.request = self._without_credentials(request)
         stream = Stream(
             source,
             endpoint.format,
@@ -209,7 +211,7 @@ class Client:
             if self._closed:
                 stream.cancel()
                 raise ConfigError("this Client is closed: make a new one")
-            self._streams.add(stream)
+            self._drivers.add(driver_of(stream))
         return stream
 
     def chat(self, messages: inputs.Messages, **options: Unpack[_ChatOptions]) -> Message:
@@ -229,8 +231,10 @@ class Client:
         check_for_fork()
         with self._lock:
             self._closed = True
-            streams = list(self._streams)
-        if late := stop_streams(streams, timeout, self._bus):
+            drivers = list(self._drivers)
+        # Worker threads may still have events of streams that have already ended.
+        workers = [q for q in queues_of(self._bus) if isinstance(q.delivery, ThreadDelivery)]
+        if late := cancel_and_wait(drivers, timeout, workers):
             _log.warning("%d stream(s) had not ended %g s after Client.close()", late, timeout)
         if self._owns_session:
             self._transport.session.close()

@@ -1,11 +1,10 @@
 """Where a provider's requests go, and with which credentials."""
 
-import contextlib
 import os
 import re
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import quote, urlsplit, urlunsplit
+from urllib.parse import urlsplit, urlunsplit
 
 import attrs
 
@@ -15,12 +14,14 @@ from llmevents.masking import Masker, header_secrets, url_secrets
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _HEADER_VALUE = re.compile(r"[ -~\t]*")
+_NAMES_GEMINI_VERSION = re.compile(r"/v1\w*$|/v1\w*/(projects|publishers)/")
 _ANTHROPIC_VERSION = "2023-06-01"  # Anthropic still serves it, and gateways may know no other.
 
 
 @attrs.frozen(repr=False)
 class Endpoint:
     provider: str
+    row: Provider
     format: str
     base_url: str
     headers: dict[str, str]
@@ -29,28 +30,12 @@ class Endpoint:
 
     def url(self, path: str, model: str) -> str:
         base = urlsplit(self.base_url)
-        prefix = base.path.rstrip("/")
-        if self.provider == "azure":
-            prefix = _azure_prefix(prefix, "api-version" in base.query, model)
-        elif self.format == "anthropic" and self.provider != "anthropic":
-            prefix = prefix.removesuffix("/v1")  # The path brings its own.
-        elif self.provider == "ollama" and self.format != "ollama":
-            prefix = prefix.removesuffix("/v1") + "/v1"
-        elif self.format == "gemini" and re.search(
-            r"/v1\w*$|/v1\w*/(projects|publishers)/", prefix
-        ):
+        prefix = self.row.path_prefix(base, self.format, model)
+        if self.format == "gemini" and _NAMES_GEMINI_VERSION.search(prefix):
             path = path[path.index("/", 1) :]  # The base URL has chosen the API version.
         path, _, query = path.partition("?")
         query = "&".join(filter(None, (base.query, query)))
         return urlunsplit((base.scheme, base.netloc, prefix + path, query, ""))
-
-
-def _azure_prefix(prefix: str, versioned: bool, model: str) -> str:
-    if prefix.endswith("/v1") or "/deployments/" in prefix:
-        return prefix
-    prefix = prefix.removesuffix("/openai")
-    deployment = quote(model, safe="")
-    return f"{prefix}/openai/deployments/{deployment}" if versioned else f"{prefix}/openai/v1"
 
 
 def resolve(
@@ -62,6 +47,7 @@ def resolve(
     headers: Mapping[str, str],
     has_auth: bool,
 ) -> Endpoint:
+    """Combine a provider's row, the client's arguments and the environment."""
     url = _base_url(name, row, base_url)
     own = {
         _checked_name(key): _checked(f"the {key} header", value) for key, value in headers.items()
@@ -86,37 +72,8 @@ def resolve(
         sent[row.key_header] = key
     sent = {header: value for header, value in sent.items() if header.lower() not in overridden}
     masker = Masker([key or "", *header_secrets(own.items()), *url_secrets(url)])
-    auth = _signer(url) if name == "bedrock" and not (key or brings_own) else None
-    return Endpoint(name, format, url, sent | own, masker, auth)
-
-
-def _signer(url: str) -> Any:
-    from llmevents.client.sigv4 import SigV4
-
-    in_host = re.search(r"bedrock-runtime(?:-fips)?\.([a-z0-9-]+)\.", urlsplit(url).netloc)
-    return SigV4(in_host[1] if in_host else _aws_region())
-
-
-def _aws_region() -> str:
-    region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
-    if not region:
-        with contextlib.suppress(ImportError):
-            from llmevents.client.sigv4 import configured_region
-
-            region = configured_region()
-    if not region or not re.fullmatch("[a-z0-9-]+", region):
-        raise ConfigError("bedrock needs a region, such as us-east-1: set AWS_REGION")
-    return region
-
-
-def _with_ollama_defaults(host: str) -> str:
-    """OLLAMA_HOST may lack its scheme, its port, or even its host."""
-    if "://" in host:
-        return host
-    address, slash, path = host.partition("/")
-    address = f"127.0.0.1{address}" if address.startswith(":") else address
-    port = "" if re.search(r":\d+$", address) else ":11434"
-    return f"http://{address}{port}{slash}{path}"
+    auth = None if key or brings_own else row.keyless_auth(url)
+    return Endpoint(name, row, format, url, sent | own, masker, auth)
 
 
 def _base_url(name: str, row: Provider, given: str | None) -> str:
@@ -124,10 +81,7 @@ def _base_url(name: str, row: Provider, given: str | None) -> str:
     if not url:
         variable = f", or set {row.url_variable}" if row.url_variable else ""
         raise ConfigError(f"{name} needs the server's address: pass base_url={variable}")
-    if name == "ollama":
-        url = _with_ollama_defaults(url)
-    elif name == "bedrock" and url == row.base_url:
-        url = url.format(region=_aws_region())
+    url = row.complete_url(url)
     try:
         parts = urlsplit(url)
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

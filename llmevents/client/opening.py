@@ -1,7 +1,11 @@
-"""Sends a request so that another thread can call it off, up to the response's headers.
+"""Sends a request so that another thread can interrupt it, up to the response's headers.
 
-`requests` offers no handle on a request in flight. So it is sent from a thread that can be left
-behind, through connections that show their socket to whoever is opening them.
+`requests` offers no handle on a request in flight, and a DNS lookup cannot be interrupted at all.
+So the request is sent from a thread of its own, which the caller can stop waiting for. The classes
+in `connections.py` find the `Opening` through a context variable, and tell it their socket and
+phase. `interrupt` shuts that socket down, so the thread ends too, and the server sees us go.
+
+The lock guards the socket and the outcome, which the sending thread and `interrupt` both touch.
 """
 
 import contextlib
@@ -41,7 +45,7 @@ class NoFinalReplyError(Exception):
 
 
 class Opening:
-    """One attempt.
+    """One attempt, until its response has headers.
 
     Args:
         masker: Learns the credentials that the session adds.
@@ -57,7 +61,7 @@ class Opening:
         idle_timeout: float | None,
         header_timeout: float | None,
     ) -> None:
-        self.responses: list[requests.Response] = []  # As they were before any hook could raise.
+        self.responses: list[requests.Response] = []  # They are noted before a hook can raise.
         self.connect_timeout = connect_timeout
         self.idle_timeout = idle_timeout
         self.phase = Phase.PREPARING
@@ -69,18 +73,18 @@ class Opening:
         self._lock = threading.RLock()
         self._settled = Latch()
         self._socket: socket.socket | None = None
-        self._abandoned = False
+        self._interrupted = False
         self._outcome: requests.Response | BaseException | None = None
 
     def run(self, send: Callable[[], requests.Response]) -> requests.Response | None:
-        """The response, or `None` if this was abandoned."""
+        """The response, or `None` if this was interrupted."""
         try:
             start_thread("llmevents-open", lambda: self._send(send))
             while not self._settled.wait(WAKE_INTERVAL):
                 if monotonic() > self._deadline:
                     raise NoFinalReplyError
         except BaseException:
-            self.abandon()
+            self.interrupt()
             raise
         with self._lock:
             outcome, self._outcome = self._outcome, None
@@ -109,19 +113,23 @@ class Opening:
         self.phase = phase
         self._deadline = monotonic() + self.header_timeout if phase is Phase.WAITING else math.inf
 
-    def abandon(self) -> None:
+    def interrupt(self) -> None:
         if os.getpid() == self._pid:  # A forked child must not end its parent's connection.
             with self._lock:
-                self._abandoned = True
+                self._interrupted = True
                 if self._socket:
                     with contextlib.suppress(OSError):
                         self._socket.shutdown(socket.SHUT_RDWR)
         self._settled.set()
 
     def watch(self, sock: Any) -> None:
-        """Keep a duplicate: TLS takes over the original, and a closed number is soon reused."""
+        """Remember the socket for `interrupt`.
+
+        This keeps a duplicate, because TLS takes over the original object, and because a
+        descriptor that another thread has closed may soon be some other connection's.
+        """
         with self._lock:
-            if self._abandoned:
+            if self._interrupted:
                 sock.close()
                 raise ConnectionAbortedError("the request was called off")
             self.unwatch()
@@ -141,7 +149,7 @@ class Opening:
             outcome = error
         with self._lock:
             self.unwatch()
-            if not self._abandoned:
+            if not self._interrupted:
                 self._outcome = outcome
             elif isinstance(outcome, requests.Response):
                 outcome.close()

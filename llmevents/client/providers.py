@@ -1,22 +1,41 @@
 """The provider table. A new server that speaks a known format is one more row."""
 
 import re
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import SplitResult
 
 import attrs
 
+from llmevents.client import hosts
 from llmevents.errors import unknown_name
 from llmevents.formats.encoding import Dialect
 
 
 @attrs.frozen
 class Provider:
+    """One row.
+
+    Attributes:
+        format: The wire format, unless the client is given another.
+        key_variables: The environment variables that may hold the key. The first that is set wins.
+        url_variable: The environment variable that may replace `base_url`.
+        dialect: How its requests differ from those of others that speak the format.
+        complete_url: Fills in what a base URL may leave out.
+        path_prefix: From the base URL, format and model, gives what goes before the format's path.
+        keyless_auth: From the base URL, gives a `requests` auth for when there is no key.
+    """
+
     format: str
     base_url: str | None
     key_variables: tuple[str, ...] = ()
-    url_variable: str | None = attrs.field(default=None, kw_only=True)
-    needs_key: bool = attrs.field(default=True, kw_only=True)
-    key_header: str = attrs.field(default="Authorization", kw_only=True)
-    dialect: Dialect = attrs.field(default=Dialect(), kw_only=True)
+    url_variable: str | None = None
+    needs_key: bool = True
+    key_header: str = "Authorization"
+    dialect: Dialect = Dialect()
+    complete_url: Callable[[str], str] = lambda url: url
+    path_prefix: Callable[[SplitResult, str, str], str] = hosts.usual_prefix
+    keyless_auth: Callable[[str], Any] = lambda url: None
 
 
 _CHAT = "openai-chat"
@@ -45,6 +64,7 @@ PROVIDERS = {
         ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
         url_variable="ANTHROPIC_BASE_URL",
         key_header="x-api-key",
+        path_prefix=hosts.given_prefix,
     ),
     "gemini": Provider(
         "gemini",
@@ -60,13 +80,17 @@ PROVIDERS = {
         url_variable="OLLAMA_HOST",
         needs_key=False,
         dialect=Dialect(thinking_history="reasoning"),
+        complete_url=hosts.ollama_url,
+        path_prefix=hosts.ollama_prefix,
     ),
     "bedrock": Provider(
         "bedrock",
-        "https://bedrock-runtime.{region}.amazonaws.com",
+        hosts.BEDROCK_URL,
         ("AWS_BEARER_TOKEN_BEDROCK",),
         url_variable="AWS_ENDPOINT_URL_BEDROCK_RUNTIME",
-        needs_key=False,  # Without one, requests are signed.
+        needs_key=False,
+        complete_url=hosts.bedrock_url,
+        keyless_auth=hosts.aws_signer,
     ),
     "azure": Provider(
         _CHAT,
@@ -74,6 +98,7 @@ PROVIDERS = {
         ("AZURE_OPENAI_API_KEY",),
         url_variable="AZURE_OPENAI_ENDPOINT",
         key_header="api-key",
+        path_prefix=hosts.azure_prefix,
         dialect=_OPENAI,
     ),
     "deepseek": Provider(

@@ -1,8 +1,15 @@
-"""One call over HTTP: its attempts, its timeouts, and waking it."""
+"""One call over HTTP, as a source: its attempts, when to retry, and its total timeout.
+
+Each `open` makes one attempt. It sends the request from a thread of its own (see `opening.py`),
+waits for the headers, and returns the body's reader from `stream/response.py`. The bytes go from
+there straight to the driver, and only an exception comes back here, to `explain`.
+
+All of retrying is decided in `_retry_delay`, which the engine calls when an attempt has failed.
+Every wait ends when `interrupted` is set, which a cancel does, and so does the deadline's thread.
+"""
 
 import random
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from http.cookiejar import DefaultCookiePolicy
 from time import monotonic
 from typing import Any, BinaryIO
@@ -18,12 +25,15 @@ from llmevents.client.opening import Opening
 from llmevents.errors import Failure
 from llmevents.masking import Masker, header_secrets
 from llmevents.outcome import ErrorInfo, ErrorKind
+from llmevents.parser.engine import CallInfo
+from llmevents.request import Request
 from llmevents.stream.response import ResponseSource
-from llmevents.stream.source import Source
-from llmevents.threads import CleanUp, Latch, start_thread
+from llmevents.stream.source import SyncSource
+from llmevents.stream.stream import Stream, driver_of
+from llmevents.threads import Latch, start_thread
 
 MAX_RETRY_AFTER = 120.0  # A longer wait is the application's to decide on.
-KEEP_ALIVE_PATIENCE = 10  # Times `idle_timeout`.
+KEEP_ALIVE_FACTOR = 10  # Keep-alives alone may hold a call for this many times `idle_timeout`.
 
 
 def new_session(pool_size: int) -> requests.Session:
@@ -57,118 +67,100 @@ def overrides_request(session: requests.Session | None) -> bool:
     )
 
 
-class CallSource(Source):
+class CallSource(SyncSource):
+    """`request` is for `message_start`. If `record` is set, the last attempt's body goes to it."""
+
     def __init__(
         self,
         transport: Transport,
+        request: Request,
         url: str,
         headers: dict[str, str],
         body: bytes,
         total_timeout: float | None,
         masker: Masker,
     ) -> None:
+        super().__init__()
+        idle = transport.idle_timeout
+        self.call = CallInfo(
+            request=request,
+            masker=masker,
+            retry_delay=self._retry_delay,
+            keep_alive_timeout=idle and idle * KEEP_ALIVE_FACTOR,
+        )
+        self.record: BinaryIO | None = None
         self._transport = transport
         self._url = url
         self._headers = headers
         self._body = body
         self._total_timeout = total_timeout
         self._closed = Latch()
-        self._lock = threading.RLock()
-        self._interrupted = Latch()
-        self._expired = False
-        self._wake: Callable[[], None] | None = None
+        self._timed_out = False
+        self._delay = 0.0
+        self._opening: Opening | None = None
         self._response: ResponseSource | None = None
-        self.masker = masker
-        idle = transport.idle_timeout
-        self.patience = idle and idle * KEEP_ALIVE_PATIENCE
 
-    def read(self, delay: float) -> Iterator[bytes]:
-        response, clean_up = None, CleanUp()
-        timeouts = self._transport.connect_timeout, self._transport.idle_timeout, self.patience
-        opening = Opening(self.masker, *timeouts)
-        try:
-            if not self._interrupted.wait(delay) and (response := self._open(opening)):
-                for data in response.read(0):
-                    if self._interrupted.is_set:
-                        break
-                    if self.record:
-                        _save(data, self.record)
-                    yield data
-        except Failure as failure:
-            if not self._interrupted.is_set:
-                raise self._with_hint(failure) from None
-        except MemoryError:
-            raise
-        except Exception as error:
-            if not self._interrupted.is_set:
-                server = urlsplit(self._url).netloc.rpartition("@")[2]
-                failed = describe_failure(error, server, opening, reading=response is not None)
-                raise Failure(failed, "read_error") from error
-        finally:
-            if response:
-                clean_up.run(response.close)
-        if self._expired:
+    def start(self) -> None:
+        if self._total_timeout:
+            self.deadline = monotonic() + self._total_timeout
+            start_thread("llmevents-deadline", self._interrupt_at_deadline)
+
+    def open(self) -> Iterator[bytes]:
+        timeouts = self._transport.connect_timeout, self._transport.idle_timeout
+        opening = self._opening = Opening(self.call.masker, *timeouts, self.call.keep_alive_timeout)
+        self._response = response = None
+        if not self.interrupted.wait(self._delay):
+            self.call.request_id = None
+            with self.interrupted.calling(opening.interrupt):
+                response = opening.run(lambda: self._send(opening))
+        if response is None:
+            raise ConnectionAbortedError("the call was stopped")
+        self._response = ResponseSource(response, within=self)
+        chunks = self._response.open()
+        return _recorded(chunks, self.record) if self.record else chunks
+
+    def explain(self, error: Exception) -> Failure:
+        if self._timed_out:
             detail = f"the call took longer than total_timeout ({self._total_timeout:g} s)"
-            raise Failure(ErrorInfo(ErrorKind.TIMEOUT, detail), "read_error")
-        if self._interrupted.is_set:  # A woken read looks like the body's end, which it is not.
-            raise Failure(ErrorInfo(ErrorKind.CONNECTION, "the call was stopped"), "read_error")
+            return Failure(ErrorInfo(ErrorKind.TIMEOUT, detail), "read_error")
+        if isinstance(error, Failure | MemoryError) or self._opening is None:
+            return self._with_hint(super().explain(error))
+        server = urlsplit(self._url).netloc.rpartition("@")[2]
+        reading = self._response is not None
+        return Failure(
+            describe_failure(error, server, self._opening, reading=reading), "read_error"
+        )
 
-    def retry_delay(self, error: ErrorInfo, attempt: int) -> float | None:
-        if attempt > self._transport.max_retries or self._interrupted.is_set:
+    def begin_drain(self) -> float:
+        return self._response.begin_drain() if self._response else 0.0
+
+    def close(self) -> None:
+        self._closed.set()
+        response, self._response, self._opening, self._body = self._response, None, None, b""
+        self.call.retry_delay = None  # It is a bound method, which makes a reference cycle.
+        if response:
+            response.close()
+
+    def _retry_delay(self, error: ErrorInfo, attempt: int) -> float | None:
+        """The seconds to wait before another attempt, or `None` if there is to be none."""
+        if not error.retryable or attempt > self._transport.max_retries or self.interrupted.is_set:
             return None
         delay = error.retry_after
         if delay is None:
             delay = round(min(0.5 * 2 ** min(attempt - 1, 4), 8) * random.uniform(0.75, 1), 3)
         if delay > MAX_RETRY_AFTER or (self.deadline and monotonic() + delay > self.deadline):
             return None
+        if (
+            self._response
+        ):  # The error may have come in mid-body, and a thread may still be reading.
+            self._response.interrupt()
+        self._delay = delay
         return delay
 
-    def interrupt(self) -> None:
-        self._interrupted.set()
-        self.abandon()
-
-    def abandon(self) -> None:
-        with self._lock:
-            if self._wake:
-                self._wake()
-
-    def linger(self) -> float:
-        return self._response.linger() if self._response else 0.0
-
-    def close(self) -> None:
-        self._closed.set()
-        self._wake = self._response = None
-        self._body = b""
-
-    def start_clock(self) -> None:
-        if self._total_timeout:
-            self.deadline = monotonic() + self._total_timeout
-            start_thread("llmevents-deadline", self._expire_in_time)
-
-    def _expire_in_time(self) -> None:
+    def _interrupt_at_deadline(self) -> None:
         if not self._closed.wait(self._total_timeout):
-            self._expired = True
-            self.interrupt()
-
-    def _waking_by(self, wake: Callable[[], None]) -> None:
-        with self._lock:
-            self._wake = wake
-            if self._interrupted.is_set:
-                wake()
-
-    def _open(self, opening: Opening) -> ResponseSource | None:
-        self.request_id = None
-        self._waking_by(opening.abandon)
-        response = opening.run(lambda: self._send(opening))
-        if response is None:
-            return None
-        source = self._response = ResponseSource(response)
-        self.request_id = source.request_id
-        self.masker.add(source.masker.secrets)
-        self._waking_by(source.interrupt)
-        if self.record and self.record.seekable() and self.record.tell():
-            self.record.truncate(self.record.seek(0))
-        return source
+            self._timed_out = True
+            self.interrupted.set()
 
     def _send(self, opening: Opening) -> requests.Response:
         """Through `Session.request`, which is where some sessions add their credentials."""
@@ -179,7 +171,7 @@ class CallSource(Source):
         if not overrides_request(session):  # One that does may pass a timeout of its own.
             options["timeout"] = opening.connect_timeout, opening.idle_timeout
         prepare_adapters(*session.adapters.values(), session.get_adapter(self._url))
-        self.masker.add(header_secrets(session.headers.items()))
+        self.call.masker.add(header_secrets(session.headers.items()))
         try:
             return session.request(
                 "POST", self._url, data=body, headers=dict(self._headers), **options
@@ -214,9 +206,20 @@ class CallSource(Source):
         return failure
 
 
-def _save(data: bytes, file: BinaryIO) -> None:
-    try:
-        file.write(data)
-    except OSError as error:
-        failed = ErrorInfo(ErrorKind.SUBSCRIBER, f"cannot write the recording: {error.strerror}")
-        raise Failure(failed, "subscriber_error") from None
+def _recorded(chunks: Iterator[bytes], file: BinaryIO) -> Iterator[bytes]:
+    if file.seekable() and file.tell():  # It holds an earlier attempt.
+        file.truncate(file.seek(0))
+    for data in chunks:
+        try:
+            file.write(data)
+        except OSError as error:
+            detail = f"cannot write the recording: {error.strerror}"
+            raise Failure(ErrorInfo(ErrorKind.SUBSCRIBER, detail), "subscriber_error") from None
+        yield data
+
+
+def record_body(stream: Stream, file: BinaryIO) -> None:
+    """Copy the response body of a client's stream to `file`, for `llmevents chat --record`."""
+    source = driver_of(stream).source
+    assert isinstance(source, CallSource)
+    source.record = file

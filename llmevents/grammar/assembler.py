@@ -1,4 +1,8 @@
-"""The grammar. Every rule on when a block opens or closes lives in this file.
+"""Turns what a decoder finds in the frames into events, and decides when blocks open and close.
+
+A decoder reports facts: "more text", "a fragment of tool call 2", "the finish reason is stop". It
+names each block by a key of its own, usually the wire's index, and never makes an event. The
+assembler keeps the blocks, numbers them, and appends events to `events` by these rules:
 
 1. Blocks are numbered as they open, and deltas come only between a start and its end.
 2. At most one text or thinking block is open. It ends when another block begins or the wire
@@ -10,12 +14,22 @@
    limit did not cut it.
 6. When a stream breaks, open blocks end with `complete=False`, in order of opening.
 
-Decoders say what a frame held, naming blocks by any key they like. Events collect in `out`.
+A text or thinking block (together: prose) is open or ended. A tool call has more states:
+
+    waiting     Fragments have come, but rule 4 is not met yet. Its `index` is -1.
+    open        `tool_call_start` has been made, and each fragment makes a delta.
+    undecided   The wire has closed it without arguments, so rule 5 applies.
+    ended       `tool_call_end` has been made.
+
+The assembler also counts the memory that the reply holds, and raises `Failure` at a limit of the
+policy. It has no lock. One thread at a time drives it, through the engine. Other threads may call
+only `text_so_far` and `with_wire_details`, which change nothing.
 """
 
 import hashlib
 from collections import deque
 from collections.abc import Hashable
+from itertools import groupby
 from time import time
 from typing import Any, Literal
 
@@ -23,8 +37,7 @@ import attrs
 
 from llmevents import events as ev
 from llmevents.errors import Failure, malformed, over_limit
-from llmevents.grammar.blocks import BATCH, Block, Call, Prose, ProseKind
-from llmevents.grammar.deltas import join_runs, new_delta
+from llmevents.grammar.blocks import Block, Call, Prose, ProseKind
 from llmevents.grammar.ending import NORMAL, Attempt, error_for_word
 from llmevents.grammar.thinktags import ThinkTagSplitter
 from llmevents.grammar.toolcalls import CallTable, judge_arguments
@@ -38,70 +51,114 @@ _DELTAS: dict[ProseKind, type[ev.TextDelta | ev.ThinkingDelta]] = {
     "refusal": ev.TextDelta,
     "thinking": ev.ThinkingDelta,
 }
+_BYTES_PER_OFFSET = 40  # An integer takes 32 bytes, and its place in a list takes 8.
+
+
+def _unfrozen(cls: type) -> Any:
+    """A subclass with the same slots, whose attributes can be assigned. See `_emit_delta`."""
+    plain = {name: getattr(object, name) for name in ("__init__", "__setattr__", "__delattr__")}
+    return type(f"Unfrozen{cls.__name__}", (cls,), {"__slots__": (), **plain})
+
+
+_UNFROZEN = {cls: _unfrozen(cls) for cls in (ev.TextDelta, ev.ThinkingDelta, ev.ToolCallDelta)}
 
 
 def generated_id(stream_id: str, block: int) -> str:
+    """An id for a tool call that came without one. The same stream always gives the same id."""
     digest = hashlib.sha256(f"{stream_id}:{block}".encode(errors="replace")).hexdigest()
     return f"call_{digest[:24]}"
 
 
 class Assembler:
-    def __init__(self, stream_id: str, policy: Policy) -> None:
+    """Builds one reply.
+
+    Attributes:
+        events: The events that have been made, and that the engine has not taken yet.
+        seq: The number of the next event.
+        token_limit: The request's `max_tokens`, if that is known.
+        sources: The citations that belong to the reply as a whole.
+        at_last_frame: The frame being read is the last: it is the end marker, or an error.
+        failure: The error that the provider has reported.
+        call_fault: What is wrong with the first tool call that is broken.
+    """
+
+    def __init__(self, stream_id: str, policy: Policy, token_limit: int | None) -> None:
         self.stream_id = stream_id
         self.policy = policy
-        self.out: deque[ev.Event] = deque()
+        self.events: deque[ev.Event] = deque()
         self.seq = 0
-        self.token_limit: int | None = None  # As requested, if known.
+        self.token_limit = token_limit
         self._now = 0.0
         self.begin_attempt()
 
     def begin_attempt(self) -> None:
-        """Forget the attempt so far. Subscribers have been told nothing of it."""
+        """Start afresh for a retry. A call is retried only if no block of it has been published."""
         self.attempt = Attempt()
         self.blocks: list[Prose | Call | ProviderPart] = []
         self.sources: list[Citation] = []
-        self.stopping = False  # The frame being read is the last.
+        self.at_last_frame = False
         self.failure: Failure | None = None
         self.call_fault: str | None = None
-        self._room = self.policy.max_message_bytes
+        self._bytes_left = self.policy.max_message_bytes
         self._progress_at_finish: tuple[int, int] | None = None
         self._prose_deltas = 0
-        self._prose: Prose | None = None
-        self._latest: dict[tuple[bool, Hashable], Prose] = {}  # By (is thinking, key).
+        self._prose: Prose | None = None  # This is the open text or thinking block.
+        # The latest prose block for each key, even if it has ended, by (is thinking, key).
+        self._latest: dict[tuple[bool, Hashable], Prose] = {}
         self._early_citations: dict[Hashable, list[Citation]] = {}
         self._table = CallTable()
         self._started_calls = 0
         self._call_ids: set[str] = set()
-        self._undecided: list[Call] = []  # Closed by the wire, with no arguments.
+        self._undecided: list[Call] = []
         tags = self.policy.think_tags
         self._tags = ThinkTagSplitter(tags) if tags else None
         self._tags_key: Hashable = None
 
     def emit(self, event: type[ev.Event], *fields: Any) -> None:
-        now = time()
-        if now > self._now:
-            self._now = now
-        self.out.append(event(self.stream_id, self.seq, self._now, *fields))
+        self._now = max(self._now, time())  # Event times never decrease, even if the clock does.
+        self.events.append(event(self.stream_id, self.seq, self._now, *fields))
         self.seq += 1
 
     def _emit_delta(self, cls: type[ev.Delta], block: int, id: str, delta: str) -> None:
+        """As `emit`, for the events that come once a token. `id` is used only for a tool call.
+
+        A frozen class's constructor sets each field through a call, which would add a sixth to the
+        cost of a delta, and miss the speed targets. So this fills in an unfrozen subclass by plain
+        assignment, and then gives the object its real class. No defaults are applied, so a new
+        field must be set here too. A test compares the result with the constructor's.
+        """
         now = time()
         if now > self._now:
             self._now = now
-        self.out.append(new_delta(cls, self.stream_id, self.seq, self._now, block, id, delta))
+        event = _UNFROZEN[cls]()
+        event.stream_id = self.stream_id
+        event.seq = self.seq
+        event.time = self._now
+        event.block = block
+        event.delta = delta
+        if cls is ev.ToolCallDelta:
+            event.id = id
+        event.__class__ = cls
+        self.events.append(event)
         self.seq += 1
 
     def merge_deltas(self) -> None:
-        """Join the runs of deltas in `out`, for a reply that came all at once."""
-        merged = join_runs(self.out)
-        self.seq -= len(self.out) - len(merged)
-        self.out.clear()
-        self.out += merged
+        """Join each block's neighbouring deltas in `events`, for a reply that came all at once."""
+        events = list(self.events)
+        self.events.clear()
+        self.seq -= len(events)
+        for _, run in groupby(events, lambda e: e.block if isinstance(e, ev.Delta) else object()):
+            first, *rest = run
+            if isinstance(first, ev.Delta):
+                more = "".join(event.delta for event in rest if isinstance(event, ev.Delta))
+                first = attrs.evolve(first, delta=first.delta + more)
+            self.events.append(attrs.evolve(first, seq=self.seq))
+            self.seq += 1
 
     def retain(self, size: int) -> None:
         """Count memory that the reply now holds, here or in a decoder."""
-        self._room -= size
-        if self._room < 0:
+        self._bytes_left -= size
+        if self._bytes_left < 0:
             raise over_limit("the reply", "max_message_bytes", self.policy.max_message_bytes)
 
     def expect_block(self, waiting: int) -> None:
@@ -110,30 +167,31 @@ class Assembler:
             raise over_limit("the number of blocks", "max_blocks", self.policy.max_blocks)
 
     def keep(self, value: Any) -> Any:
-        """A wire value, made safe for users and counted."""
+        """Count a JSON value from the wire against the limit, and return a copy that is safe."""
         cleaned, size = clean(value, self.policy.max_json_depth)
         self.retain(size)
         return cleaned
 
     def append(self, block: Block, delta: str) -> str:
-        """Add text to a block, and count it. Returns it as whole characters."""
+        """Add text to a block, and count it against the limit. Returns what was really added."""
         size, half = len(delta) * block.width, block.half
         if half or not delta.isascii():
             delta = block.whole_characters(delta)
             size = block.widen_for(delta)
-        self._room -= size
-        if self._room < 0:
+        self._bytes_left -= size
+        if self._bytes_left < 0:
             block.half = half
-            self.retain(0)
+            self.retain(0)  # This raises.
         pieces = block.pieces
         pieces.append(delta)
-        if len(pieces) > BATCH:
+        if len(pieces) > block.compact_at:
             block.compact()
         return delta
 
     # Text and thinking
 
     def text(self, delta: str, key: Hashable = None) -> None:
+        """More of the answer. It may turn out to be thinking, if the policy has `think_tags`."""
         if self._tags is None:
             self.prose("text", delta, key)
             return
@@ -145,12 +203,13 @@ class Assembler:
             self.prose(kind, piece, key)
 
     def prose(self, kind: ProseKind, delta: str, key: Hashable = None) -> None:
+        """More text, thinking or refusal. It opens a block, unless it continues the open one."""
         if not delta:
             return
         block = self._prose
         if block is None or block.kind != kind or block.key != key:
-            # Checked before the block opens, so that the limit cannot leave it empty.
-            if (size := Block(key).widen_for(fix_surrogates(delta))) > self._room:
+            # The limit is checked before the block opens, so that it cannot leave the block empty.
+            if (size := Block(key).widen_for(fix_surrogates(delta))) > self._bytes_left:
                 self.retain(size)
             block = self._open_prose(kind, key)
         self._prose_deltas += 1
@@ -181,6 +240,7 @@ class Assembler:
         self._cite(None, Citation(**self.keep(attrs.asdict(citation, recurse=False))))
 
     def part(self, kind: str, data: dict[str, Any], *, known: bool = True) -> None:
+        """A whole block of another kind. `known` is false if the decoder has never heard of it."""
         if not known and self.policy.strict_blocks:
             raise malformed(f"a block of the unknown kind {kind!r:.80}")
         part = ProviderPart(self.keep(kind), self.keep(data))
@@ -195,7 +255,7 @@ class Assembler:
         self._table.by_key.pop(key, None)
 
     def close(self, key: Hashable, *, withdrawn: bool = False) -> None:
-        """The wire closes a block. A withdrawn one is not to be run or sent back."""
+        """The wire closes a block. `withdrawn` means that it must not be run or sent back."""
         if key == self._tags_key:
             self._flush_tags()
         if withdrawn:
@@ -211,7 +271,7 @@ class Assembler:
             self._apply_snapshot(call)
             call.wire_closed, call.withdrawn = True, withdrawn
             self._start_ready_calls()
-            self._settle(call)
+            self._end_if_closed(call)
 
     # Tool calls
 
@@ -250,7 +310,7 @@ class Assembler:
     # The ending
 
     def finish(self, word: str, reason: StopReason | None = None, why: str | None = None) -> None:
-        """A finish reason. It is not the end, unless it reports a failure."""
+        """The provider's finish reason. The stream goes on, unless the word reports a failure."""
         self.attempt.record_finish(fix_surrogates(word[:200]), reason)
         self._progress_at_finish = self._progress_at_finish or self._progress()
         if self.attempt.finish is StopReason.ERROR:
@@ -258,18 +318,20 @@ class Assembler:
 
     def content_closed(self) -> None:
         """The finish reason has come, and in this format no content can follow it."""
-        self._settle_undecided(self.attempt.finish in (*NORMAL, StopReason.PAUSE))
+        self._end_undecided(self.attempt.finish in (*NORMAL, StopReason.PAUSE))
 
     def usage(self, *, final: bool = False, **counts: int | None) -> None:
+        """Token counts. `final` says that they are for the whole reply, and not a running count."""
         self.attempt.record_usage(counts, final)
 
     def end_marker(self) -> None:
-        self.attempt.saw_end_marker = self.stopping = True
+        """The frame that properly ends a stream of this format, such as `[DONE]`."""
+        self.attempt.saw_end_marker = self.at_last_frame = True
 
     def fail(self, error: ErrorInfo) -> None:
         """The provider reports a failure. The rest of this frame still counts."""
         self.failure = Failure(error, "provider_error")
-        self.stopping = True
+        self.at_last_frame = True
 
     @property
     def calls(self) -> list[Call]:
@@ -288,9 +350,13 @@ class Assembler:
         return self._progress_at_finish not in (None, self._progress())
 
     def end_blocks(self, *, broken: bool) -> None:
-        """End every block. On a whole stream this may raise `Failure`: call it again, broken."""
+        """End every block, and start and end the tool calls that were still waiting.
+
+        `broken` is for a stream that has failed or was cancelled. Without it this may raise
+        `Failure`, after which it must be called again with `broken`.
+        """
         if broken:
-            self._room = 2**62  # What is held is already counted, and closing must not fail.
+            self._bytes_left = 2**62  # What is held is already counted, and closing must not fail.
         self._flush_tags()
         attempt = self.attempt
         uncut = attempt.finish in NORMAL or (attempt.finish is None and attempt.saw_end_marker)
@@ -317,7 +383,7 @@ class Assembler:
         self._early_citations.clear()
 
     def stop_reason(self) -> StopReason:
-        """Of a stream that has ended well. What a normal end is called depends on its content."""
+        """The stop reason of a stream that did not fail. For a normal end, the content decides."""
         if self.attempt.finish and self.attempt.finish not in NORMAL:
             return self.attempt.finish
         if any(isinstance(block, Prose) and block.kind == "refusal" for block in self.blocks):
@@ -328,25 +394,28 @@ class Assembler:
     def parts(self) -> list[Part]:
         return [b if isinstance(b, ProviderPart) else b.to_part() for b in self.blocks]
 
-    def text_of(self, index: int) -> str:
+    def text_so_far(self, index: int) -> str:
         """A block's text. Text is added before its delta is made, so this is never behind."""
         block = self.blocks[index]
-        return block.text() if isinstance(block, Block) else ""
+        return "".join(block.pieces) if isinstance(block, Block) else ""
 
-    def with_provider_data(self, index: int, part: Part) -> Part:
-        """`part`, which was put together from events, with the signatures that events leave out."""
+    def with_wire_details(self, index: int, part: Part) -> Part:
+        """Complete a part that was built from events with what they lack, such as signatures."""
+        block = self.blocks[index]
+        if isinstance(part, ToolCall) and isinstance(block, Call):
+            part = attrs.evolve(part, kind=block.kind)
         if isinstance(part, Text | Thinking | ToolCall):
-            return attrs.evolve(part, provider_data=dict(self.blocks[index].provider_data))
+            part = attrs.evolve(part, provider_data=dict(block.provider_data))
         return part
 
-    # Inner workings
+    # Opening and ending blocks
 
     def _progress(self) -> tuple[int, int]:
         return self.attempt.tool_fragments, self._prose_deltas
 
     def _open(self, block: Prose | Call | ProviderPart) -> int:
         self.expect_block(0)
-        self._settle_undecided(uncut=True)
+        self._end_undecided(uncut=True)
         if self._prose:
             self._end_prose(complete=True)
         self.blocks.append(block)
@@ -388,6 +457,7 @@ class Assembler:
     def _route(
         self, key: Hashable, id: str, name: str, arguments: str, kind: Literal["function", "custom"]
     ) -> Call | None:
+        """Find or make the call that a fragment belongs to. An empty fragment makes none."""
         earlier = self._table.by_key.get(key)
         call = self._table.find(key, id, name, arguments)
         if call is None:
@@ -412,7 +482,7 @@ class Assembler:
         self.attempt.tool_argument_bytes += len(arguments.encode())
         if call.size and "{" in arguments and arguments.lstrip()[0] == "{":
             call.restarts.append(call.size)
-            self._room -= 40
+            self._bytes_left -= _BYTES_PER_OFFSET
         call.size += len(arguments)
         call.last_fragment = arguments
         if call.index >= 0:
@@ -421,10 +491,11 @@ class Assembler:
     def _apply_snapshot(self, call: Call) -> None:
         snapshot, call.snapshot = call.snapshot, ""
         if snapshot and not call.size:
-            self._room += len(snapshot) * character_width(snapshot)
+            self._bytes_left += len(snapshot) * character_width(snapshot)
             self._add_arguments(call, snapshot)
 
     def _start_ready_calls(self) -> None:
+        """Start waiting calls in wire order, up to the first one that does not meet rule 4."""
         calls = self.calls
         while self._started_calls < len(calls):
             call = calls[self._started_calls]
@@ -432,7 +503,7 @@ class Assembler:
                 return
             if call.name:
                 self._start_call(call)
-                self._settle(call)
+                self._end_if_closed(call)
             elif not call.wire_closed:
                 return
             self._started_calls += 1
@@ -448,8 +519,8 @@ class Assembler:
         if call.size:
             self.emit(ev.ToolCallDelta, call.index, call.id, call.text())
 
-    def _settle(self, call: Call) -> None:
-        """End a started call that the wire has closed, if its fate is known."""
+    def _end_if_closed(self, call: Call) -> None:
+        """End an open call that the wire has closed, or else mark it as undecided."""
         if call.index < 0 or call.ended or not call.wire_closed or call in self._undecided:
             return
         if call.size or call.withdrawn or call.followed or call.index < len(self.blocks) - 1:
@@ -457,11 +528,12 @@ class Assembler:
         else:
             self._undecided.append(call)
 
-    def _settle_undecided(self, uncut: bool) -> None:
+    def _end_undecided(self, uncut: bool) -> None:
         while self._undecided:
             self._end_call(self._undecided.pop(0), broken=False, uncut=uncut)
 
     def _end_call(self, call: Call, *, broken: bool, uncut: bool) -> None:
+        """`uncut` says that the token limit is known not to have cut the reply at this call."""
         if call.half:
             call.half = ""
             call.pieces.append("\ufffd")

@@ -11,21 +11,32 @@ from llmevents.message import Citation, Text, Thinking, ToolCall
 ProseKind = Literal["text", "refusal", "thinking"]
 
 # A token as a string of its own takes ten times its length, so pieces are joined in batches.
-BATCH = 256
+_BATCH = 256
 
 
 @attrs.define(eq=False)
 class Block:
-    """Growing text. Appending is O(1), and memory stays near the size of the text."""
+    """Growing text. Appending is O(1), and memory stays near the size of the text.
+
+    Another thread may join `pieces` at any moment, so each change to it is a single operation.
+
+    Attributes:
+        key: The decoder's name for the block.
+        index: Its number in the message, or -1 until it has started.
+        pieces: The text: first the batches that have been joined, then single deltas.
+        compact_at: The length of `pieces` beyond which `compact` is due.
+        half: A high surrogate at the end of the last delta, which waits for its other half.
+        width: The bytes that each character will take, once the pieces are joined.
+    """
 
     key: Hashable
-    index: int = -1  # Until it starts.
+    index: int = -1
     ended: bool = False
     provider_data: dict[str, Any] = attrs.Factory(dict)
     pieces: list[str] = attrs.Factory(list)
-    half: str = ""  # A high surrogate that waits for the next delta.
-    width: int = 1  # The bytes that each character will take, once the pieces are joined.
-    _batches: list[str] = attrs.field(factory=list, init=False)
+    compact_at: int = _BATCH
+    half: str = ""
+    width: int = 1
 
     def whole_characters(self, delta: str) -> str:
         """`delta` as valid Unicode, less a last half character that the next one may finish."""
@@ -39,18 +50,19 @@ class Block:
         before, self.width = self.width, max(self.width, character_width(delta))
         size = max(len(delta.encode()), len(delta) * self.width)
         if self.width > before:
-            size += (self.width - before) * sum(map(len, self._batches + self.pieces))
+            size += (self.width - before) * sum(map(len, self.pieces))
         return size
 
     def compact(self) -> None:
-        self._batches.append("".join(self.pieces))
-        self.pieces.clear()
+        batches = self.compact_at - _BATCH
+        self.pieces[batches:] = ["".join(self.pieces[batches:])]
+        self.compact_at += 1
 
     def text(self) -> str:
-        if self.pieces or len(self._batches) != 1:
-            self._batches[:] = ["".join(self._batches + self.pieces)]
-            self.pieces.clear()
-        return self._batches[0]
+        """The joined text replaces the pieces, so that it is not held twice."""
+        self.pieces[:] = ["".join(self.pieces)]
+        self.compact_at = _BATCH + 1
+        return self.pieces[0]
 
 
 @attrs.define(eq=False)
@@ -69,7 +81,19 @@ class Prose(Block):
 
 @attrs.define(eq=False)
 class Call(Block):
-    """A tool call. Its text is its arguments."""
+    """A tool call. Its text is its arguments.
+
+    Attributes:
+        id: The id in events. It is `wire_id`, unless that is missing or was used before.
+        size: The length of the arguments so far.
+        restarts: The offsets of later fragments that begin with `{`, and so may be resends.
+        snapshot: The whole arguments as some frame gave them. Used only if no fragment brings any.
+        named_again: The last fragment repeated the name, and had no arguments.
+        checks_left: How often the arguments may still be parsed to see whether they are finished.
+        followed: Something began after it, so the token limit did not cut it.
+        abandoned: More of it was promised, and never came.
+        arguments: The parsed arguments. They are set only once the call has ended whole.
+    """
 
     id: str = ""
     wire_id: str = ""
@@ -77,15 +101,15 @@ class Call(Block):
     kind: Literal["function", "custom"] = "function"
     size: int = 0
     last_fragment: str = ""
-    restarts: list[int] = attrs.Factory(list)  # Offsets of the fragments that open an object.
-    snapshot: str = ""  # The arguments, should no fragment bring any.
+    restarts: list[int] = attrs.Factory(list)
+    snapshot: str = ""
     named_again: bool = False
     checks_left: int = 16
     wire_closed: bool = False
-    followed: bool = False  # Something began after it, so the token limit did not cut it.
+    followed: bool = False
     withdrawn: bool = False
-    abandoned: bool = False  # More of it was promised, and never came.
-    arguments: dict[str, Any] | None = None  # Set once it has ended whole.
+    abandoned: bool = False
+    arguments: dict[str, Any] | None = None
 
     def to_part(self) -> ToolCall:
         return ToolCall(

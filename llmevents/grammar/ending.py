@@ -1,9 +1,10 @@
-"""What the wire said about its own ending, and the verdict on it."""
+"""How a reply ends: the providers' words for it, what the wire said, and whether that is enough."""
 
 from typing import Any
 
 import attrs
 
+from llmevents.events import MessageEnd
 from llmevents.outcome import ErrorInfo, ErrorKind, LastFrame, Observation, StopReason, Usage
 from llmevents.policy import Policy
 
@@ -26,18 +27,26 @@ _WORDS = {
 }
 _STOP_REASONS = {word: reason for reason, words in _WORDS.items() for word in words.split()}
 _BROKEN_CALL_WORDS = ("malformed_function_call", "malformed_tool_use", "unexpected_tool_call")
-_PASSING_WORDS = ("insufficient_system_resource", "server_timeout", "network_error")
+_RETRYABLE_WORDS = ("insufficient_system_resource", "server_timeout", "network_error")
 
 
 @attrs.define
 class Attempt:
-    """One attempt's record of everything but content."""
+    """What the frames of one attempt have said, apart from content. `Observation` is made from it.
+
+    Attributes:
+        saw_reply: There was a frame of the expected format, for choice 0.
+        whole_reply: The body was one JSON reply, and not a stream.
+        counts: The token counts so far, by their names in `Usage`.
+        has_final_usage: The provider has reported what the reply cost. Another attempt would be
+            billed again, so a failure is then not retryable.
+    """
 
     frames: int = 0
     bytes: int = 0
     comments: int = 0
     last_frame: LastFrame | None = None
-    saw_reply: bool = False  # A frame of the expected format, for choice 0.
+    saw_reply: bool = False
     multiple_choices: bool = False
     tool_fragments: int = 0
     tool_argument_bytes: int = 0
@@ -82,7 +91,7 @@ def error_for_word(word: str, explanation: str | None) -> ErrorInfo:
     return ErrorInfo(
         ErrorKind.INVALID_TOOL_CALL if broken_call else ErrorKind.PROVIDER,
         f"{detail}: {explanation}" if explanation else detail,
-        retryable=word.lower() in _PASSING_WORDS,
+        retryable=word.lower() in _RETRYABLE_WORDS,
         code=word,
     )
 
@@ -107,3 +116,14 @@ def judge_incomplete(policy: Policy, seen: Observation, has_content: bool) -> Er
         return None if policy.accept_eof(seen) else truncated(detail)
     except Exception as error:
         return truncated(f"{detail}, and Policy.accept_eof raised {error!r}")
+
+
+def with_cancellation(end: MessageEnd, error: ErrorInfo | None) -> MessageEnd:
+    """The same ending, but cancelled: by the application, or by a subscriber's `error`."""
+    reason = StopReason.ERROR if error else StopReason.CANCELLED
+    outcome = "subscriber_error" if error else "cancelled"
+    return attrs.evolve(
+        end,
+        message=attrs.evolve(end.message, stop_reason=reason, error=error),
+        observation=attrs.evolve(end.observation, outcome=outcome),
+    )

@@ -1,4 +1,7 @@
-"""From events alone: the message so far, and an ending for a stream that never got one."""
+"""From events alone: the message so far, and an ending for a stream that never got one.
+
+`Stream.message`, `Aggregator`, audit replay, the relay and `SSEBody` all get these two from here.
+"""
 
 import io
 from typing import Any
@@ -40,13 +43,13 @@ class Fold:
                 self._begin(event)
             case ev.TextEnd():
                 refusal = getattr(self._parts.get(event.block), "refusal", False)
-                self._settle(event.block, Text(event.text, refusal))
+                self._end_block(event.block, Text(event.text, refusal))
             case ev.ThinkingEnd():
-                self._settle(event.block, Thinking(event.text))
+                self._end_block(event.block, Thinking(event.text))
             case ev.ToolCallEnd():
-                self._settle(event.block, event.call)
+                self._end_block(event.block, event.call)
             case ev.PartAdded():
-                self._settle(event.block, event.part)
+                self._end_block(event.block, event.part)
             case ev.CitationAdded():
                 self._citations.setdefault(event.block, []).append(event.citation)
             case ev.Retry():
@@ -65,7 +68,7 @@ class Fold:
         return block in self._open
 
     def write(self, block: int, text: str) -> None:
-        """Add text to an open block, in place of its deltas."""
+        """Add text to an open block, for a caller that has the text but not the deltas."""
         self._open[block].write(text)
 
     def part(self, block: int) -> Part:
@@ -93,14 +96,22 @@ class Fold:
             sources=tuple(self._citations.get(None, ())),
         )
 
-    def close(self, error: ErrorInfo | None, outcome: str) -> list[ev.Event]:
-        """Add and return the events that end the stream: failed, or with no `error` cancelled.
+    def close(
+        self, error: ErrorInfo | None, outcome: str, start: ev.MessageStart | None = None
+    ) -> list[ev.Event]:
+        """Add and return the events that end the stream. There are none if it has ended.
 
-        They bear the time of the last event. There are none if it has ended, or never began.
+        Args:
+            error: Why it failed. Without one, it ends as cancelled.
+            outcome: For the `Observation`.
+            start: The event to begin with, if no event at all has been seen.
         """
+        closing: list[ev.Event] = []
+        if start and self.last is None:
+            self.add(start)
+            closing.append(start)
         if self.end or self.last is None:
             return []
-        closing: list[ev.Event] = []
 
         def emit(cls: type[ev.Event], *fields: Any) -> None:
             assert self.last is not None
@@ -140,7 +151,7 @@ class Fold:
         self._parts[event.block] = part
         self._open[event.block] = io.StringIO(newline="")
 
-    def _settle(self, block: int, part: Part) -> None:
+    def _end_block(self, block: int, part: Part) -> None:
         self._parts[block] = part
         self._open.pop(block, None)
 

@@ -1,4 +1,10 @@
-"""Makes a whole grammar of whatever a log holds of one stream."""
+"""Rebuilds a valid sequence of events from what an audit log holds of one stream.
+
+A log may lack events: the `blocks` level leaves out deltas, a full disk loses some, and a crash
+cuts off the rest. Events are passed on for as long as they fit the grammar. A block that has no
+deltas gets its whole text as one. After an event that does not fit, or a known gap, nothing is
+passed on until `message_end`, whose message holds everything that was missed.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,27 +17,25 @@ from llmevents.message import Message, Part, Text, Thinking, ToolCall
 from llmevents.outcome import ErrorInfo, ErrorKind, StopReason
 
 UNFINISHED = ErrorInfo(ErrorKind.TRUNCATED, "the log ends before the reply does")
-_AT_ODDS = ErrorInfo(ErrorKind.TRUNCATED, "the log lacks part of the reply")
+_INCONSISTENT = ErrorInfo(ErrorKind.TRUNCATED, "the log lacks part of the reply")
 
 
 class Repairer:
-    """Passes events on, numbered afresh, and gives a block that has no deltas a single one.
-
-    After a hole it passes nothing on, and takes the rest from `message_end`, which holds it all.
-    """
+    """Gives `publish` the repaired events, numbered afresh. Set `has_gap` when some are lost."""
 
     def __init__(self, first: ev.Event, publish: Callable[[ev.Event], None]) -> None:
-        self.has_hole = not isinstance(first, ev.MessageStart)
+        self.has_gap = not isinstance(first, ev.MessageStart)
         self._publish = publish
         self._fold = Fold()
         self._stream_id = first.stream_id
         self._time = first.time
-        self._waiting: list[ev.Event] = []  # From a text_start, until its text is known to follow.
+        # A text block may not be empty, so its start waits here until its text is known to follow.
+        self._waiting: list[ev.Event] = []
 
     def add(self, event: ev.Event) -> None:
         if isinstance(event, ev.MessageEnd):
             self._finish(event)
-        elif self.has_hole:
+        elif self.has_gap:
             return
         elif self._waiting and isinstance(event, ev.CitationAdded | ev.RawFrame):
             self._waiting.append(event)
@@ -45,11 +49,9 @@ class Repairer:
                 self._pass_on(event)
 
     def close(self, error: ErrorInfo | None, outcome: str) -> None:
-        """End the stream, unless it has ended. All of its ending is sent, whoever raises."""
-        if self._fold.last is None:
-            self._emit(ev.MessageStart)
-        failure = None
-        for event in self._fold.close(error, outcome):
+        """End the stream, unless it has ended. If `publish` raises, the rest is still sent."""
+        failure, start = None, ev.MessageStart(self._stream_id, 0, self._time)
+        for event in self._fold.close(error, outcome, start):
             try:
                 self._publish(event)
             except Exception as raised:
@@ -61,8 +63,8 @@ class Repairer:
         self.close(error, "unfinished")
 
     def _pass_on(self, event: ev.Event) -> None:
-        self.has_hole = self.has_hole or not self._fits(event)
-        if self.has_hole:
+        self.has_gap = self.has_gap or not self._fits(event)
+        if self.has_gap:
             return
         self._time = max(self._time, event.time)
         if isinstance(event, ev.TextEnd | ev.ThinkingEnd | ev.ToolCallEnd):
@@ -92,7 +94,7 @@ class Repairer:
             self._emit(ev.MessageStart, message.provider, message.model, None, end.metadata)
         self._time = max(self._time, end.time)
         if not self._leads_to(message):
-            self.fail(_AT_ODDS)
+            self.fail(_INCONSISTENT)
             return
         broken = message.stop_reason in (StopReason.ERROR, StopReason.CANCELLED)
         for block, part in enumerate(message.parts):
@@ -102,15 +104,17 @@ class Repairer:
         self._send(end)
 
     def _leads_to(self, message: Message) -> bool:
+        """Whether what has been passed on is a beginning of the final message."""
         fold = self._fold
         for block, final in enumerate(message.parts[: fold.blocks]):
-            told = fold.part(block)
+            sent = fold.part(block)
             agrees = str.startswith if fold.is_open(block) else str.__eq__
-            if type(final) is not type(told) or not agrees(_text(final), _text(told)):
+            if type(final) is not type(sent) or not agrees(_text(final), _text(sent)):
                 return False
         return len(message.parts) >= fold.blocks
 
     def _catch_up(self, block: int, part: Part, *, cut: bool) -> None:
+        """Send whichever events of a part of the final message have not been sent."""
         if block == self._fold.blocks:
             match part:
                 case Text():
@@ -128,19 +132,19 @@ class Repairer:
             elif isinstance(part, Text | Thinking):
                 end = ev.TextEnd if isinstance(part, Text) else ev.ThinkingEnd
                 self._emit(end, block, part.text, not (cut or part.provider_data.get("withdrawn")))
-        if isinstance(part, Text) and isinstance(told := self._fold.part(block), Text):
-            for citation in part.citations[len(told.citations) :]:
+        if isinstance(part, Text) and isinstance(sent := self._fold.part(block), Text):
+            for citation in part.citations[len(sent.citations) :]:
                 self._emit(ev.CitationAdded, block, citation)
 
     def _fill(self, block: int, text: str) -> None:
         """Send what an open block lacks of `text`, as one delta."""
-        told = self._fold.part(block)
-        if not (rest := text[len(_text(told)) :]):
+        sent = self._fold.part(block)
+        if not (rest := text[len(_text(sent)) :]):
             return
-        if isinstance(told, ToolCall):
-            self._emit(ev.ToolCallDelta, block, told.id, rest)
+        if isinstance(sent, ToolCall):
+            self._emit(ev.ToolCallDelta, block, sent.id, rest)
         else:
-            self._emit(ev.TextDelta if isinstance(told, Text) else ev.ThinkingDelta, block, rest)
+            self._emit(ev.TextDelta if isinstance(sent, Text) else ev.ThinkingDelta, block, rest)
 
     def _emit(self, cls: type[ev.Event], *fields: Any) -> None:
         self._send(cls(self._stream_id, 0, self._time, *fields))

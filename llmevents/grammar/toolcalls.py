@@ -1,4 +1,10 @@
-"""Which call a fragment belongs to, and what a call's fragments add up to."""
+"""Which tool call a fragment belongs to, and what a call's fragments add up to.
+
+By OpenAI's protocol, fragments with one index belong to one call, and their texts join up to its
+arguments. Compatible servers break both rules. Some give every call the same index, or none.
+Some send all the arguments so far in each fragment, or send `{}` first. This module undoes those
+faults where the fragments prove what was meant. It never completes arguments by guessing.
+"""
 
 import re
 from collections.abc import Hashable
@@ -11,6 +17,7 @@ from llmevents.jsonvalue import clean, loads
 from llmevents.outcome import StopReason
 from llmevents.policy import Policy
 
+_NOT_JSON = object()  # `None` cannot stand for this, since `null` is JSON.
 _PLACEHOLDER = "{}"
 _MAX_RESENDS_TRIED = 32  # Each try parses, so a bound keeps the work linear.
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+(?P<closed>")?|[][{}]', re.DOTALL)
@@ -18,11 +25,10 @@ _CLOSERS = {"{": "}", "[": "]", '"': '"'}
 
 
 def _parse(text: str) -> Any:
-    """The value, or `...` if `text` is not JSON."""
     try:
         return loads(text)
     except ValueError:
-        return ...
+        return _NOT_JSON
 
 
 class CallTable:
@@ -34,7 +40,10 @@ class CallTable:
         self._by_id: dict[str, Call] = {}
 
     def find(self, key: Hashable, id: str, name: str, arguments: str) -> Call | None:
-        """The call that a fragment continues, or `None` if it begins one. No index is key None."""
+        """The call that a fragment continues, or `None` if it begins a new one.
+
+        `key` is `None` for a fragment that has no index.
+        """
         call = self.by_key.get(key)
         known = self._by_id.get(id)
         if key is None and self.calls:
@@ -62,7 +71,7 @@ class CallTable:
 
 
 def _begins_another(call: Call, id: str, name: str, arguments: str) -> bool:
-    """Some servers give parallel calls one index, or none."""
+    """Whether a fragment begins a new call, although it has the index of `call`."""
     if not call.name:
         return False
     opens_object = arguments.lstrip()[:1] == "{"
@@ -79,9 +88,10 @@ def _begins_another(call: Call, id: str, name: str, arguments: str) -> bool:
 
 
 def _is_finished(call: Call) -> bool:
+    """Whether the arguments so far are whole JSON. The checks are limited, to stay linear."""
     if not call.checks_left or not call.last_fragment.rstrip().endswith("}"):
         return False
-    finished = _parse(call.text()) is not ...
+    finished = _parse(call.text()) is not _NOT_JSON
     call.checks_left -= 1
     return finished
 
@@ -94,10 +104,10 @@ def judge_arguments(
     value = {} if free_text else resolve_arguments(call)
     if value is None and not policy.strict_tool_calls:
         value = {}
-    # Free text, like no text, cannot show by itself that it is whole.
+    # JSON shows by itself whether it is whole. Free text and empty arguments do not.
     unproven = not call.text().strip() or (free_text and not call.wire_closed)
-    if value is ... or (unproven and not uncut) or call.abandoned:
-        cut = finish not in (None, *NORMAL) or value is not ...
+    if value is _NOT_JSON or (unproven and not uncut) or call.abandoned:
+        cut = finish not in (None, *NORMAL) or value is not _NOT_JSON
         fault = "were cut off" if cut else "are cut off or not JSON"
     elif not isinstance(value, dict):
         fault = "are not a JSON object"
@@ -107,16 +117,16 @@ def judge_arguments(
 
 
 def resolve_arguments(call: Call) -> Any:
-    """The value of a call's arguments, or `...` if they are broken. Nothing is guessed."""
+    """The value of a call's arguments, or `_NOT_JSON` if they are broken. Nothing is guessed."""
     raw = call.text()
     if not raw or raw.isspace():
         return {}
     value = _parse(raw)
-    if value is not ... or not call.restarts:
+    if value is not _NOT_JSON or not call.restarts:
         return value
     runs = [raw[start:end] for start, end in pairwise([0, *call.restarts, len(raw)])]
     if _may_be_cut_nesting(raw):
-        return ...
+        return _NOT_JSON
     runs = _without_placeholders([run for run in runs if run.strip()])
     value = _parse("".join(runs))
     return value if isinstance(value, dict) else _last_resend(runs)
@@ -130,7 +140,7 @@ def _may_be_cut_nesting(raw: str) -> bool:
             del closers[-1:]
         elif not token["closed"]:
             closers.append(_CLOSERS[token[0][0]])
-    return _parse(raw + "".join(reversed(closers))) is not ...
+    return _parse(raw + "".join(reversed(closers))) is not _NOT_JSON
 
 
 def _without_placeholders(runs: list[str]) -> list[str]:
@@ -148,11 +158,11 @@ def _last_resend(runs: list[str]) -> Any:
             earlier = runs[:start]
             if _all_repeat(earlier, final) or _parse("".join(earlier)) == value:
                 return value
-    return ...
+    return _NOT_JSON
 
 
 def _all_repeat(runs: list[str], final: str) -> bool:
-    """Whether `runs` say nothing but beginnings of `final`."""
+    """Whether `runs` hold nothing but `final`, or its beginning, sent once or several times."""
     matched = 0
     for run in runs:
         if final.startswith(run, matched):

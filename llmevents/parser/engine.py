@@ -1,191 +1,279 @@
-"""Joins framing, a decoder and the assembler, one frame at a time. No I/O, no threads."""
+"""The engine: the bytes of a reply go in, and events come out. It does no I/O.
 
-import contextlib
-from collections.abc import Callable, Iterator
+Its user gives it input with `receive` and `receive_end`, and then calls `next_event` until that
+returns `None`. Frames are read one at a time, and only when no event is waiting, so a cancel takes
+effect at the next frame however much has been received:
+
+    bytes --framer--> frames --decoder--> facts --assembler--> events
+
+The framer is chosen from the first bytes. The decoder is given, or chosen from the first frames.
+An engine is in one of these states:
+
+    new         The first event is `message_start`, which needs no input.
+    opening     No frame of a reply has come yet. Each frame is examined as plain JSON, since it may
+                be an error, a whole reply, or the first sign of the format.
+    streaming   A frame whose name has been seen before goes straight to the decoder.
+    done        `message_end` has been made, and all further input is ignored.
+
+When an attempt fails before any block has opened, the engine asks the client whether it will try
+again. If so it makes a `retry` event and goes back to "opening". The next bytes are a new body.
+
+An exception can come between any two instructions, since signal handlers raise them and memory runs
+out. The assembler may then be half changed: it may have opened a block, say, and not yet made the
+start event. So the engine notes which events it has handed out. After an interrupted step, `cancel`
+and `fail` ignore the assembler's state, and make the closing events from those notes.
+
+There is no lock. One thread at a time uses an engine, but any thread may call `message`.
+"""
+
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from itertools import count
+from time import monotonic, time
 from typing import Any
 
 import attrs
 import msgspec
 
 from llmevents import events as ev
-from llmevents.errors import Failure, malformed, out_of_memory, over_limit
+from llmevents.errors import Failure, malformed, out_of_memory, over_limit, subscriber_error
 from llmevents.formats.decoder import Decoder
 from llmevents.formats.failures import error_from_body, is_error_body
-from llmevents.formats.framing import frames
+from llmevents.formats.framing.frames import DONE, Frame, Notice
 from llmevents.formats.framing.sniff import SniffingFramer
 from llmevents.formats.registry import FORMATS, check_format, decoder_for, sniff
 from llmevents.grammar.assembler import Assembler
-from llmevents.grammar.ending import judge_incomplete, truncated
+from llmevents.grammar.ending import judge_incomplete, truncated, with_cancellation
+from llmevents.grammar.fold import Fold
 from llmevents.grammar.toolcalls import all_parse
-from llmevents.jsonvalue import loads_frame
+from llmevents.jsonvalue import loads_frame, plain_copy
 from llmevents.masking import Masker
 from llmevents.message import Message
 from llmevents.outcome import ErrorInfo, ErrorKind, Observation, StopReason, Usage
-from llmevents.parser.published import Published
 from llmevents.policy import Policy
 from llmevents.request import Request
 
+_DELTAS = frozenset({ev.TextDelta, ev.ThinkingDelta, ev.ToolCallDelta})
 _NOT_DECODED = (msgspec.DecodeError, UnicodeError, RecursionError)
 _BAD_INPUT = (Failure, msgspec.ValidationError, UnicodeError, RecursionError)
-_MAX_PLAIN_NAMES = 100
+_MAX_KNOWN_NAMES = 100
 
 
-class Reader:
-    """The engine behind `Parser` and `Stream`. Its events collect in `out`.
+@attrs.define(kw_only=True)
+class CallInfo:
+    """What the engine knows of the call whose reply it reads. The defaults are for a bare body.
 
-    `ask_retry` may answer an error with a delay. The reader then emits `retry`, sets
-    `retry_delay`, and is ready for the next attempt's bytes.
-
-    Whoever takes an event from `out` adds it to `published`. After any exception, `abort` can then
-    end the stream.
+    Attributes:
+        request: For `message_start`.
+        masker: Removes the call's credentials from errors and raw frames.
+        retry_delay: Given a failure and the number of the attempt, it returns the seconds until
+            the next attempt, or `None` if there will be none.
+        keep_alive_timeout: Seconds for which bytes may keep coming without causing an event.
+        request_id: The provider's id for the attempt. Whoever reads the headers sets it.
     """
 
-    def __init__(self, format: str | None, policy: Policy, stream_id: str) -> None:
+    request: Request | None = None
+    masker: Masker = attrs.Factory(Masker)
+    retry_delay: Callable[[ErrorInfo, int], float | None] | None = None
+    keep_alive_timeout: float | None = None
+    request_id: str | None = None
+
+
+def new_stream_id(given: str | None = None) -> str:
+    if given is None:
+        return uuid.uuid4().hex
+    if not isinstance(given, str) or not given:
+        raise TypeError(f"stream_id must be a non-empty string, not {given!r}")
+    return given
+
+
+class Engine:
+    """Reads one reply. The arguments but `call` are those of `Stream`.
+
+    Attributes:
+        last: The event that `next_event` gave last. A caller that was interrupted finds it here.
+    """
+
+    def __init__(
+        self,
+        format: str | None,
+        policy: Policy,
+        stream_id: str | None,
+        *,
+        call: CallInfo | None = None,
+        provider: str | None = None,
+        model: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        raw_frames: bool = False,
+    ) -> None:
         if not isinstance(policy, Policy):
             raise TypeError("policy must be a Policy, such as Policy.STRICT")
-        self.format = format and check_format(format)
-        self.policy = policy
-        self.assembler = Assembler(stream_id, policy)
-        self.out = self.assembler.out
-        self.published = Published()
-        self.request: Request | None = None
-        self.provider: str | None = None
-        self.model: str | None = None
-        self.metadata: dict[str, Any] = {}
-        self.request_id: str | None = None
-        self.raw_frames = False
-        self.decoded_chunks = False  # An SDK has read the wire, and swallowed the end marker.
-        self.masker = Masker()
-        self.ask_retry: Callable[[ErrorInfo, int], float | None] | None = None
-        self.retry_delay: float | None = None
-        self.done = False
-        self._mid_step = False  # An exception leaves this set, and the assembler half changed.
+        self.stream_id = new_stream_id(stream_id)
+        self.last: ev.Event | None = None
+        self._format = format and check_format(format)
+        self._policy = policy
+        self._call = call or CallInfo()
+        self._provider, self._model = provider, model
+        self._metadata = plain_copy("metadata", metadata)
+        self._raw_frames = raw_frames
+        request = self._call.request
+        self._assembler = Assembler(self.stream_id, policy, request.max_tokens if request else None)
+        self._events = self._assembler.events
+        self._done = False
+        self._mid_step = False  # An exception that interrupts a step leaves this set.
+        self._from_sdk = False
         self._attempts = 1
         self._earlier_usage = Usage()
+        # These are the notes on what has been handed out. Of deltas they keep only the length for
+        # each block, since the assembler has the text already.
+        self._handed_out: dict[int, ev.Event] = {}
+        self._lengths: defaultdict[int, int] = defaultdict(int)
+        self._raw_frame_count = 0
+        self._progress = 0  # This counts the events that were not raw frames, at the last check.
+        self._quiet_since: float | None = None
         self._begin_attempt()
+        self._frames: Iterator[Frame] = iter(())  # They have been received, and not yet read.
+        self._after_frames: Callable[[], None] | None = self._emit_start  # It runs after those.
 
-    def start(self) -> None:
-        if not self.assembler.seq:
-            with self._step():
-                self._emit_start()
+    def receive(self, data: bytes | Frame) -> None:
+        """More of the body, split anywhere, or one frame that an SDK has decoded.
 
-    def read(self, frame: frames.Frame) -> None:
-        """Read one frame. Bad input ends the stream, and raises nothing."""
-        name, data = frame
-        self._mid_step = True  # As `_step`, which costs too much for every frame.
-        try:
+        Call it only after `next_event` has returned `None`.
+        """
+        if isinstance(data, bytes):
+            self._frames = iter(self._framer.feed(data))
+        else:
+            self._frames, self._from_sdk = iter([data]), True
+        if self._call.keep_alive_timeout:
+            self._after_frames = self._check_progress
+
+    def receive_end(self, failure: Failure | None = None) -> None:
+        """The body has ended: cleanly, or because reading it failed."""
+        frames = self._framer.close()
+        if failure is None:
+            self._frames, self._after_frames = iter(frames), lambda: self._conclude("clean_eof")
+            return
+        # A last frame that lacks only its blank line did arrive, and it may be the end marker.
+        whole = frames[:1] == [(Notice.UNTERMINATED, b"")] and not self._policy.strict_framing
+        self._frames = iter(frames[1:2] if whole else [])
+        self._after_frames = lambda: self._end_with(failure)
+
+    def next_event(self) -> ev.Event | None:
+        """The next event. `None` if more input is needed, or after `message_end`.
+
+        Bad input raises nothing. It ends the stream with an error.
+        """
+        events = self._events
+        self._mid_step = True
+        if not (events or self._done):
             try:
-                wire = self._decode(data) if name in self._plain_names else None
-            except _NOT_DECODED:
-                wire = None
-            if wire is None:
-                self._read_carefully(name, data)
-            else:
-                attempt = self._attempt
-                attempt.frames += 1
-                attempt.bytes += len(data)
-                attempt.last_frame = "json"
-                self._apply(name, wire)
-            if self.assembler.stopping:
-                self._conclude("end_marker")
-        except _BAD_INPUT as error:
-            self._end_with(self._as_failure(error))
-        self._mid_step = False
-
-    def close(self) -> None:
-        """The body ended cleanly, and the framer's last frames have been read."""
-        with self._step():
-            try:
-                self._conclude("clean_eof")
+                for name, data in self._frames:
+                    try:
+                        wire = self._decode(data) if name in self._known_names else None
+                    except _NOT_DECODED:
+                        wire = None
+                    if wire is None:
+                        self._examine(name, data)
+                    else:
+                        attempt = self._attempt
+                        attempt.frames += 1
+                        attempt.bytes += len(data)
+                        attempt.last_frame = "json"
+                        self._apply(name, wire)
+                    if self._assembler.at_last_frame:
+                        self._conclude("end_marker")
+                    if events:
+                        break
+                else:
+                    action, self._after_frames = self._after_frames, None
+                    if action:
+                        action()
             except _BAD_INPUT as error:
                 self._end_with(self._as_failure(error))
-
-    def fail(self, error: ErrorInfo, outcome: str = "read_error") -> None:
-        with self._step():
-            self._end_with(Failure(error, outcome))
-
-    def abort(self, error: Exception | None = None) -> None:
-        """End the stream, unless it has ended: as cancelled, or as failed by an unexpected error.
-
-        It may be called whatever an exception has interrupted, an earlier `abort` included.
-        """
-        failure = None if error is None else self._as_failure(error)
-        if self._mid_step:
-            self._close_from_published(failure)
-        elif not self.done:
-            self.start()
-            with self._step():
-                if failure:
-                    self._end_with(failure)
-                else:
-                    self.assembler.end_blocks(broken=True)
-                    self._emit_end("cancelled", StopReason.CANCELLED, None)
-
-    def frames_before_failure(self) -> list[frames.Frame]:
-        """A last frame that is whole but for its blank line did arrive, and may be the marker."""
-        last = self.framer.close()
-        whole = last[:1] == [(frames.UNTERMINATED, b"")] and not self.policy.strict_framing
-        return last[1:2] if whole else []
-
-    def message(self, reason: StopReason | None = None, error: ErrorInfo | None = None) -> Message:
-        parts, sources = self.assembler.parts(), tuple(self.assembler.sources)
-        told = Message("assistant", parts, stop_reason=reason, error=error, sources=sources)
-        return self._with_details(told)
-
-    def _with_details(self, message: Message) -> Message:
-        """Adds what the wire has said of the reply, and no event has."""
-        attempt = self._attempt
-        return attrs.evolve(
-            message,
-            id=attempt.id,
-            model=attempt.model or self.model,
-            format=self.format,
-            provider=self.provider,
-            raw_stop_reason=attempt.raw_finish,
-            usage=attempt.usage() if attempt.counts else self._earlier_usage,
-        )
-
-    @contextlib.contextmanager
-    def _step(self) -> Iterator[None]:
-        self._mid_step = True
-        yield
+        event: Any = events.popleft() if events else None
+        # The notes and `last` change in one statement, which no signal handler can split.
+        if type(event) in _DELTAS:
+            length = self._lengths[event.block] + len(event.delta)
+            self._lengths[event.block], self.last = length, event
+        elif type(event) is ev.RawFrame:
+            self._raw_frame_count, self.last = self._raw_frame_count + 1, event
+        elif event:
+            self._handed_out[event.seq], self.last = event, event
         self._mid_step = False
+        return event  # type: ignore[no-any-return]
+
+    def cancel(self, error: Exception | None = None) -> None:
+        """Read no more frames, and make the closing events. `next_event` then gives them.
+
+        The stream ends as cancelled, or as failed if it was a subscriber's `error` that cancelled
+        it. That also changes a `message_end` which has been made but not handed out.
+        """
+        self._end_now(None)
+        if self._events and isinstance(end := self._events[-1], ev.MessageEnd):
+            cause = self._call.masker.error(subscriber_error(error)) if error else None
+            self._events[-1] = with_cancellation(end, cause)
+
+    def fail(self, error: Exception) -> None:
+        """As `cancel`, for an unexpected exception. The stream fails, unless it has ended."""
+        self._end_now(self._as_failure(error))
+
+    @property
+    def end(self) -> ev.MessageEnd | None:
+        """The `message_end`, once it has been handed out."""
+        return self.last if isinstance(self.last, ev.MessageEnd) else None
+
+    def message(self) -> Message:
+        """The reply as far as its events have been handed out, but with no stop reason."""
+        return self._with_wire_details(self._fold(self._assembler.text_so_far).message())
+
+    def _start_fields(self) -> tuple[Any, ...]:
+        return self._provider, self._model, self._call.request, dict(self._metadata)
 
     def _emit_start(self) -> None:
-        self.assembler.token_limit = self.request.max_tokens if self.request else None
-        metadata = dict(self.metadata)
-        self.assembler.emit(ev.MessageStart, self.provider, self.model, self.request, metadata)
+        self._assembler.emit(ev.MessageStart, *self._start_fields())
 
-    # Frames
+    # Reading frames
 
     def _begin_attempt(self) -> None:
-        self.framer = SniffingFramer(self.policy.max_frame_bytes)
-        self._attempt = self.assembler.attempt
+        self._attempt = self._assembler.attempt
+        self._framer = SniffingFramer(self._policy.max_frame_bytes)
+        self._frames, self._after_frames = iter(()), None
         self._decoder: Decoder[Any] | None = None
-        self._plain_names: set[str] = set()  # Frames of these names go straight to the decoder.
+        self._known_names: set[object] = set()  # Frames of these names go straight to the decoder.
         self._first_object: dict[str, Any] | None = None
         self._looks_like: str | None = None
-        if self.format:
-            self._use(self.format)
+        if self._format:
+            self._use(self._format)
+
+    def _check_progress(self) -> None:
+        """Keep-alives defeat a socket's timeout, and must not hold a call for ever."""
+        progress, limit = self._assembler.seq - self._raw_frame_count, self._call.keep_alive_timeout
+        if progress != self._progress:
+            self._progress, self._quiet_since = progress, None
+            return
+        self._quiet_since = self._quiet_since or monotonic()
+        if limit and monotonic() - self._quiet_since > limit:
+            detail = f"the server sent nothing but keep-alives for {limit:g} s"
+            raise Failure(ErrorInfo(ErrorKind.TIMEOUT, detail, retryable=True), "read_error")
 
     def _use(self, format: str) -> None:
-        self.format = format
-        self._decoder = decoder_for(format)(self.assembler)
+        self._format = format
+        self._decoder = decoder_for(format)(self._assembler)
         self._decode = self._decoder.typed_decoder()
-        self._apply = self._decoder.read
+        self._apply: Callable[[Any, Any], None] = self._decoder.read
 
-    def _read_carefully(self, name: str, data: bytes) -> None:
-        """Every frame but a plain one in the middle of a stream."""
-        if name.startswith("\n"):
+    def _examine(self, name: str | Notice, data: bytes) -> None:
+        """Read a frame that is not known to be an ordinary one, or that msgspec has refused."""
+        if isinstance(name, Notice):
             self._read_notice(name, data)
             return
         attempt, text = self._attempt, data.strip()
         attempt.frames += 1
         attempt.bytes += len(data)
-        if self.raw_frames:
-            shown = self.masker.text(data.decode("utf-8", "replace"))
-            self.assembler.emit(ev.RawFrame, self.masker.text(name) or None, shown)
+        if self._raw_frames:
+            shown = self._call.masker.text(data.decode("utf-8", "replace"))
+            self._assembler.emit(ev.RawFrame, self._call.masker.text(name) or None, shown)
         if name == "error":
             attempt.last_frame = "json" if text.startswith(b"{") else "not_json"
             self._read_error(data)
@@ -194,7 +282,7 @@ class Reader:
         elif text.startswith(b":"):
             attempt.last_frame = "comment"
             attempt.comments += 1
-        elif text == frames.DONE:
+        elif text == DONE:
             self._read_done()
         elif self._is_foreign(name, data):
             attempt.last_frame = "empty"
@@ -202,11 +290,11 @@ class Reader:
             self._read_json(name, data)
 
     def _is_own_name(self, name: str) -> bool:
-        formats = [self.format] if self.format else FORMATS
+        formats = [self._format] if self._format else FORMATS
         return name in ("", "message") or any(decoder_for(f).owns(name) for f in formats)
 
     def _is_foreign(self, name: str, data: bytes) -> bool:
-        """An event type of some proxy's own is skipped, unless it wraps a frame that we know."""
+        """Whether this is a proxy's own kind of frame, with nothing of ours inside it."""
         if self._is_own_name(name):
             return False
         try:
@@ -215,25 +303,25 @@ class Reader:
             return not data.lstrip().startswith(b"{") or name == "ping"
         return not (isinstance(body, dict) and (body.get("error") or sniff(name, body)))
 
-    def _read_notice(self, notice: str, data: bytes) -> None:
-        if notice == frames.COMMENT:
+    def _read_notice(self, notice: Notice, data: bytes) -> None:
+        if notice is Notice.COMMENT:
             self._attempt.comments += 1
             self._attempt.last_frame = "comment"
-        elif notice == frames.PARTIAL:
+        elif notice is Notice.PARTIAL:
             self._attempt.last_frame = "partial"
-        elif notice == frames.OVERSIZE:
-            raise over_limit("a frame", "max_frame_bytes", self.policy.max_frame_bytes)
-        elif notice == frames.CORRUPT:
+        elif notice is Notice.OVERSIZE:
+            raise over_limit("a frame", "max_frame_bytes", self._policy.max_frame_bytes)
+        elif notice is Notice.CORRUPT:
             self._attempt.last_frame = "not_json"
             raise malformed(data.decode("utf-8", "replace"))
-        elif self.policy.strict_framing:
+        elif self._policy.strict_framing:
             self._attempt.last_frame = "partial"
             raise Failure(truncated("the last frame lacks its blank line"), "clean_eof")
 
     def _read_done(self) -> None:
         if self._decoder is None or self._decoder.ends_with_done:
             self._attempt.last_frame = "end_marker"
-            self.assembler.end_marker()
+            self._assembler.end_marker()
         else:
             self._attempt.last_frame = "empty"
 
@@ -243,13 +331,13 @@ class Reader:
         except ValueError:
             body = data.decode("utf-8", "replace")
         if self._decoder and isinstance(body, dict) and self._decoder.recognises("", body):
-            self._apply("", msgspec.convert(body, self._decoder.wire))  # For its usage.
-        self.assembler.fail(error_from_body(body))
+            self._apply("", msgspec.convert(body, self._decoder.wire))  # It may have usage.
+        self._assembler.fail(error_from_body(body))
 
     def _read_json(self, name: str, data: bytes) -> None:
         self._attempt.last_frame = "not_json"
         try:
-            if self.policy.strict_framing:
+            if self._policy.strict_framing:
                 data.decode()
             body = loads_frame(data)
         except UnicodeDecodeError:
@@ -264,17 +352,17 @@ class Reader:
         if self._attempt.saw_reply or not self._read_opening(name, body):
             assert self._decoder is not None
             self._apply(name, msgspec.convert(body, self._decoder.wire))
-        if self.framer.is_json and self._attempt.frames == 1:
-            self.assembler.merge_deltas()
-        plain = self._attempt.saw_reply and not (self.raw_frames or self.policy.strict_framing)
-        if plain and self._is_own_name(name) and len(self._plain_names) < _MAX_PLAIN_NAMES:
-            self._plain_names.add(name)
+        if self._framer.is_json and self._attempt.frames == 1:
+            self._assembler.merge_deltas()
+        plain = self._attempt.saw_reply and not (self._raw_frames or self._policy.strict_framing)
+        if plain and self._is_own_name(name) and len(self._known_names) < _MAX_KNOWN_NAMES:
+            self._known_names.add(name)
 
     def _read_opening(self, name: str, body: dict[str, Any]) -> bool:
-        """Until the reply begins, a frame may name the format, be an error, or be all of it."""
+        """Examine a frame from before the reply. True if the decoder need not read it."""
         format = sniff(name, body)
         if format is None and is_error_body(body):
-            self.assembler.fail(error_from_body(body))
+            self._assembler.fail(error_from_body(body))
             return True
         if body.get("type") != "ping":
             self._first_object = self._first_object or body
@@ -283,9 +371,9 @@ class Reader:
             self._use(format)
         if self._decoder is None:
             return True
-        if self.framer.is_json and self._attempt.frames == 1 and self._decoder.read_reply(body):
+        if self._framer.is_json and self._attempt.frames == 1 and self._decoder.read_reply(body):
             self._attempt.whole_reply = self._attempt.saw_reply = True
-            self.assembler.end_marker()
+            self._assembler.end_marker()
             return True
         return False
 
@@ -294,49 +382,69 @@ class Reader:
             return error
         if isinstance(error, RecursionError):
             return over_limit(
-                "the nesting of a frame", "max_json_depth", self.policy.max_json_depth
+                "the nesting of a frame", "max_json_depth", self._policy.max_json_depth
             )
         if isinstance(error, msgspec.ValidationError | UnicodeError):
-            return malformed(f"a frame has the wrong shape for {self.format}: {error}")
+            return malformed(f"a frame has the wrong shape for {self._format}: {error}")
         if isinstance(error, MemoryError):
             return out_of_memory()
         return malformed(
             f"{error!r} stopped llmevents, which is a bug in it unless a signal handler raised that"
         )
 
-    # Endings
+    # Ending the stream
 
-    def _close_from_published(self, failure: Failure | None) -> None:
-        """Drop the events of the interrupted step, and end what subscribers know to be open."""
-        published, assembler = self.published, self.assembler
-        self.out.clear()
-        if published.last is None:
-            assembler.seq = 0
-            self._emit_start()
-            published.add(self.out[0])
-        error = self.masker.error(failure.error) if failure else None
+    def _end_now(self, failure: Failure | None) -> None:
+        """It may be called whatever an exception has interrupted, an earlier call included."""
+        if self._mid_step or (self.last is None and not self._done):
+            self._end_from_notes(failure)
+        elif not self._done:
+            self._mid_step = True
+            if failure:
+                self._end_with(failure)
+            else:
+                self._assembler.end_blocks(broken=True)
+                self._emit_end("cancelled", StopReason.CANCELLED, None)
+        self._mid_step = False
+
+    def _end_from_notes(self, failure: Failure | None) -> None:
+        """Drop the events that have not been handed out, and end what is known to be open."""
+        self._mid_step = True
+        error = self._call.masker.error(failure.error) if failure else None
         outcome = failure.outcome if failure else "cancelled"
+        start = ev.MessageStart(self.stream_id, 0, time(), *self._start_fields())
+        self._events.clear()
         try:
-            closing = published.closing_events(assembler.text_of, error, outcome)
+            closing = self._fold(self._assembler.text_so_far).close(error, outcome, start)
         except MemoryError:  # An end without its text is better than no end.
-            closing = published.closing_events(lambda block: "", error, outcome)
+            closing = self._fold(lambda block: "").close(error, outcome, start)
         for event in closing:
             if isinstance(event, ev.MessageEnd):
-                parts = map(assembler.with_provider_data, count(), event.message.parts)
-                message = self._with_details(attrs.evolve(event.message, parts=parts))
-                event = attrs.evolve(event, message=message)
-            self.out.append(event)
-        self.done, self._mid_step = True, False
+                event = attrs.evolve(event, message=self._with_wire_details(event.message))
+            self._events.append(event)
+        self._done = True
+
+    def _fold(self, text_of: Callable[[int], str]) -> Fold:
+        """Add up the events that have been handed out. `text_of` gives a block's text, or more."""
+        fold = Fold()
+        for event in self._handed_out.copy().values():
+            fold.add(event)
+        for block, length in self._lengths.copy().items():
+            if fold.is_open(block):
+                fold.write(block, text_of(block)[:length])
+        fold.last = self.last
+        return fold
 
     def _conclude(self, outcome: str) -> None:
-        assembler, attempt = self.assembler, self._attempt
+        """The body has no more frames. End the stream, or raise `Failure` if it is not whole."""
+        assembler, attempt = self._assembler, self._attempt
         if assembler.failure:
             raise assembler.failure
         if not attempt.saw_reply or self._decoder is None:
             raise self._no_reply(outcome)
         if not self._ended_properly(self._decoder):
             seen = self._observe(outcome)
-            if error := judge_incomplete(self.policy, seen, assembler.has_content):
+            if error := judge_incomplete(self._policy, seen, assembler.has_content):
                 raise Failure(error, outcome)
         self._decoder.flush()
         if assembler.failure:
@@ -352,7 +460,7 @@ class Reader:
             return True
         finished = attempt.finish is not None or not decoder.has_finish_reason
         marked = attempt.saw_end_marker or not decoder.has_end_marker
-        if self.decoded_chunks and attempt.finish is not None:
+        if self._from_sdk and attempt.finish is not None:  # SDKs swallow the end marker.
             return True
         return finished and marked and attempt.last_frame != "partial"
 
@@ -362,19 +470,19 @@ class Reader:
             return Failure(truncated("the stream ended in the middle of a frame"), outcome)
         if not (self._first_object or attempt.saw_end_marker):
             return Failure(truncated("the stream ended before the reply began"), outcome)
-        if self._looks_like not in (None, self.format):
-            detail = f"this is not {self.format}, but looks like format={self._looks_like!r}"
+        if self._looks_like not in (None, self._format):
+            detail = f"this is not {self._format}, but looks like format={self._looks_like!r}"
         elif self._looks_like or not self._first_object:
             detail = "the stream holds no reply: none of its frames has choice 0"
         else:
-            expected = self.format or "any known format"
+            expected = self._format or "any known format"
             detail = f"this is not {expected}: its first frame has {list(self._first_object)[:8]}"
         return Failure(ErrorInfo(ErrorKind.MALFORMED, detail), outcome)
 
     def _strict_call_fault(self, decoder: Decoder[Any]) -> str | None:
-        if not self.policy.strict_tool_calls:
+        if not self._policy.strict_tool_calls:
             return None
-        calls = [call for call in self.assembler.calls if call.arguments is not None]
+        calls = [call for call in self._assembler.calls if call.arguments is not None]
         finish = self._attempt.finish
         if calls and finish in (StopReason.LENGTH, StopReason.CONTENT_FILTER):
             return f"the reply has tool calls, but was stopped by {finish}"
@@ -385,34 +493,53 @@ class Reader:
         return None
 
     def _end_with(self, failure: Failure) -> None:
-        assembler, attempt = self.assembler, self._attempt
+        """End the attempt. That ends the stream too, unless the client will try again."""
+        assembler, attempt = self._assembler, self._attempt
         if self._decoder:
             self._decoder.finalise()
         error = attrs.evolve(
             failure.error,
             retryable=failure.error.retryable and not attempt.has_final_usage,
-            request_id=failure.error.request_id or self.request_id,
+            request_id=failure.error.request_id or self._call.request_id,
         )
-        error = self.masker.error(error)
-        if error.retryable and self.ask_retry and not (assembler.blocks or assembler.sources):
-            self.retry_delay = self.ask_retry(error, self._attempts)
-            if self.retry_delay is not None:
-                assembler.emit(ev.Retry, self._attempts, self.retry_delay, error)
-                self._attempts += 1
-                self._earlier_usage = self.message().usage
-                assembler.begin_attempt()
-                self._begin_attempt()
-                return
+        error = self._call.masker.error(error)
+        # Subscribers must not see a block twice, so there is no retry once one has opened.
+        ask = None if assembler.blocks or assembler.sources else self._call.retry_delay
+        if ask and (delay := ask(error, self._attempts)) is not None:
+            assembler.emit(ev.Retry, self._attempts, delay, error)
+            self._attempts += 1
+            self._earlier_usage = self._usage()
+            assembler.begin_attempt()
+            self._begin_attempt()
+            return
         assembler.end_blocks(broken=True)
         self._emit_end(failure.outcome, StopReason.ERROR, error)
 
     def _emit_end(self, outcome: str, reason: StopReason, error: ErrorInfo | None) -> None:
         if self._decoder:
             self._decoder.finalise()
-        self.done = True
-        self.assembler.emit(
-            ev.MessageEnd, self.message(reason, error), self._observe(outcome), dict(self.metadata)
+        self._done = True
+        parts, sources = self._assembler.parts(), tuple(self._assembler.sources)
+        message = Message("assistant", parts, stop_reason=reason, error=error, sources=sources)
+        ending = self._with_wire_details(message), self._observe(outcome), dict(self._metadata)
+        self._assembler.emit(ev.MessageEnd, *ending)
+
+    def _with_wire_details(self, message: Message) -> Message:
+        """Add what the wire has said of the reply, and no event has."""
+        return attrs.evolve(
+            message,
+            parts=map(self._assembler.with_wire_details, count(), message.parts),
+            id=self._attempt.id,
+            model=self._attempt.model or self._model,
+            format=self._format,
+            provider=self._provider,
+            raw_stop_reason=self._attempt.raw_finish,
+            usage=self._usage(),
         )
+
+    def _usage(self) -> Usage:
+        """If this attempt has reported none, an earlier one's is better than nothing."""
+        return self._attempt.usage() if self._attempt.counts else self._earlier_usage
 
     def _observe(self, outcome: str) -> Observation:
         attempt, decoder = self._attempt, self._decoder
@@ -431,8 +558,8 @@ class Reader:
             multiple_choices=attempt.multiple_choices,
             tool_fragments=attempt.tool_fragments,
             tool_argument_bytes=attempt.tool_argument_bytes,
-            tool_arguments_valid=all_parse(self.assembler.calls),
-            fragment_after_finish=self.assembler.fragment_after_finish,
+            tool_arguments_valid=all_parse(self._assembler.calls),
+            fragment_after_finish=self._assembler.fragment_after_finish,
             content_closed=closes and attempt.finish is not None,
             attempts=self._attempts,
         )

@@ -1,21 +1,12 @@
-"""Bytes in, events out."""
+"""The engine as users see it: each call returns a list of events."""
 
-import uuid
 from collections.abc import Callable
 
+from llmevents.errors import Failure
 from llmevents.events import Event
-from llmevents.formats.framing.frames import Frame
 from llmevents.outcome import ErrorInfo
-from llmevents.parser.engine import Reader
+from llmevents.parser.engine import Engine
 from llmevents.policy import Policy
-
-
-def new_stream_id(given: str | None) -> str:
-    if given is None:
-        return uuid.uuid4().hex
-    if not isinstance(given, str) or not given:
-        raise TypeError(f"stream_id must be a non-empty string, not {given!r}")
-    return given
 
 
 class Parser:
@@ -38,19 +29,20 @@ class Parser:
         policy: Policy = Policy.DEFAULT,
         stream_id: str | None = None,
     ) -> None:
-        self._reader = Reader(format, policy, new_stream_id(stream_id))
-        self._ready: list[Event] = []
+        self._engine = Engine(format, policy, stream_id)
+        self._ready: list[Event] = []  # They have been taken from the engine, and not returned.
+        self._returned = 0
         self._interrupted = False
 
     def feed(self, data: bytes) -> list[Event]:
         """Read more of the body. It may be split anywhere."""
         if not isinstance(data, bytes | bytearray | memoryview):
             raise TypeError(f"feed() takes bytes, not {type(data).__name__}")
-        return self._read(lambda: self._reader.framer.feed(bytes(data)))
+        return self._step(lambda: self._engine.receive(bytes(data)))
 
     def close(self) -> list[Event]:
         """The body ended cleanly."""
-        return self._read(self._reader.framer.close, then=self._reader.close)
+        return self._step(self._engine.receive_end)
 
     def fail(self, error: ErrorInfo) -> list[Event]:
         """The transport failed, for this reason."""
@@ -58,40 +50,32 @@ class Parser:
             raise TypeError(
                 'fail() takes an ErrorInfo, such as ErrorInfo("connection", str(error))'
             )
-        return self._read(self._reader.frames_before_failure, then=lambda: self._reader.fail(error))
+        return self._step(lambda: self._engine.receive_end(Failure(error, "read_error")))
 
     def cancel(self) -> list[Event]:
         """The application stops the stream."""
-        return self._read(list, then=self._reader.abort)
+        return self._step(self._engine.cancel)
 
-    def _read(
-        self, frames: Callable[[], list[Frame]], then: Callable[[], None] = lambda: None
-    ) -> list[Event]:
-        """Read some frames, and call `then` if the stream is still open after them."""
-        reader = self._reader
-        if self._interrupted:  # By Ctrl-C, say. Frames may be lost, so the reply cannot be whole.
-            reader.abort()
+    def _step(self, action: Callable[[], None]) -> list[Event]:
+        """Call `action`, unless the stream has ended, and return the events that follow."""
+        if self._interrupted:  # After Ctrl-C, say, input may be lost, so the reply cannot be whole.
+            self._engine.cancel()
         self._interrupted = True
         try:
-            if not reader.done:
-                reader.start()
-                for frame in frames():
-                    self._collect()
-                    reader.read(frame)
-                    if reader.done:
-                        break
-                else:
-                    self._collect()
-                    then()
+            self._take_events()
+            if not self._engine.end:
+                action()
+                self._take_events()
         except Exception as error:
-            reader.abort(error)
-        self._collect()
-        events, self._ready, self._interrupted = self._ready, [], False
+            self._engine.fail(error)
+            self._take_events()
+        events, returned = self._ready, self._returned + len(self._ready)
+        self._ready, self._returned, self._interrupted = [], returned, False
         return events
 
-    def _collect(self) -> None:
-        out = self._reader.out
-        for event in out:
-            self._reader.published.add(event)
-        self._ready += out
-        out.clear()
+    def _take_events(self) -> None:
+        last = self._engine.last
+        if last and last.seq == self._returned + len(self._ready):  # An exception has dropped it.
+            self._ready.append(last)
+        while event := self._engine.next_event():
+            self._ready.append(event)

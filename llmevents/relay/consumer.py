@@ -1,27 +1,73 @@
-"""Follows every stream, durably."""
+"""Follows every stream, durably.
+
+The index in Redis has one entry for each stream, and a Redis consumer group hands each entry to one
+consumer. For that consumer a stream is then in one of three states:
+
+    claimed     Its events are being read and published. The entry is kept from going idle, which
+                tells the rest of the group that this consumer is alive.
+    handled     Its `message_end` has been published, but queued subscribers may not have it yet.
+    finished    All subscribers have had it, and the entry is acknowledged.
+
+An entry that has been idle for `timeout` belongs to a dead consumer. Another takes it over, and
+publishes that stream from its start.
+
+Everything runs on the thread that calls `run`, in rounds: take new entries, read all claimed
+streams with one command, publish, acknowledge. There is no lock. `stop` only sets a deadline.
+"""
 
 import contextlib
 import math
 import threading
+from collections import OrderedDict
 from time import monotonic, sleep
 
-from llmevents.bus.bus import Bus
+import attrs
+
+from llmevents.bus.bus import Bus, open_channel, queues_of
+from llmevents.bus.channel import Channel
 from llmevents.errors import ConfigError, check_seconds
 from llmevents.process import on_fork
-from llmevents.relay.consuming import Consuming
-from llmevents.relay.entries import Keys, check_name
-from llmevents.relay.link import (
+from llmevents.relay import entries
+from llmevents.relay.connection import (
     RETRY_DELAY,
-    Link,
-    LinkError,
+    CommandError,
+    Connection,
     Outage,
     RelayError,
     Server,
+    Timer,
+    blocking,
+    log,
+    succeeded,
 )
-from llmevents.relay.track import truncated
+from llmevents.relay.entries import BEGINNING, Announcement, Entry, Keys, check_name
+from llmevents.relay.group import TAKE, Group
+from llmevents.relay.reader import PRODUCER_GONE, EntryReader, unfinished
+from llmevents.threads import Latch
 
-_LINGER = 0.01  # Between reads, each of which names every open stream.
-_STOPPED = truncated("the consumer stopped. The stream will be published again from its start")
+_PAUSE = 0.01  # Each read names every open stream, so reads are kept this far apart.
+_WAIT = 0.1  # A read waits this long for events. Then new streams, and `stop`, get their turn.
+_ROUND = 5000  # A read asks for this many entries, shared out among the open streams.
+# A Redis that restarts from a snapshot offers finished runs again, so this many are remembered.
+_REMEMBERED = 100_000
+_STOPPED = "the consumer stopped. The stream will be published again from its start"
+
+
+@attrs.define(eq=False)
+class _Claim:
+    """A stream that this consumer has taken."""
+
+    announcement: Announcement
+    reader: EntryReader
+    channel: Channel
+    silence: Timer
+    expiry: int  # Its events cannot expire before this time, in milliseconds by Redis's clock.
+    cursor: bytes = BEGINNING
+    ids: set[bytes] = attrs.Factory(set)  # These are its entries in the index.
+
+    @property
+    def has_begun(self) -> bool:
+        return self.reader.last is not None
 
 
 class RedisConsumer:
@@ -46,15 +92,25 @@ class RedisConsumer:
         if not isinstance(bus, Bus):
             raise ConfigError(f"bus must be a Bus, not {type(bus).__name__}")
         self._server = Server(url)
-        self._group = check_name("group", group)
-        self._link = Link(self._server)
-        check_seconds("timeout", timeout)
-        self._work = Consuming(self._link, Keys(prefix), self._group, bus, timeout)
-        self._claim = threading.Lock()
+        self._name = check_name("group", group)
+        self._timeout = check_seconds("timeout", timeout)
+        self._bus = bus
+        self._keys = Keys(prefix)
+        self._redis = Connection(self._server)
+        self._group = Group(self._redis, self._keys.index, self._name)
+        self._started = threading.Lock()
+        self._claims: dict[str, _Claim] = {}  # By run.
+        self._handled: set[bytes] = set()  # These entries of the index are to be acknowledged.
+        self._finished: OrderedDict[str, None] = OrderedDict()
+        self._deadline = math.inf  # Once `stop` has set it, no more streams are begun.
+        self._overdue = Latch()
+        self._joined = self._recovering = self._behind = False
+        self._interval = min(1, timeout / 4)
+        self._next_check = self._next_hold = self._adopt_from = 0.0
         on_fork(self, RedisConsumer._after_fork)
 
     def __repr__(self) -> str:
-        return f"<RedisConsumer in group {self._group!r} of {self._server.name}>"
+        return f"<RedisConsumer in group {self._name!r} of {self._server.name}>"
 
     def run(self) -> None:
         """Consume in this thread until `stop()`, waiting for Redis whenever it is away.
@@ -65,12 +121,12 @@ class RedisConsumer:
         Raises:
             RelayError: Redis refuses the password or a command.
         """
-        if not self._claim.acquire(blocking=False):
+        if not self._started.acquire(blocking=False):
             raise RuntimeError("a RedisConsumer runs once: make another, with the same group")
         try:
             self._consume()
         finally:
-            with contextlib.closing(self._link):
+            with contextlib.closing(self._redis):
                 self._leave()
 
     def stop(self, timeout: float = 10) -> None:
@@ -79,42 +135,191 @@ class RedisConsumer:
         It does not wait, and is safe from any thread, subscriber or signal handler.
         """
         check_seconds("timeout", timeout, least=0)
-        self._work.deadline = min(self._work.deadline, monotonic() + timeout)
+        self._deadline = min(self._deadline, monotonic() + timeout)
 
     def _after_fork(self) -> None:
-        """A child, which a subscriber may have forked, must not close or release those streams."""
-        if self._claim.locked():
-            work = self._work
-            work.claims, work.handled, work.deadline = {}, set(), 0.0
-            self._link.close()  # In a child, redis-py closes only its own copy of the socket.
+        """A child, which a subscriber may have forked, must not close or release our streams."""
+        if self._started.locked():
+            self._claims, self._handled, self._deadline = {}, set(), 0.0
+            self._redis.close()  # In a child, redis-py closes only its own copy of the socket.
 
     def _consume(self) -> None:
         outage = Outage()
-        while self._goes_on():
+        while self._deadline == math.inf or (self._has_work() and monotonic() < self._deadline):
             try:
-                more = self._work.step()
-            except LinkError as error:
-                if error.lasting:
+                more = self._do_round()
+            except CommandError as error:
+                if error.permanent:
                     raise RelayError(str(error)) from None
                 outage.note(error)
-                self._link.close()  # After a failover, the name may lead to another server.
-                self._work.break_off()
+                self._redis.close()  # After a failover, the name may lead to another server.
+                self._joined, self._recovering = False, True
+                for claim in self._claims.values():
+                    claim.cursor = BEGINNING  # Redis may come back with other entry ids.
+                    claim.silence.reset()
                 sleep(RETRY_DELAY)
             else:
                 outage.end()
-                sleep(0 if more else _LINGER)
+                sleep(0 if more else _PAUSE)
 
-    def _goes_on(self) -> bool:
-        work = self._work
-        if work.deadline == math.inf:
-            return True
-        has_work = work.handled or any(claim.has_begun for claim in work.claims.values())
-        return bool(has_work) and monotonic() < work.deadline
+    def _has_work(self) -> bool:
+        return bool(self._handled) or any(claim.has_begun for claim in self._claims.values())
+
+    def _do_round(self) -> bool:
+        """True if there is more to do at once. It can be repeated after a `CommandError`."""
+        if not self._joined:
+            self._join()
+        self._hold()
+        taking, checking = self._deadline == math.inf, monotonic() >= self._next_check
+        if checking:
+            self._next_check = monotonic() + self._interval
+            self._group.report_losses()
+        taken = self._take(adopting=checking) if taking and not self._behind else 0
+        claims = self._readable(taking)
+        quiet = self._read(claims, wait=0 if taken else _WAIT) if claims else []
+        if checking and quiet:
+            self._check_producers(quiet)
+        self._acknowledge()
+        return self._behind or taken >= TAKE
 
     def _leave(self) -> None:
-        for claim in self._work.claims.values():
-            if claim.has_begun:
-                claim.track.abandon(_STOPPED, "unfinished")
-        with contextlib.suppress(LinkError):  # The next consumer then repeats more, or later.
-            self._work.acknowledge()
-            self._work.release()
+        for claim in self._claims.values():
+            if last := claim.reader.last:
+                claim.channel.send(last)  # An exception may have interrupted that.
+                claim.reader.fail(unfinished(_STOPPED))
+                while event := claim.reader.next_event():
+                    claim.channel.send(event)
+        with contextlib.suppress(CommandError):  # The next consumer then repeats more, or later.
+            self._acknowledge()
+            self._group.release(self._ids())
+
+    def _acknowledge(self) -> None:
+        if self._handled:
+            for queue in queues_of(self._bus):
+                queue.wait(queue.end_position(), on_progress=self._hold)
+            self._group.acknowledge(self._handled)
+            self._handled.clear()
+
+    def _hold(self) -> None:
+        """Show the group that this consumer is alive, so that no other takes its streams over.
+
+        It is called whenever a subscriber has handled an event, since a round can take any time.
+        For the same reason, this is where the deadline is noticed.
+        """
+        now = monotonic()
+        if now >= self._deadline:
+            self._overdue.set()
+        if now >= self._next_hold:
+            self._next_hold = now + self._interval
+            self._group.hold(self._ids() | self._handled)
+
+    def _publish(self, claim: _Claim) -> None:
+        while event := claim.reader.next_event():
+            if result := claim.channel.send(event):
+                if result.fatal:
+                    raise result.fatal
+                for queue in result.full:
+                    queue.wait(queue.room_position(), None, self._overdue, self._hold)
+            self._hold()
+
+    def _ids(self) -> set[bytes]:
+        return {entry_id for claim in self._claims.values() for entry_id in claim.ids}
+
+    def _join(self) -> None:
+        self._group.join()
+        self._joined, self._next_check, self._next_hold = True, 0.0, 0.0
+        # In an outage every entry goes idle, and its owner must get the chance to hold it again.
+        if self._recovering:
+            self._adopt_from = monotonic() + self._timeout
+
+    def _take(self, adopting: bool) -> int:
+        """Claim new streams, and with `adopting` those of dead consumers. Counts the new."""
+        if adopting and monotonic() >= self._adopt_from:
+            for entry in self._group.take_abandoned(self._timeout):
+                self._add_claim(entry)
+        taken = self._group.take_new(wait=0 if self._claims else _WAIT)
+        for entry in taken:
+            self._add_claim(entry)
+        return len(taken)
+
+    def _add_claim(self, entry: Entry) -> None:
+        entry_id = entry[0]
+        try:
+            announcement = entries.read_announcement(entry)
+        except ValueError as error:
+            log.warning("passed over entry %s of the index: %s", entry_id.decode(), error)
+            if not isinstance(error, entries.LaterVersionError):  # That is left for an upgrade.
+                self._handled.add(entry_id)
+            return
+        if announcement.run in self._finished:
+            self._handled.add(entry_id)
+            return
+        if announcement.run not in self._claims:
+            self._claims[announcement.run] = _Claim(
+                announcement,
+                EntryReader(announcement.stream_id),
+                open_channel(self._bus, announcement.stream_id),
+                Timer(self._timeout),
+                expiry=entries.id_order(entry_id)[0] + announcement.keep,
+            )
+        self._claims[announcement.run].ids.add(entry_id)
+
+    def _readable(self, taking: bool) -> list[_Claim]:
+        """The claims to read now. Of runs that share a stream id, only the first may publish."""
+        first: dict[str, _Claim] = {}
+        for claim in self._claims.values():
+            if taking or claim.has_begun:
+                first.setdefault(claim.announcement.stream_id, claim)
+        return list(first.values())
+
+    def _read(self, claims: list[_Claim], wait: float) -> list[_Claim]:
+        """Publish what has come. Returns the claims for which nothing had."""
+        by_key = {self._keys.events(claim.announcement.run).encode(): claim for claim in claims}
+        cursors = [claim.cursor for claim in claims]
+        read = ("XREAD", "COUNT", max(10, _ROUND // len(claims)))
+        reply = self._redis.ask(*read, *blocking(wait), "STREAMS", *by_key, *cursors)
+        count = 0
+        for key, found in reply or ():
+            claim = by_key.pop(key)
+            claim.silence.reset()
+            count += len(found)
+            for entry in found:
+                if self._overdue.is_set or not (claim.has_begun or self._deadline == math.inf):
+                    break
+                claim.cursor = entry[0]
+                claim.reader.receive([entry])
+                self._publish(claim)
+            if claim.reader.end:
+                self._finish(claim)
+                self._finished[claim.announcement.run] = None
+                if len(self._finished) > _REMEMBERED:
+                    self._finished.popitem(last=False)
+        self._behind = count >= _ROUND // 2 and len(self._claims) >= TAKE
+        return list(by_key.values())
+
+    def _check_producers(self, quiet: list[_Claim]) -> None:
+        keys = [self._keys.heartbeat(claim.announcement.run) for claim in quiet]
+        (seconds, _), heartbeats = succeeded(self._redis.exchange([("TIME",), ("MGET", *keys)]))
+        for claim, heartbeat in zip(quiet, heartbeats, strict=True):
+            if heartbeat == entries.ALIVE:
+                claim.silence.reset()
+            elif not claim.has_begun and int(seconds) * 1000 > claim.expiry:
+                self._give_up(claim, "its events expired before they were read")
+            elif claim.silence.has_run_out():
+                self._give_up(claim, PRODUCER_GONE)
+
+    def _give_up(self, claim: _Claim, reason: str) -> None:
+        """End a stream, and note that in Redis: a producer that comes back then offers it again."""
+        heartbeat, keep = (
+            self._keys.heartbeat(claim.announcement.run),
+            max(1, claim.announcement.keep),
+        )
+        mark = ("SET", heartbeat, entries.GIVEN_UP, "NX", "PX", keep)
+        if succeeded(self._redis.exchange([mark, ("GET", heartbeat)]))[1] != entries.ALIVE:
+            claim.reader.fail(unfinished(reason))
+            self._publish(claim)
+            self._finish(claim)
+
+    def _finish(self, claim: _Claim) -> None:
+        self._handled |= claim.ids
+        del self._claims[claim.announcement.run]

@@ -8,10 +8,11 @@ import msgspec
 
 from llmevents.errors import ConfigError
 from llmevents.events import EVENT_CLASSES, Event, MessageStart
-from llmevents.jsonvalue import dumps, fix_surrogates
-from llmevents.serialize import event_from_dict, to_dict
+from llmevents.jsonvalue import fix_surrogates
+from llmevents.serialize import event_from_dict
 
-ALIVE, GIVEN_UP = b"alive", b"given-up"
+ALIVE, GIVEN_UP = b"alive", b"given-up"  # These are the values of a heartbeat key.
+BEGINNING = b"0-0"  # This entry id comes before all others.
 
 # Appends to one run. It skips what Redis has already, so a write can be repeated safely. It returns
 # the seq that it wants next, which is an earlier one if Redis has lost some that the publisher has.
@@ -100,22 +101,25 @@ class Keys:
     def events(self, run: str) -> str:
         return f"{self._prefix}:events:{run}"
 
-    def pulse(self, run: str) -> str:
+    def heartbeat(self, run: str) -> str:
         return f"{self._prefix}:pulse:{run}"
 
 
 @attrs.frozen
-class Notice:
-    """Says that a stream has begun. A `run` is one use of a stream id."""
+class Announcement:
+    """An entry which says that a stream has begun. A `run` is one use of a stream id."""
 
     run: str
     stream_id: str
-    keep: int  # Milliseconds.
+    keep: int  # This is the retention, in milliseconds.
 
 
 @attrs.define
-class Step:
-    """One `seq` of a run. It has neither `event` nor `cut` if a later release added its type."""
+class EventEntry:
+    """One `seq` of a run: an event, or the reason why the publisher `cut` the stream off there.
+
+    It has neither if the event's type was added by a later release.
+    """
 
     seq: int
     event: Event | None = None
@@ -126,14 +130,6 @@ def check_name(what: str, name: object) -> str:
     if not (isinstance(name, str) and name):
         raise ConfigError(f"{what} must be a string, and not empty")
     return fix_surrogates(name)
-
-
-def encode(event: Event) -> bytes:
-    data = to_dict(event)
-    try:
-        return msgspec.json.encode(data)
-    except UnicodeError:  # A lone surrogate in the caller's own request.
-        return fix_surrogates(dumps(data)).encode()
 
 
 def id_order(entry_id: bytes) -> tuple[int, int]:
@@ -147,21 +143,21 @@ def previous_id(entry: Entry) -> tuple[int, int]:
     return id_order(_as_dict(entry).get(b"prev", b""))
 
 
-def read_notice(entry: Entry) -> Notice:
+def read_announcement(entry: Entry) -> Announcement:
     """Raises `ValueError`, in words that quote nothing of the entry."""
     fields = _fields(entry)
     run, stream_id = fields.get(b"run", b""), fields.get(b"stream_id")
     if not (run.isalnum() and stream_id):
         raise ValueError("it names no run and stream")
-    return Notice(run.decode(), stream_id.decode(errors="replace"), _number(fields, b"keep"))
+    return Announcement(run.decode(), stream_id.decode(errors="replace"), _number(fields, b"keep"))
 
 
-def read_step(entry: Entry, stream_id: str) -> Step:
+def read_event_entry(entry: Entry, stream_id: str) -> EventEntry:
     """Raises `ValueError`, in words that quote nothing of the entry."""
     fields = _fields(entry)
     seq = _number(fields, b"seq")
     if b"cut" in fields:
-        return Step(seq, cut=fields[b"cut"][:200].decode(errors="replace"))
+        return EventEntry(seq, cut=fields[b"cut"][:200].decode(errors="replace"))
     try:
         data = _decode(fields.get(b"event", b""))
         is_new = seq > 0 and isinstance(data.get("type"), str) and data["type"] not in EVENT_CLASSES
@@ -171,7 +167,7 @@ def read_step(entry: Entry, stream_id: str) -> Step:
     in_place = (data.get("stream_id"), data.get("seq")) == (stream_id, seq)
     if not in_place or isinstance(event, MessageStart) != (seq == 0):
         raise ValueError("its event belongs elsewhere")
-    return Step(seq, event)
+    return EventEntry(seq, event)
 
 
 def _as_dict(entry: Entry) -> dict[bytes, bytes]:

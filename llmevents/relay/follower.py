@@ -1,37 +1,43 @@
-"""Follows one stream from another process."""
+"""Follows one stream from another process.
+
+A follower is driven exactly as a `Stream` is, by the same `Driver`. Only two parts differ: its
+source reads entries from Redis, and an `EntryReader` takes the place of the engine.
+
+The source first waits for the key that says which run has the stream's id. It then reads that run's
+entries, and with them the producer's heartbeat, which tells a silent model from a dead producer.
+"""
 
 import asyncio
-import contextlib
-import threading
-import time
-from collections import deque
-from collections.abc import AsyncGenerator, Generator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
 from typing import Any
 
-from llmevents.bus.bus import Bus, subscriber_error
-from llmevents.bus.queues import Mailbox, Stop
-from llmevents.errors import ConfigError, StreamError, check_seconds
+from llmevents.bus.bus import Bus, open_channel
+from llmevents.errors import ConfigError, check_seconds
 from llmevents.events import Event
-from llmevents.masking import Masker
 from llmevents.message import Message
-from llmevents.process import on_fork
-from llmevents.relay.entries import Keys, check_name
-from llmevents.relay.following import Following
-from llmevents.relay.link import (
+from llmevents.outcome import ErrorKind
+from llmevents.relay.connection import (
+    MAX_BLOCK,
     RETRY_DELAY,
-    AsyncLink,
-    Link,
-    LinkError,
+    AsyncConnection,
+    Command,
+    CommandError,
+    Connection,
     Server,
+    Timer,
+    blocking,
+    log,
     succeeded,
 )
-from llmevents.relay.track import Track
-from llmevents.stream.on_loop import reach, threadsafe, work_off
-from llmevents.stream.stream import is_stopping
-from llmevents.threads import CleanUp
+from llmevents.relay.entries import ALIVE, BEGINNING, Entry, Keys, check_name, read_announcement
+from llmevents.relay.reader import PRODUCER_GONE, EntryReader, unfinished
+from llmevents.stream.source import AsyncSource, SyncSource
+from llmevents.stream.stream import Driven, Driver
+
+_ENTRIES_PER_READ = 500
 
 
-class RedisFollower:
+class RedisFollower(Driven):
     """One relayed stream, from its start or after a `seq`. It runs once, and only when driven.
 
     Drive it as you would a `Stream`: with `run()`, `for`, `async for` or `await`. Each publishes
@@ -59,137 +65,120 @@ class RedisFollower:
         timeout: float = 15,
     ) -> None:
         self._server = Server(url)
-        self._bus = bus or Bus()
-        self._track = Track(check_name("stream_id", stream_id), self._bus, _as_seq(after))
-        self._following = Following(self._track, Keys(prefix), check_seconds("timeout", timeout))
-        self._claim = threading.Lock()
-        self._stop = Stop()
-        on_fork(self, RedisFollower._after_fork)
+        self._id = check_name("stream_id", stream_id)
+        self._driver = Driver(
+            _RedisSource(self._server, self._id, Keys(prefix), check_seconds("timeout", timeout)),
+            EntryReader(self._id, _as_seq(after)),
+            open_channel(bus or Bus(), self._id),
+            used_up="a RedisFollower runs once: make another, with after= to resume",
+            raises_fatal=True,
+        )
 
     def __repr__(self) -> str:
-        return f"<RedisFollower of {self._track.stream_id!r} from {self._server.name}>"
+        return f"<RedisFollower of {self._id!r} from {self._server.name}>"
 
     def run(self) -> Message:
         """Follow in this thread. Returns the whole message, even with `after`."""
-        deque(self, maxlen=0)
-        return self._result()
+        return self._driver.run()
 
     def cancel(self) -> None:
         """End this follower as `cancelled`, from any thread. The model call itself goes on."""
-        self._stop.requested = True
-        if wake := self._stop.wake:
-            wake()
+        self._driver.cancel()
 
     def __iter__(self) -> Generator[Event, None, None]:
-        with self._driving(), contextlib.closing(Link(self._server)) as link:
-            while True:
-                for event, full in self._publish_unread():
-                    yield event
-                    for mailbox in full:
-                        mailbox.wait(mailbox.mark(for_room=True), stop=self._stop)
-                if self._track.fold.end:
-                    break
-                self._fetch(link)
-        self._result()
+        yield from self._driver.iterate()
 
-    async def __aiter__(self) -> AsyncGenerator[Event, None]:
-        link = AsyncLink(self._server)
-        try:
-            with self._driving():
-                while True:
-                    for event, full in self._publish_unread():
-                        yield event
-                        for mailbox in full:
-                            await reach(mailbox, mailbox.mark(for_room=True), self._stop)
-                    if self._track.fold.end:
-                        break
-                    await self._afetch_unless_cancelled(link)
-        except asyncio.CancelledError:
-            await work_off(self._bus._async_backlog(), hurried=True)
-            raise
-        finally:
-            await link.close()
-        await work_off(self._bus._async_backlog(), hurried=False)
-        self._result()
+    def __aiter__(self) -> AsyncGenerator[Event, None]:
+        return self._driver.aiterate()
 
     def __await__(self) -> Generator[Any, None, Message]:
-        return self._arun().__await__()
+        return self._driver.arun().__await__()
 
-    async def _arun(self) -> Message:
-        async for _ in self:
-            pass
-        return self._result()
 
-    def _after_fork(self) -> None:
-        if self._claim.locked():  # The parent goes on with it, and tells the subscribers.
-            self._track.disown()
-            self._stop = Stop(requested=True)
+class _RedisSource(SyncSource, AsyncSource):
+    """Its chunks are lists of entries. It raises `Failure` when it gives up."""
 
-    def _result(self) -> Message:
-        message = self._track.fold.message()
-        if message.error:
-            raise StreamError(message.error, message)
-        return message
+    def __init__(self, server: Server, stream_id: str, keys: Keys, timeout: float) -> None:
+        super().__init__()
+        self._server = server
+        self._stream_id = stream_id
+        self._keys = keys
+        self._timeout = timeout
+        self._run: str | None = None
+        self._cursor = BEGINNING
+        self._silence, self._outage = Timer(timeout), Timer(timeout)
+        self._async_connection: AsyncConnection | None = None
 
-    @contextlib.contextmanager
-    def _driving(self) -> Iterator[None]:
-        if not self._claim.acquire(blocking=False):
-            raise RuntimeError("a RedisFollower runs once: make another, with after= to resume")
-        clean_up = CleanUp()
+    def open(self) -> Iterator[list[Entry]]:
+        connection = Connection(self._server)
         try:
-            yield
-        except Exception as error:
-            self._track.abandon(Masker().error(subscriber_error(error)), "subscriber_error")
-            raise
-        except BaseException:  # Ctrl-C, a cancelled task, or a loop that was left early.
-            clean_up.run(lambda: self._track.abandon(None, "cancelled"))
-            raise
-
-    def _publish_unread(self) -> Iterator[tuple[Event, list[Mailbox]]]:
-        track, unread = self._track, self._following.unread
-        while True:
-            if track.ready:
-                yield track.publish_next()
-            elif self._stop.requested and not track.fold.end:
-                track.close(None, "cancelled")
-            elif unread:
-                track.add(unread.popleft())
-            else:
-                return
-
-    def _fetch(self, link: Link) -> None:
-        following = self._following
-        try:
-            replies = link.exchange(following.commands(), unless=lambda: self._stop.requested)
-            following.absorb(succeeded(replies))
-        except LinkError as error:
-            if not self._stop.requested:
-                following.break_off(error)
-                time.sleep(RETRY_DELAY)
-
-    async def _afetch(self, link: AsyncLink) -> None:
-        following = self._following
-        try:
-            following.absorb(succeeded(await link.exchange(following.commands())))
-        except LinkError as error:
-            following.break_off(error)
-            await asyncio.sleep(RETRY_DELAY)
-
-    async def _afetch_unless_cancelled(self, link: AsyncLink) -> None:
-        fetching = asyncio.create_task(self._afetch(link))
-        self._stop.wake = threadsafe(asyncio.get_running_loop(), fetching.cancel)
-        try:
-            if not self._stop.requested:
-                await asyncio.wait([fetching])
+            while True:
+                try:
+                    replies = connection.exchange(self._commands(), self.interrupted)
+                    yield self._read(succeeded(replies))
+                except CommandError as error:
+                    self._note_outage(error)
+                    self.interrupted.wait(RETRY_DELAY)
+                    yield []
         finally:
-            fetching.cancel()
-        if not self._stop.requested:
-            fetching.result()
+            connection.close()
 
+    async def aopen(self) -> AsyncIterator[list[Entry]]:
+        connection = self._async_connection = AsyncConnection(self._server)
+        while True:
+            try:
+                yield self._read(succeeded(await connection.exchange(self._commands())))
+            except CommandError as error:
+                self._note_outage(error)
+                await asyncio.sleep(RETRY_DELAY)
 
-@is_stopping.register
-def _(follower: RedisFollower) -> bool:
-    return follower._stop.requested
+    async def aclose(self) -> None:
+        if self._async_connection:
+            await self._async_connection.close()
+
+    def _commands(self) -> list[Command]:
+        block = blocking(min(MAX_BLOCK, self._timeout / 4))
+        read, keys = ("XREAD", "COUNT", _ENTRIES_PER_READ, *block, "STREAMS"), self._keys
+        if self._run is None:
+            return [(*read, keys.latest(self._stream_id), self._cursor)]
+        return [(*read, keys.events(self._run), self._cursor), ("GET", keys.heartbeat(self._run))]
+
+    def _read(self, replies: list[Any]) -> list[Entry]:
+        self._outage.reset()
+        entries: list[Entry] = replies[0][0][1] if replies[0] else []
+        if entries:
+            self._cursor = entries[-1][0]
+        if self._run is None:
+            self._find_run(entries)
+            return []
+        if entries or replies[1] == ALIVE:
+            self._silence.reset()
+        elif self._silence.has_run_out():
+            raise unfinished(PRODUCER_GONE)
+        return entries
+
+    def _find_run(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            try:
+                self._run = read_announcement(entry).run
+            except ValueError as error:
+                log.warning("passed over a notice of stream %r: %s", self._stream_id, error)
+        if self._run:
+            self._cursor = BEGINNING
+            self._silence.reset()
+        elif self._silence.has_run_out():
+            detail = (
+                f"Redis had no stream {self._stream_id!r:.100} for {self._timeout} s: "
+                "it has not begun, has expired, or has another prefix"
+            )
+            raise unfinished(detail, ErrorKind.TIMEOUT)
+
+    def _note_outage(self, error: CommandError) -> None:
+        # The producer needs time to reconnect too, and Redis may come back with other entry ids.
+        self._silence.reset()
+        self._cursor = BEGINNING
+        if error.permanent or self._outage.has_run_out():
+            raise unfinished(str(error), ErrorKind.AUTH if error.denied else ErrorKind.CONNECTION)
 
 
 def _as_seq(after: int | str | None) -> int:

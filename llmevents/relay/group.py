@@ -1,20 +1,20 @@
-"""A consumer's dealings with its Redis consumer group, whose entries are whole streams."""
+"""The commands for a Redis consumer group on the index, whose entries are whole streams."""
 
 from collections.abc import Collection
 
+from llmevents.relay.connection import CommandError, Connection, blocking, log
 from llmevents.relay.entries import Entry, id_order, previous_id
-from llmevents.relay.link import Link, LinkError, blocking, log
 
 TAKE = 100
 # All members share one name. What shows that an entry has an owner is that it is kept from going
 # idle, so a dead member leaves nothing to be cleared away.
 _MEMBER = "member"
-_LONG_AGO = 10**10  # Milliseconds.
+_LONG_AGO = 10**10  # An entry that has been idle for this many milliseconds is taken over at once.
 
 
 class Group:
-    def __init__(self, link: Link, index: str, name: str) -> None:
-        self._link = link
+    def __init__(self, connection: Connection, index: str, name: str) -> None:
+        self._redis = connection
         self._index = index
         self._name = name
         self._joined = False
@@ -25,8 +25,8 @@ class Group:
     def join(self) -> None:
         start = "-".join(map(str, self._last_trimmed()))
         try:
-            self._link.ask("XGROUP", "CREATE", self._index, self._name, start, "MKSTREAM")
-        except LinkError as error:
+            self._redis.ask("XGROUP", "CREATE", self._index, self._name, start, "MKSTREAM")
+        except CommandError as error:
             if "BUSYGROUP" not in str(error):
                 raise
         else:
@@ -41,7 +41,7 @@ class Group:
         self._joined = True
 
     def report_losses(self) -> None:
-        """Of whole streams, which leave no id to publish an error for."""
+        """Log streams that were lost whole. Their ids are unknown, so no error can be published."""
         trimmed, place = self._last_trimmed(), self._place()
         if place < self._furthest:
             self._furthest = place
@@ -60,14 +60,14 @@ class Group:
 
     def take_new(self, wait: float) -> list[Entry]:
         read = ("XREADGROUP", "GROUP", self._name, _MEMBER, "COUNT", TAKE)
-        reply = self._link.ask(*read, *blocking(wait), "STREAMS", self._index, ">")
+        reply = self._redis.ask(*read, *blocking(wait), "STREAMS", self._index, ">")
         taken: list[Entry] = reply[0][1] if reply else []
         if taken:
             self._furthest = id_order(taken[-1][0])
         return taken
 
     def take_abandoned(self, seconds: float) -> list[Entry]:
-        self._scanned, entries, *trimmed = self._link.ask(
+        self._scanned, entries, *trimmed = self._redis.ask(
             *("XAUTOCLAIM", self._index, self._name, _MEMBER, round(seconds * 1000)),
             *(self._scanned, "COUNT", 10 * TAKE),
         )
@@ -85,20 +85,20 @@ class Group:
         self._set_idle(ids, _LONG_AGO)
 
     def acknowledge(self, ids: Collection[bytes]) -> None:
-        self._link.ask("XACK", self._index, self._name, *ids)
+        self._redis.ask("XACK", self._index, self._name, *ids)
 
     def _last_trimmed(self) -> tuple[int, int]:
-        first = self._link.ask("XRANGE", self._index, "-", "+", "COUNT", 1)
+        first = self._redis.ask("XRANGE", self._index, "-", "+", "COUNT", 1)
         return previous_id(first[0]) if first else (0, 0)
 
     def _place(self) -> tuple[int, int]:
-        for values in self._link.ask("XINFO", "GROUPS", self._index):
+        for values in self._redis.ask("XINFO", "GROUPS", self._index):
             group: dict[bytes, bytes] = dict(zip(values[::2], values[1::2], strict=True))
             if group[b"name"] == self._name.encode():
                 return id_order(group[b"last-delivered-id"])
-        raise LinkError(f"Redis has no group {self._name!r}")
+        raise CommandError(f"Redis has no group {self._name!r}")
 
     def _set_idle(self, ids: Collection[bytes], idle: int) -> None:
         if ids:
             claim = ("XCLAIM", self._index, self._name, _MEMBER, 0)
-            self._link.ask(*claim, *ids, "IDLE", idle, "JUSTID")
+            self._redis.ask(*claim, *ids, "IDLE", idle, "JUSTID")

@@ -1,4 +1,9 @@
-"""The publisher's bounded buffer. No I/O, and no lock of its own."""
+"""The publisher's bounded buffer. It does no I/O, and the sender's lock guards it.
+
+Each stream's entries are held until Redis has confirmed them, and after that for as long as there
+is room, in case Redis loses them. When room is needed, confirmed entries are evicted. If there are
+none, the stream that needs the room is cut off: it gets a last entry that says why.
+"""
 
 import uuid
 
@@ -10,15 +15,16 @@ from llmevents.jsonvalue import fix_surrogates
 # About what Python needs besides the data itself, in bytes.
 _PER_ENTRY = 48
 _PER_RUN = 600
-_ROOM_FOR_CUTS = 1 << 20  # Over the limit, so that followers can be told of what did not fit.
-_CHECKS_AFTER_END = 3  # Heartbeats. What Redis took last is what a crash or a failover loses.
+_ROOM_FOR_CUTS = 1 << 20  # The entries that say why a stream was cut may exceed the limit by this.
+# A crash or a failover loses what Redis took last, so an ended run is checked this many more times.
+_CHECKS_AFTER_END = 3
 _BATCH_BYTES = 1 << 20
-_BATCH_ENTRIES = 500  # Of one run. Redis does nothing else while it writes them.
+_BATCH_ENTRIES = 500  # This limits one script call, during which Redis does nothing else.
 
 
 @attrs.define(eq=False)
 class Run:
-    """One stream on its way. What Redis has is held too, if there is room, in case it forgets."""
+    """One use of a stream id, and its entries. `token` is the run's name in Redis."""
 
     stream_id: str
     token: str = attrs.Factory(lambda: uuid.uuid4().hex)
@@ -52,9 +58,9 @@ def _size(entries: list[bytes]) -> int:
 class Outbox:
     def __init__(self, max_bytes: int) -> None:
         self.runs: set[Run] = set()
-        self.due: dict[Run, None] = {}
-        self._publishing: dict[str, Run] = {}  # Until their message_end, even if they were cut.
-        self._sheddable: set[Run] = set()
+        self.due: dict[Run, None] = {}  # This is an ordered set of the runs to be written.
+        self._publishing: dict[str, Run] = {}  # A run is here until its end, even if it was cut.
+        self._evictable: set[Run] = set()
         self._max_bytes = max_bytes
         self._bytes = 0
         self._refusal: str | None = None
@@ -85,7 +91,7 @@ class Outbox:
     def undelivered(self) -> set[Run]:
         return {run for run in list(self.runs) if not run.is_delivered}
 
-    def wake_all(self) -> None:
+    def make_all_due(self) -> None:
         """A write with no entries is a heartbeat."""
         self.due.update(dict.fromkeys(self.runs))
 
@@ -105,16 +111,17 @@ class Outbox:
         self.due = dict.fromkeys(w.run for w in writes if w.run in self.runs) | self.due
 
     def confirm(self, run: Run, wanted: int) -> None:
-        if run not in self.runs:  # It was shed while it was being checked.
+        """Redis has all of this run up to the seq `wanted`."""
+        if run not in self.runs:  # It was evicted while it was being checked.
             return
         run.stored = max(wanted, run.oldest)
-        self._sheddable.add(run)
+        self._evictable.add(run)
         if run.stored < run.total:
             self.due[run] = None
         elif run.ended:
             run.checks += 1
             if run.checks > _CHECKS_AFTER_END:
-                self._shed(run)
+                self._evict(run)
 
     def _problem(self, run: Run, event: Event, data: bytes) -> str | None:
         if self._refusal:
@@ -123,17 +130,17 @@ class Outbox:
             return f"the publisher was not given event {run.total}"
         needed = len(data) + _PER_ENTRY + (0 if run in self.runs else _PER_RUN)
         while self._bytes + needed > self._max_bytes:
-            if not self._sheddable:
+            if not self._evictable:
                 return f"the publisher's buffer is full (max_buffer={self._max_bytes})"
-            self._shed(self._sheddable.pop())
+            self._evict(self._evictable.pop())
         return None
 
-    def _shed(self, run: Run) -> None:
+    def _evict(self, run: Run) -> None:
         count = run.stored - run.oldest
         self._bytes -= _size(run.held[:count])
         del run.held[:count]
         run.oldest = run.stored
-        self._sheddable.discard(run)
+        self._evictable.discard(run)
         if run.is_delivered:
             self._bytes -= _PER_RUN
             self.runs.remove(run)

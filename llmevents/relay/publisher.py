@@ -5,8 +5,8 @@ from typing import Self
 from llmevents.errors import ConfigError, check_seconds
 from llmevents.events import Event
 from llmevents.process import check_for_fork, on_fork
+from llmevents.relay.connection import RelayError, Server, log
 from llmevents.relay.entries import Keys
-from llmevents.relay.link import RelayError, Server, log
 from llmevents.relay.sender import CLOSE_TIMEOUT, Sender, Settings
 
 

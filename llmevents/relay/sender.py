@@ -1,4 +1,13 @@
-"""The thread that empties a publisher's buffer into Redis."""
+"""The thread that empties a publisher's buffer into Redis.
+
+The threads that drive streams only add to the outbox, and never wait for Redis. One sender thread
+takes what is due, writes it in one pipeline, and tells the outbox what Redis has confirmed. A write
+that fails is put back and tried again, which is safe because the script skips what Redis has.
+Once every `heartbeat` all streams count as due, so that silent ones are seen to be alive.
+
+One lock guards the outbox and the flags, and is not held during I/O. The sender thread and `close`
+wait on `_changed`, which is a condition of that lock.
+"""
 
 import threading
 from time import monotonic, sleep
@@ -7,24 +16,26 @@ import attrs
 
 from llmevents.errors import Failure
 from llmevents.events import Event
+from llmevents.jsonvalue import encode
 from llmevents.process import ExitStep, at_exit, on_fork
 from llmevents.relay import entries
-from llmevents.relay.link import (
+from llmevents.relay.connection import (
     RETRY_DELAY,
     Command,
-    Link,
-    LinkError,
+    CommandError,
+    Connection,
     Outage,
     RelayError,
     Server,
     log,
 )
 from llmevents.relay.outbox import Outbox, Run, Write
+from llmevents.serialize import to_dict
 from llmevents.threads import WAKE_INTERVAL, start_thread
 
 CLOSE_TIMEOUT = 5.0
-_LINGER = 0.005  # Between writes, so that a busy process sends few and large ones.
-_BEATS_MISSED = 3
+_PAUSE = 0.005  # Writes are kept this far apart, so that a busy process sends few and large ones.
+_BEATS_MISSED = 3  # A heartbeat key expires after this many heartbeats have failed to come.
 _open: set["Sender"] = set()
 
 
@@ -38,7 +49,7 @@ class Settings:
 
 
 class Sender:
-    """Of one process. Its thread starts with the first event."""
+    """A publisher has one in each process. Its thread starts with the first event."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -47,11 +58,11 @@ class Sender:
         self._changed = threading.Condition(self._lock)
         self._thread: threading.Thread | None = None
         self._outage = Outage()
-        self._refused: set[Run] = set()  # For a reason that trying again will not change.
+        self._refused: set[Run] = set()  # Redis has refused these with a permanent error.
         self._stopped = False
 
     def add(self, event: Event) -> None:
-        data = entries.encode(event)
+        data = encode(to_dict(event))
         with self._lock:
             was_idle = not self._outbox.due
             problem = self._outbox.add(event, data)
@@ -68,7 +79,7 @@ class Sender:
             if self._stopped:
                 return
             outbox.close()
-            outbox.due.update(dict.fromkeys(self._refused & outbox.runs))  # One last try.
+            outbox.due.update(dict.fromkeys(self._refused & outbox.runs))  # They get a last try.
             self._refused.clear()
             self._changed.notify_all()
             while outbox.undelivered() - self._refused and (left := deadline - monotonic()) > 0:
@@ -91,7 +102,7 @@ class Sender:
             raise RelayError(failure.error.detail) from None
 
     def _run(self) -> None:
-        link, outbox = Link(self._settings.server), self._outbox
+        connection, outbox = Connection(self._settings.server), self._outbox
         next_beat = 0.0
         while True:
             with self._changed:
@@ -101,34 +112,34 @@ class Sender:
                     break
                 if monotonic() >= next_beat:
                     next_beat = monotonic() + self._settings.heartbeat
-                    outbox.wake_all()
+                    outbox.make_all_due()
                 writes = outbox.take()
             if writes:
-                sleep(_LINGER if self._send(link, writes) else RETRY_DELAY)
-        link.close()
+                sleep(_PAUSE if self._send(connection, writes) else RETRY_DELAY)
+        connection.close()
 
-    def _send(self, link: Link, writes: list[Write]) -> bool:
+    def _send(self, connection: Connection, writes: list[Write]) -> bool:
         commands = [("SCRIPT", "LOAD", entries.WRITE), *map(self._command, writes)]
         try:
-            replies = link.exchange(commands)
-        except LinkError as error:
+            replies = connection.exchange(commands)
+        except CommandError as error:
             replies = [error] * len(commands)
-        if isinstance(replies[0], LinkError) and replies[0].lasting:
+        if isinstance(replies[0], CommandError) and replies[0].permanent:
             # Without the script, the writes fail with a NOSCRIPT that hides the cause.
-            replies = [replies[0] if isinstance(r, LinkError) else r for r in replies]
-        refusals = [reply for reply in replies if isinstance(reply, LinkError)]
+            replies = [replies[0] if isinstance(r, CommandError) else r for r in replies]
+        refusals = [reply for reply in replies if isinstance(reply, CommandError)]
         if refusals:
             self._outage.note(refusals[0])
-            link.close()  # After a failover, the name may lead to another server.
+            connection.close()  # After a failover, the name may lead to another server.
         else:
             self._outage.end()
         with self._changed:
             failed = []
             for write, reply in zip(writes, replies[1:], strict=True):
-                if not isinstance(reply, LinkError):
+                if not isinstance(reply, CommandError):
                     self._refused.discard(write.run)
                     self._outbox.confirm(write.run, reply)
-                elif reply.lasting:  # It waits for a heartbeat, and holds up no other.
+                elif reply.permanent:  # It waits for a heartbeat, and holds up no other.
                     self._refused.add(write.run)
                 else:
                     failed.append(write)
@@ -139,7 +150,7 @@ class Sender:
     def _command(self, write: Write) -> Command:
         settings, run, token = self._settings, write.run, write.run.token
         keys, lease = settings.keys, settings.heartbeat * _BEATS_MISSED
-        names = keys.events(token), keys.pulse(token), keys.latest(run.stream_id), keys.index
+        names = keys.events(token), keys.heartbeat(token), keys.latest(run.stream_id), keys.index
         about = token, run.stream_id, round(settings.retention * 1000), round(lease * 1000)
         place = write.oldest, write.first
         return ("EVALSHA", entries.WRITE_SHA, len(names), *names, *about, *place, *write.entries)

@@ -2,17 +2,17 @@
 
 import inspect
 import io
+import json
 import os
 import sys
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
-from llmevents.errors import Failure, malformed, out_of_memory
-from llmevents.formats.failures import error_from_body
-from llmevents.outcome import ErrorInfo, ErrorKind
-from llmevents.stream.source import READ_SIZE, Source
+from llmevents.errors import malformed
+from llmevents.formats.framing.frames import Frame
+from llmevents.stream.source import READ_SIZE, AsyncSource, Source, SyncSource
 
 
 def as_source(given: object) -> Source:
@@ -46,26 +46,32 @@ def as_source(given: object) -> Source:
     raise TypeError(f"cannot read a stream from a {type(given).__name__}{hint}")
 
 
-class _Bytes(Source):
-    blocks = False
+class _Bytes(SyncSource, AsyncSource):
+    """Reading never blocks, so an event loop needs no thread for it."""
 
     def __init__(self, body: bytes) -> None:
+        super().__init__()
         self._body = body
 
-    def read(self, delay: float) -> Iterator[bytes]:
+    def open(self) -> Iterator[bytes]:
         for start in range(0, len(self._body), READ_SIZE):
             yield self._body[start : start + READ_SIZE]
+
+    async def aopen(self) -> AsyncIterator[bytes]:
+        for data in self.open():
+            yield data
 
     def close(self) -> None:
         self._body = b""
 
 
-class _Chunks(Source):
+class _Chunks(SyncSource):
     def __init__(self, chunks: Any) -> None:
+        super().__init__()
         self._chunks = chunks
 
-    def read(self, delay: float) -> Iterator[object]:
-        yield from self._chunks
+    def open(self) -> Iterator[object]:
+        return (_as_chunk(item) for item in self._chunks)
 
     def close(self) -> None:
         if hasattr(self._chunks, "close"):
@@ -73,25 +79,31 @@ class _Chunks(Source):
 
 
 class _File(_Chunks):
-    def read(self, delay: float) -> Iterator[bytes]:
+    def open(self) -> Iterator[object]:
         if isinstance(self._chunks, os.PathLike):
             self._chunks = open(self._chunks, "rb")  # noqa: SIM115
         # On a pipe, `read` would wait for a full buffer.
         read = getattr(self._chunks, "read1", self._chunks.read)
         while data := read(READ_SIZE):
-            yield data
+            yield _as_chunk(data)
 
 
-class _AsyncChunks(Source):
-    is_async = True
-
+class _AsyncChunks(AsyncSource):
     def __init__(self, chunks: Any) -> None:
+        super().__init__()
         self._chunks = chunks
 
-    def aread(self) -> AsyncIterator[object]:
+    def aopen(self) -> Self:
         # Iterating over an aiohttp body gives lines, and refuses long ones.
         chunks = self._chunks.iter_any() if hasattr(self._chunks, "iter_any") else self._chunks
-        return aiter(chunks)  # type: ignore[no-any-return]
+        self._iterator = aiter(chunks)
+        return self
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> object:
+        return _as_chunk(await anext(self._iterator))
 
     async def aclose(self) -> None:
         close = getattr(self._chunks, "aclose", None) or getattr(self._chunks, "close", None)
@@ -99,47 +111,23 @@ class _AsyncChunks(Source):
             await closing
 
 
-def chunk_to_frame(chunk: Any) -> tuple[str, bytes] | None:
-    """Writes an SDK's chunk as the frame that it came from. `None` for an SDK's own extras."""
-    kind = getattr(chunk, "type", None)
-    if kind == "chunk":  # The wrapper that OpenAI's `stream()` helper adds.
-        chunk = chunk.chunk
-    elif hasattr(chunk, "snapshot") and not str(kind).startswith("response."):
-        return None  # It repeats the whole text so far, so dumping it would be quadratic.
-    if hasattr(chunk, "model_dump"):
-        chunk = chunk.model_dump(
+def _as_chunk(item: Any) -> bytes | Frame:
+    """An SDK's chunk becomes the frame that it came from. An SDK's own extras become no bytes."""
+    if isinstance(item, bytes | bytearray | memoryview):
+        return bytes(item)
+    kind = getattr(item, "type", None)
+    if kind == "chunk":  # This is the wrapper that OpenAI's `stream()` helper adds.
+        item = item.chunk
+    elif hasattr(item, "snapshot") and not str(kind).startswith("response."):
+        return b""  # It repeats the whole text so far, so dumping it would be quadratic.
+    if hasattr(item, "model_dump"):
+        item = item.model_dump(
             by_alias=True,
             exclude_unset=True,
             exclude={"snapshot", "sdk_http_response"},
             warnings=False,
         )
-    if not isinstance(chunk, dict):
-        raise malformed(f"a source gives bytes or an SDK's chunks, not {type(chunk).__name__}")
-    try:
-        return "", msgspec.json.encode(chunk)
-    except UnicodeEncodeError:  # Half of a surrogate pair.
-        import json
-
-        return "", json.dumps(chunk, default=str).encode()
-
-
-def failure_of(error: Exception) -> Failure:
-    """Classifies an exception from someone else's client, without importing that client."""
-    if isinstance(error, Failure):
-        return error
-    if isinstance(error, MemoryError):
-        return out_of_memory()
-    body = getattr(error, "body", None) or getattr(error, "details", None)
-    if isinstance(body, dict) or (body and type(error).__name__.startswith("API")):
-        status = getattr(error, "status_code", None)
-        failed = status if isinstance(status, int) and status >= 400 else None
-        return Failure(error_from_body(body, failed), "provider_error")
-    names = [cls.__name__ for cls in type(error).__mro__]
-    detail = f"{names[0]}: {error}" if str(error) else names[0]
-    if "ResponseError" in names:  # Ollama's SDK.
-        return Failure(error_from_body(str(getattr(error, "error", error))), "provider_error")
-    if "JSONDecodeError" in names:
-        return Failure(ErrorInfo(ErrorKind.MALFORMED, detail), "invalid_frame")
-    timed_out = any("Timeout" in name for name in names) or "timed out" in str(error)
-    kind = ErrorKind.TIMEOUT if timed_out else ErrorKind.CONNECTION
-    return Failure(ErrorInfo(kind, detail, retryable=True), "read_error")
+    if not isinstance(item, dict):
+        raise malformed(f"a source gives bytes or an SDK's chunks, not {type(item).__name__}")
+    # Unlike msgspec, `json` keeps half a surrogate pair, which the next chunk may complete.
+    return "", json.dumps(msgspec.to_builtins(item)).encode()

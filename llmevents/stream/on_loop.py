@@ -1,99 +1,79 @@
-"""Drives a pump from an event loop, without ever blocking it."""
+"""The ways in which a driver waits when it runs in a task. None of them blocks the event loop."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from time import monotonic
 
-from llmevents.bus.queues import RECHECK, Mailbox, Stop, running_handlers
-from llmevents.events import Event
-from llmevents.stream.pump import Pump
+from llmevents.bus.queues import POLL_INTERVAL, Backlog, EventQueue, running_handlers
+from llmevents.stream.source import AsyncSource, Source, SyncSource
 from llmevents.stream.threaded import ThreadedRead
+from llmevents.threads import Latch
 
-_TIME_SLICE = 0.005  # Of a burst, before other tasks get a turn.
-_GRACE = 1.0
+_TIME_SLICE = 0.005  # After this many seconds of a burst, other tasks get a turn.
+_BRIEFLY = 1.0
 
 
-class AsyncDriver:
-    def __init__(self, pump: Pump) -> None:
-        self._pump = pump
+class AsyncReader:
+    """Reads any source from a task. Setting `cancelled`, from any thread, ends its waits."""
+
+    def __init__(self, source: Source, cancelled: Latch) -> None:
+        self._source = source
+        self._cancelled = cancelled
         self._loop = asyncio.get_running_loop()
-        self._thread: ThreadedRead | None = None
+        self._chunks: AsyncIterator[object] | None = None
         self._waiting: asyncio.Timeout | None = None
-        pump.stop.wake = threadsafe(self._loop, self._end_wait)
+        self._turn_ends = monotonic() + _TIME_SLICE
+        self._watching = contextlib.ExitStack()
+        self._watching.enter_context(cancelled.calling(threadsafe(self._loop, self._end_wait)))
 
-    async def events(self) -> AsyncGenerator[Event, None]:
-        """However this generator is left, the grammar is closed and so is the source."""
-        pump = self._pump
-        try:
-            turn_ends = monotonic() + _TIME_SLICE
-            async with contextlib.aclosing(self._steps()) as steps:
-                async for step in steps:
-                    while event := pump.advance(step):
-                        pump.raise_interrupt()
-                        yield event
-                        while pump.full:
-                            await self._unless_stopped(self._wait_for_room(pump.full.pop()))
-                    if monotonic() > turn_ends:
-                        await asyncio.sleep(0)
-                        turn_ends = monotonic() + _TIME_SLICE
-        except BaseException as error:  # Task cancellation, or a loop that was left early.
-            pump.abort(error)
-            if not isinstance(error, Exception):
-                raise
-        finally:
-            pump.stop.wake = None
-            with contextlib.suppress(Exception):
-                if self._thread:
-                    self._thread.abandon(close_source=True)
-                else:
-                    await pump.source.aclose()
-        for event in pump.unyielded:
-            yield event
+    async def read(self, *, reopen: bool) -> object:
+        """The next chunk, or no bytes if the stream is cancelled first."""
+        if monotonic() > self._turn_ends:
+            await asyncio.sleep(0)
+            self._turn_ends = monotonic() + _TIME_SLICE
+        if reopen and isinstance(self._chunks, ThreadedRead):
+            self._chunks.close()
+        if self._cancelled.is_set:
+            return b""
+        if reopen or self._chunks is None:
+            self._chunks = None  # The next line may fail to start a thread.
+            self._chunks = self._open()
+        return await self._unless_cancelled(anext(self._chunks))
 
-    async def _wait_for_room(self, mailbox: Mailbox) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self._pump.time_left()):
-                await reach(mailbox, mailbox.mark(for_room=True))
+    async def wait_for_room(self, queue: EventQueue, timeout: float | None) -> None:
+        await self._unless_cancelled(_wait_for_position(queue, queue.room_position()), timeout)
 
-    async def _steps(self) -> AsyncGenerator[Iterator[Event], None]:
-        pump = self._pump
-        yield pump.begin()
-        while (delay := pump.next_attempt()) is not None:
-            chunks = None
-            while pump.wants_input:
-                try:
-                    chunks = self._open(delay) if chunks is None else chunks
-                    chunk = await self._unless_stopped(anext(chunks))
-                except StopAsyncIteration:
-                    yield pump.reach_eof()
-                except Exception as error:
-                    yield pump.break_off(error)
-                else:
-                    yield pump.absorb(chunk)
-        yield pump.finish()
-        if self._thread and pump.end and pump.end.observation.saw_end_marker:
-            await self._thread.drain(pump.source.linger())
+    async def drain(self, seconds: Callable[[], float]) -> None:
+        if isinstance(self._chunks, ThreadedRead):
+            await self._chunks.drain(seconds())
 
-    def _open(self, delay: float) -> AsyncIterator[object]:
-        source = self._pump.source
-        if source.is_async:
-            return source.aread()
-        if not source.blocks:
-            return _as_async(source.read(delay))
-        if self._thread:
-            self._thread.abandon(close_source=False)
-            self._thread = None  # Should the next one fail to start.
-        self._thread = ThreadedRead(source, delay)
-        return self._thread
+    async def close(self) -> None:
+        self._watching.close()
+        with contextlib.suppress(Exception):
+            if isinstance(self._chunks, ThreadedRead):
+                self._chunks.close(then=self._source.close)
+                self._source.interrupted.set()
+            elif isinstance(self._source, AsyncSource):
+                await self._source.aclose()
+            else:
+                self._source.close()
 
-    async def _unless_stopped(self, waiting: Awaitable[object]) -> object:
-        """The result, or no bytes if the stream is stopped first."""
-        scope = asyncio.timeout(None)
+    def _open(self) -> AsyncIterator[object]:
+        if isinstance(self._source, AsyncSource):
+            return self._source.aopen()
+        assert isinstance(self._source, SyncSource)
+        return ThreadedRead(self._source.open)
+
+    async def _unless_cancelled(
+        self, waiting: Awaitable[object], timeout: float | None = None
+    ) -> object:
+        """A timeout can be moved to "now" from outside, which ends the wait but spares the task."""
+        scope = asyncio.timeout(timeout)
         try:
             async with scope:
                 self._waiting = scope
-                if self._pump.stop.requested:
+                if self._cancelled.is_set:
                     self._end_wait()
                 return await waiting
         except TimeoutError:
@@ -108,14 +88,11 @@ class AsyncDriver:
             self._waiting.reschedule(self._loop.time())
 
 
-async def _as_async(chunks: Iterator[object]) -> AsyncIterator[object]:
-    for chunk in chunks:
-        yield chunk
-
-
 def threadsafe(
     loop: asyncio.AbstractEventLoop, callback: Callable[[], object]
 ) -> Callable[[], None]:
+    """A function that any thread may call to have `callback` run on `loop`."""
+
     def call() -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             loop.call_soon_threadsafe(callback)
@@ -123,41 +100,39 @@ def threadsafe(
     return call
 
 
-async def handlers_done(pump: Pump, *, hurried: bool) -> None:
-    if pump.async_backlog:
-        pump.attach()  # So that `on_error="raise"` covers them.
-        try:
-            await work_off(pump.async_backlog, hurried=hurried)
-        finally:
-            pump.release()
+async def wait_for_latch(latch: Latch) -> None:
+    if not latch.is_set:
+        woken = asyncio.Event()
+        with latch.calling(threadsafe(asyncio.get_running_loop(), woken.set)):
+            await woken.wait()
 
 
-async def work_off(backlog: dict[Mailbox, int], *, hurried: bool) -> None:
-    """Wait for the `async def` handlers to have the ending, lest the loop close before they do.
+async def wait_for_backlog(backlog: Backlog, *, briefly: bool) -> None:
+    """Wait until `async def` handlers have had the ending, since the loop may close next.
 
-    A task that is being cancelled waits only briefly.
+    A task that is being cancelled waits only `briefly`.
     """
-    if running_handlers():  # Such as one of this very stream's, which awaits it.
+    if running_handlers():  # One of this stream's own handlers may be awaiting it.
         return
     try:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_GRACE if hurried else None):
+            async with asyncio.timeout(_BRIEFLY if briefly else None):
                 while backlog:
-                    mailbox, mark = next(iter(backlog.items()))
-                    await reach(mailbox, mark)
-                    backlog.pop(mailbox, None)
-                    while mailbox.inherited:
-                        other, mark = mailbox.inherited.popitem()
-                        backlog[other] = max(mark, backlog.get(other, 0))
+                    queue, position = next(iter(backlog.items()))
+                    await _wait_for_position(queue, position)
+                    backlog.pop(queue, None)
+                    while queue.nested_backlog:
+                        other, position = queue.nested_backlog.popitem()
+                        backlog[other] = max(position, backlog.get(other, 0))
     finally:
         backlog.clear()
 
 
-async def reach(mailbox: Mailbox, mark: int, stop: Stop | None = None) -> None:
+async def _wait_for_position(queue: EventQueue, position: int) -> None:
     woken = asyncio.Event()
-    mailbox.call_at(mark, threadsafe(asyncio.get_running_loop(), woken.set))
-    while not (mailbox.reached(mark) or (stop and stop.requested)):
-        await wait_for(woken, RECHECK)
+    queue.call_at(position, threadsafe(asyncio.get_running_loop(), woken.set))
+    while not queue.has_reached(position):
+        await wait_for(woken, POLL_INTERVAL)
 
 
 async def wait_for(event: asyncio.Event, timeout: float) -> None:

@@ -1,47 +1,75 @@
-"""Reads a `requests.Response`: promptly, in bounded pieces, and so that it can be woken."""
+"""Reads the body of a `requests.Response`: promptly, cheaply, and so that a cancel ends the wait.
+
+Bytes pass through the three classes below, from the last to the first:
+
+    WakeableSocket   reads the socket, and can be woken from another thread
+    Dechunker        removes HTTP's chunked encoding
+    ResponseSource   gives the bytes to the driver, and returns the connection to its pool
+
+The first two go round urllib3, and need private members of it to do so. Where those are not found,
+as with a compressed body or a mocking library, urllib3's public methods are used instead.
+
+One thread reads. Any thread may set the source's `interrupted` latch, which calls `interrupt`.
+The lock keeps that from touching a connection that is back in the pool, and may be another call's.
+"""
 
 import contextlib
-import email.utils
+import functools
 import math
+import os
 import re
+import socket
 import threading
 import time
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-import attrs
 import urllib3
 
 from llmevents.errors import Failure
-from llmevents.formats.failures import error_from_body
-from llmevents.jsonvalue import loads_frame
-from llmevents.masking import Masker, header_secrets, url_secrets
-from llmevents.outcome import ErrorInfo, ErrorKind
-from llmevents.stream.chunked import Dechunker
-from llmevents.stream.sockets import WakeableSocket
-from llmevents.stream.source import READ_SIZE, Source
+from llmevents.masking import header_secrets, url_secrets
+from llmevents.outcome import ErrorInfo
+from llmevents.stream.http_errors import error_without_body, http_error
+from llmevents.stream.source import READ_SIZE, SyncSource
+from llmevents.threads import WAKE_INTERVAL, CleanUp
 
 if TYPE_CHECKING:
     import requests
 
-LINGER = 0.1
+_T = TypeVar("_T")
+
+_DRAIN_SECONDS = 0.1
 _MAX_ERROR_BODY = 65536
 _ERROR_BODY_SECONDS = 5.0
 _REQUEST_ID_HEADERS = ("x-request-id", "request-id", "x-amzn-requestid", "x-generation-id")
 
+_SIZE_LINE = re.compile(rb"\r?\n([0-9a-fA-F]{1,16})[ \t]*(?:;[^\n]*)?\r?\n")
+_TRAILER_END = re.compile(rb"(?:^|\n)\r?\n")
+_MAX_LINE = 8192
+_MAX_SIZES = 256
+_LF = ord("\n")
 
-class ResponseSource(Source):
-    def __init__(self, response: "requests.Response") -> None:
+# A TimeoutError with any other message is a dead connection, or comes from a signal handler.
+_READ_TIMEOUTS = (("timed out",), ("The read operation timed out",))
+
+
+class ResponseSource(SyncSource):
+    """With `within`, the response is one attempt of that source's, and shares its state."""
+
+    def __init__(self, response: "requests.Response", within: SyncSource | None = None) -> None:
+        super().__init__()
+        if within:
+            self.call, self.interrupted = within.call, within.interrupted
         self._response = response
         self._raw: Any = response.raw
         self._lock = threading.RLock()
         self._released = False
         self._reusable = True
         headers = response.headers
-        self.request_id = next(filter(None, map(headers.get, _REQUEST_ID_HEADERS)), None)
+        self.call.request_id = next(filter(None, map(headers.get, _REQUEST_ID_HEADERS)), None)
         if (request := response.request) is not None:
             in_url = url_secrets(request.url or "")
-            self.masker = Masker([*header_secrets(request.headers.items()), *in_url])
+            self.call.masker.add([*header_secrets(request.headers.items()), *in_url])
         if response.status_code < 200:  # The final response is still to come on this connection.
             response.close()
         self._socket = WakeableSocket.under(self._raw)
@@ -49,27 +77,38 @@ class ResponseSource(Source):
             self._release = self._raw.release_conn
             self._raw.release_conn = self._release_under_lock
 
-    def read(self, delay: float) -> Iterator[bytes]:
-        if not 200 <= self._response.status_code < 300:
-            raise Failure(self._http_error(), "http_error")
-        return self._body()
+    def open(self) -> Iterator[bytes]:
+        interrupted, clean_up = self.interrupted, CleanUp()
+        try:
+            with interrupted.calling(self.interrupt):
+                if not 200 <= self._response.status_code < 300:
+                    raise Failure(self._http_error(), "http_error")
+                for data in self._body():
+                    if interrupted.is_set:
+                        break
+                    yield data
+        finally:
+            clean_up.run(self.close)
+        if interrupted.is_set:  # A read that was woken looks like the body's end, which it is not.
+            raise ConnectionAbortedError("the call was stopped")
 
     def interrupt(self) -> None:
+        """Wake the thread that is reading, and let the server see that we have gone."""
         with self._lock, contextlib.suppress(Exception):
             if not self._released:
                 self._reusable = False
-                self._socket.hang_up() if self._socket else self._raw.shutdown()
+                self._socket.shut_down() if self._socket else self._raw.shutdown()
 
-    def linger(self) -> float:
-        return LINGER if self._set_timeout(LINGER) else 0.0
+    def begin_drain(self) -> float:
+        return _DRAIN_SECONDS if self._set_timeout(_DRAIN_SECONDS) else 0.0
 
     def close(self) -> None:
         with self._lock:
             if self._socket and not self._released:
-                self._socket.hang_up()
+                self._socket.shut_down()
             if self._raw is not None:
                 self._response.close()
-                vars(self._raw).pop("release_conn", None)  # It made a reference cycle.
+                vars(self._raw).pop("release_conn", None)  # Our wrapper made a reference cycle.
 
     def _release_under_lock(self) -> None:
         """Once the connection is back in the pool, a late `interrupt` must not touch it."""
@@ -88,7 +127,7 @@ class ResponseSource(Source):
     def _body(self) -> Iterator[bytes]:
         raw = self._raw
         if not isinstance(raw, urllib3.BaseHTTPResponse) or raw.closed:
-            # It is a stand-in such as vcrpy's, or was read already as `stream=True` was left out.
+            # It is a stand-in such as vcrpy's, or has been read because `stream=True` was left out.
             return self._response.iter_content(READ_SIZE)
         if socket_file := unread_chunked_socket(raw):
             return self._dechunk(socket_file)
@@ -108,7 +147,8 @@ class ResponseSource(Source):
             data = dechunker.feed(data)
             if dechunker.done:
                 self._reusable = self._reusable and not dechunker.has_extra_bytes
-                self._raw._fp.close()
+                # urllib3 has not seen the body's end. Closing its private `_fp` tells it.
+                self._raw._fp.close()  # noqa: SLF001
                 self._raw.release_conn()
             if data:
                 yield data
@@ -117,27 +157,8 @@ class ResponseSource(Source):
 
     def _http_error(self) -> ErrorInfo:
         response = self._response
-        status, headers = response.status_code, response.headers
-        if status < 200:
-            detail = "the server sent an interim reply where a final one was expected"
-            return ErrorInfo(ErrorKind.MALFORMED, detail, status=status)
-        if 300 <= status < 400:
-            target = headers.get("x-refused-location") or headers.get("location", "elsewhere")
-            detail = f"the server redirects to {target}. Keys do not follow redirects: set base_url"
-            return ErrorInfo(ErrorKind.BAD_REQUEST, detail, status=status)
-        code = headers.get("x-amzn-errortype", "").partition(":")[0]
-        error = error_from_body(self._error_body(), status, code)
-        override = {"true": True, "false": False}.get(headers.get("x-should-retry", ""))
-        retry_after = _retry_after(headers)
-        return attrs.evolve(
-            error,
-            retryable=error.retryable
-            if override is None or error.kind is ErrorKind.QUOTA
-            else override,
-            retry_after=error.retry_after if retry_after is None else retry_after,
-        )
-
-    def _error_body(self) -> object:
+        if response.status_code < 400:
+            return error_without_body(response.status_code, response.headers)
         body = b""
         deadline = time.monotonic() + _ERROR_BODY_SECONDS
         with contextlib.suppress(Exception):  # The status alone is still worth reporting.
@@ -146,20 +167,8 @@ class ResponseSource(Source):
                 body += data
                 if len(body) >= _MAX_ERROR_BODY or time.monotonic() > deadline:
                     break
-        return read_error_text(body[:_MAX_ERROR_BODY], self._response.reason or "")
-
-
-def read_error_text(body: bytes, reason: str) -> object:
-    """An error body as JSON if it is that, else as words."""
-    body = body.strip().removeprefix(b"data:")
-    try:
-        return loads_frame(body)
-    except (ValueError, RecursionError):
-        text = body.decode("utf-8", "replace").strip()
-    if text.startswith("<"):
-        title = re.search(r"<title>([^<]*)", text, re.IGNORECASE)
-        return f"the server sent a web page: {title[1] if title else reason}"
-    return text or reason
+        status, reason = response.status_code, response.reason or ""
+        return http_error(status, reason, response.headers, body[:_MAX_ERROR_BODY])
 
 
 def unread_chunked_socket(raw: Any) -> Any:
@@ -175,12 +184,130 @@ def unread_chunked_socket(raw: Any) -> Any:
     return socket_file if usable and hasattr(socket_file, "read1") else None
 
 
-def _retry_after(headers: Mapping[str, str]) -> float | None:
-    for name, unit in (("retry-after-ms", 1000), ("x-amz-retry-after", 1000), ("retry-after", 1)):
-        with contextlib.suppress(KeyError, ValueError):
-            if math.isfinite(seconds := float(headers[name]) / unit):
-                return max(0.0, seconds)
-    with contextlib.suppress(ValueError, OverflowError):
-        if date := email.utils.parsedate_tz(headers.get("retry-after", "")):
-            return max(0.0, email.utils.mktime_tz(date) - time.time())
-    return None
+class Dechunker:
+    """Removes chunked encoding from a whole socket read at a time.
+
+    urllib3 does that one chunk at a time, and with one token in each chunk that costs more than
+    everything else. Data is passed on as it arrives. Only a size line, or the trailers, are held.
+    """
+
+    def __init__(self) -> None:
+        self.done = False
+        self.broken = False
+        self._held = b"\r\n"  # A size line includes the line end of the chunk before.
+        self._owed = 0  # This many bytes of the current chunk have yet to come.
+        self._sizes: dict[bytes, int] = {}  # Size lines repeat, so each is parsed only once.
+        self._in_trailers = False
+
+    def feed(self, data: bytes) -> bytes:
+        if self._held:
+            data, self._held = self._held + data, b""
+        size, position = len(data), self._owed
+        pieces = [data[:position]] if position else []
+        sizes = self._sizes
+        while position + 2 < size and not self._in_trailers:
+            start = data.find(_LF, position + 2) + 1
+            if not start:
+                break
+            line = data[position:start]
+            length = sizes.get(line) or self._read_size(line)
+            if length is None:
+                self.broken = True
+                break
+            position = start + length
+            if position == start:
+                self._in_trailers = True
+            else:
+                pieces.append(data[start:position])
+        if position >= size:
+            self._owed = position - size
+        else:
+            self._owed, self._held = 0, data[position:]
+            self.done = self._in_trailers and bool(_TRAILER_END.search(self._held))
+            self.broken = self.broken or len(self._held) > _MAX_LINE
+        return b"".join(pieces)
+
+    @property
+    def has_extra_bytes(self) -> bool:
+        """Whether bytes followed the body's end, in which case the connection is not reusable."""
+        end = _TRAILER_END.search(self._held)
+        return end is not None and end.end() < len(self._held)
+
+    def _read_size(self, line: bytes) -> int | None:
+        match = _SIZE_LINE.fullmatch(line)
+        if not match:
+            return None
+        length = int(match[1], 16)
+        if len(self._sizes) < _MAX_SIZES and len(line) < 16:
+            self._sizes[line] = length
+        return length
+
+
+class WakeableSocket:
+    """Reads a socket so that another thread, or Ctrl-C, can end the wait on any system.
+
+    On POSIX, shutting a socket down wakes a blocked read at once. On Windows neither that nor
+    Ctrl-C is sure to. So a read blocks for at most `WAKE_INTERVAL`, looks whether it should go on,
+    and tries again until the socket's real timeout is used up.
+    """
+
+    def __init__(self, outer: Any, inner: socket.socket) -> None:
+        self.recv: Callable[[int], bytes] = functools.partial(self._read, outer.recv)
+        self._inner = inner
+        self._pid = os.getpid()
+        self._woken = False
+        self._timeout = inner.gettimeout() or math.inf
+        self._applied_timeout: float | None = None
+        self._tries = math.inf
+
+    @classmethod
+    def under(cls, raw: Any) -> Self | None:
+        """Take over the reads of a urllib3 response. `None` if there is no socket to be found.
+
+        `_fp` and `_sock` are private to urllib3 and to `socket`. A test guards them.
+        """
+        socket_io = getattr(getattr(getattr(raw, "_fp", None), "fp", None), "raw", None)
+        outer: Any = getattr(socket_io, "_sock", None)
+        inner = outer
+        while hasattr(inner, "socket"):  # pyOpenSSL and TLS through a TLS proxy wrap the socket.
+            inner = inner.socket
+        if not (isinstance(socket_io, socket.SocketIO) and isinstance(inner, socket.socket)):
+            return None
+        self = cls(outer, inner)
+        # SocketIO's own method refuses to read again after a timeout.
+        vars(socket_io)["readinto"] = functools.partial(self._read, outer.recv_into)
+        return self
+
+    def shorten_timeout(self, seconds: float) -> None:
+        """Make later reads fail after this much silence, if not sooner. Any thread may call it."""
+        self._timeout = min(self._timeout, seconds)
+
+    def shut_down(self) -> None:
+        """Wake the reader, and tell the server, even if a forked child holds the socket open."""
+        self._woken = True
+        if os.getpid() == self._pid:  # A child must not end its parent's connection.
+            with contextlib.suppress(OSError):
+                # SSLSocket's own method would make the reader take encrypted bytes for the body.
+                socket.socket.shutdown(self._inner, socket.SHUT_RDWR)
+
+    def _apply_timeout(self) -> None:
+        """Only the reading thread may call this, since it can close the socket at any moment."""
+        timeout = self._applied_timeout = self._timeout
+        if timeout == math.inf:
+            self._inner.settimeout(WAKE_INTERVAL)
+        else:
+            self._tries = math.ceil(timeout / WAKE_INTERVAL)
+            self._inner.settimeout(timeout / self._tries)
+
+    def _read(self, receive: Callable[[Any], _T], argument: Any) -> _T:
+        if self._applied_timeout != self._timeout:
+            self._apply_timeout()
+        tries = 0
+        while not self._woken:
+            try:
+                return receive(argument)
+            except TimeoutError as error:
+                tries += 1
+                if tries >= self._tries or error.args not in _READ_TIMEOUTS:
+                    raise
+        raise ConnectionAbortedError("the call was stopped")

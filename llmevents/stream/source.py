@@ -1,53 +1,75 @@
-"""What a stream needs of its source."""
+"""What a driver needs of the place that its chunks come from.
+
+A chunk is some bytes of the body, or one frame that an SDK has decoded. A source is sync, async or
+both. One that is only sync is read on a thread when its stream is awaited.
+"""
 
 from collections.abc import AsyncIterator, Iterator
-from typing import BinaryIO
 
-from llmevents.masking import Masker
-from llmevents.outcome import ErrorInfo
-from llmevents.request import Request
+from llmevents.errors import Failure, out_of_memory
+from llmevents.formats.failures import error_from_body
+from llmevents.outcome import ErrorInfo, ErrorKind
+from llmevents.parser.engine import CallInfo
+from llmevents.threads import Latch
 
 READ_SIZE = 65536
 
 
 class Source:
-    """Gives bytes, or chunks that an SDK has decoded. Raises `Failure` when it knows the cause."""
+    """What sync and async sources share.
 
-    blocks = True  # Reading may block, so an event loop must leave it to a thread.
-    is_async = False
-    request: Request | None = None
-    request_id: str | None = None
-    masker = Masker()
-    record: BinaryIO | None = None  # Where a client copies the response body.
-    deadline: float | None = None  # By the monotonic clock.
-    patience: float | None = None  # How long bytes may keep coming without causing an event.
+    Attributes:
+        call: What the engine should know of the call.
+        interrupted: Any thread may set it. A source that can do so then ends a blocked read.
+        deadline: When the call times out, by the monotonic clock.
+    """
 
-    def start_clock(self) -> None:
-        """The stream is being driven, so time counts towards `deadline`."""
+    def __init__(self) -> None:
+        self.call = CallInfo()
+        self.interrupted = Latch()
+        self.deadline: float | None = None
 
-    def read(self, delay: float) -> Iterator[object]:
-        """One attempt, after `delay` seconds. Closing the iterator abandons the attempt."""
-        raise NotImplementedError
+    def start(self) -> None:
+        """The stream is now being driven, so its time begins to count."""
 
-    def aread(self) -> AsyncIterator[object]:
-        raise NotImplementedError
+    def explain(self, error: Exception) -> Failure:
+        """Say what an exception from reading means. This knows other clients' by their names."""
+        if isinstance(error, Failure):
+            return error
+        if isinstance(error, MemoryError):
+            return out_of_memory()
+        body = getattr(error, "body", None) or getattr(error, "details", None)
+        if isinstance(body, dict) or (body and type(error).__name__.startswith("API")):
+            status = getattr(error, "status_code", None)
+            failed = status if isinstance(status, int) and status >= 400 else None
+            return Failure(error_from_body(body, failed), "provider_error")
+        names = [cls.__name__ for cls in type(error).__mro__]
+        detail = f"{names[0]}: {error}" if str(error) else names[0]
+        if "ResponseError" in names:  # Ollama's SDK.
+            return Failure(error_from_body(str(getattr(error, "error", error))), "provider_error")
+        if "JSONDecodeError" in names:
+            return Failure(ErrorInfo(ErrorKind.MALFORMED, detail), "invalid_frame")
+        timed_out = any("Timeout" in name for name in names) or "timed out" in str(error)
+        kind = ErrorKind.TIMEOUT if timed_out else ErrorKind.CONNECTION
+        return Failure(ErrorInfo(kind, detail, retryable=True), "read_error")
 
-    def retry_delay(self, error: ErrorInfo, attempt: int) -> float | None:
-        """How long to wait before another attempt, or `None` if there is to be none."""
-        return None
-
-    def interrupt(self) -> None:
-        """From any thread, without blocking: wake the reader for good, if that can be done."""
-
-    def abandon(self) -> None:
-        """From any thread, without blocking: wake the reader of the current attempt only."""
-
-    def linger(self) -> float:
-        """The reply is whole. How long to read on, so that the connection can be used again."""
+    def begin_drain(self) -> float:
+        """The reply is whole. Returns the seconds that reading the rest of the body is worth."""
         return 0.0
 
     def close(self) -> None:
-        """Let go of everything. Called once, when nothing is reading."""
+        """Let go of everything. It is called at the end, when nothing is reading."""
+
+
+class SyncSource(Source):
+    def open(self) -> Iterator[object]:
+        """The chunks of one attempt. It is called again after a `retry` event."""
+        raise NotImplementedError
+
+
+class AsyncSource(Source):
+    def aopen(self) -> AsyncIterator[object]:
+        raise NotImplementedError
 
     async def aclose(self) -> None:
         self.close()

@@ -1,53 +1,74 @@
-"""One reply on its way from a source to a bus."""
+"""Drives one reply from its source, through an engine, onto a channel.
+
+`Stream` is what users hold, and `Driver` does the work. The driver repeats two steps: it publishes
+the events that the engine has, and when there are none it reads a chunk from the source. `_events`
+is that loop on a thread, and `_aevents` is the same loop in a task. A driver's states are:
+
+    new         Nothing has been sent. `claim` gives the one run to whoever asks first.
+    running     The thread or task that claimed it reads, publishes, and runs the inline handlers.
+    done        `message_end` has been published. The source may still be drained and closed.
+    ended       `ended` is set, and the result can be read.
+
+`cancel` may come from any thread, and only sets two latches. `cancelled` is looked at before each
+event, and the source's `interrupted` wakes a read that is blocked. The driver's own thread then has
+the engine make the closing events, and publishes them like any others.
+
+An exception can come between any two instructions, since signal handlers raise them. Nothing here
+tries to prevent that. Whatever leaves the loop leads to `_end_after`, which sends the interrupted
+event to those who have not had it, and then publishes the closing events.
+
+`_lock` is held while events are being published, and not while the driver reads, waits for a queue,
+or is suspended in the body of a user's loop. At those times `Client.close` or the exit of the
+process may take the lock and publish the ending themselves, with `end_if_idle`.
+"""
 
 import contextlib
-import functools
 import threading
 import warnings
 import weakref
 from collections import deque
-from collections.abc import (
-    AsyncGenerator,
-    AsyncIterator,
-    Callable,
-    Collection,
-    Generator,
-    Iterator,
-    Mapping,
-)
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator, Mapping
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
-from llmevents.bus.bus import Bus, is_same
-from llmevents.bus.queues import Handler, running_handlers, wait_for_other_threads
+from llmevents.bus.bus import Bus, open_channel
+from llmevents.bus.channel import Channel
+from llmevents.bus.queues import Backlog, EventQueue
 from llmevents.bus.subscriber import Registrar, find_handlers
-from llmevents.bus.subscription import Subscription
-from llmevents.delivery import Delivery, ThreadDelivery, WorkerThread, running_loop
-from llmevents.errors import Failure
-from llmevents.events import Event
-from llmevents.jsonvalue import plain_copy
+from llmevents.bus.subscription import Subscription, unsubscribe
+from llmevents.delivery import Delivery, running_loop
+from llmevents.errors import Failure, StreamError
+from llmevents.events import Event, MessageEnd, Retry
 from llmevents.message import Message
-from llmevents.parser.engine import Reader
-from llmevents.parser.parser import new_stream_id
+from llmevents.outcome import ErrorKind
+from llmevents.parser.engine import Engine
 from llmevents.policy import Policy
-from llmevents.process import ExitStep, at_exit, check_for_fork, on_fork
-from llmevents.stream.blocking import drive
+from llmevents.process import check_for_fork
 from llmevents.stream.foreign import as_source
-from llmevents.stream.pump import Pump
+from llmevents.stream.source import Source, SyncSource
 from llmevents.threads import CleanUp, Latch, start_thread
 
-if TYPE_CHECKING:
-    from asyncio import AbstractEventLoop
-
 _R = TypeVar("_R")
-_EXIT_GRACE = 1.0
-_POLL = 0.01
-_running: "weakref.WeakValueDictionary[int, Stream]" = weakref.WeakValueDictionary()
-_threads_in_stop: set[int] = set()  # Those that are waiting in `stop_streams`.
-_stopped_at_exit: set[threading.Thread | None] = set()
+# Closing is tried again if a second Ctrl-C or a lack of memory interrupts it.
+_CLOSING_ATTEMPTS = 3
+
+# `shutdown.py` ends the drivers that are running, and notes the threads that it did that to.
+running: "weakref.WeakValueDictionary[int, Driver]" = weakref.WeakValueDictionary()
+threads_cancelled_at_exit: set[threading.Thread | None] = set()
 
 
-class Stream(Registrar):
+class Driven:
+    """The base of `Stream` and `RedisFollower`, which are public faces of a `Driver`."""
+
+    _driver: "Driver"
+
+
+def driver_of(stream: Driven) -> "Driver":
+    """This is a function, and not a method, because drivers are not part of the public API."""
+    return stream._driver  # noqa: SLF001
+
+
+class Stream(Driven, Registrar):
     """Reads one response and publishes its events. It does nothing until driven, and runs once.
 
     Drive it with `run()`, `start()`, `for`, `async for` or `await`. The source is closed at
@@ -79,58 +100,42 @@ class Stream(Registrar):
         model: str | None = None,
         raw_frames: bool = False,
     ) -> None:
-        self._id = new_stream_id(stream_id)
-        reader = Reader(format, policy, self._id)
-        reader.provider, reader.model, reader.raw_frames = provider, model, raw_frames
-        reader.metadata = plain_copy("metadata", metadata)
         opened = as_source(source)
-        reader.masker, reader.ask_retry = opened.masker, opened.retry_delay
-        reader.request = opened.request
-        self._pump = Pump(opened, reader, bus or Bus())
-        self._claim = threading.Lock()
-        self._ended = Latch()
-        self._on_end: list[Callable[[], None]] = []
-        self._driver: threading.Thread | None = None
-        self._clean_up = CleanUp()
-        self._users_iterator: Callable[[], Any] = lambda: None  # A weak reference.
-        self._event_loop: AbstractEventLoop | None = None
-
-    def __del__(self) -> None:
-        if not hasattr(self, "_event_loop"):  # `__init__` has raised.
-            return
-        if self._event_loop and self._event_loop.is_closed() and not self._ended.is_set:
-            # The loop was closed before it had closed our generator, so nothing else will.
-            self._clean_up.run(self._end_if_idle)
-        elif not self._claim.locked():
-            forgotten = self._pump.source.request and not self._pump.stop.requested
-            if forgotten:
-                advice = "a Stream was never driven, so nothing was sent: call run() or start()"
-                warnings.warn(advice, RuntimeWarning, stacklevel=2)
+        self._engine = Engine(
+            format,
+            policy,
+            stream_id,
+            call=opened.call,
+            provider=provider,
+            model=model,
+            metadata=metadata,
+            raw_frames=raw_frames,
+        )
+        self._channel = open_channel(bus or Bus(), self.id)
+        self._driver = Driver(opened, self._engine, self._channel)
 
     def __repr__(self) -> str:
-        return f"<Stream {self._id}>"
+        return f"<Stream {self.id}>"
 
     @property
     def id(self) -> str:
         """The `stream_id` of its events."""
-        return self._id
+        return self._engine.stream_id
 
     @property
     def message(self) -> Message:
         """What has been published so far. Its `stop_reason` is `None` until the end."""
-        return self._pump.message()
+        return self._channel.end.message if self._channel.end else self._engine.message()
 
     def subscribe(
         self, subscriber: object, *, via: Delivery | None = None, critical: bool = False
     ) -> Subscription:
         """As `Bus.subscribe`, for this stream alone. The subscriber is let go at its end."""
-        return self._add(subscriber, find_handlers(subscriber), via, critical)
+        return self._channel.subscribe(subscriber, find_handlers(subscriber), via, critical)
 
     def off(self, subscriber: object) -> None:
         """Undo every `on_<type>` and `subscribe` of this function or object on this stream."""
-        for subscription in self._pump.subscriptions:
-            if is_same(subscription._subscriber, subscriber):
-                subscription.close()
+        unsubscribe(self._channel.registrations, subscriber)
 
     def run(self) -> Message:
         """Drive the stream in this thread. A cancelled one returns its partial message.
@@ -138,14 +143,11 @@ class Stream(Registrar):
         Raises:
             StreamError: It failed. `message_end` has been published.
         """
-        self._begin(sync=True)
-        self._run()
-        return self._pump.result()
+        return self._driver.run()
 
     def start(self) -> Self:
         """Drive the stream in a background thread. If the program exits first, it is cancelled."""
-        self._begin(sync=True)
-        self._spawn()
+        self._driver.start()
         return self
 
     def result(self, timeout: float | None = None) -> Message:
@@ -154,303 +156,477 @@ class Stream(Registrar):
         Raises:
             TimeoutError: It is still running. It has not been cancelled.
         """
-        if not self._pump.source.is_async and self._take():
-            self._spawn()
-        if self._driver is threading.current_thread() and not self._ended.is_set:
-            raise RuntimeError("result() would wait for ever on the thread that drives the stream")
-        if not self._ended.wait(timeout):
-            raise TimeoutError(f"the stream is still running after {timeout} s")
-        return self._pump.result()
+        return self._driver.wait(timeout)
 
     def cancel(self) -> None:
         """Stop the stream. Safe from any thread or handler, at any time; it never blocks."""
-        self._pump.request_stop()
+        self._driver.cancel()
 
     def __iter__(self) -> Iterator[Event]:
-        self._begin(sync=True)
-        events = self._iterate()
-        next(events)
-        self._users_iterator = weakref.ref(events)
-        return events  # type: ignore[return-value]
+        return self._driver.iterate()
 
     def __aiter__(self) -> AsyncIterator[Event]:
-        events = self._aiterate()
-        self._users_iterator = weakref.ref(events)
-        return events
+        return self._driver.aiterate()
 
     def __await__(self) -> Generator[Any, None, Message]:
-        return self._arun().__await__()
+        return self._driver.arun().__await__()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         """Cancel the stream if it is unfinished, and wait for its `message_end`."""
-        self.cancel()
-        if not self._pump.source.is_async and self._take():
-            self._run()
-        elif self._driver is threading.current_thread():
-            events = self._users_iterator()
-            if isinstance(events, Generator) and not getattr(events, "gi_running", False):
-                events.close()
-        elif self._claim.locked():
-            self._end_if_driverless()
-            self._ended.wait()
+        self._driver.close()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *rest: object) -> None:
-        self.cancel()
-        events = self._users_iterator()
-        if isinstance(events, Generator):
-            self.__exit__()
-        elif events and not events.ag_running:
-            await events.aclose()
-        if not self._claim.locked():
-            await self._adrive()
-        self._end_if_driverless()
-        await self._await_end(hurried=kind is not None and not issubclass(kind, Exception))
+        await self._driver.aclose(briefly=kind is not None and not issubclass(kind, Exception))
 
     def _on(self, name: str, handler: Callable[[Any], _R]) -> Callable[[Any], _R]:
-        self._add(handler, [(name, handler)], None, False)
+        self._channel.subscribe(handler, [(name, handler)])
         return handler
 
-    def _add(
+
+class EventMaker(Protocol):
+    """The part of `Engine` that a driver uses. The relay has one that reads Redis entries."""
+
+    last: Event | None
+
+    @property
+    def end(self) -> MessageEnd | None: ...
+    def receive(self, data: Any, /) -> None: ...
+    def receive_end(self, failure: Failure | None = None) -> None: ...
+    def next_event(self) -> Event | None: ...
+    def cancel(self, error: Exception | None = None) -> None: ...
+    def fail(self, error: Exception) -> None: ...
+
+
+class Driver:
+    """Runs one stream, once.
+
+    Args:
+        used_up: What to tell a user who drives it a second time.
+        raises_fatal: Raise a critical subscriber's own exception, and not a `StreamError`.
+
+    Attributes:
+        thread: The thread that drives it, once it has begun.
+        publishing_thread: The id of the thread that holds `_lock`, and may be in a handler.
+    """
+
+    def __init__(
         self,
-        owner: object,
-        handlers: list[tuple[str, Handler]],
-        via: Delivery | None,
-        critical: bool,
-    ) -> Subscription:
-        pump = self._pump
-        added = Subscription(owner, handlers, via, critical, pump.bus._report_late, pump.remove)
-        pump.add(added)
-        return added
-
-    def _begin(self, *, sync: bool) -> None:
-        if sync and self._pump.source.is_async:
-            raise TypeError("this stream's source is async: use `await stream` or `async for`")
-        if not self._take():
-            raise RuntimeError("a Stream runs once. Its result() is still there to be read")
-
-    def _take(self) -> bool:
-        """Claim the stream's one run. False if it has been claimed."""
-        check_for_fork()
-        if _stopped_at_exit and threading.current_thread() in _stopped_at_exit:
-            self.cancel()
-            raise SystemExit  # A daemon thread's next call would be sent, and never end.
-        if taken := self._claim.acquire(blocking=False):
-            _running[id(self)] = self
-        return taken
-
-    def _run(self) -> None:
-        self._pump.events_wanted = False
-        deque(self._iterate(raising=False), maxlen=0)
-
-    def _spawn(self) -> None:
-        def run() -> None:
-            with contextlib.suppress(BaseException):  # The pump keeps it for `result`.
-                self._run()
-
-        try:
-            self._driver = start_thread("llmevents", run)
-        except Failure as failure:
-            self._abort(failure)
-        except BaseException:
-            self.cancel()  # The thread may be running, and must end before `_abort` can go on.
-            self._abort(None)
-            raise
-
-    def _iterate(self, *, raising: bool = True) -> Generator[Event | None, None, None]:
-        """However this generator is left, the grammar is closed and so is the source."""
-        pump, steps, clean_up = self._pump, drive(self._pump), CleanUp()
-        try:
-            self._driver = threading.current_thread()
-            yield None  # `__iter__` takes this, so even an unused iterator closes the stream.
-            while event := pump.advance(steps):
-                yield event
-            self._close()
-        except GeneratorExit:  # The loop was left early.
-            _running[id(self)] = self  # The cycle collector has cleared weak references to it.
-            clean_up.run(lambda: self._abort(None, steps))
-            pump.raise_interrupt()
-            raise
-        except BaseException as error:
-            self._abort(error, steps)
-            pump.raise_interrupt()
-        yield from pump.unyielded
-        if raising:
-            pump.result()
-
-    async def _aiterate(self, *, raising: bool = True) -> AsyncGenerator[Event, None]:
-        from llmevents.stream.on_loop import AsyncDriver, handlers_done
-
-        self._begin(sync=False)
-        try:
-            self._driver, self._event_loop = threading.current_thread(), running_loop()
-            async with contextlib.aclosing(AsyncDriver(self._pump).events()) as events:
-                async for event in events:
-                    yield event
-            self._mark_ended()
-        except BaseException as error:
-            self._pump.abort(error)
-            self._mark_ended()
-            if not isinstance(error, GeneratorExit):  # If it is, `async with` does the waiting.
-                await handlers_done(self._pump, hurried=True)
-            raise
-        await handlers_done(self._pump, hurried=False)
-        if raising:
-            self._pump.result()
-
-    def _abort(
-        self, error: BaseException | None, steps: Generator[Event, None, None] | None = None
+        source: Source,
+        engine: EventMaker,
+        channel: Channel,
+        *,
+        used_up: str = "a Stream runs once. Its result() is still there to be read",
+        raises_fatal: bool = False,
     ) -> None:
-        self._pump.abort(error)
-        if steps:
-            steps.close()
-        self._close()
+        self.source, self.channel = source, channel
+        self.cancelled, self.ended = Latch(), Latch()
+        self.thread: threading.Thread | None = None
+        self.publishing_thread: int | None = None
+        self._engine = engine
+        self._used_up = used_up
+        self._raises_fatal = raises_fatal or channel.raises_errors
+        self._claimed = threading.Lock()
+        self._lock = threading.RLock()
+        self._done = False
+        self._left_to_parent = False
+        self._chunks: Iterator[object] | None = None
+        self._retry: Retry | None = None  # The source has been opened again for this event.
+        self._full: list[EventQueue] = []  # The loop must wait for room in these.
+        self._unyielded: list[Event] = []  # `_end_after` has published these, for the user's loop.
+        self._backlog: Backlog = {}  # It is what `async def` handlers have yet to handle.
+        self._fatal: BaseException | None = None  # It is an interrupt, or a subscriber's error.
+        self._unexpected: Exception | None = None
+        self._cause: BaseException | None = None  # A `StreamError` is raised from this.
+        self._iterator: Callable[[], Any] = lambda: None  # It weakly holds the user's iterator.
+        self._loop: Any = None
+        self._clean_up = CleanUp()
 
-    def _close(self) -> None:
+    def __del__(self) -> None:
+        if self._loop and self._loop.is_closed() and not self.ended.is_set:
+            # The loop was closed before it had closed our generator, so nothing else will.
+            self._clean_up.run(self.end_if_idle)
+        elif self.source.call.request and not (self._claimed.locked() or self.cancelled.is_set):
+            advice = "a Stream was never driven, so nothing was sent: call run() or start()"
+            warnings.warn(advice, RuntimeWarning, stacklevel=2)
+
+    # Publishing and cancelling
+
+    def cancel(self, fatal: BaseException | None = None) -> None:
+        """Ask for the stream to end, from any thread. `fatal` is the exception that requires it."""
+        if fatal and not (self._fatal and isinstance(fatal, Exception)):  # An interrupt wins.
+            self._fatal = fatal
+        self.cancelled.set()
+        if self.channel.end is None:  # After the end, the connection is worth keeping.
+            self.source.interrupted.set()
+
+    def _publish(self, each: bool) -> Event | None:
+        """Publish events until the engine has no more, and then return `None`.
+
+        It returns early, with the event just sent, if a queue is full or the caller wants `each`.
+        """
+        engine, channel = self._engine, self.channel
+        with self._lock:
+            self.publishing_thread = threading.get_ident()
+            while True:
+                if self.cancelled.is_set:
+                    engine.cancel(self._fatal if isinstance(self._fatal, Exception) else None)
+                event = engine.next_event()
+                if event is None:
+                    if engine.end and not self._done:
+                        self._backlog, self._done = channel.async_backlog(), True
+                    break
+                if result := channel.send(event):
+                    self._full += result.full
+                    if result.fatal:
+                        self.cancel(result.fatal)
+                if each or self._full:
+                    event = channel.end or event
+                    break
+            self.publishing_thread = None
+        return event
+
+    def _end_after(self, error: BaseException | None) -> None:
+        """Publish the rest of the stream's ending, whatever `error` has interrupted.
+
+        An `Exception` makes the stream fail. Anything else cancels it.
+        """
+        with self._lock:
+            for _ in range(_CLOSING_ATTEMPTS):
+                try:
+                    self.publishing_thread = threading.get_ident()
+                    if isinstance(error, Exception):
+                        self._unexpected = self._unexpected or error
+                        self._note_cause(error)
+                        self.source.interrupted.set()
+                    else:
+                        self.cancel(None if isinstance(error, GeneratorExit) else error)
+                    last = None if self._done else self._engine.last
+                    if last and (result := self.channel.send(last)) and result.fatal:
+                        self.cancel(result.fatal)
+                    if self._unexpected:
+                        self._engine.fail(self._unexpected)
+                    while event := self._publish(each=True):
+                        self._unyielded.append(event)
+                    break
+                except BaseException as another:
+                    error = another
+            self.publishing_thread = None
+
+    def end_if_idle(self) -> None:
+        """Publish the ending on this thread, unless the driver is publishing at this moment.
+
+        The driver still closes the source itself, once it goes on.
+        """
+        if not self.ended.is_set and self._lock.acquire(blocking=False):
+            try:
+                if self.publishing_thread is None:
+                    self._end_after(None)
+                    self._mark_ended()
+            finally:
+                self._lock.release()
+
+    # The loop on a thread
+
+    def _events(self, each: bool) -> Generator[Any, None, None]:
+        """However this generator is left, the stream gets its ending and the source is closed."""
+        clean_up = CleanUp()
+        try:
+            self.thread = threading.current_thread()
+            yield None  # `iterate` takes this, so that even an unused iterator ends the stream.
+            self._begin()
+            while not self._done:
+                if event := self._publish(each):
+                    self._raise_interrupt()
+                    yield event
+                    while self._full:
+                        queue = self._full.pop()
+                        queue.wait(queue.room_position(), self.time_left(), self.cancelled)
+                elif not (self._done or self.cancelled.is_set):
+                    self._read()
+            self._drain()
+            self._close_source()
+        except GeneratorExit:  # The user's loop was left early.
+            running[id(self)] = self  # The cycle collector may have cleared weak references to it.
+            clean_up.run(lambda: self.end_and_close(None))
+            self._raise_interrupt()
+            raise
+        except BaseException as error:
+            self.end_and_close(error)
+        self._raise_interrupt()
+        yield from self._unyielded
+        if each:
+            self._result()
+
+    def _read(self) -> None:
+        """Block until the source has a chunk, and give that to the engine."""
+        try:
+            if self._begins_retry() or self._chunks is None:
+                assert isinstance(self.source, SyncSource)
+                self._close_chunks()
+                self._chunks = self.source.open()
+            chunk = next(self._chunks)
+        except StopIteration:
+            self._engine.receive_end()
+        except Exception as error:
+            self._receive_error(error)
+        else:
+            self._engine.receive(chunk)
+
+    def _drain(self) -> None:
+        if self._chunks and (seconds := self._drain_time()):
+            deadline = monotonic() + seconds
+            with contextlib.suppress(Exception):
+                while monotonic() < deadline:
+                    next(self._chunks)
+
+    def _close_chunks(self) -> None:
         with contextlib.suppress(Exception):
-            self._pump.source.close()
+            getattr(self._chunks, "close", lambda: None)()
+        self._chunks = None
+
+    def _close_source(self) -> None:
+        self._close_chunks()
+        with contextlib.suppress(Exception):
+            self.source.close()
         self._mark_ended()
 
-    def _end_if_idle(self) -> None:
-        """Publish the ending for a driver that is away. It closes the source when it is back."""
-        if not self._ended.is_set and self._pump.abort_if_idle():
-            self._mark_ended()
+    def end_and_close(self, error: BaseException | None) -> None:
+        """End a stream whose loop has been left, or could not be started."""
+        self._end_after(error)
+        self._close_source()
 
-    def _end_if_driverless(self) -> None:
-        """An exception may have come after the stream was claimed, but before its driver began."""
-        if self._driver is None:
-            self._end_if_idle()
+    def run(self) -> Message:
+        self._claim_or_raise(sync=True)
+        deque(self._events(each=False), maxlen=0)
+        return self._result()
 
-    def _mark_ended(self) -> None:
-        self._pump.release()
-        _running.pop(id(self), None)
-        self._ended.set()
-        for wake in self._on_end:
-            wake()
+    def iterate(self) -> Generator[Event, None, None]:
+        self._claim_or_raise(sync=True)
+        events = self._events(each=True)
+        next(events)
+        self._iterator = weakref.ref(events)
+        return events
 
-    async def _adrive(self) -> None:
-        self._pump.events_wanted = False
-        async for _ in self._aiterate(raising=False):
-            pass
+    def start(self) -> None:
+        self._claim_or_raise(sync=True)
+        self._start_thread()
 
-    async def _arun(self) -> Message:
-        if not self._claim.locked():
-            await self._adrive()
+    def _start_thread(self) -> None:
+        def run() -> None:
+            with contextlib.suppress(BaseException):  # `_result` raises it again.
+                deque(self._events(each=False), maxlen=0)
+
         try:
-            await self._await_end()  # It may have been started elsewhere.
+            self.thread = start_thread("llmevents", run)
+        except Failure as failure:
+            self.end_and_close(failure)
+        except BaseException:
+            self.cancel()  # The thread may be running, and must let go of the lock.
+            self.end_and_close(None)
+            raise
+
+    def wait(self, timeout: float | None) -> Message:
+        if isinstance(self.source, SyncSource) and self.claim():
+            self._start_thread()
+        if self.thread is threading.current_thread() and not self.ended.is_set:
+            raise RuntimeError("result() would wait for ever on the thread that drives the stream")
+        if not self.ended.wait(timeout):
+            raise TimeoutError(f"the stream is still running after {timeout} s")
+        return self._result()
+
+    def close(self) -> None:
+        """Cancel the stream, and see to it that it ends, in whichever way it is being driven."""
+        self.cancel()
+        if isinstance(self.source, SyncSource) and self.claim():
+            deque(self._events(each=False), maxlen=0)
+        elif self.thread is threading.current_thread():
+            events = self._iterator()
+            if isinstance(events, Generator) and not getattr(events, "gi_running", False):
+                events.close()
+        elif self._claimed.locked():
+            if self.thread is None:  # An exception came after the claim, but before the loop began.
+                self.end_if_idle()
+            self.ended.wait()
+
+    # The loop in a task. `on_loop` is imported late, since it imports asyncio, which is slow.
+
+    async def _aevents(self, each: bool) -> AsyncGenerator[Event, None]:
+        from llmevents.stream.on_loop import AsyncReader
+
+        reader = AsyncReader(self.source, self.cancelled)
+        self._claim_or_raise(sync=False)
+        try:
+            try:
+                self.thread, self._loop = threading.current_thread(), running_loop()
+                self._begin()
+                while not self._done:
+                    if event := self._publish(each):
+                        self._raise_interrupt()
+                        yield event
+                        while self._full:
+                            await reader.wait_for_room(self._full.pop(), self.time_left())
+                    elif not (self._done or self.cancelled.is_set):
+                        try:
+                            chunk = await reader.read(reopen=self._begins_retry())
+                        except StopAsyncIteration:
+                            self._engine.receive_end()
+                        except Exception as error:
+                            self._receive_error(error)
+                        else:
+                            self._engine.receive(chunk)
+                await reader.drain(self._drain_time)
+            except BaseException as error:  # The task was cancelled, or its loop was left early.
+                self._end_after(error)
+                if not isinstance(error, Exception):
+                    raise
+            finally:
+                await reader.close()
+            for event in self._unyielded:
+                yield event
+            self._mark_ended()
+        except BaseException as error:
+            self._end_after(error)
+            self._mark_ended()
+            if not isinstance(error, GeneratorExit):  # If it is, `async with` does the waiting.
+                await self._wait_for_handlers(briefly=True)
+            raise
+        await self._wait_for_handlers(briefly=False)
+        self._result() if each else self._raise_interrupt()
+
+    def aiterate(self) -> AsyncGenerator[Event, None]:
+        events = self._aevents(each=True)
+        self._iterator = weakref.ref(events)
+        return events
+
+    async def arun(self) -> Message:
+        await self._arun_unless_claimed()
+        try:
+            await self._await_end(briefly=False)
         except BaseException:
             self.cancel()
             raise
-        return self._pump.result()
+        return self._result()
 
-    async def _await_end(self, *, hurried: bool = False) -> None:
-        import asyncio
+    async def aclose(self, *, briefly: bool) -> None:
+        """As `close`. With `briefly`, async handlers get only a moment to catch up."""
+        self.cancel()
+        events = self._iterator()
+        if isinstance(events, Generator):
+            self.close()
+        elif events and not events.ag_running:
+            await events.aclose()
+        await self._arun_unless_claimed()
+        if self.thread is None:
+            self.end_if_idle()
+        await self._await_end(briefly=briefly)
 
-        from llmevents.stream.on_loop import handlers_done, threadsafe
+    async def _arun_unless_claimed(self) -> None:
+        if not self._claimed.locked():
+            async for _ in self._aevents(each=False):
+                pass
 
-        ended, loop = asyncio.Event(), running_loop()
-        assert loop is not None
-        self._on_end.append(threadsafe(loop, ended.set))
-        if not self._ended.is_set:
-            await ended.wait()
-        await handlers_done(self._pump, hurried=hurried)
+    async def _await_end(self, *, briefly: bool) -> None:
+        from llmevents.stream.on_loop import wait_for_latch
 
+        await wait_for_latch(self.ended)
+        await self._wait_for_handlers(briefly=briefly)
 
-@functools.singledispatch
-def is_stopping(events: object) -> bool:
-    """Whether a source of events is known to be ending, so that nothing should hold it back."""
-    return False
+    async def _wait_for_handlers(self, *, briefly: bool) -> None:
+        from llmevents.stream.on_loop import wait_for_backlog
 
+        if self._backlog:
+            self.channel.report_late_errors_to(self.cancel)
+            try:
+                await wait_for_backlog(self._backlog, briefly=briefly)
+            finally:
+                self.channel.close()
 
-@is_stopping.register
-def _(stream: Stream) -> bool:
-    return stream._pump.is_stopping
+    # What both loops share
 
+    def claim(self) -> bool:
+        """Take the stream's one run. False if it has been taken."""
+        check_for_fork()
+        if threads_cancelled_at_exit and threading.current_thread() in threads_cancelled_at_exit:
+            self.cancel()
+            raise SystemExit  # Otherwise a daemon thread's next call would be sent, and never end.
+        if taken := self._claimed.acquire(blocking=False):
+            running[id(self)] = self
+        return taken
 
-def fail_unstarted(stream: Stream, failure: Failure) -> None:
-    """End a stream for whose driver no thread could be started."""
-    if stream._take():
-        stream._abort(failure)
+    def _claim_or_raise(self, *, sync: bool) -> None:
+        if sync and not isinstance(self.source, SyncSource):
+            raise TypeError("this stream's source is async: use `await stream` or `async for`")
+        if not self.claim():
+            raise RuntimeError(self._used_up)
 
+    def _begin(self) -> None:
+        self.channel.report_late_errors_to(self.cancel)
+        self.source.start()
 
-def stop_streams(streams: Collection[Stream], timeout: float, bus: Bus | None = None) -> int:
-    """Cancel streams, and wait until their subscribers have the endings. Returns how many have not.
+    def _begins_retry(self) -> bool:
+        """True once after each `retry` event, when the source must be opened again."""
+        last = self._engine.last
+        if not isinstance(last, Retry) or last is self._retry:
+            return False
+        self._retry, self._cause = last, None
+        return True
 
-    With `bus`, it also waits for what that bus's worker threads still have of earlier streams.
-    """
-    deadline = monotonic() + timeout
-    running = [stream for stream in streams if stream._claim.locked() and not stream._ended.is_set]
-    subscriptions = {s for stream in running for s in stream._pump.all_subscriptions()}
-    for stream in streams:
-        stream.cancel()
-    me = threading.get_ident()
-    in_inline_handler = any(stream._pump.advancing_on == me for stream in _running_streams())
-    _threads_in_stop.add(me)
-    try:
-        late = _wait_for_ends(running, timeout, may_publish=not in_inline_handler)
-    finally:
-        _threads_in_stop.discard(me)
-    if not (in_inline_handler or running_handlers()):
-        queues = {mailbox for s in subscriptions for mailbox in s._mailboxes()}
-        if bus:
-            earlier = [mailbox for s in bus._subscriptions for mailbox in s._mailboxes()]
-            queues |= {m for m in earlier if isinstance(m.delivery, ThreadDelivery)}
-        wait_for_other_threads(queues, deadline)
-    return late
+    def _receive_error(self, error: Exception) -> None:
+        if not self.cancelled.is_set:
+            if not self.source.interrupted.is_set:  # Our own interruption is no cause to show.
+                self._note_cause(error)
+            self._engine.receive_end(self.source.explain(error))
 
+    def _note_cause(self, error: Exception) -> None:
+        cause = error.__cause__ if isinstance(error, Failure) else error
+        self._cause = None if self.source.call.masker.leaks(cause) else cause
 
-def _wait_for_ends(streams: list[Stream], timeout: float, *, may_publish: bool) -> int:
-    """Some drivers cannot reach their stream's end while we wait, so we publish it for them.
+    def _drain_time(self) -> float:
+        """After the end marker, reading a body to its end lets the connection be used again."""
+        end = self.channel.end
+        return self.source.begin_drain() if end and end.observation.saw_end_marker else 0.0
 
-    One on this thread is in a loop's body, or in a task of the event loop that we block: that is
-    done at once. One on another thread may be stuck in a loop's body: that is done at half time.
-    A stream whose own thread is in here too is not waited for, or two could wait for each other.
-    """
-    began, me = monotonic(), threading.current_thread()
-    while True:
-        waited = monotonic() - began
-        for stream in streams:
-            if may_publish and (stream._driver is me or waited >= timeout / 2):
-                stream._end_if_idle()
-        streams = [stream for stream in streams if not stream._ended.is_set]
-        awaited = [
-            stream
-            for stream in streams
-            if (may_publish and stream._driver is me) or _thread_of(stream) not in _threads_in_stop
-        ]
-        if not awaited or waited >= timeout:
-            return len(awaited)
-        awaited[-1]._ended.wait(min(_POLL, timeout - waited))
+    def time_left(self) -> float | None:
+        """The seconds until `total_timeout`, which a full queue must not hold up."""
+        deadline = self.source.deadline
+        return None if deadline is None else max(0.0, deadline - monotonic())
 
+    def _mark_ended(self) -> None:
+        self.channel.close()
+        running.pop(id(self), None)
+        self.ended.set()
 
-def _thread_of(stream: Stream) -> int | None:
-    """An iterator may be advanced on another thread than the one that made it."""
-    return stream._pump.advancing_on or (stream._driver.ident if stream._driver else None)
+    def leave_to_parent(self) -> None:
+        """In a forked child, the source and the subscribers remain the parent's business."""
+        self._left_to_parent = self.channel.end is None
+        self.channel.disconnect()
+        self.source, self._lock = SyncSource(), threading.RLock()
+        self._full, self._backlog = [], {}
+        self.cancelled, self.ended = Latch(), Latch()  # The old ones would wake the parent's loop.
+        self.cancel()
+        self._mark_ended()
 
+    def _raise_interrupt(self) -> None:
+        """Ctrl-C in a handler is put off until all have had that event, and is raised here."""
+        if self._fatal and not isinstance(self._fatal, Exception):
+            raise self._fatal
 
-def _stop_streams_at_exit() -> None:
-    """A handler's own call on a worker thread is left to finish, as the rest of its queue is."""
-    streams = [s for s in _running_streams() if not isinstance(s._driver, WorkerThread)]
-    _stopped_at_exit.update({s._driver for s in streams} - {threading.main_thread()})
-    stop_streams(streams, _EXIT_GRACE)
-
-
-def _running_streams() -> list[Stream]:
-    return [stream for held in _running.valuerefs() if (stream := held())]
-
-
-def _leave_streams_to_the_parent(_: object) -> None:
-    _threads_in_stop.clear()
-    for stream in _running_streams():
-        stream._pump.disown()
-        stream._on_end = []
-        stream._mark_ended()
-
-
-on_fork(Stream, _leave_streams_to_the_parent)
-at_exit(ExitStep.END_STREAMS, _stop_streams_at_exit)
+    def _result(self) -> Message:
+        self._raise_interrupt()
+        end, fatal = self.channel.end or self._engine.end, self._fatal
+        if self._left_to_parent:
+            raise RuntimeError("this stream began before a fork, and only the parent can finish it")
+        if end is None or (self._unexpected and not end.message.error):
+            raise self._unexpected or RuntimeError("the stream could not be closed")
+        if fatal and self._raises_fatal:
+            raise fatal
+        if error := end.message.error:
+            by_subscriber = error.kind is ErrorKind.SUBSCRIBER
+            raise StreamError(error, end.message) from fatal if by_subscriber else self._cause
+        return end.message

@@ -1,22 +1,25 @@
-"""Lets an event loop read a blocking source: one thread, and a bounded buffer."""
+"""Lets an event loop read a blocking iterator, through one thread and a bounded buffer."""
 
 import asyncio
 import contextlib
 import threading
 from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Self
 
-from llmevents.stream.source import Source
 from llmevents.threads import start_thread
 
 _MAX_BUFFERED = 16
 
 
 class ThreadedRead:
-    """One attempt. The thread does nothing but read, so every handler still runs on the loop."""
+    """An async iterator over what `open()` gives.
 
-    def __init__(self, source: Source, delay: float) -> None:
-        self._source = source
+    The thread does nothing but read, so every handler still runs on the loop. `_room` guards the
+    buffer and the flags, and the thread waits on it while the buffer is full.
+    """
+
+    def __init__(self, open: Callable[[], Iterator[object]]) -> None:
         self._loop = asyncio.get_running_loop()
         self._items: deque[object] = deque()
         self._room = threading.Condition()
@@ -25,9 +28,9 @@ class ThreadedRead:
         self._error: BaseException | None = None
         self._finished = False
         self._discarding = False
-        self._abandoned = False
-        self._closes_source = False
-        start_thread("llmevents-read", lambda: self._read(delay))
+        self._closed = False
+        self._then: Callable[[], object] = lambda: None
+        start_thread("llmevents-read", lambda: self._read(open))
 
     def __aiter__(self) -> Self:
         return self
@@ -44,6 +47,7 @@ class ThreadedRead:
             await self._arrived.wait()
 
     async def drain(self, seconds: float) -> None:
+        """Have the thread read on and discard, and wait this long for it to reach the end."""
         with self._room:
             self._discarding = True
             self._room.notify()
@@ -51,26 +55,22 @@ class ThreadedRead:
             async with asyncio.timeout(seconds):
                 await self._exited.wait()
 
-    def abandon(self, *, close_source: bool) -> None:
-        """A source cannot be closed while it is being read, so that may fall to the thread."""
+    def close(self, then: Callable[[], object] = lambda: None) -> None:
+        """Stop after the current read. `then` is called after it, perhaps on the thread."""
         with self._room:
-            self._abandoned = True
-            self._closes_source = close_source and not self._finished
-            finished = self._finished
+            self._closed, self._then, finished = True, then, self._finished
             self._room.notify()
-        if not finished:
-            self._source.abandon()
-        elif close_source:
-            self._source.close()
+        if finished:
+            then()
 
-    def _read(self, delay: float) -> None:
+    def _read(self, open: Callable[[], Iterator[object]]) -> None:
         chunks = None
         try:
-            chunks = self._source.read(delay)
+            chunks = open()
             for chunk in chunks:
                 with self._room:
                     self._room.wait_for(self._may_go_on)
-                    if self._abandoned:
+                    if self._closed:
                         break
                     if self._discarding:
                         continue
@@ -84,14 +84,14 @@ class ThreadedRead:
             getattr(chunks, "close", lambda: None)()
         with self._room:
             self._finished = True
-        if self._closes_source:
-            with contextlib.suppress(Exception):
-                self._source.close()
+            then = self._then
+        with contextlib.suppress(Exception):
+            then()
         self._notify(self._arrived)
         self._notify(self._exited)
 
     def _may_go_on(self) -> bool:
-        return len(self._items) < _MAX_BUFFERED or self._abandoned or self._discarding
+        return len(self._items) < _MAX_BUFFERED or self._closed or self._discarding
 
     def _notify(self, event: asyncio.Event) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed.

@@ -7,11 +7,10 @@ from typing import Any
 import attrs
 
 from llmevents import events as ev
+from llmevents.grammar.content import rules_of
 from llmevents.message import Message
 from llmevents.outcome import ErrorInfo
 from llmevents.serialize import to_dict
-
-_CONTENT = ("request", "delta", "text", "call", "citation", "part", "data", "message")
 
 
 class EventLogger:
@@ -44,6 +43,7 @@ class EventLogger:
         self._logger.log(level, "%s %s", event.type, words, extra=extra)
 
     def _fields(self, event: ev.Event) -> dict[str, Any]:
+        """A summary that has no content. With `content`, the fields that it left out follow."""
         fields: dict[str, Any] = {
             name: getattr(event, name)
             for name in ("provider", "model", "block", "id", "name", "refusal", "complete")
@@ -68,7 +68,9 @@ class EventLogger:
                 fields |= {"outcome": seen.outcome, "attempts": seen.attempts}
                 fields["metadata"] = event.metadata
         if self._content:
-            fields |= {name: value for name, value in to_dict(event).items() if name in _CONTENT}
+            cls: type = type(event)
+            whole = to_dict(event)
+            fields |= {name: whole[name] for name in rules_of(cls) if name not in fields}
         return fields
 
     def _error_fields(self, error: ErrorInfo | None) -> dict[str, Any]:

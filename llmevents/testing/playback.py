@@ -14,7 +14,7 @@ from typing import Any
 
 import attrs
 
-from llmevents.testing.reply import Reply, writer_for
+from llmevents.testing.reply import Plan, Reply, plan_of, writer_for
 
 _FORMATS = {
     "/chat/completions": "openai-chat",
@@ -26,7 +26,7 @@ _FORMATS = {
     "/converse-stream": "bedrock",
     "/converse": "bedrock",
 }
-_TICK = 0.02  # Between keep-alives, and between looks at whether a stall is over.
+_TICK = 0.02  # A stall sends a keep-alive, and looks whether it is over, this often.
 _LINGER_OFF = struct.pack("HH" if os.name == "nt" else "ii", 1, 0)
 
 
@@ -49,10 +49,11 @@ class RecordedRequest:
     connection: int
     stalled: threading.Event = attrs.field(factory=threading.Event, init=False, repr=False)
     hung_up: threading.Event = attrs.field(factory=threading.Event, init=False, repr=False)
-    _resumed: threading.Event = attrs.field(factory=threading.Event, init=False, repr=False)
 
 
 class Playback(BaseHTTPRequestHandler):
+    """`answer` gives the reply to a request, and the event that ends a stall of that reply."""
+
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
@@ -60,7 +61,7 @@ class Playback(BaseHTTPRequestHandler):
         self,
         sock: socket.socket,
         number: int,
-        answer: Callable[[RecordedRequest], Reply],
+        answer: Callable[[RecordedRequest], tuple[Reply, threading.Event]],
         listener: socketserver.BaseServer,
     ) -> None:
         self._number = number
@@ -80,28 +81,28 @@ class Playback(BaseHTTPRequestHandler):
             parsed = None
         headers = {name.lower(): value for name, value in self.headers.items()}
         request = RecordedRequest(self.path, headers, parsed, self._number)
-        reply = self._answer(request)
-        if format is None and reply._capture is None:
+        reply, self._resumed = self._answer(request)
+        if format is None and plan_of(reply).capture is None:
             reply = Reply.http_error(404, f"no such path: {path}")
         try:
-            self._play(reply, request, format or "openai-chat", _is_buffered(path, parsed))
+            self._play(plan_of(reply), request, format or "openai-chat", _is_buffered(path, parsed))
         except OSError:
             self.close_connection = True
             request.hung_up.set()
 
-    def _play(self, reply: Reply, request: RecordedRequest, format: str, buffered: bool) -> None:
-        fault = reply._fault._kind if reply._fault else ""
+    def _play(self, plan: Plan, request: RecordedRequest, format: str, buffered: bool) -> None:
+        fault = plan.fault
         try:
-            head, tail = reply._split(format, buffered)
-        except ValueError as error:  # The test's own mistake: say so where it will be seen.
-            self._play(Reply.http_error(400, str(error)), request, format, buffered)
+            head, tail = plan.split(format, buffered)
+        except ValueError as error:  # The test has made a mistake, and will see it in the reply.
+            self._play(plan_of(Reply.http_error(400, str(error))), request, format, buffered)
             return
         writer = writer_for(format)
         if fault == "stall_before_headers":
             self._stall(request, b"")
-        is_json = buffered or reply._status != 200
-        self._send_headers(reply, "application/json" if is_json else writer.CONTENT_TYPE)
-        self._send_frames(head, reply._pace)
+        is_json = buffered or plan.status != 200
+        self._send_headers(plan, "application/json" if is_json else writer.CONTENT_TYPE)
+        self._send_frames(head, plan.pace)
         if fault == "reset":
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _LINGER_OFF)
         if fault in ("reset", "drop"):
@@ -110,20 +111,20 @@ class Playback(BaseHTTPRequestHandler):
         if fault in ("stall", "keep_alive"):
             self._stall(request, writer.KEEP_ALIVE if fault == "keep_alive" else b"")
         if fault not in ("cut", "error"):
-            self._send_frames(tail, reply._pace)
+            self._send_frames(tail, plan.pace)
         if self._compressor:
             self._send_raw(self._compressor.flush())
         if self._chunked:
             self.wfile.write(b"0\r\n\r\n")
 
-    def _send_headers(self, reply: Reply, content_type: str) -> None:
-        self._chunked = reply._transfer == "chunked"
-        self._compressor = zlib.compressobj(wbits=31) if reply._gzip else None
+    def _send_headers(self, plan: Plan, content_type: str) -> None:
+        self._chunked = plan.chunked
+        self._compressor = zlib.compressobj(wbits=31) if plan.gzip else None
         headers = {"content-type": content_type}
         headers |= {"transfer-encoding": "chunked"} if self._chunked else {"connection": "close"}
-        headers |= {"content-encoding": "gzip"} if reply._gzip else {}
-        headers |= {name.lower(): value for name, value in reply._headers.items()}
-        self.send_response(reply._status)
+        headers |= {"content-encoding": "gzip"} if plan.gzip else {}
+        headers |= {name.lower(): value for name, value in plan.headers.items()}
+        self.send_response(plan.status)
         for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
@@ -141,7 +142,7 @@ class Playback(BaseHTTPRequestHandler):
 
     def _stall(self, request: RecordedRequest, keep_alive: bytes) -> None:
         request.stalled.set()
-        while not request._resumed.is_set():
+        while not self._resumed.is_set():
             if keep_alive:
                 self._send_frames([keep_alive], 0)
             self.connection.settimeout(_TICK)

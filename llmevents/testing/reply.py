@@ -1,4 +1,4 @@
-"""Scripted replies, and the faults that can befall them."""
+"""Scripted replies, and the faults that can be scripted into them."""
 
 import importlib
 import os
@@ -12,10 +12,9 @@ from llmevents.formats.registry import check_format
 from llmevents.jsonvalue import dumps
 from llmevents.message import Text, Thinking, ToolCall
 from llmevents.outcome import StopReason, Usage
-from llmevents.stream.source import Source
+from llmevents.stream.source import SyncSource
 from llmevents.stream.stream import Stream
 from llmevents.testing.writers.script import Script, Scripted, Writer, Written
-from llmevents.threads import Latch
 
 Place = int | str | None
 
@@ -106,7 +105,7 @@ class Reply:
             raise TypeError("a Reply holds strings, Text, Thinking and ToolCall parts")
         calls = any(isinstance(part, ToolCall) for part in parts)
         usage = usage or Usage(input_tokens=10, output_tokens=5)
-        self._script = Script(
+        script = Script(
             parts=parts,
             stop_reason=StopReason(stop_reason or ("tool_calls" if calls else "stop")),
             input_tokens=usage.input_tokens or 0,
@@ -114,70 +113,85 @@ class Reply:
             model="fake-model",
             delta_size=delta_size,
         )
-        self._pace = pace
-        self._fault = fault
-        self._headers = dict(headers or {})
-        self._transfer = transfer
-        self._gzip = gzip
-        self._status = 200
-        self._capture: bytes | None = None
-        self._error = ""
+        self._plan = Plan(script, pace, dict(headers or {}), transfer == "chunked", gzip)
+        if fault:
+            self._plan.fault, self._plan.fault_at, self._plan.fault_message = attrs.astuple(fault)
 
     @classmethod
     def capture(cls, body: bytes | os.PathLike[str], *, status: int = 200, **options: Any) -> Self:
         """Play these bytes, or this file, as they are. `options` are those of `Reply`."""
         reply = cls(**options)
-        reply._capture = body if isinstance(body, bytes) else Path(body).read_bytes()
-        reply._status = status
+        reply._plan.capture = body if isinstance(body, bytes) else Path(body).read_bytes()
+        reply._plan.status = status
         return reply
 
     @classmethod
     def http_error(cls, status: int, message: str = "the request failed", **options: Any) -> Self:
         """Refuse the request with the format's own error body. `options` are those of `Reply`."""
         reply = cls(**options)
-        reply._status, reply._error = status, message
+        reply._plan.status, reply._plan.error = status, message
         return reply
 
     def body(self, format: str = "openai-chat") -> bytes:
         """The whole streamed body, without the fault."""
-        return b"".join(frame for frame, _ in self._frames(format, buffered=False))
+        return b"".join(frame for frame, _ in self._plan.frames(format, buffered=False))
 
     def stream(self, format: str = "openai-chat", **options: Any) -> Stream:
         """This reply as a `Stream`, with no socket. `options` are those of `Stream`.
 
         A stall lasts until the stream is cancelled.
         """
-        if self._status != 200:
+        if self._plan.status != 200:
             raise ValueError("an HTTP error needs a FakeServer")
-        head, _ = self._split(format, buffered=False)
-        source = _ScriptedSource(head, self._pace, self._fault._kind if self._fault else "")
-        return Stream(source, format, **options)
+        head, _ = self._plan.split(format, buffered=False)
+        return Stream(_ScriptedSource(head, self._plan.pace, self._plan.fault), format, **options)
 
-    def _frames(self, format: str, buffered: bool) -> list[Written]:
-        if self._capture is not None:
-            return [(line, "") for line in self._capture.splitlines(keepends=True)]
+
+def plan_of(reply: Reply) -> "Plan":
+    """This is a function, and not a method, because plans are not part of the public API."""
+    return reply._plan  # noqa: SLF001
+
+
+@attrs.define
+class Plan:
+    """What a `Reply` holds, for the code that plays it."""
+
+    script: Script
+    pace: float
+    headers: dict[str, str]
+    chunked: bool
+    gzip: bool
+    fault: str = ""
+    fault_at: Place = None
+    fault_message: str = ""
+    status: int = 200
+    error: str = ""
+    capture: bytes | None = None
+
+    def frames(self, format: str, buffered: bool) -> list[Written]:
+        if self.capture is not None:
+            return [(line, "") for line in self.capture.splitlines(keepends=True)]
         writer = writer_for(format)
-        if self._status != 200:
-            return [(dumps(writer.error_body(self._error, self._status)).encode(), "")]
+        if self.status != 200:
+            return [(dumps(writer.error_body(self.error, self.status)).encode(), "")]
         if buffered:
-            return [(dumps(writer.whole(self._script)).encode(), "")]
-        return list(writer.stream(self._script))
+            return [(dumps(writer.whole(self.script)).encode(), "")]
+        return list(writer.stream(self.script))
 
-    def _split(self, format: str, buffered: bool) -> tuple[list[bytes], list[bytes]]:
+    def split(self, format: str, buffered: bool) -> tuple[list[bytes], list[bytes]]:
         """The frames before the fault, and after it."""
-        written = self._frames(format, buffered)
-        frames, fault = [frame for frame, _ in written], self._fault
-        if fault is None:
-            return frames, []
-        offset = 0 if fault._kind == "stall_before_headers" else _offset(written, fault._at)
+        written = self.frames(format, buffered)
+        if not self.fault:
+            return [frame for frame, _ in written], []
+        offset = 0 if self.fault == "stall_before_headers" else _offset(written, self.fault_at)
         head, tail = [], []
-        for frame in frames:
+        for frame, _ in written:
             keep = max(0, offset)
             head += [frame[:keep]] if frame[:keep] else []
             tail += [frame[keep:]] if frame[keep:] else []
             offset -= len(frame)
-        if fault._kind == "error":
-            head.append(writer_for(format).error_frame(fault._message))
+        if self.fault == "error":
+            head.append(writer_for(format).error_frame(self.fault_message))
         return head, tail
 
 
@@ -196,22 +210,19 @@ def _offset(written: list[Written], at: Place) -> int:
     return offset
 
 
-class _ScriptedSource(Source):
+class _ScriptedSource(SyncSource):
     def __init__(self, frames: list[bytes], pace: float, fault: str) -> None:
+        super().__init__()
         self._frames = frames
         self._pace = pace
         self._fault = fault
-        self._interrupted = Latch()
 
-    def read(self, delay: float) -> Iterator[bytes]:
+    def open(self) -> Iterator[bytes]:
         for frame in self._frames:
             if self._pace:
-                self._interrupted.wait(self._pace)
+                self.interrupted.wait(self._pace)
             yield frame
         if self._fault in ("drop", "reset"):
             raise ConnectionResetError("the scripted connection broke")
         if self._fault in ("stall", "stall_before_headers", "keep_alive"):
-            self._interrupted.wait()
-
-    def interrupt(self) -> None:
-        self._interrupted.set()
+            self.interrupted.wait()

@@ -23,6 +23,13 @@ class _Listener(socketserver.ThreadingTCPServer):
     request_queue_size = 1024
 
 
+class _LoopbackClient(Client):
+    def bypass_proxies(self, *, keep_environment: bool) -> None:
+        """TLS needs the environment, for REQUESTS_CA_BUNDLE."""
+        self._transport.session.proxies = {"no_proxy": "127.0.0.1"}
+        self._transport.session.trust_env = keep_environment
+
+
 class FakeServer:
     """Answers each request in the format that its path asks for, streamed or not.
 
@@ -45,6 +52,7 @@ class FakeServer:
         self._tls = tls
         self._changed = threading.Condition()
         self._sockets: set[socket.socket] = set()
+        self._resumed = threading.Event()  # The requests since the last `resume` wait for this.
         self._connections = 0
         self._closed = False
         self._clients: list[Client] = []
@@ -66,10 +74,9 @@ class FakeServer:
         format = options.get("format") or provider_named(provider).format
         base_url = self.url + "/v1" * format.startswith("openai")
         options = {"model": "fake-model", "api_key": "fake-api-key", "base_url": base_url} | options
-        client = Client(provider, **options)
+        client = _LoopbackClient(provider, **options)
         if "session" not in options:
-            client._transport.session.proxies = {"no_proxy": "127.0.0.1"}
-            client._transport.session.trust_env = bool(self._tls)  # For REQUESTS_CA_BUNDLE.
+            client.bypass_proxies(keep_environment=bool(self._tls))
         self._clients.append(client)
         return client
 
@@ -82,8 +89,9 @@ class FakeServer:
 
     def resume(self) -> None:
         """End the stall, present or to come, of every request that has arrived."""
-        for request in list(self.requests):
-            request._resumed.set()
+        with self._changed:
+            self._resumed.set()
+            self._resumed = threading.Event()
 
     def close(self) -> None:
         """Close its clients, stop listening and drop every connection."""
@@ -130,13 +138,13 @@ class FakeServer:
                 self._sockets.discard(sock)
                 self._changed.notify_all()
 
-    def _answer(self, request: RecordedRequest) -> Reply:
+    def _answer(self, request: RecordedRequest) -> tuple[Reply, threading.Event]:
         with self._changed:
             if self._replies:
                 self._last = self._replies.popleft()
-            reply = self._last
+            reply, resumed = self._last, self._resumed
             self.requests.append(request)
             self._changed.notify_all()
-        return (
-            Reply(reply) if isinstance(reply, str) else reply(request) if callable(reply) else reply
-        )
+        if isinstance(reply, str):
+            reply = Reply(reply)
+        return reply(request) if callable(reply) else reply, resumed

@@ -48,8 +48,8 @@ class SharedAssertion(SnapshotAssertion):
     snapshot under it, that gets a suffix. So a test that never collides keeps its file names.
     """
 
-    _suffix: str
-    _taken: dict[object, tuple[str, str]]
+    suffix: str
+    taken: dict[object, tuple[str, str]]
 
     @classmethod
     def beside(
@@ -58,13 +58,13 @@ class SharedAssertion(SnapshotAssertion):
         """`taken` is shared by the fixtures of one test."""
         given = snapshot.use_extension(MergedEventsExtension if merged else EventsExtension)
         self = cls(**{f.name: getattr(given, f.name) for f in dataclasses.fields(given) if f.init})
-        self._suffix, self._taken = "merged" if merged else "exact", taken
+        self.suffix, self.taken = "merged" if merged else "exact", taken
         return self
 
     def with_defaults(self, **options: Any) -> SnapshotAssertion:
         copy = super().with_defaults(**options)
         assert isinstance(copy, SharedAssertion)
-        copy._suffix, copy._taken = self._suffix, self._taken
+        copy.suffix, copy.taken = self.suffix, self.taken
         return copy
 
     def __eq__(self, other: Any) -> bool:
@@ -72,9 +72,9 @@ class SharedAssertion(SnapshotAssertion):
             return super().__eq__(other)
         events = other if isinstance(other, EventRecorder) else list(other)
         text = str(self.extension.serialize(events))
-        owner, theirs = self._taken.setdefault(self.index, (self._suffix, text))
-        if owner != self._suffix and theirs != text:
-            self(name=f"{self.index}.{self._suffix}")
+        owner, theirs = self.taken.setdefault(self.index, (self.suffix, text))
+        if owner != self.suffix and theirs != text:
+            self(name=f"{self.index}.{self.suffix}")
         return super().__eq__(events)
 
 

@@ -1,13 +1,13 @@
-"""When a widget paints: on its own thread, a frame at a time."""
+"""Decides when a widget paints: on its own thread, and at most once a frame."""
 
 from collections.abc import Callable
 
-from llmevents.delivery import Delivery
+from llmevents.delivery import Delivery, runs_on_this_thread
 from llmevents.events import Event
 from llmevents.ui.transcript import Transcript
 
 _FRAME_MS = 25
-_CATCH_UP_MS = 2  # Not 0, so that the toolkit's idle work gets a turn.
+_CATCH_UP_MS = 2  # With 0, the toolkit's idle work would never get a turn.
 
 
 class Painter:
@@ -29,7 +29,7 @@ class Painter:
     def add(self, event: Event) -> None:
         if self._delivery.closed:
             return
-        if not self._delivery._is_current():
+        if not runs_on_this_thread(self._delivery):
             raise RuntimeError(
                 "a StreamView was called from another thread: subscribe the view itself, "
                 f"with via={type(self._delivery).__name__}(...) or with no via="

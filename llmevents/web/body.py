@@ -1,4 +1,4 @@
-"""The response body: it starts the stream, keeps the line alive, and cancels when it is left."""
+"""The response body: it starts the stream, sends keep-alives, and cancels when it is left."""
 
 import contextvars
 import threading
@@ -10,12 +10,13 @@ from typing import Literal
 from llmevents.delivery import forget_finished_sync_thread
 from llmevents.errors import ConfigError, Failure, unknown_name
 from llmevents.events import Event
-from llmevents.stream.stream import Stream, fail_unstarted
+from llmevents.grammar.content import Private
+from llmevents.stream.stream import Stream, driver_of
 from llmevents.web.ag_ui import AgUi
 from llmevents.web.ai_sdk import AiSdk
 from llmevents.web.encoder import Encoder
 from llmevents.web.feeds import Batch, TaskFeed, ThreadFeed
-from llmevents.web.privacy import PrivacyFilter, Private
+from llmevents.web.privacy import PrivacyFilter
 from llmevents.web.protocol import OwnProtocol, Protocol
 
 ProtocolName = Literal["llmevents", "ag-ui", "ai-sdk"]
@@ -62,7 +63,7 @@ class SSEBody:
         headers: The response headers, by lower-case name.
     """
 
-    _owes_cancel = False  # For `__del__`, should `__init__` raise.
+    _needs_cancel = False  # `__del__` reads this even if `__init__` has raised.
 
     def __init__(
         self,
@@ -88,12 +89,12 @@ class SSEBody:
         self._encoder = Encoder(chosen, PrivacyFilter(reveal))
         self._keep_alive = keep_alive
         self._quiet_until = 0.0
-        # The view's, so that handlers see its request and its trace.
+        # This is the view's context, in which handlers can see its request and its trace.
         self._context = contextvars.copy_context()
         self._claim = threading.Lock()
         self._feed: ThreadFeed | TaskFeed | None = None
         self._closed = False
-        self._owes_cancel = True
+        self._needs_cancel = True
 
     def __iter__(self) -> Generator[bytes, None, None]:
         if not isinstance(self._stream, Iterable):
@@ -102,8 +103,8 @@ class SSEBody:
         try:
             feed = self._feed = ThreadFeed(self._stream, self._context)
         except Failure as failure:
-            if isinstance(self._stream, Stream):
-                fail_unstarted(self._stream, failure)
+            if isinstance(self._stream, Stream) and (driver := driver_of(self._stream)).claim():
+                driver.end_and_close(failure)
             yield self._chunk(Batch(last=True, raised=failure))
             self.close()
             return
@@ -152,8 +153,8 @@ class SSEBody:
             raise RuntimeError("an SSEBody is read once, and this one has been read or closed")
 
     def _cancel(self) -> None:
-        if self._owes_cancel:
-            self._owes_cancel = False
+        if self._needs_cancel:
+            self._needs_cancel = False
             self._stream.cancel()
 
     def _chunk(self, batch: Batch) -> bytes:
@@ -161,7 +162,7 @@ class SSEBody:
         chunk = self._encoder.encode(batch.events)
         if batch.last:
             if self._encoder.ended:
-                self._owes_cancel = False
+                self._needs_cancel = False
             return chunk + self._encoder.close(batch.raised, cancelled=self._closed)
         now = monotonic()
         if chunk or now >= self._quiet_until:

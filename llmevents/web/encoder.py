@@ -8,7 +8,7 @@ from llmevents import events as ev
 from llmevents.errors import Failure, StreamError
 from llmevents.grammar.fold import Fold
 from llmevents.outcome import ErrorInfo, ErrorKind
-from llmevents.parser.parser import new_stream_id
+from llmevents.parser.engine import new_stream_id
 from llmevents.web.privacy import PrivacyFilter
 from llmevents.web.protocol import Protocol
 
@@ -16,11 +16,11 @@ _log = logging.getLogger("llmevents.web")
 
 
 class Encoder:
-    """No I/O and no threads."""
+    """It does no I/O, and has no thread of its own."""
 
-    def __init__(self, protocol: Protocol, screen: PrivacyFilter) -> None:
+    def __init__(self, protocol: Protocol, privacy: PrivacyFilter) -> None:
         self._protocol = protocol
-        self._screen = screen
+        self._privacy = privacy
         self._fold = Fold()
 
     @property
@@ -39,23 +39,18 @@ class Encoder:
         return "".join(frames).encode()
 
     def close(self, raised: BaseException | None, *, cancelled: bool) -> bytes:
-        """The ending that the events lacked, if they did. It has no ids: it is not the stream's."""
+        """Closing events, if none came. They get no SSE ids, since the stream never made them."""
         if isinstance(raised, Exception) and not isinstance(raised, StreamError | Failure):
             _log.error("reading the events of an SSEBody failed", exc_info=raised)
-        closing: list[ev.Event] = []
-        if self._fold.last is None:
-            if self._protocol.resumes and not (raised or cancelled):
-                return b""  # Resumed after its last event.
-            closing.append(ev.MessageStart(new_stream_id(None), 0, time()))
-            self._fold.add(closing[0])
-        if cancelled:
-            closing += self._fold.close(None, "cancelled")
-        else:
-            closing += self._fold.close(_error_of(raised), "read_error" if raised else "clean_eof")
+        if self._fold.last is None and self._protocol.resumes and not (raised or cancelled):
+            return b""  # The browser has resumed after the last event.
+        error = None if cancelled else _error_of(raised)
+        outcome = "cancelled" if cancelled else "read_error" if raised else "clean_eof"
+        closing = self._fold.close(error, outcome, ev.MessageStart(new_stream_id(), 0, time()))
         return "".join(map(self._frames, closing)).encode()
 
     def _frames(self, event: ev.Event) -> str:
-        return self._protocol.encode(self._screen.event(event))
+        return self._protocol.encode(self._privacy.event(event))
 
 
 def _error_of(raised: BaseException | None) -> ErrorInfo:

@@ -10,30 +10,33 @@ out of time. It then takes what is left, which is no more than the stream has al
 import asyncio
 import contextvars
 import threading
-from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable
 
 import attrs
 
-from llmevents.bus.queues import RECHECK
+from llmevents.bus.queues import POLL_INTERVAL
 from llmevents.events import Event
 from llmevents.stream.on_loop import threadsafe, wait_for
-from llmevents.stream.source import Source
-from llmevents.stream.stream import is_stopping
+from llmevents.stream.stream import Driven, driver_of
 from llmevents.stream.threaded import ThreadedRead
 from llmevents.threads import WAKE_INTERVAL, start_thread
 
-MAX_BUFFERED = 256  # Events. Past that, a slow browser slows the stream.
+MAX_BUFFERED = 256  # With more events than this waiting, a slow browser slows the stream.
 _tasks: set["asyncio.Task[None]"] = set()  # An event loop holds its tasks weakly.
 
 
 @attrs.define
 class Batch:
+    """The events since the last `take`. The `last` batch may have the exception that ended them."""
+
     events: list[Event] = attrs.Factory(list)
     last: bool = False
     raised: BaseException | None = None
 
 
 class ThreadFeed:
+    """For WSGI. `_changed` guards the batch, which the reading thread fills and `take` empties."""
+
     def __init__(self, source: Iterable[object], context: contextvars.Context) -> None:
         self._batch = Batch()
         self._released = False
@@ -59,7 +62,7 @@ class ThreadFeed:
             for event in source:
                 with self._changed:
                     while _holds_back(self._batch, source) and not self._released:
-                        self._changed.wait(RECHECK)
+                        self._changed.wait(POLL_INTERVAL)
                     if not self._released:
                         self._batch.events.append(_checked(event))
                         self._changed.notify_all()
@@ -71,7 +74,7 @@ class ThreadFeed:
 
 
 class TaskFeed:
-    """Its own task also keeps the stream's clean-up out of the framework's cancelled scope."""
+    """For ASGI. With its own task, the stream can still clean up when the framework cancels."""
 
     def __init__(
         self, source: AsyncIterable[object] | Iterable[object], context: contextvars.Context
@@ -108,7 +111,7 @@ class TaskFeed:
                 self._ready.set()
                 while _holds_back(self._batch, source) and not self._released:
                     self._room.clear()
-                    await wait_for(self._room, RECHECK)
+                    await wait_for(self._room, POLL_INTERVAL)
         except Exception as error:
             self._batch.raised = error
         finally:
@@ -117,7 +120,11 @@ class TaskFeed:
 
 
 def _holds_back(batch: Batch, source: object) -> bool:
-    return len(batch.events) >= MAX_BUFFERED and not is_stopping(source)
+    """Whether reading should wait for room. It must not, once the stream is about to end."""
+    if len(batch.events) < MAX_BUFFERED:
+        return False
+    driver = driver_of(source) if isinstance(source, Driven) else None
+    return not (driver and (driver.cancelled.is_set or driver.time_left() == 0))
 
 
 def _checked(event: object) -> Event:
@@ -126,18 +133,10 @@ def _checked(event: object) -> Event:
     return event
 
 
-class _Blocking(Source):
-    def __init__(self, events: Iterable[object]) -> None:
-        self._events = events
-
-    def read(self, delay: float) -> Iterator[object]:
-        return iter(self._events)
-
-
 async def _in_thread(source: Iterable[object]) -> AsyncGenerator[object, None]:
-    events = ThreadedRead(_Blocking(source), 0)
+    events = ThreadedRead(lambda: iter(source))
     try:
         async for event in events:
             yield event
     finally:
-        events.abandon(close_source=False)
+        events.close()

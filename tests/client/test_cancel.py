@@ -171,7 +171,7 @@ def test_total_timeout_leaves_no_time_for_a_long_backoff(llm_server):
 
 @pytest.mark.parametrize("provider", ["openai-chat", "anthropic"])
 def test_keep_alives_do_not_hold_a_stream_for_ever(provider, llm_server, monkeypatch):
-    monkeypatch.setattr("llmevents.client.transport.KEEP_ALIVE_PATIENCE", 0.1 / WAIT)
+    monkeypatch.setattr("llmevents.client.transport.KEEP_ALIVE_FACTOR", 0.1 / WAIT)
     llm_server.add(Reply("Hi", fault=Fault.keep_alive()))
     error = failure_of(
         llm_server.client(provider, idle_timeout=WAIT).stream("Hi", raw_frames=True)

@@ -12,7 +12,7 @@ from urllib3.contrib import pyopenssl
 from wire_helpers import answer_to, client_for, ignore_everything, piece, read_head
 
 from llmevents import Stream, StreamError
-from llmevents.stream.sockets import WakeableSocket
+from llmevents.stream.response import WakeableSocket
 from llmevents.testing import FakeServer, Fault, Reply, check_grammar
 from llmevents.threads import WAKE_INTERVAL, Latch
 
@@ -79,7 +79,7 @@ def test_nor_is_one_whose_interim_reply_another_client_took_for_the_response(ser
 
 @pytest.mark.parametrize("again", [CONTINUE, PROCESSING], ids=["100", "102"])
 def test_interim_replies_do_not_hold_a_call_for_ever(again, servers, monkeypatch):
-    monkeypatch.setattr("llmevents.client.transport.KEEP_ALIVE_PATIENCE", 0.1 / WAIT)
+    monkeypatch.setattr("llmevents.client.transport.KEEP_ALIVE_FACTOR", 0.1 / WAIT)
     hung_up = threading.Event()
 
     def reply(sock, question):
@@ -142,7 +142,7 @@ def test_whole_replies_errors_and_timeouts_on_any_socket(secure_server):
 
 @pytest.mark.parametrize("transfer", ["chunked", "close"])
 def test_a_read_goes_on_after_many_wake_intervals(transfer, secure_server, monkeypatch):
-    monkeypatch.setattr("llmevents.stream.sockets.WAKE_INTERVAL", 0.001)
+    monkeypatch.setattr("llmevents.stream.response.WAKE_INTERVAL", 0.001)
     secure_server.add(Reply("Some slow words", pace=0.02, transfer=transfer, gzip=True))
     assert client_for(secure_server.url).stream("Hi").run().text == "Some slow words"
 
@@ -189,7 +189,7 @@ def test_no_wait_blocks_for_longer_than_the_wake_interval():
 @pytest.mark.parametrize("kind", [TimeoutError, LookupError])
 def test_a_signal_handlers_exception_is_not_taken_for_the_sockets(kind, llm_server, request):
     def give_up(number, frame):
-        if frame.f_code.co_filename.endswith("sockets.py"):
+        if frame.f_code.co_filename.endswith("response.py"):
             raise kind("the job took too long")
 
     def keep_signalling():

@@ -14,7 +14,7 @@ from llmevents.client.providers import PROVIDERS
 from llmevents.formats.framing.eventstream import EventStreamFramer
 from llmevents.formats.framing.sse import SseFramer
 from llmevents.formats.registry import FORMATS
-from llmevents.stream.chunked import Dechunker
+from llmevents.stream.response import Dechunker
 from llmevents.testing import EventRecorder, Reply, check_grammar
 
 texts = st.text(min_size=1, max_size=20)

@@ -24,7 +24,7 @@ PUBLIC_MODULES = sorted(
     if "\n__all__ = " in path.read_text("utf-8")
 )
 PROTOCOLS = ("__enter__", "__aenter__", "__iter__", "__aiter__", "__await__", "__call__")
-PRIVATE_BASES = ("Registrar", "_Event")
+PRIVATE_BASES = ("Driven", "Registrar", "_Event")
 NEVER_CALLED = ("Subscription", "Fault", "RecordedRequest", "ArgumentsUpdate")  # Only received.
 
 

@@ -336,7 +336,7 @@ def test_the_examples(relay, tmp_path):
 
 
 @pytest.mark.parametrize("awaited", [False, True])
-def test_a_full_mailbox_blocks_neither_a_followers_loop_nor_its_cancel(awaited, relay):
+def test_a_full_queue_blocks_neither_a_followers_loop_nor_its_cancel(awaited, relay):
     relay.publish(renamed(words(count=50), "s"))
     bus, stuck, released = Bus(), threading.Event(), threading.Event()
     via = ThreadDelivery(max_pending=2)

@@ -203,10 +203,10 @@ def test_the_buffer_is_bounded_however_many_streams_come_and_empties_again():
             outbox.add(event, b"{" * 100)
     assert len(outbox.runs) < 2000 and not outbox._publishing
     while outbox.runs:
-        outbox.wake_all()
+        outbox.make_all_due()
         for write in outbox.take():
             outbox.confirm(write.run, write.first + len(write.entries))
-    assert (outbox._bytes, outbox.due, outbox._sheddable) == (0, {}, set())
+    assert (outbox._bytes, outbox.due, outbox._evictable) == (0, {}, set())
 
 
 def test_a_redis_that_is_out_of_memory_is_waited_for(relay, caplog):

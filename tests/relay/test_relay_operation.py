@@ -13,7 +13,7 @@ from relay_helpers import Heard, drained, renamed, send, until, words
 from llmevents import Bus
 from llmevents.delivery import ThreadDelivery
 from llmevents.relay import RedisConsumer, RedisFollower, RedisPublisher, RelayError
-from llmevents.relay.link import COMMANDS
+from llmevents.relay.connection import COMMANDS
 from llmevents.testing import check_grammar
 
 from relay_helpers import relay_fixture, unstarted_fixture  # noqa: F401  # isort: skip

@@ -233,8 +233,9 @@ def test_locks_that_another_thread_held_are_free(run, llm_server):
         client.chat("Hi")
         subscribers = [Aggregator(), CallRecorder(), EventRecorder(), ConsoleRenderer()]
         def hold():
-            for owner in (client, client.bus, *subscribers):
+            for owner in (client, *subscribers):
                 owner._lock.acquire()
+            client.bus._router.lock.acquire()
             client._transport.session.get_adapter(URL).poolmanager.pools.lock.acquire()
             holding.set(), threading.Event().wait()
         threading.Thread(target=hold, daemon=True).start()

@@ -14,6 +14,7 @@ from llmevents import (
     Parser,
     Stream,
     TextDelta,
+    Thinking,
     ThinkingDelta,
     Tool,
     ToolCall,
@@ -22,7 +23,6 @@ from llmevents import (
     message_from_dict,
     to_dict,
 )
-from llmevents.grammar.deltas import new_delta
 from llmevents.testing import Reply
 
 PNG = b"\x89PNG\r\n\x1a\n0000"
@@ -115,8 +115,10 @@ def test_mistakes_are_named(mistake, error, words):
 
 @pytest.mark.parametrize("cls", [TextDelta, ThinkingDelta, ToolCallDelta])
 def test_a_quickly_made_delta_is_the_same_as_any_other(cls):
-    quick = new_delta(cls, "s", 3, 1.5, 2, "call_1", "x")
-    usual = cls("s", 3, 1.5, 2, *["call_1"] * (cls is ToolCallDelta), "x")
+    reply = Reply(Thinking("x"), "x", ToolCall("call_1", "f", {}, raw_arguments="{}"), delta_size=1)
+    *_, quick = (event for event in reply.stream(stream_id="s") if type(event) is cls)
+    rest = {ThinkingDelta: (0, "x"), TextDelta: (1, "x"), ToolCallDelta: (2, "call_1", "}")}
+    usual = cls("s", quick.seq, quick.time, *rest[cls])
     assert (type(quick), attrs.astuple(quick), hash(quick)) == (
         cls,
         attrs.astuple(usual),

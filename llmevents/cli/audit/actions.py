@@ -1,4 +1,4 @@
-"""The five actions."""
+"""What `llmevents audit` does: verify, list, show, replay and stats."""
 
 import sys
 import time
@@ -22,22 +22,22 @@ def verify(path: Path, key: str | None, expect_head: str | None, after: str | No
         report = audit.verify(path, key, expect_head=expect_head, after=after, progress=bar)
     if not report.ok:
         place = f"{report.bad_file}, line {report.bad_line}" if report.bad_line else path
-        _say(one_line(f"FAILED: {place}: {report.problem}"))
-        _say(f"good records before that: {report.records:,}")
+        print(one_line(f"FAILED: {place}: {report.problem}"))
+        print(f"good records before that: {report.records:,}")
         if not report.records and "key" in str(report.problem):
-            _say(f"The key is read from {KEY_VARIABLE}.")
+            print(f"The key is read from {KEY_VARIABLE}.")
         return 1
-    _say(f"ok: {report.records:,} records")
-    _say(f"head: {report.head}")
+    print(f"ok: {report.records:,} records")
+    print(f"head: {report.head}")
     if expect_head:
         grown = expect_head.strip().lower() != report.head
-        _say(f"expected head: found{', and the log has grown since' if grown else ''}")
+        print(f"expected head: found{', and the log has grown since' if grown else ''}")
     for file, number in report.torn:
-        _say(one_line(f"torn by a crash: {file}, line {number}"))
+        print(one_line(f"torn by a crash: {file}, line {number}"))
     for stream_id in report.unfinished:
-        _say(f"unfinished stream: {one_line(stream_id)}")
+        print(f"unfinished stream: {one_line(stream_id)}")
     if report.lost:
-        _say(f"events that could not be written: {report.lost:,}")
+        print(f"events that could not be written: {report.lost:,}")
     return 0
 
 
@@ -56,7 +56,7 @@ def list_calls(path: Path) -> None:
                 one_line(record.model or "-"),
             )
             bar.clear()
-            _say(f"{header}\n{row}" if header else row)
+            print(f"{header}\n{row}" if header else row)
             header = ""
     if header:
         _note_empty()
@@ -67,7 +67,7 @@ def show(path: Path, stream: str | None) -> None:
     with ProgressBar() as bar:
         for number, call in enumerate(calls_in(path, bar, find_stream(path, stream, bar))):
             bar.clear()
-            _say("\n" * bool(number) + "\n".join(_transcript(call)))
+            print("\n" * bool(number) + "\n".join(_transcript(call)))
     if number is None:
         _note_empty()
 
@@ -77,7 +77,7 @@ def replay(path: Path, stream: str | None, speed: float, *, as_json: bool) -> No
     bus.subscribe(played := CallRecorder())
     with ProgressBar() as bar:
         bus.subscribe(lambda event: bar.clear(), critical=True)
-        # Critical, so that a closed pipe ends the replay.
+        # It is critical, so that a closed pipe ends the replay.
         bus.subscribe(print_json if as_json else ConsoleRenderer(), critical=True)
         audit.replay(path, bus, find_stream(path, stream, bar), speed, progress=bar)
     if not played.totals:
@@ -96,13 +96,13 @@ def stats(path: Path) -> None:
             unfinished += not call.finished
     width = max(map(len, ["MODEL", *by_model]))
     row = f"{{:{width}}}  {{:>7}}  {{:>7}}  {{:>9}}  {{:>13}}  {{:>13}}  {{:>9}}"
-    _say(row.format("MODEL", "CALLS", "FAILED", "CANCELLED", "TOKENS IN", "TOKENS OUT", "SECONDS"))
+    print(row.format("MODEL", "CALLS", "FAILED", "CANCELLED", "TOKENS IN", "TOKENS OUT", "SECONDS"))
     for model, totals in [*sorted(by_model.items()), ("all", overall)]:
         tokens = totals.usage.input_tokens, totals.usage.output_tokens
         counts = map(_count, (totals.calls, totals.failed, totals.cancelled, *tokens))
-        _say(row.format(model, *counts, f"{totals.duration:,.1f}"))
+        print(row.format(model, *counts, f"{totals.duration:,.1f}"))
     if unfinished:
-        _say(f"Unfinished, and counted as failed: {unfinished:,}")
+        print(f"Unfinished, and counted as failed: {unfinished:,}")
 
 
 def _transcript(call: Call) -> Iterator[str]:
@@ -167,7 +167,3 @@ def _count(count: int | None) -> str:
 
 def _note_empty() -> None:
     print("The log holds no calls.", file=sys.stderr)
-
-
-def _say(text: str) -> None:
-    print(wording.encodable(text, sys.stdout.encoding or "utf-8"))

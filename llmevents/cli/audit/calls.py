@@ -16,7 +16,7 @@ from llmevents.subscribers.calls import CallRecord, Stopwatch
 
 @attrs.define
 class Call:
-    time: float  # Of its first event in the log.
+    time: float  # This is the time of its first event in the log.
     has_content: bool
     stopwatch: Stopwatch
     fold: Fold = attrs.Factory(Fold)
@@ -26,14 +26,14 @@ class Call:
         assert self.fold.end is not None
         return self.stopwatch.record(self.fold.end)
 
-    def give_up(self) -> "Call":
+    def as_unfinished(self) -> "Call":
         self.finished = False
         self.fold.close(UNFINISHED, "unfinished")
         return self
 
 
 def calls_in(path: Path, progress: Progress, stream_id: str | None = None) -> Iterator[Call]:
-    """In the order in which they ended, and then those that never did."""
+    """A log's calls in the order in which they ended, and then those that never did."""
     live: dict[str, Call] = {}
     has_content = True
     for line in scan(path, progress):
@@ -43,7 +43,7 @@ def calls_in(path: Path, progress: Progress, stream_id: str | None = None) -> It
         if event is None or stream_id not in (None, event.stream_id):
             continue
         if isinstance(event, ev.MessageStart) and event.stream_id in live:
-            yield live.pop(event.stream_id).give_up()
+            yield live.pop(event.stream_id).as_unfinished()
         if event.stream_id not in live:
             live[event.stream_id] = Call(event.time, has_content, Stopwatch(event))
         call = live[event.stream_id]
@@ -51,7 +51,7 @@ def calls_in(path: Path, progress: Progress, stream_id: str | None = None) -> It
         call.fold.add(event)
         if isinstance(event, ev.MessageEnd):
             yield live.pop(event.stream_id)
-    yield from (call.give_up() for call in live.values())
+    yield from (call.as_unfinished() for call in live.values())
 
 
 def find_stream(path: Path, beginning: str | None, progress: Progress) -> str | None:

@@ -4,7 +4,7 @@ import sys
 from time import monotonic
 from typing import Self
 
-LARGE = 5_000_000  # Bytes. Anything smaller is read in a blink.
+LARGE = 5_000_000  # A file of fewer bytes is read too quickly to need a bar.
 _WIDTH = 30
 
 

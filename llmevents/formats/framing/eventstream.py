@@ -5,7 +5,7 @@ import json
 import struct
 from zlib import crc32
 
-from llmevents.formats.framing.frames import CORRUPT, OVERSIZE, PARTIAL, Frame
+from llmevents.formats.framing.frames import Frame, Notice
 
 _PRELUDE = struct.Struct(">III")
 _CHECKSUM = struct.Struct(">I")
@@ -44,7 +44,7 @@ def _to_frame(block: bytes, payload: bytes) -> Frame:
     try:
         headers = (_read_short_headers if len(block) < _SHORT_HEADERS else _read_headers)(block)
     except ValueError:
-        return CORRUPT, b"a frame's headers cannot be read"
+        return Notice.CORRUPT, b"a frame's headers cannot be read"
     if headers.get(":message-type", "event") == "event":
         return headers.get(":event-type", "").strip(), payload
     code = headers.get(":exception-type") or headers.get(":error-code")
@@ -71,19 +71,19 @@ class EventStreamFramer:
         while size - start >= 12:
             total, header_size, checksum = _PRELUDE.unpack_from(data, start)
             if crc32(data[start : start + 8]) != checksum or header_size > total - _OVERHEAD:
-                return [*frames, (CORRUPT, b"a frame's length fails its checksum")]
+                return [*frames, (Notice.CORRUPT, b"a frame's length fails its checksum")]
             if total > self._limit:
-                return [*frames, (OVERSIZE, b"")]
+                return [*frames, (Notice.OVERSIZE, b"")]
             if size - start < total:
                 self._needed = total
                 break
             payload_start, end = start + 12 + header_size, start + total - 4
             if crc32(data[start:end]) != _CHECKSUM.unpack_from(data, end)[0]:
-                return [*frames, (CORRUPT, b"a frame's content fails its checksum")]
+                return [*frames, (Notice.CORRUPT, b"a frame's content fails its checksum")]
             frames.append(_to_frame(data[start + 12 : payload_start], data[payload_start:end]))
             start += total
         self._buffer = bytearray(data[start:])
         return frames
 
     def close(self) -> list[Frame]:
-        return [(PARTIAL, b"")] if self._buffer else []
+        return [(Notice.PARTIAL, b"")] if self._buffer else []

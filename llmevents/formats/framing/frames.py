@@ -1,23 +1,31 @@
-"""What every framer gives and promises."""
+"""What a framer is: it cuts a body's bytes into frames, and knows nothing of their meaning."""
 
+import enum
 from typing import Protocol
 
-# A name ("" for none) and a payload. A plain tuple, because there is one for every token.
-Frame = tuple[str, bytes]
-
-# Notices travel among the frames, to keep their place. No wire name can hold a newline.
-COMMENT = "\ncomment"
-OVERSIZE = "\noversize"
-CORRUPT = "\ncorrupt"  # The payload says what is wrong.
-PARTIAL = "\npartial"  # From `close`: the body ended inside a frame.
-UNTERMINATED = "\nunterminated"  # From `close`: the next frame lacks its blank line.
-
 DONE = b"[DONE]"
+
+
+class Notice(enum.Enum):
+    """Something about the body that is no frame. It takes a frame's place, to keep the order."""
+
+    COMMENT = enum.auto()
+    OVERSIZE = enum.auto()  # A frame is over `Policy.max_frame_bytes`.
+    CORRUPT = enum.auto()  # The payload says what is wrong.
+    PARTIAL = enum.auto()  # The body ended inside a frame.
+    UNTERMINATED = enum.auto()  # The last frame, which follows, is whole but lacks its blank line.
+
+
+# A frame's name, which may be empty, and its payload. There is one for every token, and a plain
+# tuple is the cheapest thing to make.
+Frame = tuple[str | Notice, bytes]
 
 
 class Framer(Protocol):
     """Gives the same frames however the bytes are split, in time linear in their number."""
 
-    def feed(self, data: bytes) -> list[Frame]: ...
+    def feed(self, data: bytes) -> list[Frame]:
+        """The frames that these bytes complete."""
 
-    def close(self) -> list[Frame]: ...
+    def close(self) -> list[Frame]:
+        """The body has ended: what is to be made of the bytes that are left."""

@@ -2,13 +2,24 @@
 
 import re
 
-from llmevents.formats.framing.frames import DONE, OVERSIZE, PARTIAL, Frame
-from llmevents.jsonvalue import is_whole
+import msgspec
+
+from llmevents.formats.framing.frames import DONE, Frame, Notice
 
 _OUTSIDE_STRING = re.compile(rb'[{}"\n]')
 _INSIDE_STRING = re.compile(rb'["\\\n]')
 _VALUE_START = re.compile(rb"\S")
 _ELEMENT_START = re.compile(rb"[^\s,]")
+_check_json = msgspec.json.Decoder(msgspec.Raw).decode
+
+
+def _is_one_object(line: bytes) -> bool:
+    """A quick test. A line that fails it is not refused, but scanned byte by byte."""
+    try:
+        _check_json(line)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return False
+    return line.startswith(b"{")
 
 
 class JsonFramer:
@@ -18,10 +29,11 @@ class JsonFramer:
         self._limit = max_frame_bytes
         self._in_array = in_array
         self._value = bytearray()
-        self._depth = 0  # Zero with a value in hand: text that is no object, read to its line end.
+        # While `_value` holds text that is no object, the depth is 0, and its line end ends it.
+        self._depth = 0
         self._in_string = False
         self._escaped = False
-        self._one_a_line = False
+        self._one_a_line = False  # The last value was on one line, so the next is likely to be.
 
     def feed(self, data: bytes) -> list[Frame]:
         frames: list[Frame] = []
@@ -33,7 +45,7 @@ class JsonFramer:
             end = self._scan(data, position) if self._depth else data.find(b"\n", position)
             self._value += data[position:] if end < 0 else data[position:end]
             if len(self._value) > self._limit:
-                return [*frames, (OVERSIZE, b"")]
+                return [*frames, (Notice.OVERSIZE, b"")]
             if end < 0:
                 break
             frames.append(("", bytes(self._value)))
@@ -45,14 +57,14 @@ class JsonFramer:
     def close(self) -> list[Frame]:
         if self._value.strip() in (DONE, b"null"):
             return [("", bytes(self._value))]
-        return [(PARTIAL, b"")] if self._value or self._in_array else []
+        return [(Notice.PARTIAL, b"")] if self._value or self._in_array else []
 
     def _begin(self, data: bytes, position: int, frames: list[Frame]) -> int:
         """Take whole lines at once where possible, else the first byte of the next value."""
         while self._one_a_line and (end := data.find(b"\n", position)) >= 0:
             line = data[position:end].strip()
             if line:
-                if line[0] != 0x7B or len(line) > self._limit or not is_whole(line):
+                if len(line) > self._limit or not _is_one_object(line):
                     break
                 frames.append(("", line))
             position = end + 1

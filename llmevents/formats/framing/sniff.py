@@ -4,7 +4,7 @@ from codecs import BOM_UTF8
 from collections.abc import Callable
 
 from llmevents.formats.framing.eventstream import EventStreamFramer
-from llmevents.formats.framing.frames import CORRUPT, PARTIAL, Frame, Framer
+from llmevents.formats.framing.frames import Frame, Framer, Notice
 from llmevents.formats.framing.json_values import JsonFramer
 from llmevents.formats.framing.sse import SseFramer
 
@@ -12,14 +12,17 @@ _WEB_PAGE = b"the server sent a web page, not a model's reply. Check the URL and
 
 
 class SniffingFramer:
-    """Holds back at most a byte-order mark or a `[` until it knows."""
+    """Once it has chosen, `feed` is the chosen framer's own method, so this adds no cost.
+
+    Until then it holds back at most a byte-order mark or a `[`.
+    """
 
     def __init__(self, max_frame_bytes: int) -> None:
         self._limit = max_frame_bytes
         self._head = b""
         self._at_start = True
         self._framer: Framer | None = None
-        self.feed: Callable[[bytes], list[Frame]] = self._sniff  # Then the chosen framer's.
+        self.feed: Callable[[bytes], list[Frame]] = self._sniff
 
     @property
     def is_json(self) -> bool:
@@ -37,8 +40,8 @@ class SniffingFramer:
             self._head = head[:1]
             return []
         if head[:1] == b"<":
-            return [(CORRUPT, _WEB_PAGE)]
-        if head[0] < 8:  # The high byte of a frame length.
+            return [(Notice.CORRUPT, _WEB_PAGE)]
+        if head[0] < 8:  # This is no text, but the high byte of an AWS frame's length.
             self._framer = EventStreamFramer(self._limit)
         elif head[:1] == b"[" and head[1:].lstrip()[:1] in (b"{", b"]"):
             self._framer, head = JsonFramer(self._limit, in_array=True), head[1:]
@@ -54,4 +57,4 @@ class SniffingFramer:
     def close(self) -> list[Frame]:
         if self._framer is not None:
             return self._framer.close()
-        return [(PARTIAL, b"")] if self._head else []
+        return [(Notice.PARTIAL, b"")] if self._head else []

@@ -1,25 +1,27 @@
-"""Server-sent events, with the departures from the standard that model servers make."""
+"""Server-sent events, with the departures from the standard that model servers make.
+
+A record is a few lines such as `event: name` and `data: payload`, and a blank line ends it. Nearly
+every record is a single `data:` line, perhaps under an `event:` line that has been seen before.
+`feed` makes a frame of such a record directly. All others, and records that are split between
+reads, go line by line through `_read_text`.
+
+That path also accepts what real servers send: no blank lines between records, JSON with no `data:`
+in front, an `error:` field, and a last record that lacks its blank line.
+"""
 
 import re
 
-from llmevents.formats.framing.frames import (
-    COMMENT,
-    CORRUPT,
-    DONE,
-    OVERSIZE,
-    PARTIAL,
-    UNTERMINATED,
-    Frame,
-)
+from llmevents.formats.framing.frames import DONE, Frame, Notice
 from llmevents.jsonvalue import is_whole
 
 _FIELDS = (b"data", b"event", b"error", b"id", b"retry")
-_CR, _LF = b"\r\n"  # As numbers, which `in` finds several times faster.
+_CR, _LF = b"\r\n"  # These are integers, which `in` finds several times faster than bytes.
 _HEAD = re.compile(rb"(?:event: ([\w.]{1,100})\n)?")
 _MAX_HEADS = 100
 
 
 def _stands_alone(data: bytes | bytearray) -> bool:
+    """Whether a payload is plainly complete, so that no blank line is needed to end it."""
     text = data.strip()
     return text in (DONE, b"null") or (text[:1] == b"{" and is_whole(text))
 
@@ -29,16 +31,16 @@ class SseFramer:
 
     def __init__(self, max_frame_bytes: int) -> None:
         self._limit = max_frame_bytes
-        self._line = bytearray()
-        self._in_record = False
-        self._names: dict[bytes, str] = {}  # By all that stands before `data: `.
+        self._line = bytearray()  # This is the unfinished line at the end of the last read.
+        self._in_record = False  # The last read ended inside a record.
+        self._names: dict[bytes, str] = {}  # The frame's name, by the bytes before `data: `.
         self._after_cr = False
         self._name = ""
-        self._next_name = ""
-        self._data: bytes | bytearray | None = None  # A bytearray from its second line on.
-        self._bare = False
+        self._next_name = ""  # An `event:` line after the data may be for the next record.
+        self._data: bytes | bytearray | None = None  # It is a bytearray from its second line on.
+        self._bare = False  # The data is JSON that came without `data:`.
         self._saw_field = False
-        self._stray = b""
+        self._stray = b""  # This is the first line that was no SSE at all, for the error message.
 
     def feed(self, data: bytes) -> list[Frame]:
         if self._after_cr or _CR in data:
@@ -47,7 +49,6 @@ class SseFramer:
         records = data.split(b"\n\n")
         rest = records.pop()
         for record in records:
-            # Nearly every record is one `data:` line, under a head that has been seen before.
             head, _, payload = record.partition(b"data: ")
             name = None if self._in_record else self._names.get(head)
             if name is not None and payload and _LF not in payload and len(record) <= self._limit:
@@ -70,15 +71,15 @@ class SseFramer:
         if self._data is not None:
             if _stands_alone(self._data) or (self._name == "error" and not line):
                 cut_in_name = cut_in_name or bool(self._next_name)
-                frames += [(UNTERMINATED, b""), (self._name, bytes(self._data))]
+                frames += [(Notice.UNTERMINATED, b""), (self._name, bytes(self._data))]
             else:
                 cut_in_name = True
         elif self._name:
             cut_in_name = True
         if cut_in_name:
-            frames.append((PARTIAL, b""))
+            frames.append((Notice.PARTIAL, b""))
         elif self._stray and not self._saw_field:
-            frames.append((CORRUPT, b"the body is not a stream of events: " + self._stray))
+            frames.append((Notice.CORRUPT, b"the body is not a stream of events: " + self._stray))
         return frames
 
     def _normalise_line_ends(self, data: bytes) -> bytes:
@@ -118,7 +119,7 @@ class SseFramer:
         if known < 5 and self._line.startswith(b"data:"):
             self._end_unseparated_frame(frames)
         if self._overflows(self._line):
-            frames.append((OVERSIZE, b""))
+            frames.append((Notice.OVERSIZE, b""))
 
     def _overflows(self, line: bytes | bytearray) -> bool:
         return len(line) + len(self._data or b"") > self._limit
@@ -127,7 +128,7 @@ class SseFramer:
         if line.startswith(b"data:"):
             self._end_unseparated_frame(frames)
         if self._overflows(line):
-            frames.append((OVERSIZE, b""))
+            frames.append((Notice.OVERSIZE, b""))
             return
         if self._bare or (line[:1] == b"{" and self._data is None):
             self._read_bare_json(line, frames)
@@ -135,7 +136,7 @@ class SseFramer:
         field, _, value = line.partition(b":")
         value = value.removeprefix(b" ")
         if not field:
-            frames.append((COMMENT, b""))
+            frames.append((Notice.COMMENT, b""))
         elif field == b"data":
             self._add_data(value)
         elif field == b"event" and self._data is None:
@@ -160,7 +161,7 @@ class SseFramer:
             self._data += b"\n" + value
 
     def _end_unseparated_frame(self, frames: list[Frame]) -> None:
-        """Some servers send no blank lines."""
+        """A new field begins. Some servers send no blank lines, so that may end the last frame."""
         if isinstance(self._data, bytes) and _stands_alone(self._data):
             self._dispatch(frames)
 

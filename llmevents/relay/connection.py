@@ -1,4 +1,4 @@
-"""One connection to Redis, sync or async. No password gets out of here.
+"""One connection to Redis, sync or async. Its errors never hold a password.
 
 It is a bare redis-py connection. The client above that would repeat a failed command by itself,
 and shapes its replies differently from one release to the next.
@@ -8,13 +8,14 @@ import codecs
 import contextlib
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 from urllib.parse import urlsplit
 
 from llmevents.errors import ConfigError, LLMEventsError, needs
 from llmevents.masking import Masker
+from llmevents.threads import Latch
 
 with needs("redis", "llmevents.relay"):
     import redis
@@ -28,11 +29,11 @@ codecs.lookup("idna")
 Command = Sequence[str | bytes | int]
 RETRY_DELAY = 0.2
 MAX_BLOCK = 1.0  # Seconds for which Redis is asked to hold a read back.
-_LOOK_UP = 0.05  # How often a blocked read looks whether it is still wanted.
+_POLL_INTERVAL = 0.05  # How often a blocked read looks whether it is still wanted.
 _DEFAULTS = {"socket_timeout": 5, "socket_connect_timeout": 2}
 _FIXED = {"protocol": 2, "decode_responses": False}
-# Redis's own words, in lower case. Inside a script, a refusal has no error code of its own.
-_LASTING = ("wrongtype", "unknown command", "unknown redis command", "db index")
+# These are phrases of Redis's errors, in lower case. Inside a script, errors have no code.
+_PERMANENT = ("wrongtype", "unknown command", "unknown redis command", "db index")
 _DENIED_IN_SCRIPT = ("user executing the script", "acl failure in script")
 _IN_CLUSTER = ("crossslot", "same slot", "cluster mode", "hash slot", "the cluster is down")
 COMMANDS = (
@@ -45,17 +46,22 @@ class RelayError(LLMEventsError):
     """Events cannot be relayed. The message says why, and never holds a password."""
 
 
-class LinkError(RelayError):
-    """`denied` is for the password or permissions. What is `lasting` is not worth a retry."""
+class CommandError(RelayError):
+    """Redis could not be reached, or it refused a command.
 
-    def __init__(self, message: str, denied: bool = False, lasting: bool = False) -> None:
+    Attributes:
+        denied: The password or the user's permissions are the cause.
+        permanent: Trying again will not help.
+    """
+
+    def __init__(self, message: str, denied: bool = False, permanent: bool = False) -> None:
         super().__init__(message)
         self.denied = denied
-        self.lasting = lasting or denied
+        self.permanent = permanent or denied
 
 
 class Server:
-    """Where Redis is. Nothing connects until a link is used."""
+    """Where Redis is. Nothing connects until a `Connection` is used."""
 
     def __init__(self, url: str) -> None:
         if not isinstance(url, str):
@@ -74,64 +80,62 @@ class Server:
         host, port = options.get("host", "localhost"), options.get("port", 6379)
         self.name = f"Redis at {options.get('path') or f'{host}:{port}'}"
 
-    def connection(self, module: Any) -> Any:
-        """Of `redis` or of `redis.asyncio`."""
+    def new_connection(self, module: Any) -> Any:
+        """A redis-py connection. `module` is `redis` or `redis.asyncio`."""
         options = _DEFAULTS | module.connection.parse_url(self._url) | _FIXED
         options["socket_timeout"] = max(options["socket_timeout"], 2 * MAX_BLOCK)
         return module.ConnectionPool(**options).make_connection()
 
-    def failure(self, error: Exception) -> LinkError:
+    def failure(self, error: Exception) -> CommandError:
         words = self._masker.text(str(error)) or type(error).__name__
         said, errors = str(error).lower(), redis.exceptions
         if isinstance(error, errors.AskError) or any(phrase in said for phrase in _IN_CLUSTER):
             advice = "Redis Cluster is not supported: use a single Redis"
-            return LinkError(f"{self.name}: {words}. {advice}", lasting=True)
+            return CommandError(f"{self.name}: {words}. {advice}", permanent=True)
         if isinstance(error, errors.NoPermissionError) or any(p in said for p in _DENIED_IN_SCRIPT):
             advice = f"The user's ACL must allow the keys under the prefix, and: {COMMANDS}"
-            return LinkError(f"{self.name}: {words}. {advice}", denied=True)
-        lasting = any(phrase in said for phrase in _LASTING)
+            return CommandError(f"{self.name}: {words}. {advice}", denied=True)
+        permanent = any(phrase in said for phrase in _PERMANENT)
         denied = isinstance(error, redis.AuthenticationError)
-        return LinkError(f"{self.name}: {words}", denied, lasting)
+        return CommandError(f"{self.name}: {words}", denied, permanent)
 
     def checked(self, replies: list[Any]) -> list[Any]:
         return [self.failure(r) if isinstance(r, Exception) else r for r in replies]
 
     def _options(self) -> dict[str, Any] | None:
-        """`None` rather than redis-py's complaint, which can quote a piece of the password."""
+        """The URL's options, or `None` if it is bad. redis-py's error could quote the password."""
         with contextlib.suppress(ValueError, TypeError, redis.RedisError):
             parts = urlsplit(self._url)
             ends_early = "@" in self._url and not (parts.path and parts.scheme == "unix")
             if ends_early and "@" not in parts.netloc and "password=" not in parts.query:
                 return None
-            self.connection(redis)
+            self.new_connection(redis)
             return dict(redis.connection.parse_url(self._url))  # type: ignore[no-untyped-call]
         return None
 
 
-class Link:
-    """Connects when it is used, and again after a failure. For one thread."""
+class Connection:
+    """Connects when it is used, and again after a failure. Only one thread may use it."""
 
     def __init__(self, server: Server) -> None:
         self._server = server
-        self._connection = server.connection(redis)
+        self._connection = server.new_connection(redis)
 
     def ask(self, *command: str | bytes | int) -> Any:
         return succeeded(self.exchange([command]))[0]
 
-    def exchange(
-        self, commands: Sequence[Command], unless: Callable[[], bool] | None = None
-    ) -> list[Any]:
-        """Send a pipeline. A refused command has a `LinkError` for its reply.
+    def exchange(self, commands: Sequence[Command], interrupted: Latch | None = None) -> list[Any]:
+        """Send a pipeline. A refused command has a `CommandError` for its reply.
 
         Raises:
-            LinkError: The connection failed, or `unless` came true before the first reply.
+            CommandError: The connection failed, or `interrupted` was set before the first reply.
         """
         connection = self._connection
         try:
             connection.send_packed_command(connection.pack_commands(commands))
             deadline = monotonic() + connection.socket_timeout
-            while unless and not connection.can_read(_LOOK_UP):
-                if unless() or monotonic() > deadline:
+            while interrupted and not connection.can_read(_POLL_INTERVAL):
+                if interrupted.is_set or monotonic() > deadline:
                     raise TimeoutError("no reply")
             return self._server.checked([self._read() for _ in commands])
         except BaseException as error:
@@ -139,7 +143,7 @@ class Link:
             if not isinstance(error, Exception):
                 raise
             failure = self._server.failure(error)
-        raise failure  # Out here, so that it has no context to show.
+        raise failure  # Raised outside `except`, it has no context that could show the password.
 
     def close(self) -> None:
         self._connection.disconnect()
@@ -151,12 +155,12 @@ class Link:
             return error
 
 
-class AsyncLink:
-    """As `Link`. Close it after a cancelled exchange."""
+class AsyncConnection:
+    """As `Connection`. Close it after a cancelled exchange."""
 
     def __init__(self, server: Server) -> None:
         self._server = server
-        self._connection = server.connection(redis.asyncio)
+        self._connection = server.new_connection(redis.asyncio)
 
     async def exchange(self, commands: Sequence[Command]) -> list[Any]:
         try:
@@ -185,19 +189,35 @@ def blocking(seconds: float) -> Command:
 
 def succeeded(replies: list[Any]) -> list[Any]:
     for reply in replies:
-        if isinstance(reply, LinkError):
+        if isinstance(reply, CommandError):
             raise reply
     return replies
 
 
+class Timer:
+    """Measures how long a condition, such as silence, has lasted without a break."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._since: float | None = None
+
+    def reset(self) -> None:
+        self._since = None
+
+    def has_run_out(self) -> bool:
+        """Call it while the condition holds. The first call after `reset` starts the clock."""
+        self._since = self._since or monotonic()
+        return monotonic() - self._since >= self._seconds
+
+
 class Outage:
-    """Logs the beginning and end of a spell of failures, and not each one."""
+    """Logs the first of a series of failures, and the recovery, and not each one."""
 
     def __init__(self) -> None:
-        self.error: LinkError | None = None
+        self.error: CommandError | None = None
 
-    def note(self, error: LinkError) -> None:
-        if error.lasting and not (self.error and self.error.lasting):
+    def note(self, error: CommandError) -> None:
+        if error.permanent and not (self.error and self.error.permanent):
             log.error("%s (nothing is relayed until that is put right)", error)
         elif self.error is None:
             log.warning("%s (trying again)", error)

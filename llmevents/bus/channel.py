@@ -1,0 +1,187 @@
+"""The one way onto a bus: a producer opens a channel for one id, sends on it, and closes it.
+
+`send` calls the inline handlers on the producer's thread, and queues the event for the others. It
+never blocks, and does not raise what a handler raises. Once everyone has had the event, its return
+value tells the producer what it must do: wait for a queue that is full, or end the stream because
+of a fatal error. Waiting is left to the producer, since only it knows whether it may block.
+
+A signal handler can raise, as Ctrl-C does, between any two instructions. So the channel remembers
+the event that it is sending and the receivers that have yet to get it. A producer that was
+interrupted sends the same event again, and each subscriber ends up having had it once.
+
+One thread at a time may send on a channel. Any thread may subscribe to it.
+"""
+
+import dis
+import itertools
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+
+import attrs
+
+from llmevents.bus.queues import Backlog, EventQueue, Handler, backlog_of
+from llmevents.bus.router import Receivers, Registrations, Router, call_plain
+from llmevents.bus.subscription import Receiver, Registration, Subscription
+from llmevents.delivery import Delivery
+from llmevents.errors import subscriber_error
+from llmevents.events import Event, MessageEnd
+from llmevents.grammar.ending import with_cancellation
+from llmevents.masking import Masker
+
+_NOBODY = Receivers([], [])
+
+
+@attrs.define
+class SendResult:
+    """What the producer must do about an event that it has sent.
+
+    Attributes:
+        fatal: The stream must end. This is the error of a critical subscriber, any handler's error
+            under `on_error="raise"`, or an interrupt such as Ctrl-C.
+        full: The producer should wait for room in these queues.
+    """
+
+    fatal: BaseException | None
+    full: list[EventQueue]
+
+
+class Channel:
+    """Made by `open_channel`.
+
+    Attributes:
+        end: The `message_end`, from when its sending begins, as the last subscriber got it.
+        registrations: The subscribers of this channel alone.
+    """
+
+    def __init__(self, router: Router, stream_id: str) -> None:
+        self.stream_id = stream_id
+        self.end: MessageEnd | None = None
+        self.registrations: Registrations = ()
+        self._router = router
+        self._event: Event | None = None
+        self._receivers = _NOBODY
+        self._remaining: Iterator[Receiver] = iter(())
+
+    def send(self, event: Event) -> SendResult | None:
+        """Give an event to the subscribers that have not had it. `None` means carry on."""
+        if event is not self._event:
+            try:
+                receivers = self._router.cache[self.registrations][type(event)]
+            except KeyError:
+                with self._router.lock:
+                    receivers = self._router.find_receivers(event, self.registrations)
+            if type(event) is MessageEnd:
+                self.end = event
+            self._receivers, self._remaining = receivers, iter(receivers.in_order)
+            self._event = event
+        fatal = receiver = None
+        while True:
+            event = self.end or event  # A critical subscriber's error changes the ending.
+            try:
+                # This is one line so that not even a debugger's quit can fall between its parts.
+                for receiver in self._remaining: receiver.call(event)  # fmt: skip # noqa: E701
+            except BaseException as error:
+                if receiver is None:
+                    raise
+                if _came_before_the_handler_began(error):
+                    self._remaining = itertools.chain([receiver], self._remaining)
+                fatal = self._handle_error(error, event, receiver, fatal)
+            else:
+                break
+        if self.end:
+            self._router.forget(self.stream_id)
+        full = self._full_queues() if self._receivers.queued else None
+        return SendResult(fatal, full or []) if fatal or full else None
+
+    def close(self) -> None:
+        """Let go of the channel's own subscribers, and undo `report_late_errors_to`."""
+        self._router.on_late_error.pop(self.stream_id, None)
+        self._receivers, self._remaining = _NOBODY, iter(())
+        with self._router.lock:
+            self._replace_registrations(())
+
+    def subscribe(
+        self,
+        subscriber: object,
+        handlers: list[tuple[str, Handler]],
+        via: Delivery | None = None,
+        critical: bool = False,
+    ) -> Subscription:
+        report = self._router.report_late
+        added = Registration(subscriber, handlers, via, critical, report, self._remove)
+        with self._router.lock:
+            if self.end is None:
+                self._replace_registrations((*self.registrations, added))
+        return Subscription(added)
+
+    @property
+    def raises_errors(self) -> bool:
+        """Whether the bus was made with `on_error="raise"`."""
+        return self._router.on_error == "raise"
+
+    def report_late_errors_to(self, cancel: Callable[[BaseException], None]) -> None:
+        """Under `on_error="raise"` a queued handler's error is fatal too, and goes to `cancel`."""
+        # It is held weakly, so that a stream which was dropped can be collected, and then ended.
+        self._router.on_late_error[self.stream_id] = weakref.WeakMethod(cancel)
+
+    def audience(self) -> Registrations:
+        """Everyone who hears this channel: the subscribers of the bus, and its own."""
+        return self._router.registrations + self.registrations
+
+    def async_backlog(self) -> Backlog:
+        """What to wait for, so that `async def` handlers have had all that was sent so far."""
+        return backlog_of(q for each in self.audience() if each.is_async for q in each.queues())
+
+    def disconnect(self) -> None:
+        """Send to nobody from now on, not even the rest of the event that is being sent."""
+        deque(self._remaining, maxlen=0)
+        self._router, self.registrations, self._receivers = Router(), (), _NOBODY
+
+    def _remove(self, removed: Registration) -> None:
+        with self._router.lock:
+            self._replace_registrations(tuple(r for r in self.registrations if r is not removed))
+
+    def _replace_registrations(self, registrations: Registrations) -> None:
+        if self.registrations:  # The entry under `()` is shared with other channels.
+            self._router.cache.pop(self.registrations, None)
+        self.registrations = registrations
+
+    def _full_queues(self) -> list[EventQueue]:
+        queued = [receiver for receiver in self._receivers.queued if receiver.is_queued]
+        return [queue for receiver in queued if (queue := receiver.registration.full_queue())]
+
+    def _handle_error(
+        self, error: BaseException, event: Event, receiver: Receiver, fatal: BaseException | None
+    ) -> BaseException | None:
+        """Report a handler's error. Returns the fatal error so far, which may now be this one."""
+        if not isinstance(error, Exception):
+            return error
+        critical = receiver.registration.critical
+        if critical and self.end and not self.end.message.error:
+            self.end = with_cancellation(self.end, Masker().error(subscriber_error(error)))
+        if not self.raises_errors:
+            try:
+                self._router.report(error, event, receiver.registration, receiver.plain)
+            except BaseException as interrupt:
+                return interrupt
+        return fatal or (error if critical or self.raises_errors else None)
+
+
+def _came_before_the_handler_began(error: BaseException) -> bool:
+    """Whether a signal handler raised `error` as Python was entering one of our handlers.
+
+    Python runs signal handlers on entering a function, before its first instruction. A handler
+    that is interrupted there has done nothing yet, so it can be called again.
+    """
+    entry = None if isinstance(error, Exception) else error.__traceback__
+    while entry and (entry := entry.tb_next):
+        code = entry.tb_frame.f_code
+        # RESUME is the instruction that enters a function.
+        pairs = itertools.pairwise(dis.get_instructions(code))
+        first = next((then.offset for entering, then in pairs if entering.opname == "RESUME"), -1)
+        if entry.tb_lasti <= first:
+            return True
+        if code is not call_plain.__code__:
+            break
+    return False

@@ -1,0 +1,90 @@
+"""Ends running streams from outside: for `Client.close`, at exit, and in a forked child."""
+
+import threading
+from collections.abc import Collection, Iterable
+from time import monotonic
+
+from llmevents.bus.queues import EventQueue, flush, on_other_threads, running_handlers
+from llmevents.delivery import WorkerThread
+from llmevents.process import ExitStep, at_exit, on_fork
+from llmevents.stream.stream import Driver, running, threads_cancelled_at_exit
+
+_EXIT_TIMEOUT = 1.0
+_POLL_INTERVAL = 0.01
+_waiting_threads: set[int] = set()  # These are inside `cancel_and_wait`.
+
+
+def cancel_and_wait(
+    drivers: Collection[Driver], timeout: float, more_queues: Iterable[EventQueue] = ()
+) -> int:
+    """Cancel streams, and wait until their subscribers have the endings. Returns how many have not.
+
+    It also waits for `more_queues`. From inside a handler it waits for no queue.
+    """
+    deadline = monotonic() + timeout
+    unfinished = [driver for driver in drivers if id(driver) in running]
+    registrations = [r for driver in unfinished for r in driver.channel.audience()]
+    for driver in drivers:
+        driver.cancel()
+    me = threading.get_ident()
+    in_inline_handler = any(driver.publishing_thread == me for driver in _running_drivers())
+    _waiting_threads.add(me)
+    try:
+        late = _wait_for_ends(unfinished, timeout, may_publish=not in_inline_handler)
+    finally:
+        _waiting_threads.discard(me)
+    if not (in_inline_handler or running_handlers()):
+        queues = {*more_queues, *(queue for r in registrations for queue in r.queues())}
+        flush(on_other_threads(queues), deadline - monotonic())
+    return late
+
+
+def _wait_for_ends(drivers: list[Driver], timeout: float, *, may_publish: bool) -> int:
+    """Some drivers cannot reach their stream's end while we wait, so we publish it for them.
+
+    A driver on this thread is suspended in a loop's body, or is a task of the event loop that we
+    are blocking. Its ending is published at once. A driver on another thread may be stuck in a
+    loop's body, and gets half the timeout. A driver whose thread is in this function too is not
+    waited for, since the two threads could wait for each other.
+    """
+    began, me = monotonic(), threading.current_thread()
+    while True:
+        waited = monotonic() - began
+        for driver in drivers:
+            if may_publish and (driver.thread is me or waited >= timeout / 2):
+                driver.end_if_idle()
+        drivers = [driver for driver in drivers if not driver.ended.is_set]
+        awaited = [
+            driver
+            for driver in drivers
+            if (may_publish and driver.thread is me) or _thread_of(driver) not in _waiting_threads
+        ]
+        if not awaited or waited >= timeout:
+            return len(awaited)
+        awaited[-1].ended.wait(min(_POLL_INTERVAL, timeout - waited))
+
+
+def _thread_of(driver: Driver) -> int | None:
+    """An iterator may be advanced on another thread than the one that made it."""
+    return driver.publishing_thread or (driver.thread.ident if driver.thread else None)
+
+
+def _running_drivers() -> list[Driver]:
+    return [driver for held in running.valuerefs() if (driver := held())]
+
+
+def _cancel_at_exit() -> None:
+    """A call that a handler makes on a worker thread is left to finish, as that queue is."""
+    drivers = [d for d in _running_drivers() if not isinstance(d.thread, WorkerThread)]
+    threads_cancelled_at_exit.update({d.thread for d in drivers} - {threading.main_thread()})
+    cancel_and_wait(drivers, _EXIT_TIMEOUT)
+
+
+def _leave_streams_to_the_parent(_: object) -> None:
+    _waiting_threads.clear()
+    for driver in _running_drivers():
+        driver.leave_to_parent()
+
+
+on_fork(Driver, _leave_streams_to_the_parent)
+at_exit(ExitStep.END_STREAMS, _cancel_at_exit)
