@@ -1,4 +1,4 @@
-"""Every event that a stream can publish. The order in which they come is in assembler.py."""
+"""Every event that a stream can publish. The rules on their order are in `grammar/`."""
 
 import typing
 from typing import Any, ClassVar, Literal

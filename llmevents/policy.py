@@ -12,7 +12,7 @@ def _accept_always(observation: Observation) -> bool:
     return True
 
 
-def _accept_either_sign(observation: Observation) -> bool:
+def _accept_finish_or_marker(observation: Observation) -> bool:
     """Accept an ending that has a finish reason or an end marker. This is the default.
 
     Working servers may omit either one, but never both. If the last frame was cut short, the ending
@@ -65,7 +65,7 @@ class Policy:
     DEFAULT: ClassVar["Policy"]
     STRICT: ClassVar["Policy"]
 
-    accept_eof: Callable[[Observation], bool] = _accept_either_sign
+    accept_eof: Callable[[Observation], bool] = _accept_finish_or_marker
     strict_framing: bool = False
     strict_blocks: bool = False
     strict_tool_calls: bool = False

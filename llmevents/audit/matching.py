@@ -175,12 +175,12 @@ def _find(patterns: list[re.Pattern[str]], text: str, depth: int = _MAX_DEPTH) -
     unescaped = _find(patterns, _unescape(text), depth - 1)
     if not (spans or unescaped):
         return []
-    places = _EscapePlaces(text)
+    places = _OffsetMap(text)
     written = [(places.before(start), places.after(end)) for start, end in spans]
     return written + [(places.written(start), places.written(end)) for start, end in unescaped]
 
 
-class _EscapePlaces:
+class _OffsetMap:
     """Converts offsets between a text and its unescaped form, where an escape is one character."""
 
     def __init__(self, text: str) -> None:

@@ -43,7 +43,7 @@ class SendResult:
     """
 
     fatal: BaseException | None
-    full: list[EventQueue]
+    full: tuple[EventQueue, ...]
 
 
 class Channel:
@@ -91,8 +91,11 @@ class Channel:
                 break
         if self.end:
             self._router.forget(self.stream_id)
-        full = self._full_queues() if self._receivers.queued else None
-        return SendResult(fatal, full or []) if fatal or full else None
+        full: tuple[EventQueue, ...] = ()
+        for receiver in self._receivers.queued:
+            if queue := receiver.registration.full_queue():
+                full += (queue,)
+        return SendResult(fatal, full) if fatal or full else None
 
     def close(self) -> None:
         """Let go of the channel's own subscribers, and undo `report_late_errors_to`."""
@@ -146,10 +149,6 @@ class Channel:
         if self.registrations:  # The entry under `()` is shared with other channels.
             self._router.cache.pop(self.registrations, None)
         self.registrations = registrations
-
-    def _full_queues(self) -> list[EventQueue]:
-        queued = [receiver for receiver in self._receivers.queued if receiver.is_queued]
-        return [queue for receiver in queued if (queue := receiver.registration.full_queue())]
 
     def _handle_error(
         self, error: BaseException, event: Event, receiver: Receiver, fatal: BaseException | None

@@ -135,7 +135,7 @@ class EventQueue:
         if coalesce and item.event.seq % _YIELD_EVERY == _YIELD_EVERY - 1 and self._scheduled:
             sleep(0)
         with self._lock:
-            if operator.length_hint(item.unqueued):
+            if not again or operator.length_hint(item.unqueued):
                 self._store(item, item.merge_key() if coalesce else None)
             was_idle, self._scheduled = not self._scheduled, True
         if was_idle or again:
@@ -268,10 +268,11 @@ class EventQueue:
     def _handle(self, item: QueueItem) -> bool:
         """Call the handler. True if it is async, in which case its task carries on from here."""
         event = item.merged_event()
-        token = _enclosing_handlers.set((*running_handlers(), (self, self.handled)))
+        outer = running_handlers() if _enclosing_handlers.get() else ()
+        token = _enclosing_handlers.set((*outer, (self, self.handled)))
         try:
             result = item.handler(event)
-            if inspect.iscoroutine(result):
+            if result is not None and inspect.iscoroutine(result):
                 self._start_task(result, item, event)
                 return True
         except Exception as error:
@@ -286,6 +287,8 @@ class EventQueue:
             if self._current is not item:  # The handler has forked, and this is the child.
                 return
             self._current, self.handled = None, self.handled + 1
+            if not self._waiters:
+                return
             due = [waiter for waiter in self._waiters if waiter[0] <= self.handled]
             for waiter in due:
                 self._waiters.remove(waiter)

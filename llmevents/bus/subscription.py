@@ -92,6 +92,7 @@ class Registration:
         self.subscriber = subscriber
         self.critical = critical
         self.errors = 0
+        self._removed = False
         self._report = report
         self._on_remove = on_remove
         self._queue = via and self._new_queue(via)
@@ -108,8 +109,8 @@ class Registration:
 
     def remove(self) -> None:
         for receiver in self.receivers:
-            # This takes effect even on an event that is being sent right now.
-            receiver.call, receiver.is_queued = _ignore, False
+            receiver.call = _ignore  # This takes effect even on an event that is being sent.
+        self._removed = True
         self._on_remove(self)
 
     def queues(self) -> list[EventQueue]:
@@ -118,7 +119,7 @@ class Registration:
     def full_queue(self) -> EventQueue | None:
         """The queue that the calling thread's events go to, if it is full."""
         queue = self._queue or self._loop_queues.get(self._loop())
-        return queue if queue and queue.is_full() else None
+        return queue if queue and queue.is_full() and not self._removed else None
 
     def _new_queue(self, delivery: Delivery) -> EventQueue:
         return EventQueue(delivery, lambda error, event: self._report(error, event, self))

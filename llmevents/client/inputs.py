@@ -159,7 +159,7 @@ def check(request: Request) -> None:
             f'tool_choice is "auto", "none", "required" or the name of a tool, '
             f"not {request.tool_choice!r}"
         )
-    if not any(m.role != "system" and _says_anything(m) for m in request.messages):
+    if not any(m.role != "system" and _has_content(m) for m in request.messages):
         raise ConfigError("there is nothing to send: messages is empty")
     tokens, temperature = request.max_tokens, request.temperature
     if tokens is not None and (type(tokens) is not int or tokens < 1):
@@ -175,7 +175,7 @@ def check(request: Request) -> None:
         )
 
 
-def _says_anything(message: Message) -> bool:
+def _has_content(message: Message) -> bool:
     return any(not isinstance(part, Text) or part.text.strip() for part in message.parts)
 
 

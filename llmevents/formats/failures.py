@@ -51,9 +51,9 @@ _KIND_OF_STATUS = {
     529: ErrorKind.OVERLOADED,
 }
 # These kinds of error are temporary, so a retry may succeed.
-_PASSING = (ErrorKind.RATE_LIMIT, ErrorKind.OVERLOADED, ErrorKind.TIMEOUT)
+_RETRYABLE_KINDS = (ErrorKind.RATE_LIMIT, ErrorKind.OVERLOADED, ErrorKind.TIMEOUT)
 # These codes make a `PROVIDER` error retryable when it has no status to judge by.
-_PASSING_CODES = re.compile("server_error|api_error|internal|modelstreamerror")
+_RETRYABLE_CODES = re.compile("server_error|api_error|internal|modelstreamerror")
 _OVERFLOW = re.compile(
     "maximum context length|prompt is too long|exceed context limit|input is too long"
     "|exceeds the maximum number of tokens allowed|too many input tokens|maximum prompt length"
@@ -61,7 +61,7 @@ _OVERFLOW = re.compile(
     re.IGNORECASE,
 )
 # These messages mean that the account has run out of credit or reached its usage limit.
-_SPENT = re.compile("credit balance is too low|reached your specified .{0,20}usage limits")
+_QUOTA_MESSAGE = re.compile("credit balance is too low|reached your specified .{0,20}usage limits")
 _SECONDS = re.compile(r"(\d{1,9}(?:\.\d+)?)s")
 
 
@@ -89,7 +89,7 @@ def error_from_body(body: object, status: int | None = None, code: str | None = 
     return ErrorInfo(
         kind,
         message,
-        retryable=_is_passing(kind, implied, words),
+        retryable=_is_retryable(kind, implied, words),
         status=status,
         code=next(map(str, words + numbers), None),
         retry_after=_retry_delay(details),
@@ -142,7 +142,7 @@ def _classify(
     codes: list[str], status: int | None, message: str, details: list[dict[str, Any]]
 ) -> ErrorKind:
     named = [_KIND_OF_CODE[code] for code in codes if code in _KIND_OF_CODE]
-    if ErrorKind.QUOTA in named or _SPENT.search(message) or "PerDay" in _as_text(details):
+    if ErrorKind.QUOTA in named or _QUOTA_MESSAGE.search(message) or "PerDay" in _as_text(details):
         return ErrorKind.QUOTA
     # OpenAI labels even a bad API key `invalid_request_error`, so a bad-request code is used only
     # when nothing else identifies the error.
@@ -156,13 +156,13 @@ def _classify(
     return ErrorKind.BAD_REQUEST if refused else ErrorKind.PROVIDER
 
 
-def _is_passing(kind: ErrorKind, status: int | None, codes: list[str]) -> bool:
+def _is_retryable(kind: ErrorKind, status: int | None, codes: list[str]) -> bool:
     """Whether the error is temporary, so that a retry may succeed."""
     if kind is not ErrorKind.PROVIDER:
-        return kind in _PASSING
+        return kind in _RETRYABLE_KINDS
     if status:
         return status == 409 or status >= 500
-    return any(_PASSING_CODES.search(code.lower()) for code in codes)
+    return any(_RETRYABLE_CODES.search(code.lower()) for code in codes)
 
 
 def _retry_delay(details: list[dict[str, Any]]) -> float | None:

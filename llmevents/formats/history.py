@@ -47,7 +47,7 @@ def prepare(
             parts = _sendable(message, native)
             turn = _Turn(message if native else attrs.evolve(message, format=None), parts)
         else:
-            turn.hear(message)
+            turn.add(message)
     return prepared + turn.close(taken, call_id)
 
 
@@ -89,7 +89,7 @@ class _Turn:
     results: list[ToolResult] = attrs.Factory(list)
     rest: list[Message] = attrs.Factory(list)
 
-    def hear(self, message: Message) -> None:
+    def add(self, message: Message) -> None:
         """Add a user, system or tool message to the turn."""
         for part in message.parts:
             # A result that a later release stored may hold unknown content, which is dropped.

@@ -192,15 +192,20 @@ class Assembler:
 
     def text(self, delta: str, key: Hashable = None) -> None:
         """More of the answer. It may turn out to be thinking, if the policy has `think_tags`."""
-        if self._tags is None:
+        block = self._prose
+        if self._tags is not None:
+            self._tags_key = key
+            pieces = self._tags.feed(delta)
+            if self._tags.done:
+                self._tags = None
+            for kind, piece in pieces:
+                self.prose(kind, piece, key)
+        elif delta and block is not None and block.kind == "text" and block.key == key:
+            self._prose_deltas += 1  # This is the usual case. It does what `prose` would do.
+            if delta := self.append(block, delta):
+                self._emit_delta(ev.TextDelta, block.index, "", delta)
+        else:
             self.prose("text", delta, key)
-            return
-        self._tags_key = key
-        pieces = self._tags.feed(delta)
-        if self._tags.done:
-            self._tags = None
-        for kind, piece in pieces:
-            self.prose(kind, piece, key)
 
     def prose(self, kind: ProseKind, delta: str, key: Hashable = None) -> None:
         """More text, thinking or refusal. It opens a block, unless it continues the open one."""

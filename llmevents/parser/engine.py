@@ -130,8 +130,9 @@ class Engine:
         self._handed_out: dict[int, ev.Event] = {}
         self._lengths: defaultdict[int, int] = defaultdict(int)
         self._raw_frame_count = 0
+        self._last_at_receive: ev.Event | None = None
         self._progress = 0  # This counts the events that were not raw frames, at the last check.
-        self._quiet_since: float | None = None
+        self._quiet_since = 0.0
         self._begin_attempt()
         self._frames: Iterator[Frame] = iter(())  # They have been received, and not yet read.
         self._after_frames: Callable[[], None] | None = self._emit_start  # It runs after those.
@@ -145,8 +146,9 @@ class Engine:
             self._frames = iter(self._framer.feed(data))
         else:
             self._frames, self._from_sdk = iter([data]), True
-        if self._call.keep_alive_timeout:
+        if self.last is self._last_at_receive or self._raw_frames:  # It may be a keep-alive.
             self._after_frames = self._check_progress
+        self._last_at_receive = self.last
 
     def receive_end(self, failure: Failure | None = None) -> None:
         """The body has ended: cleanly, or because reading it failed."""
@@ -250,10 +252,8 @@ class Engine:
         """Keep-alives defeat a socket's timeout, and must not hold a call for ever."""
         progress, limit = self._assembler.seq - self._raw_frame_count, self._call.keep_alive_timeout
         if progress != self._progress:
-            self._progress, self._quiet_since = progress, None
-            return
-        self._quiet_since = self._quiet_since or monotonic()
-        if limit and monotonic() - self._quiet_since > limit:
+            self._progress, self._quiet_since = progress, monotonic()
+        elif limit and monotonic() - self._quiet_since > limit:
             detail = f"the server sent nothing but keep-alives for {limit:g} s"
             raise Failure(ErrorInfo(ErrorKind.TIMEOUT, detail, retryable=True), "read_error")
 

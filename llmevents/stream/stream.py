@@ -342,7 +342,8 @@ class Driver:
             self._begin()
             while not self._done:
                 if event := self._publish(each):
-                    self._raise_interrupt()
+                    if self._fatal:
+                        self._raise_interrupt()
                     yield event
                     while self._full:
                         queue = self._full.pop()
@@ -467,7 +468,8 @@ class Driver:
                 self._begin()
                 while not self._done:
                     if event := self._publish(each):
-                        self._raise_interrupt()
+                        if self._fatal:
+                            self._raise_interrupt()
                         yield event
                         while self._full:
                             await reader.wait_for_room(self._full.pop(), self.time_left())

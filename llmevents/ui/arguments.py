@@ -21,19 +21,19 @@ class ArgumentLines:
         self._is_object: bool | None = None
         # The latest value that is not a string. It is shown only provisionally, because a number
         # may get more digits and an empty list or object may get members.
-        self._unsettled: JsonChange | None = None
+        self._provisional: JsonChange | None = None
 
     def write(self, delta: str) -> None:
         if self._is_object is None and delta.strip():
             self._is_object = delta.lstrip().startswith("{")
         if not self._is_object or self._parser.error:
-            self._section.write(self._settle() + delta)
+            self._section.write(self._flush_provisional() + delta)
             return
         text = "".join(map(self._describe, self._parser.feed(delta)))
         if self._parser.error:
-            self._section.write(f"{text}{self._settle()}\n{delta}")
+            self._section.write(f"{text}{self._flush_provisional()}\n{delta}")
         else:
-            self._section.write(text, provisional=_line(self._unsettled))
+            self._section.write(text, provisional=_line(self._provisional))
 
     def restart(self, end: ToolCallEnd) -> str | None:
         """Start over if the call's final arguments differ from those parsed from its deltas.
@@ -43,28 +43,30 @@ class ArgumentLines:
         """
         if settled := settled_arguments(end, self._parser):
             self._section.erase()
-            self._parser, self._is_object, self._unsettled = PartialJson(), None, None
+            self._parser, self._is_object, self._provisional = PartialJson(), None, None
         return settled
 
     def close(self, *, complete: bool) -> None:
-        self._section.write(self._settle() + ("" if complete else f" {wording.INCOMPLETE}"))
+        self._section.write(
+            self._flush_provisional() + ("" if complete else f" {wording.INCOMPLETE}")
+        )
         self._section.close()
 
     def _describe(self, change: JsonChange) -> str:
         """Return the permanent text for `change`, holding back a value that may still change."""
         if change.op == "append":
             return _indented(change.value)
-        if (last := self._unsettled) and change.path[: len(last.path)] == last.path:
-            self._unsettled = None
-        text = self._settle()
+        if (last := self._provisional) and change.path[: len(last.path)] == last.path:
+            self._provisional = None
+        text = self._flush_provisional()
         if isinstance(change.value, str):
             return text + _line(change)
-        self._unsettled = change
+        self._provisional = change
         return text
 
-    def _settle(self) -> str:
+    def _flush_provisional(self) -> str:
         """Stop holding back the provisional value, and return its line, or "" if there is none."""
-        line, self._unsettled = _line(self._unsettled), None
+        line, self._provisional = _line(self._provisional), None
         return line
 
 

@@ -85,7 +85,7 @@ class ChatApp(App[None]):
 
     def on_mount(self) -> None:
         self._client.bus.subscribe(self._view)
-        self._client.bus.subscribe(self._hear, via=TextualDelivery(self))
+        self._client.bus.subscribe(self._on_stream_event, via=TextualDelivery(self))
         if self._opening:
             self._send([Message.user(self._opening)])
 
@@ -121,7 +121,7 @@ class ChatApp(App[None]):
         self.stream = stream.start()
         return True
 
-    def _hear(self, event: ev.Event) -> None:
+    def _on_stream_event(self, event: ev.Event) -> None:
         """Update the status line. When a reply ends, store it and send any tool results."""
         if isinstance(event, ev.MessageStart):
             self._started, self._first_token = event.time, None

@@ -97,8 +97,8 @@ class Section:
         """Append `text`. `provisional` is shown after it, but only until the next write."""
         *whole, rest = (self._line + printable(text)).split("\n")
         for line in whole:
-            self._add(self._shorten(line))
-        self._line = self._shorten(rest)
+            self._add(self._break_long_line(line))
+        self._line = self._break_long_line(rest)
         self._show([*self._lines, self._line + printable(provisional)])
 
     def erase(self) -> None:
@@ -111,7 +111,7 @@ class Section:
         self._piece.final = True
         self._show(self._lines)
 
-    def _shorten(self, line: str) -> str:
+    def _break_long_line(self, line: str) -> str:
         """Break an overlong line, at a space if possible. Add all but its end, and return that."""
         start = 0
         while len(line) - start > MAX_CHARACTERS:
@@ -181,12 +181,12 @@ class MarkdownSection(Section):
             self._cut(gap=after_blank)
             self._lines += self._opening
         self._in_list |= item and outermost
-        self._follow(line)
+        self._track_open_block(line)
         if self._opening and not self._fence:
             line = _within_columns(line, len(cells_of(self._opening[-1])))
         self._lines.append(line)
 
-    def _follow(self, line: str) -> None:
+    def _track_open_block(self, line: str) -> None:
         """Update `_fence` and `_opening` if `line` opens or ends a code block or a table."""
         if self._fence:
             if closes_fence(line, self._fence):

@@ -1,8 +1,8 @@
 """A delivery and a conversation view for Qt, through PySide6.
 
 Streams publish events on their own threads, but widgets may be used only on the application's
-thread. `QtDelivery` passes each callback to a `_Relay`, which emits it as a queued signal, and Qt
-then runs it in the event loop. The relay has the only lock in this module. It guards the relay's
+thread. `QtDelivery` passes each callback to a `_Dispatcher`, which emits it as a queued signal, and
+Qt then runs it in the event loop. The relay has the only lock in this module. It guards the relay's
 open flag, so that no thread emits the signal once Python has begun to exit.
 
 `StreamView` runs entirely on the application's thread. It queues events in a `Transcript`, and a
@@ -34,7 +34,7 @@ with needs("PySide6-Essentials", "llmevents.ui.qt"):
 __all__ = ["QtDelivery", "StreamView"]
 
 
-class _Relay(QObject):
+class _Dispatcher(QObject):
     """Runs callbacks that any thread posts on the application's thread, by a queued signal."""
 
     posted = Signal(object)
@@ -64,12 +64,12 @@ class _Relay(QObject):
 
 
 @functools.lru_cache(maxsize=1)
-def _relay(application: QCoreApplication) -> _Relay:
+def _relay(application: QCoreApplication) -> _Dispatcher:
     """Return the relay that all deliveries share.
 
     A relay for each delivery could be deleted on one thread while another thread emits its signal.
     """
-    return _Relay()
+    return _Dispatcher()
 
 
 class QtDelivery(Delivery):

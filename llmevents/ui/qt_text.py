@@ -48,7 +48,7 @@ def fragment_of(piece: Piece, font: QFont, colours: QPalette) -> QTextDocumentFr
         # starts with a dummy paragraph, "x", whose letter the selection below leaves out.
         scratch.setMarkdown("\n".join(["x", "", *_keeping_lines(text)]), _FEATURES)
         _trim_breaks(scratch)
-        _disarm(scratch)
+        _sanitize(scratch)
         _style_markdown(scratch, piece, font, colours)
     else:
         _write_plain(scratch, piece, text, font, dark=colours.base().color().lightness() < 128)
@@ -106,7 +106,7 @@ def _write_plain(
     cursor.insertText(text.replace("\n", _BREAK), characters)
 
 
-def _disarm(document: QTextDocument) -> None:
+def _sanitize(document: QTextDocument) -> None:
     """Replace each image with its name, and each control character with a visible one.
 
     The view must not load images. Control characters were replaced before parsing, but an entity

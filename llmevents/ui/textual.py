@@ -10,8 +10,8 @@ Textual asks for the visible lines through `render_line`. A change of width rend
 again.
 
 The view has two flags. `_following` means that it is scrolled to the bottom, and stays there as
-text arrives. `_racing` means that it is following and also has more to draw, so the text is moving
-fast. The view then skips the work that makes text selectable.
+text arrives. `_scrolling_fast` means that it is following and also has more to draw, so the text is
+moving fast. The view then skips the work that makes text selectable.
 """
 
 import asyncio
@@ -114,7 +114,7 @@ class StreamView(ScrollView, can_focus=True):
         self._style_numbers: dict[Style | None, int] = {}
         self._wrap_width = 80
         self._following = True
-        self._racing = False
+        self._scrolling_fast = False
 
     def on_any(self, event: Event) -> None:
         self._painter.add(event)
@@ -123,7 +123,7 @@ class StreamView(ScrollView, can_focus=True):
         """Empty the view."""
         self._transcript.clear()
         self._lines.clear()
-        self._following, self._racing = True, False
+        self._following, self._scrolling_fast = True, False
         self._show()
 
     def render_line(self, y: int) -> Strip:
@@ -135,7 +135,7 @@ class StreamView(ScrollView, can_focus=True):
         strip = strip.apply_style(self.rich_style).crop_extend(0, width, self.rich_style)
         # Offsets make text selectable, but are slow to apply. They are skipped while the text
         # scrolls too fast for anyone to select it.
-        return strip if self._racing else strip.apply_offsets(0, row)
+        return strip if self._scrolling_fast else strip.apply_offsets(0, row)
 
     @property
     def allow_select(self) -> bool:
@@ -171,7 +171,7 @@ class StreamView(ScrollView, can_focus=True):
 
     def _paint(self) -> None:
         self._transcript.paint(self._draw)
-        self._racing = self._following and self._transcript.behind
+        self._scrolling_fast = self._following and self._transcript.behind
         self._show()
 
     def _draw(self, piece: Piece, lines_after: int) -> int:

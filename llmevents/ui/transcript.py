@@ -12,8 +12,8 @@ The Tk, Qt and Textual views call `paint` from a timer. It runs the last two sta
 budget is spent, and `behind` then says whether another frame is needed. `RichRenderer` has no event
 loop to keep responsive, so it calls `take_finished` instead, and prints what that returns.
 
-Several streams may be shown at once. Each has a `_Turn` with its open sections, so the piece that
-changes is not always the last in the list.
+Several streams may be shown at once. Each has a `_StreamState` with its open sections, so the piece
+that changes is not always the last in the list.
 
 A transcript has no lock. The three widgets use theirs only on the toolkit's thread, and
 `RichRenderer` guards its transcript with its own lock.
@@ -32,8 +32,8 @@ from llmevents.subscribers import wording
 from llmevents.ui.arguments import ArgumentLines
 from llmevents.ui.pieces import MAX_CHARACTERS, Kind, MarkdownSection, Piece, Section
 
-_BUDGET = 0.012  # The seconds after which one call of `paint` starts no more work.
-_AHEAD = 50  # `paint` stops applying events while this many pieces are waiting to be drawn.
+_FRAME_SECONDS = 0.012  # The seconds after which one call of `paint` starts no more work.
+_MAX_DIRTY = 50  # `paint` stops applying events while this many pieces are waiting to be drawn.
 # A tool result is shortened to this many characters for display.
 _RESULT_CHARACTERS = 200
 
@@ -44,7 +44,7 @@ Draw = Callable[[Piece, int], int]
 
 
 @attrs.define
-class _Turn:
+class _StreamState:
     """The display state of one stream that has not ended.
 
     Attributes:
@@ -82,7 +82,7 @@ class Transcript:
         self._closing_line = closing_line
         self._backlog: deque[Iterator[None]] = deque()
         self._dirty: dict[Piece, None] = {}
-        self._turns: dict[str, _Turn] = {}
+        self._turns: dict[str, _StreamState] = {}
 
     @property
     def behind(self) -> bool:
@@ -107,8 +107,8 @@ class Transcript:
 
         If any piece has changed, at least one is drawn, even when the time is already up.
         """
-        deadline = monotonic() + _BUDGET
-        while self._backlog and len(self._dirty) < _AHEAD and monotonic() < deadline:
+        deadline = monotonic() + _FRAME_SECONDS
+        while self._backlog and len(self._dirty) < _MAX_DIRTY and monotonic() < deadline:
             self._step()
         while self._dirty:
             piece = next(iter(self._dirty))
@@ -141,7 +141,7 @@ class Transcript:
         A view may be subscribed or cleared mid-stream, so any event may be the first that is seen
         of its stream.
         """
-        turn = self._turns.setdefault(event.stream_id, _Turn())
+        turn = self._turns.setdefault(event.stream_id, _StreamState())
         match event:
             case ev.MessageStart():
                 turn.started = event.time
@@ -182,9 +182,9 @@ class Transcript:
                 lines.close(complete=event.complete)
             case ev.PartAdded():
                 self._end_prose(turn)
-                self._say("note", wording.part_label(event.part))
+                self._add_line("note", wording.part_label(event.part))
             case ev.Retry():
-                self._say("warning", wording.retry_notice(event))
+                self._add_line("warning", wording.retry_notice(event))
             case ev.MessageEnd():
                 self._close(self._turns.pop(event.stream_id), event)
 
@@ -194,22 +194,22 @@ class Transcript:
         for message in reversed(new):
             if message.role == "user":
                 section = Section(self._append("prompt"), self._changed)
-                yield from _in_steps(section.write, f"You: {_words(message.parts)}")
+                yield from _in_steps(section.write, f"You: {_display_text(message.parts)}")
                 section.close()
             for part in message.parts:
                 if isinstance(part, ToolResult):
-                    result = _words(part.content)
+                    result = _display_text(part.content)
                     cut = "…" if len(result) > _RESULT_CHARACTERS else ""
                     line = f"← {part.name}: {result[:_RESULT_CHARACTERS]}{cut}"
-                    self._say("note", wording.one_line(line), gap=message is new[-1])
+                    self._add_line("note", wording.one_line(line), gap=message is new[-1])
 
-    def _open_call(self, turn: _Turn, block: int, name: str) -> None:
+    def _open_call(self, turn: _StreamState, block: int, name: str) -> None:
         self._end_prose(turn)
-        self._say("call", f"→ {wording.one_line(name)}")
+        self._add_line("call", f"→ {wording.one_line(name)}")
         section = Section(self._append("arguments", gap=False), self._changed)
         turn.calls[block] = ArgumentLines(section)
 
-    def _cite(self, turn: _Turn, event: ev.CitationAdded) -> None:
+    def _cite(self, turn: _StreamState, event: ev.CitationAdded) -> None:
         """Number the cited source, and mark it in the text if it is for the latest text block."""
         label = wording.citation_label(event.citation)
         number = turn.sources.setdefault(label, len(turn.sources) + 1)
@@ -219,29 +219,31 @@ class Transcript:
             if turn.open_text is None:
                 self._mark_cited(turn)
 
-    def _mark_cited(self, turn: _Turn) -> None:
+    def _mark_cited(self, turn: _StreamState) -> None:
         if turn.cited and isinstance(turn.prose, MarkdownSection):
             turn.prose.mark(f"[{', '.join(map(str, turn.cited))}]")
         turn.cited.clear()
 
-    def _close(self, turn: _Turn, event: ev.MessageEnd) -> None:
+    def _close(self, turn: _StreamState, event: ev.MessageEnd) -> None:
         self._end_prose(turn)
         for label, number in turn.sources.items():
-            self._say("note", f"[{number}] {label}", gap=number == 1)
+            self._add_line("note", f"[{number}] {label}", gap=number == 1)
         message = event.message
         line = wording.ending_mark(message)
         if self._closing_line:
             seconds = None if turn.started is None else event.time - turn.started
             line = wording.closing_line(message, seconds)
         if line:
-            self._say("error" if message.error else "note" if message.complete else "warning", line)
+            self._add_line(
+                "error" if message.error else "note" if message.complete else "warning", line
+            )
 
-    def _end_prose(self, turn: _Turn) -> None:
+    def _end_prose(self, turn: _StreamState) -> None:
         if turn.prose:
             turn.prose.close()
         turn.prose = None
 
-    def _say(self, kind: Kind, line: str, *, gap: bool = True) -> None:
+    def _add_line(self, kind: Kind, line: str, *, gap: bool = True) -> None:
         """Append a section that holds only `line`, and close it."""
         section = Section(self._append(kind, gap=gap), self._changed)
         section.write(line)
@@ -270,6 +272,6 @@ def _in_steps(write: Callable[[str], None], text: str) -> Iterator[None]:
         yield
 
 
-def _words(parts: tuple[object, ...]) -> str:
+def _display_text(parts: tuple[object, ...]) -> str:
     shown = [part for part in parts if isinstance(part, Text | Image)]
     return "\n".join(part.text if isinstance(part, Text) else "[image]" for part in shown)

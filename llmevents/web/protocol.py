@@ -67,8 +67,8 @@ class Translation(Protocol):
             self._from_start = isinstance(event, ev.MessageStart)
             events.append(ev.MessageStart(event.stream_id, 0, event.time))
         if isinstance(event, ev.MessageEnd):
-            events += [event] if self._from_start else [*_retell(event), event]
-        elif self._from_start and not _says_nothing(event):
+            events += [event] if self._from_start else [*_events_from_message(event), event]
+        elif self._from_start and not _should_skip(event):
             events.append(event)
         return "".join(frame(chunk) for told in events for chunk in self.translate(told))
 
@@ -86,7 +86,7 @@ def ending_code(message: Message) -> str:
     return str(message.error.kind if message.error else message.stop_reason)
 
 
-def _says_nothing(event: ev.Event) -> bool:
+def _should_skip(event: ev.Event) -> bool:
     """Return whether `event` should be skipped.
 
     That is so for a raw frame whose content was hidden, and for `message_start`, because
@@ -96,7 +96,7 @@ def _says_nothing(event: ev.Event) -> bool:
     return emptied or isinstance(event, ev.MessageStart)
 
 
-def _retell(end: ev.MessageEnd) -> Iterator[ev.Event]:
+def _events_from_message(end: ev.MessageEnd) -> Iterator[ev.Event]:
     """Rebuild the block and citation events of a finished message, with one delta a block."""
     at = end.stream_id, end.seq, end.time
     for block, part in enumerate(end.message.parts):

@@ -273,6 +273,7 @@ def test_rotation(path):
         (lambda data: data + b"\r\n", True),
         (lambda data: data.replace(b"\n", b"\r"), False),
         (lambda data: data.decode().encode("utf-16"), False),
+        (lambda data: data.decode().encode("utf-32"), False),
     ],
 )
 def test_a_log_that_an_editor_saved(path, save, can_continue):
@@ -360,3 +361,14 @@ def test_where_there_is_a_full_sync_it_is_used(refusal, tmp_path, monkeypatch):
             log.on_any(rich_events()[-1])
     log.close()
     assert calls == [51, "fsync"][: 1 + (refusal == errno.ENOTSUP)]
+
+
+def test_the_lock_is_the_one_that_the_first_release_takes(path):
+    """That release calls `flock` on `<name>.lock`, and may be running beside this one."""
+    fcntl = pytest.importorskip("fcntl")
+    with open(f"{path}.lock", "a") as theirs:
+        with AuditLog(path), pytest.raises(BlockingIOError):
+            fcntl.flock(theirs, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(theirs, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with pytest.raises(AuditError, match="in use by another"):
+            AuditLog(path)

@@ -56,6 +56,7 @@ SAVED = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "powershell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
     "curl-i": lambda text: (HEADERS + text).encode(),
     "curl-i-powershell": lambda text: (HEADERS + text.replace("\n", "\r\n")).encode("utf-16"),
     "bare-lines": lambda text: bare_lines(text).encode(),
@@ -144,3 +145,9 @@ def test_advice_fits_the_command_line(provider, advice, capsys):
     where = ["--base-url", closed_port_url()] * (provider == "anthropic")
     assert main(["chat", "Hi", "--provider", provider, "--model", "m", *where]) == 2
     assert capsys.readouterr().err.endswith(advice)
+
+
+def test_a_binary_capture_is_not_taken_for_utf_32(tmp_path, capsys):
+    (tmp_path / "saved").write_bytes(rich_reply().body("bedrock"))
+    assert main(["parse", str(tmp_path / "saved")]) == 0
+    assert capsys.readouterr().out == ANSWER

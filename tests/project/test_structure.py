@@ -2,9 +2,14 @@
 
 import ast
 import graphlib
+import re
+import sys
+from pathlib import Path
 
 import pytest
 from helpers import ROOT, module_name, run_python
+
+from llmevents.testing import Fault, Reply
 
 # A module may import from its own line and those above it.
 LAYERS = [
@@ -23,7 +28,7 @@ LAYERS = [
 LAYER_OF = {name: number for number, line in enumerate(LAYERS) for name in line.split()}
 SOURCES = {module_name(path): path for path in (ROOT / "llmevents").rglob("*.py")}
 OPTIONAL = {"requests", "urllib3", "asyncio", "tkinter", "PySide6", "textual", "rich", "redis"}
-OPTIONAL |= {"botocore", "opentelemetry", "pytest", "syrupy"}
+OPTIONAL |= {"botocore", "opentelemetry", "pytest", "syrupy", "filelock"}
 
 
 def imported_by(module):
@@ -78,3 +83,24 @@ main(["chat", "Hi", "--provider", "vllm", "--model", "m", "--base-url", "{llm_se
 """
     done = run_python("-c", code.replace("del ", "if os.name == 'posix': del "))
     assert done.stdout == "Hello\n", done.stderr
+
+
+def test_a_delta_runs_through_the_files_that_the_docs_name(llm_server):
+    llm_server.add(Reply("x" * 20, delta_size=1, fault=Fault.stall(at="x" * 10)))
+    stream, files = llm_server.client().stream("Hi"), set()
+
+    @stream.on_text_delta
+    def trace_the_eleventh(event):
+        if event.seq == 11:
+            sys.setprofile(lambda frame, kind, argument: files.add(Path(frame.f_code.co_filename)))
+            llm_server.resume()
+        elif event.seq == 12:
+            sys.setprofile(None)
+
+    stream.run()
+    package = ROOT / "llmevents"
+    ours = {file.relative_to(package).as_posix() for file in files if package in file.parents}
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    walk = page.partition("## One delta")[2].partition("## One cancel")[0]
+    named = set(re.findall(r"`([\w/]+\.py)`", walk))
+    assert ours - {"testing/server.py"} == named and len(named) == 7

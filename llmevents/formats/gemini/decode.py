@@ -109,7 +109,7 @@ class GeminiDecoder(Decoder[_Chunk]):
         # This is the key and argument writer of a call that a later part will continue.
         self._call: tuple[int, ArgumentWriter] | None = None
         # These are the latest grounding sources, which `groundingSupports` refers to by index.
-        self._chunks: list[Json] = []
+        self._grounding_sources: list[Json] = []
         self._seen: set[str] = set()
         self._usage: _Usage | None = None
 
@@ -194,9 +194,9 @@ class GeminiDecoder(Decoder[_Chunk]):
             self.assembler.prose(kind, text, self._key)
         self._length += len(text)
         if signature := part.get(_SIGNATURE):
-            self._sign(signature, kind, len(text))
+            self._record_signature(signature, kind, len(text))
 
-    def _sign(self, signature: object, kind: ProseKind, size: int) -> None:
+    def _record_signature(self, signature: object, kind: ProseKind, size: int) -> None:
         """Record the thought signature of a part whose text was `size` characters long.
 
         A signature must be sent back on the same part that it came on. Parts are joined into
@@ -251,13 +251,13 @@ class GeminiDecoder(Decoder[_Chunk]):
 
     def _read_grounding(self, grounding: _Grounding) -> None:
         """Cite a source once for each text segment it supports, or for the whole reply if none."""
-        self._chunks = grounding.grounding_chunks or self._chunks
+        self._grounding_sources = grounding.grounding_chunks or self._grounding_sources
         uncited = dict(enumerate(grounding.grounding_chunks or ()))
         for support in grounding.grounding_supports or ():
             for index in support.grounding_chunk_indices or ():
-                if 0 <= index < len(self._chunks):
+                if 0 <= index < len(self._grounding_sources):
                     uncited.pop(index, None)
-                    chunk, segment = self._chunks[index], support.segment or {}
+                    chunk, segment = self._grounding_sources[index], support.segment or {}
                     self._cite({**chunk, "segment": segment}, chunk, string(segment.get("text")))
         for chunk in uncited.values():
             if self._is_new(chunk):

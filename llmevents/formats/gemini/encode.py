@@ -24,7 +24,7 @@ from llmevents.request import Request, Tool
 
 CALL_ID = re.compile(r".+")
 # Gemini 3 rejects a call with no signature, so a call that Gemini did not make gets this value.
-_FOREIGN_CALL = "skip_thought_signature_validator"
+_PLACEHOLDER_SIGNATURE = "skip_thought_signature_validator"
 # The decoder makes these provider parts from a candidate's metadata. They are not content parts, so
 # they are not sent back.
 _NOT_PARTS = ("continuation", "searchEntryPoint")
@@ -44,7 +44,7 @@ def history(messages: list[Message], dialect: Dialect) -> Json:
     turns = (
         ("model", _reply(message))
         if message.role == "assistant"
-        else ("user", _said(message, with_ids))
+        else ("user", _user_parts(message, with_ids))
         for message in messages
         if message.role != "system"
     )
@@ -89,7 +89,7 @@ def _thinking(thinking: bool | int | str | None) -> Json | None:
     )
 
 
-def _said(message: Message, with_ids: set[str]) -> list[Json]:
+def _user_parts(message: Message, with_ids: set[str]) -> list[Json]:
     """Encode a user or tool message: its tool results, and then its text and images.
 
     Images from tool results come last, as parts of their own. `with_ids` holds the ids of the calls
@@ -124,7 +124,7 @@ def _reply(message: Message) -> list[Json]:
         if isinstance(part, Text | Thinking):
             parts += _prose(part)
         elif isinstance(part, ToolCall):
-            unsigned = None if message.format == "gemini" else _FOREIGN_CALL
+            unsigned = None if message.format == "gemini" else _PLACEHOLDER_SIGNATURE
             signature = part.provider_data.get("signature") or unsigned
             call = given(id=part.id if part.provider_data.get("id") else None, name=part.name)
             call["args"] = arguments_of(part)

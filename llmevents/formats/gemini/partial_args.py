@@ -40,28 +40,28 @@ class ArgumentWriter:
         # This is true if that value is a string, whose closing quote has not been written yet.
         self._in_string = False
         # These are the paths of the strings that a later entry will continue.
-        self._growing: set[Path] = set()
+        self._unfinished_strings: set[Path] = set()
         # This is an ordered set of the top-level keys that `close` must write again.
-        self._redo: dict[Any, None] = {}
+        self._keys_to_rewrite: dict[Any, None] = {}
 
     def add(self, entry: Json) -> str:
         """Take one `partialArgs` entry, and return the JSON text that it adds, which may be ""."""
         path = self._parse(entry.get("jsonPath"))
         value = next((entry[name] for name in _VALUES if name in entry), None)
-        continued = isinstance(value, str) and path in self._growing
+        continued = isinstance(value, str) and path in self._unfinished_strings
         fresh_from = self._store(path, value, continued)
-        self._growing.discard(path)
+        self._unfinished_strings.discard(path)
         if isinstance(value, str) and entry.get("willContinue"):
-            self._growing.add(path)
-        if continued and path == self._written and not self._redo:
+            self._unfinished_strings.add(path)
+        if continued and path == self._written and not self._keys_to_rewrite:
             return dumps(value)[1:-1]
         pairs = enumerate(zip(path, self._written, strict=False))
         shared = next((depth for depth, (new, old) in pairs if new != old), len(self._written))
         # The first `shared` steps of the path are the same as in the last one written. An entry is
         # in order if its path is new from exactly that depth, and does not repeat or extend the
         # last one.
-        if self._redo or fresh_from != shared or shared == len(self._written) > 0:
-            self._redo[path[0]] = None
+        if self._keys_to_rewrite or fresh_from != shared or shared == len(self._written) > 0:
+            self._keys_to_rewrite[path[0]] = None
             return ""
         text = (self._close_to(shared) + ",") if self._written else "{"
         for depth in range(shared, len(path)):
@@ -77,9 +77,11 @@ class ArgumentWriter:
         If a string is unfinished, this returns "" and leaves the JSON invalid, so that a call that
         was cut off cannot pass for a whole one.
         """
-        if not self._written or self._growing:
+        if not self._written or self._unfinished_strings:
             return ""
-        again = "".join(f",{dumps(key)}:{dumps(_plain(self._root[key]))}" for key in self._redo)
+        again = "".join(
+            f",{dumps(key)}:{dumps(_plain(self._root[key]))}" for key in self._keys_to_rewrite
+        )
         return f"{self._close_to(0)}{again}}}"
 
     def _close_to(self, depth: int) -> str:

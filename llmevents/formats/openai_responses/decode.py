@@ -74,7 +74,7 @@ class _Item(Wire):
 # Each key is the middle of a pair of event names, `response.<key>.delta` and `response.<key>.done`.
 # Its value is the kind of item, the kind of part within the item ("" for a call's arguments), and
 # the field of the `.done` event that holds the whole text.
-_STREAMS = {
+_DELTA_EVENTS = {
     "output_text": ("message", "text", "text"),
     "refusal": ("message", "refusal", "refusal"),
     "reasoning_summary_text": ("reasoning", "summary", "text"),
@@ -83,8 +83,8 @@ _STREAMS = {
     "function_call_arguments": ("function_call", "", "arguments"),
     "custom_tool_call_input": ("custom_tool_call", "", "input"),
 }
-_DELTAS = {f"response.{stem}.delta": row for stem, row in _STREAMS.items()}
-_DONES = {f"response.{stem}.done": row for stem, row in _STREAMS.items()}
+_DELTAS = {f"response.{stem}.delta": row for stem, row in _DELTA_EVENTS.items()}
+_DONES = {f"response.{stem}.done": row for stem, row in _DELTA_EVENTS.items()}
 _OPENINGS = ("response.created", "response.queued", "response.in_progress")
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed", "response.cancelled")
 _PROSE: dict[str, ProseKind] = {"text": "text", "refusal": "refusal"}
@@ -120,12 +120,12 @@ class ResponsesDecoder(Decoder[_Event]):
     def read(self, name: str, frame: _Event) -> None:
         kind = frame.type or name
         if row := _DELTAS.get(kind):
-            item, key = self._place(row, frame)
+            item, key = self._locate(row, frame)
             item.had_deltas = True
             delta = frame.delta
             self._fill(item, row[1], key, delta if type(delta) is str else _text(delta))
         elif row := _DONES.get(kind):
-            item, key = self._place(row, frame)
+            item, key = self._locate(row, frame)
             if key not in item.filled:
                 self._fill(item, row[1], key, _text(getattr(frame, row[2])))
             if item.kind not in items.CALLS:
@@ -138,7 +138,7 @@ class ResponsesDecoder(Decoder[_Event]):
             found = self._table.find(_kind(data), index, data.get("id"), data.get("call_id"))
             self._complete(found or self._add(index, data), data)
         elif kind == "response.output_text.annotation.added":
-            item, key = self._place(_STREAMS["output_text"], frame)
+            item, key = self._locate(_DELTA_EVENTS["output_text"], frame)
             item.cited = True
             self.assembler.cite_text(to_citation(msgspec.convert(frame.annotation, Json)), key)
         elif kind in _OPENINGS:
@@ -159,7 +159,7 @@ class ResponsesDecoder(Decoder[_Event]):
         self.assembler.retain(_ITEM_OVERHEAD + len(kind) + sum(len(string(id)) for id in ids))
         return self._table.add(kind, index, *ids)
 
-    def _place(self, row: tuple[str, str, str], frame: _Event) -> tuple[Item, tuple[int, int]]:
+    def _locate(self, row: tuple[str, str, str], frame: _Event) -> tuple[Item, tuple[int, int]]:
         """Return the item and the assembler key that an event refers to, creating them if new."""
         kind, field, _ = row
         item = self._table.find(kind, frame.output_index, frame.item_id)
@@ -281,12 +281,12 @@ class ResponsesDecoder(Decoder[_Event]):
         reason = string((response.incomplete_details or {}).get("reason"))
         self._read_usage(response.usage)
         self._read_output(response.output or [])
-        self.assembler.finish(reason or status, self._hidden_cut(status, reason))
+        self.assembler.finish(reason or status, self._unreported_cut(status, reason))
         if response.error or status == "failed":
             self.fail({"error": response.error or "the response failed"})
         self.assembler.end_marker()
 
-    def _hidden_cut(self, status: str, reason: str) -> StopReason | None:
+    def _unreported_cut(self, status: str, reason: str) -> StopReason | None:
         """Return a stop reason for a reply that was cut off, if the server does not say so.
 
         `None` means that the server's own status or reason is used.
