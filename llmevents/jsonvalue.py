@@ -13,6 +13,7 @@ from llmevents.errors import ConfigError, over_limit
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ABOVE_ONE_BYTE = re.compile("[^\x00-\xff]")
 _ABOVE_TWO_BYTES = re.compile("[^\x00-\uffff]")
+_check_json = msgspec.json.Decoder(msgspec.Raw).decode
 # Roughly what CPython needs for a value, besides the characters of a string.
 _BYTES_PER_REFERENCE = 8
 _BYTES_PER_CONTAINER = 56
@@ -61,9 +62,12 @@ def loads_frame(data: bytes) -> Any:
 def is_whole(data: bytes | bytearray) -> bool:
     """Whether `data` is one JSON value, with nothing missing and nothing after it."""
     try:
-        loads_frame(bytes(data))
-    except (ValueError, RecursionError):
-        return False
+        _check_json(data)  # This builds no value, so a large frame costs no memory.
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        try:
+            loads_frame(bytes(data))
+        except (ValueError, RecursionError):
+            return False
     return True
 
 
@@ -71,12 +75,13 @@ def dumps(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
-def encode(value: Any) -> bytes:
-    """Compact JSON in UTF-8. msgspec is much faster, but refuses a lone surrogate."""
+def encode(value: Any, *, keep_halves: bool = False) -> bytes:
+    """Compact JSON in UTF-8. Half a surrogate pair is replaced, or with `keep_halves` escaped."""
     try:
         return msgspec.json.encode(value)
-    except UnicodeError:
-        return fix_surrogates(dumps(value)).encode()
+    except UnicodeError:  # msgspec is much faster than `json`, but refuses those halves.
+        text = json.dumps(value, default=str) if keep_halves else fix_surrogates(dumps(value))
+        return text.encode()
 
 
 def clean(value: Any, max_depth: int) -> tuple[Any, int]:

@@ -18,7 +18,6 @@ def _accept_finish_or_marker(observation: Observation) -> bool:
     Working servers may omit either one, but never both. If the last frame was cut short, the ending
     is accepted only if that frame could not have held content.
     """
-    # Good servers leave out the finish reason or the end marker, but never both.
     if observation.last_frame == "partial":
         return observation.content_closed
     return observation.saw_end_marker or observation.finish is not None

@@ -85,7 +85,7 @@ class AuditLog:
         try:
             check_for_fork()
             if self._redactor:
-                self._write(self._redactor.drain())
+                self._write(self._redactor.release_all())
         finally:
             self._writer.close()
 

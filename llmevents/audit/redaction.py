@@ -38,7 +38,7 @@ class Redactor:
     def feed(self, event: ev.Event) -> Iterator[ev.Event]:
         """The events that can now be written, redacted and in their stream's order.
 
-        If this is interrupted, feeding the same event again carries on from the one last given.
+        If this is interrupted, feed the same event again. The one being written is given again.
         """
         queue = self._streams.get(event.stream_id)
         if queue is None or isinstance(event, ev.MessageStart):
@@ -51,14 +51,16 @@ class Redactor:
                 self._streams.pop(event.stream_id, None)
             raise
         return (
-            self._release_all(event.stream_id, queue) if ends else queue.release(everything=False)
+            self._release_stream(event.stream_id, queue)
+            if ends
+            else queue.release(everything=False)
         )
 
-    def _release_all(self, stream_id: str, queue: "_Queue") -> Iterator[ev.Event]:
+    def _release_stream(self, stream_id: str, queue: "_Queue") -> Iterator[ev.Event]:
         yield from queue.release(everything=True)
         self._streams.pop(stream_id, None)
 
-    def drain(self) -> list[ev.Event]:
+    def release_all(self) -> list[ev.Event]:
         """What is held, less the deltas of open blocks, which may stop in mid-secret."""
         queues, self._streams = list(self._streams.values()), {}
         return [event for queue in queues for event in queue.release(everything=True)]
@@ -84,9 +86,8 @@ class _Queue:
             slot = self._deltas.setdefault(event.block, {})[event.seq] = _Slot(event, ready=False)
             self._slots.append(slot)
             return
-        if (
-            self._slots and self._slots[-1].event is event
-        ):  # It is being fed again after an interrupt.
+        # After Ctrl-C, the same event is fed again.
+        if self._slots and self._slots[-1].event is event:
             return
         redacted = self._values.redact(event)
         if isinstance(redacted, ev.TextEnd | ev.ThinkingEnd):
@@ -116,7 +117,7 @@ class _Queue:
 
 
 class _ValueRedactor:
-    """For one stream. It caches, so that a block reads the same wherever it is repeated."""
+    """Redacts the fields of one stream's events. It caches, so that repeated text reads alike."""
 
     def __init__(self, matcher: Matcher) -> None:
         self._redact = functools.cache(matcher.redact)

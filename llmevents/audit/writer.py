@@ -96,7 +96,8 @@ class Writer:
         self._max_bytes = max_bytes
         self._settings = settings
         self._mutex = new_lock()
-        self._this_thread = threading.local()  # `last` names the event that it last wrote.
+        # Its `last` is the event that this thread wrote last, which `again` must not repeat.
+        self._this_thread = threading.local()
         self._inherited = False
         self._file: io.FileIO | None = None
         self._next = self._size = self._lost = 0
@@ -104,7 +105,9 @@ class Writer:
             raise AuditError(f"cannot keep an audit log in {path}: it is not a regular file")
         with contextlib.ExitStack() as undo:
             try:
-                self._lock = undo.enter_context(_open_private(path.with_name(f"{path.name}.lock")))
+                self._lock_file = undo.enter_context(
+                    _open_private(path.with_name(f"{path.name}.lock"))
+                )
                 self._take_lock()
                 undo.callback(self._drop_file)
                 self._open("start")
@@ -117,7 +120,7 @@ class Writer:
         """A child's copy of the lock file would keep the log locked after the parent has died."""
         self._inherited = True
         self._drop_file()
-        self._lock.close()
+        self._lock_file.close()
 
     def append(self, event: dict[str, Any], *, sync: bool, again: bool = False) -> None:
         """With `again`, an event that an interrupted call did write is not written twice."""
@@ -141,7 +144,7 @@ class Writer:
     def close(self) -> None:
         check_for_fork()
         with self._mutex:
-            if self._lock.closed:
+            if self._lock_file.closed:
                 return
             try:
                 file = self._ready_file() if self._lost else self._file
@@ -151,12 +154,12 @@ class Writer:
                 raise self._failure(error) from error
             finally:
                 self._drop_file()
-                with self._lock:
+                with self._lock_file:
                     # Closing is not enough, since a child that C code has forked may have a copy.
-                    filelock.unlock_descriptor(self._lock.fileno())
+                    filelock.unlock_descriptor(self._lock_file.fileno())
 
     def _take_lock(self) -> None:
-        if not filelock.lock_descriptor(self._lock.fileno(), blocking=False):
+        if not filelock.lock_descriptor(self._lock_file.fileno(), blocking=False):
             raise AuditError(
                 f"{self.path} is in use by another AuditLog. "
                 "Share one between threads, and give each process a file of its own"
@@ -167,7 +170,7 @@ class Writer:
         return AuditError(f"cannot write the audit log {self.path}: {error.strerror}{lost}")
 
     def _append(self, event: dict[str, Any], again: bool) -> io.FileIO:
-        if self._lock.closed:
+        if self._lock_file.closed:
             raise AuditError(f"the audit log {self.path} is closed: unsubscribe it first")
         name, number = (event["stream_id"], event["seq"]), None
         try:
@@ -181,6 +184,7 @@ class Writer:
             self._drop_file()
             raise
         except BaseException:  # After Ctrl-C, only the file can tell how far the write got.
+            # `_find_head` brings `_next` up to date, and returns the torn lines after the head.
             if number is None or self._find_head():
                 self._drop_file()
             elif self._next > number:

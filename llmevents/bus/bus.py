@@ -13,6 +13,7 @@ from llmevents.bus.subscription import Subscription, unsubscribe
 from llmevents.delivery import Delivery
 from llmevents.errors import unknown_name
 from llmevents.events import Event
+from llmevents.masking import Masker
 
 _R = TypeVar("_R")
 
@@ -76,9 +77,9 @@ class Bus(Registrar):
         return handler
 
 
-def open_channel(bus: Bus, stream_id: str) -> Channel:
+def open_channel(bus: Bus, stream_id: str, masker: Masker | None = None) -> Channel:
     """This is a function, and not a method, because channels are not part of the public API."""
-    return Channel(bus._router, stream_id)  # noqa: SLF001
+    return Channel(bus._router, stream_id, masker)  # noqa: SLF001
 
 
 def queues_of(bus: Bus) -> list[EventQueue]:

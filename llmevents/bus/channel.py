@@ -1,9 +1,10 @@
 """The one way onto a bus: a producer opens a channel for one id, sends on it, and closes it.
 
 `send` calls the inline handlers on the producer's thread, and queues the event for the others. It
-never blocks, and does not raise what a handler raises. Once everyone has had the event, its return
-value tells the producer what it must do: wait for a queue that is full, or end the stream because
-of a fatal error. Waiting is left to the producer, since only it knows whether it may block.
+never waits for a queue, and does not raise what a handler raises. Once everyone has had the event,
+its return value tells the producer what it must do: wait for a queue that is full, or end the
+stream because of a fatal error. Waiting is left to the producer, since only it knows whether it may
+block. A producer that has used nothing but `send` has nothing to close.
 
 A signal handler can raise, as Ctrl-C does, between any two instructions. So the channel remembers
 the event that it is sending and the receivers that have yet to get it. A producer that was
@@ -54,11 +55,12 @@ class Channel:
         registrations: The subscribers of this channel alone.
     """
 
-    def __init__(self, router: Router, stream_id: str) -> None:
+    def __init__(self, router: Router, stream_id: str, masker: Masker | None = None) -> None:
         self.stream_id = stream_id
         self.end: MessageEnd | None = None
         self.registrations: Registrations = ()
         self._router = router
+        self._masker = masker  # A critical subscriber's error may quote the call's key.
         self._event: Event | None = None
         self._receivers = _NOBODY
         self._remaining: Iterator[Receiver] = iter(())
@@ -79,6 +81,7 @@ class Channel:
         while True:
             event = self.end or event  # A critical subscriber's error changes the ending.
             try:
+                # `call` is the user's handler itself, or for a queued one a function that queues.
                 # This is one line so that not even a debugger's quit can fall between its parts.
                 for receiver in self._remaining: receiver.call(event)  # fmt: skip # noqa: E701
             except BaseException as error:
@@ -158,7 +161,8 @@ class Channel:
             return error
         critical = receiver.registration.critical
         if critical and self.end and not self.end.message.error:
-            self.end = with_cancellation(self.end, Masker().error(subscriber_error(error)))
+            masked = (self._masker or Masker()).error(subscriber_error(error))
+            self.end = with_cancellation(self.end, masked)
         if not self.raises_errors:
             try:
                 self._router.report(error, event, receiver.registration, receiver.plain)

@@ -4,8 +4,8 @@ Any number of streams put events in, each on its own thread. The subscriber's `D
 out on its thread, one at a time and in order. One lock guards the queue's state, and is never held
 while a handler runs. A queue is in one of three states:
 
-    idle        It is empty. The next `put` asks the delivery to run `_drain`.
-    scheduled   `_drain` is due or running. After a time slice it schedules itself again.
+    idle        It is empty. The next `put` asks the delivery to run `_run_handlers`.
+    scheduled   `_run_handlers` is due or running. After a time slice it schedules itself again.
     handling    `_current` is with its handler. An `async def` handler stays in this state until
                 its task is done.
 
@@ -223,11 +223,11 @@ class EventQueue:
 
     def _schedule(self) -> None:
         try:
-            self.delivery.schedule(self._drain)
+            self.delivery.schedule(self._run_handlers)
         except RuntimeError:  # This is how a delivery says that its toolkit has gone.
             self.delivery.close()
 
-    def _drain(self) -> None:
+    def _run_handlers(self) -> None:
         deadline = monotonic() + _TIME_SLICE
         self._handle_items(lambda: monotonic() > deadline)
 
@@ -311,9 +311,9 @@ class EventQueue:
             coroutine.close()  # The task may have been cancelled before it began.
             self._finish(item)
             if task.cancelling():  # Most likely the loop is closing, and would drop the next task.
-                loop.call_later(POLL_INTERVAL, self._drain)
+                loop.call_later(POLL_INTERVAL, self._run_handlers)
             else:
-                self._drain()
+                self._run_handlers()
 
         task.add_done_callback(resume, context=outside)
 

@@ -1,6 +1,8 @@
 """The state that a bus and all its channels share: who hears what, and where errors go.
 
-blinker keeps the connections: each event type has a signal, and each handler is a receiver of it.
+blinker keeps the connections: each event type has a signal, and each handler on the bus is one of
+its receivers. So are "plain" receivers, which users connect with blinker's own API.
+
 The bus does not call `Signal.send`, though. That stops at the first receiver that raises, calls
 receivers in no fixed order, and costs more than all the other work on a delta. So the router sorts
 a signal's receivers into a list, which a channel then calls.

@@ -62,7 +62,7 @@ class Receiver:
 class Registration:
     """The bus's side of a `Subscription`.
 
-    With `via`, all handlers share one queue. Without it, plain handlers run inline, and `async def`
+    With `via`, all handlers share one queue. Without it, `def` handlers run inline, and `async def`
     handlers get a queue for each event loop that they turn out to run on.
 
     Args:
@@ -133,7 +133,7 @@ class Registration:
     def _enqueue(self, handler: Handler, event: Event, item: QueueItem | None = None) -> None:
         """Queue an event. Ctrl-C must not cost the subscriber an event, so this tries again.
 
-        `item` is a parameter only so that it is bound before any instruction has run.
+        `item` is a parameter only so that `except` finds it bound, however early the interrupt is.
         """
         try:
             item = QueueItem(handler, event)

@@ -4,7 +4,10 @@ Each `open` makes one attempt. It sends the request from a thread of its own (se
 waits for the headers, and returns the body's reader from `stream/response.py`. The bytes go from
 there straight to the driver, and only an exception comes back here, to `explain`.
 
-All of retrying is decided in `_retry_delay`, which the engine calls when an attempt has failed.
+Whether and when to retry is decided in `_prepare_retry`. The engine calls it when an attempt fails
+before any content, and marks the error as not retryable if the reply has already been billed. After
+the `retry` event, the driver calls `open` again.
+
 Every wait ends when `interrupted` is set, which a cancel does, and so does the deadline's thread.
 """
 
@@ -82,12 +85,8 @@ class CallSource(SyncSource):
     ) -> None:
         super().__init__()
         idle = transport.idle_timeout
-        self.call = CallInfo(
-            request=request,
-            masker=masker,
-            retry_delay=self._retry_delay,
-            keep_alive_timeout=idle and idle * KEEP_ALIVE_FACTOR,
-        )
+        keep_alive = idle and idle * KEEP_ALIVE_FACTOR
+        self.call_info = CallInfo(request=request, masker=masker, keep_alive_timeout=keep_alive)
         self.record: BinaryIO | None = None
         self._transport = transport
         self._url = url
@@ -101,16 +100,19 @@ class CallSource(SyncSource):
         self._response: ResponseSource | None = None
 
     def start(self) -> None:
+        self.call_info.prepare_retry = self._prepare_retry
         if self._total_timeout:
             self.deadline = monotonic() + self._total_timeout
             start_thread("llmevents-deadline", self._interrupt_at_deadline)
 
     def open(self) -> Iterator[bytes]:
         timeouts = self._transport.connect_timeout, self._transport.idle_timeout
-        opening = self._opening = Opening(self.call.masker, *timeouts, self.call.keep_alive_timeout)
+        opening = self._opening = Opening(
+            self.call_info.masker, *timeouts, self.call_info.keep_alive_timeout
+        )
         self._response = response = None
         if not self.interrupted.wait(self._delay):
-            self.call.request_id = None
+            self.call_info.request_id = None
             with self.interrupted.calling(opening.interrupt):
                 response = opening.run(lambda: self._send(opening))
         if response is None:
@@ -137,12 +139,12 @@ class CallSource(SyncSource):
     def close(self) -> None:
         self._closed.set()
         response, self._response, self._opening, self._body = self._response, None, None, b""
-        self.call.retry_delay = None  # It is a bound method, which makes a reference cycle.
+        self.call_info.prepare_retry = None  # It is a bound method, which makes a reference cycle.
         if response:
             response.close()
 
-    def _retry_delay(self, error: ErrorInfo, attempt: int) -> float | None:
-        """The seconds to wait before another attempt, or `None` if there is to be none."""
+    def _prepare_retry(self, error: ErrorInfo, attempt: int) -> float | None:
+        """Give up this attempt, and return the seconds until the next. `None` if there is none."""
         if not error.retryable or attempt > self._transport.max_retries or self.interrupted.is_set:
             return None
         delay = error.retry_after
@@ -150,9 +152,8 @@ class CallSource(SyncSource):
             delay = round(min(0.5 * 2 ** min(attempt - 1, 4), 8) * random.uniform(0.75, 1), 3)
         if delay > MAX_RETRY_AFTER or (self.deadline and monotonic() + delay > self.deadline):
             return None
-        if (
-            self._response
-        ):  # The error may have come in mid-body, and a thread may still be reading.
+        # The error may have come in mid-body, and a thread may still be reading.
+        if self._response:
             self._response.interrupt()
         self._delay = delay
         return delay
@@ -171,7 +172,7 @@ class CallSource(SyncSource):
         if not overrides_request(session):  # One that does may pass a timeout of its own.
             options["timeout"] = opening.connect_timeout, opening.idle_timeout
         prepare_adapters(*session.adapters.values(), session.get_adapter(self._url))
-        self.call.masker.add(header_secrets(session.headers.items()))
+        self.call_info.masker.add(header_secrets(session.headers.items()))
         try:
             return session.request(
                 "POST", self._url, data=body, headers=dict(self._headers), **options

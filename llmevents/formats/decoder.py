@@ -1,7 +1,7 @@
 """The base class of the decoders, and the helpers that they share.
 
 A decoder knows one wire format. It reads each frame and reports the contents to the `Assembler`
-with calls such as `text`, `call` and `finish`. It emits no events itself: the assembler decides
+with calls such as `text`, `call` and `usage`. It emits no events itself: the assembler decides
 when a block starts and ends, so those rules are the same for every format.
 """
 
@@ -82,13 +82,13 @@ class Decoder(ABC, Generic[W]):
         """
         return False
 
-    def flush(self) -> None:
+    def on_accepted_end(self) -> None:
         """Report whatever still waits for a closing frame.
 
         This is called only when the stream has reached an ending that the policy accepts.
         """
 
-    def finalise(self) -> None:
+    def on_any_end(self) -> None:
         """Finish any work that was deferred for speed.
 
         This is called however the stream ends, and may be called more than once.
@@ -103,7 +103,7 @@ class Decoder(ABC, Generic[W]):
 
     def fail(self, body: object) -> None:
         """Report an error that the provider sent in the stream, which ends after this frame."""
-        self.assembler.fail(error_from_body(body))
+        self.assembler.provider_error(error_from_body(body))
 
 
 def string(value: object) -> str:

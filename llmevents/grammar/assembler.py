@@ -37,7 +37,7 @@ import attrs
 
 from llmevents import events as ev
 from llmevents.errors import Failure, malformed, over_limit
-from llmevents.grammar.blocks import Block, Call, Prose, ProseKind
+from llmevents.grammar.blocks import Block, ProseBlock, ProseKind, ToolCallBlock
 from llmevents.grammar.ending import NORMAL, Attempt, error_for_word
 from llmevents.grammar.thinktags import ThinkTagSplitter
 from llmevents.grammar.toolcalls import CallTable, judge_arguments
@@ -92,9 +92,9 @@ class Assembler:
         self.begin_attempt()
 
     def begin_attempt(self) -> None:
-        """Start afresh for a retry. A call is retried only if no block of it has been published."""
+        """Start afresh for a retry. There is one only if no block has been published."""
         self.attempt = Attempt()
-        self.blocks: list[Prose | Call | ProviderPart] = []
+        self.blocks: list[ProseBlock | ToolCallBlock | ProviderPart] = []
         self.sources: list[Citation] = []
         self.at_last_frame = False
         self.failure: Failure | None = None
@@ -102,14 +102,14 @@ class Assembler:
         self._bytes_left = self.policy.max_message_bytes
         self._progress_at_finish: tuple[int, int] | None = None
         self._prose_deltas = 0
-        self._prose: Prose | None = None  # This is the open text or thinking block.
+        self._prose: ProseBlock | None = None  # This is the open text or thinking block.
         # The latest prose block for each key, even if it has ended, by (is thinking, key).
-        self._latest: dict[tuple[bool, Hashable], Prose] = {}
+        self._latest: dict[tuple[bool, Hashable], ProseBlock] = {}
         self._early_citations: dict[Hashable, list[Citation]] = {}
         self._table = CallTable()
         self._started_calls = 0
         self._call_ids: set[str] = set()
-        self._undecided: list[Call] = []
+        self._undecided: list[ToolCallBlock] = []
         tags = self.policy.think_tags
         self._tags = ThinkTagSplitter(tags) if tags else None
         self._tags_key: Hashable = None
@@ -254,12 +254,12 @@ class Assembler:
 
     def renew(self, key: Hashable) -> None:
         """The wire begins a block, perhaps with a key that an earlier one had."""
-        self.close(key)
+        self.close_block(key)
         self._latest.pop((False, key), None)
         self._latest.pop((True, key), None)
         self._table.by_key.pop(key, None)
 
-    def close(self, key: Hashable, *, withdrawn: bool = False) -> None:
+    def close_block(self, key: Hashable, *, withdrawn: bool = False) -> None:
         """The wire closes a block. `withdrawn` means that it must not be run or sent back."""
         if key == self._tags_key:
             self._flush_tags()
@@ -314,12 +314,14 @@ class Assembler:
 
     # The ending
 
-    def finish(self, word: str, reason: StopReason | None = None, why: str | None = None) -> None:
+    def finish_reason(
+        self, word: str, reason: StopReason | None = None, why: str | None = None
+    ) -> None:
         """The provider's finish reason. The stream goes on, unless the word reports a failure."""
         self.attempt.record_finish(fix_surrogates(word[:200]), reason)
         self._progress_at_finish = self._progress_at_finish or self._progress()
         if self.attempt.finish is StopReason.ERROR:
-            self.fail(error_for_word(word[:200], why))
+            self.provider_error(error_for_word(word[:200], why))
 
     def content_closed(self) -> None:
         """The finish reason has come, and in this format no content can follow it."""
@@ -333,13 +335,13 @@ class Assembler:
         """The frame that properly ends a stream of this format, such as `[DONE]`."""
         self.attempt.saw_end_marker = self.at_last_frame = True
 
-    def fail(self, error: ErrorInfo) -> None:
+    def provider_error(self, error: ErrorInfo) -> None:
         """The provider reports a failure. The rest of this frame still counts."""
         self.failure = Failure(error, "provider_error")
         self.at_last_frame = True
 
     @property
-    def calls(self) -> list[Call]:
+    def calls(self) -> list[ToolCallBlock]:
         return self._table.calls
 
     @property
@@ -370,7 +372,7 @@ class Assembler:
                 self._apply_snapshot(call)
         self._undecided.clear()
         for block in self.blocks:
-            if isinstance(block, Call) and not block.ended:
+            if isinstance(block, ToolCallBlock) and not block.ended:
                 self._end_call(block, broken=broken, uncut=uncut)
             elif block is self._prose:
                 self._end_prose(complete=not broken)
@@ -391,7 +393,7 @@ class Assembler:
         """The stop reason of a stream that did not fail. For a normal end, the content decides."""
         if self.attempt.finish and self.attempt.finish not in NORMAL:
             return self.attempt.finish
-        if any(isinstance(block, Prose) and block.kind == "refusal" for block in self.blocks):
+        if any(isinstance(block, ProseBlock) and block.kind == "refusal" for block in self.blocks):
             return StopReason.REFUSAL
         runnable = any(call.arguments is not None for call in self.calls)
         return StopReason.TOOL_CALLS if runnable else StopReason.STOP
@@ -407,7 +409,7 @@ class Assembler:
     def with_wire_details(self, index: int, part: Part) -> Part:
         """Complete a part that was built from events with what they lack, such as signatures."""
         block = self.blocks[index]
-        if isinstance(part, ToolCall) and isinstance(block, Call):
+        if isinstance(part, ToolCall) and isinstance(block, ToolCallBlock):
             part = attrs.evolve(part, kind=block.kind)
         if isinstance(part, Text | Thinking | ToolCall):
             part = attrs.evolve(part, provider_data=dict(block.provider_data))
@@ -418,7 +420,7 @@ class Assembler:
     def _progress(self) -> tuple[int, int]:
         return self.attempt.tool_fragments, self._prose_deltas
 
-    def _open(self, block: Prose | Call | ProviderPart) -> int:
+    def _open(self, block: ProseBlock | ToolCallBlock | ProviderPart) -> int:
         self.expect_block(0)
         self._end_undecided(uncut=True)
         if self._prose:
@@ -426,8 +428,8 @@ class Assembler:
         self.blocks.append(block)
         return len(self.blocks) - 1
 
-    def _open_prose(self, kind: ProseKind, key: Hashable) -> Prose:
-        block = Prose(key, kind=kind)
+    def _open_prose(self, kind: ProseKind, key: Hashable) -> ProseBlock:
+        block = ProseBlock(key, kind=kind)
         block.index = self._open(block)
         self._prose = self._latest[kind == "thinking", key] = block
         if kind == "thinking":
@@ -455,13 +457,13 @@ class Assembler:
             if self._prose or len(self.blocks) < self.policy.max_blocks:
                 self.prose(kind, held, self._tags_key)
 
-    def _cite(self, block: Prose | None, citation: Citation) -> None:
+    def _cite(self, block: ProseBlock | None, citation: Citation) -> None:
         (block.citations if block else self.sources).append(citation)
         self.emit(ev.CitationAdded, block.index if block else None, citation)
 
     def _route(
         self, key: Hashable, id: str, name: str, arguments: str, kind: Literal["function", "custom"]
-    ) -> Call | None:
+    ) -> ToolCallBlock | None:
         """Find or make the call that a fragment belongs to. An empty fragment makes none."""
         earlier = self._table.by_key.get(key)
         call = self._table.find(key, id, name, arguments)
@@ -472,7 +474,7 @@ class Assembler:
             self._flush_tags()
             if self.calls:
                 self.calls[-1].followed = True
-            call = Call(key, kind=kind)
+            call = ToolCallBlock(key, kind=kind)
             if earlier and not name and not earlier.wire_closed:
                 name = earlier.name  # It was announced in the fragment before.
             self._table.add(call)
@@ -481,7 +483,7 @@ class Assembler:
         self._table.identify(call, id, name)
         return call
 
-    def _add_arguments(self, call: Call, arguments: str) -> None:
+    def _add_arguments(self, call: ToolCallBlock, arguments: str) -> None:
         if not (arguments := self.append(call, arguments)):
             return
         self.attempt.tool_argument_bytes += len(arguments.encode())
@@ -493,7 +495,7 @@ class Assembler:
         if call.index >= 0:
             self._emit_delta(ev.ToolCallDelta, call.index, call.id, arguments)
 
-    def _apply_snapshot(self, call: Call) -> None:
+    def _apply_snapshot(self, call: ToolCallBlock) -> None:
         snapshot, call.snapshot = call.snapshot, ""
         if snapshot and not call.size:
             self._bytes_left += len(snapshot) * character_width(snapshot)
@@ -513,7 +515,7 @@ class Assembler:
                 return
             self._started_calls += 1
 
-    def _start_call(self, call: Call) -> None:
+    def _start_call(self, call: ToolCallBlock) -> None:
         call.index = self._open(call)
         call.id = call.wire_id
         salt = self.stream_id
@@ -524,7 +526,7 @@ class Assembler:
         if call.size:
             self.emit(ev.ToolCallDelta, call.index, call.id, call.text())
 
-    def _end_if_closed(self, call: Call) -> None:
+    def _end_if_closed(self, call: ToolCallBlock) -> None:
         """End an open call that the wire has closed, or else mark it as undecided."""
         if call.index < 0 or call.ended or not call.wire_closed or call in self._undecided:
             return
@@ -537,7 +539,7 @@ class Assembler:
         while self._undecided:
             self._end_call(self._undecided.pop(0), broken=False, uncut=uncut)
 
-    def _end_call(self, call: Call, *, broken: bool, uncut: bool) -> None:
+    def _end_call(self, call: ToolCallBlock, *, broken: bool, uncut: bool) -> None:
         """`uncut` says that the token limit is known not to have cut the reply at this call."""
         if call.half:
             call.half = ""

@@ -66,7 +66,7 @@ class Block:
 
 
 @attrs.define(eq=False)
-class Prose(Block):
+class ProseBlock(Block):
     """A text or thinking block."""
 
     kind: ProseKind = "text"
@@ -80,7 +80,7 @@ class Prose(Block):
 
 
 @attrs.define(eq=False)
-class Call(Block):
+class ToolCallBlock(Block):
     """A tool call. Its text is its arguments.
 
     Attributes:
@@ -90,7 +90,9 @@ class Call(Block):
         snapshot: The whole arguments as some frame gave them. Used only if no fragment brings any.
         named_again: The last fragment repeated the name, and had no arguments.
         checks_left: How often the arguments may still be parsed to see whether they are finished.
-        followed: Something began after it, so the token limit did not cut it.
+        wire_closed: The wire has said that no more of it will come.
+        withdrawn: The provider has taken it back, so it must not be run.
+        followed: A later tool call has appeared, so the token limit did not cut this one.
         abandoned: More of it was promised, and never came.
         arguments: The parsed arguments. They are set only once the call has ended whole.
     """

@@ -122,7 +122,7 @@ TABLE: dict[type, dict[str, Rule]] = {
 
 @functools.cache
 def rules_of(cls: type) -> dict[str, Rule]:
-    """The rules for a class's fields, leaving out those that anyone may see."""
+    """The rules for a class's fields, leaving out structure that is not private."""
     row = next((TABLE[base] for base in cls.__mro__ if base in TABLE), {})
     rules = {field.name: row.get(field.name, UNLISTED) for field in attrs.fields(cls)}
     return {name: rule for name, rule in rules.items() if rule != _PLAIN}

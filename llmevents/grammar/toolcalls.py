@@ -11,7 +11,7 @@ from collections.abc import Hashable
 from itertools import pairwise
 from typing import Any
 
-from llmevents.grammar.blocks import Call
+from llmevents.grammar.blocks import ToolCallBlock
 from llmevents.grammar.ending import NORMAL
 from llmevents.jsonvalue import clean, loads
 from llmevents.outcome import StopReason
@@ -35,11 +35,11 @@ class CallTable:
     """The calls of one reply, in wire order. A wire index is only a key."""
 
     def __init__(self) -> None:
-        self.calls: list[Call] = []
-        self.by_key: dict[Hashable, Call] = {}
-        self._by_id: dict[str, Call] = {}
+        self.calls: list[ToolCallBlock] = []
+        self.by_key: dict[Hashable, ToolCallBlock] = {}
+        self._by_id: dict[str, ToolCallBlock] = {}
 
-    def find(self, key: Hashable, id: str, name: str, arguments: str) -> Call | None:
+    def find(self, key: Hashable, id: str, name: str, arguments: str) -> ToolCallBlock | None:
         """The call that a fragment continues, or `None` if it begins a new one.
 
         `key` is `None` for a fragment that has no index.
@@ -57,11 +57,11 @@ class CallTable:
         self.by_key[key] = call
         return call
 
-    def add(self, call: Call) -> None:
+    def add(self, call: ToolCallBlock) -> None:
         self.calls.append(call)
         self.by_key[call.key] = call
 
-    def identify(self, call: Call, id: str, name: str) -> None:
+    def identify(self, call: ToolCallBlock, id: str, name: str) -> None:
         """The first id wins. Name fragments append, but a repeated name is not doubled."""
         if id and not call.wire_id:
             call.wire_id = id
@@ -70,7 +70,7 @@ class CallTable:
             call.name = name if name.startswith(call.name) else call.name + name
 
 
-def _begins_another(call: Call, id: str, name: str, arguments: str) -> bool:
+def _begins_another(call: ToolCallBlock, id: str, name: str, arguments: str) -> bool:
     """Whether a fragment begins a new call, although it has the index of `call`."""
     if not call.name:
         return False
@@ -87,7 +87,7 @@ def _begins_another(call: Call, id: str, name: str, arguments: str) -> bool:
     return earlier not in ({}, _parse(arguments))
 
 
-def _is_finished(call: Call) -> bool:
+def _is_finished(call: ToolCallBlock) -> bool:
     """Whether the arguments so far are whole JSON. The checks are limited, to stay linear."""
     if not call.checks_left or not call.last_fragment.rstrip().endswith("}"):
         return False
@@ -97,7 +97,7 @@ def _is_finished(call: Call) -> bool:
 
 
 def judge_arguments(
-    call: Call, policy: Policy, finish: StopReason | None, *, uncut: bool
+    call: ToolCallBlock, policy: Policy, finish: StopReason | None, *, uncut: bool
 ) -> tuple[dict[str, Any], None] | tuple[None, str]:
     """The arguments of a call that has ended, or what is wrong with them."""
     free_text = call.kind == "custom"
@@ -116,7 +116,7 @@ def judge_arguments(
     return None, f"the arguments for {call.name!r:.80} {fault}"
 
 
-def resolve_arguments(call: Call) -> Any:
+def resolve_arguments(call: ToolCallBlock) -> Any:
     """The value of a call's arguments, or `_NOT_JSON` if they are broken. Nothing is guessed."""
     raw = call.text()
     if not raw or raw.isspace():
@@ -174,7 +174,7 @@ def _all_repeat(runs: list[str], final: str) -> bool:
     return True
 
 
-def all_parse(calls: list[Call]) -> bool:
+def all_parse(calls: list[ToolCallBlock]) -> bool:
     """Whether every call's arguments are a JSON object, however the stream ended."""
     unproven = [call for call in calls if call.arguments is None and call.kind == "function"]
     try:

@@ -12,7 +12,8 @@ An engine is in one of these states:
     new         The first event is `message_start`, which needs no input.
     opening     No frame of a reply has come yet. Each frame is examined as plain JSON, since it may
                 be an error, a whole reply, or the first sign of the format.
-    streaming   A frame whose name has been seen before goes straight to the decoder.
+    streaming   A frame whose name has been seen before goes straight to the decoder, unless
+                `raw_frames` or strict framing is on. The name of most formats' frames is "".
     done        `message_end` has been made, and all further input is ignored.
 
 When an attempt fails before any block has opened, the engine asks the client whether it will try
@@ -21,7 +22,8 @@ again. If so it makes a `retry` event and goes back to "opening". The next bytes
 An exception can come between any two instructions, since signal handlers raise them and memory runs
 out. The assembler may then be half changed: it may have opened a block, say, and not yet made the
 start event. So the engine notes which events it has handed out. After an interrupted step, `cancel`
-and `fail` ignore the assembler's state, and make the closing events from those notes.
+and `fail` ignore the assembler's state, and make the closing events from those notes. They do the
+same if nothing has been handed out at all, since `message_start` is then owed too.
 
 There is no lock. One thread at a time uses an engine, but any thread may call `message`.
 """
@@ -67,15 +69,15 @@ class CallInfo:
     Attributes:
         request: For `message_start`.
         masker: Removes the call's credentials from errors and raw frames.
-        retry_delay: Given a failure and the number of the attempt, it returns the seconds until
-            the next attempt, or `None` if there will be none.
+        prepare_retry: Given a failure and the number of the attempt, the client gets ready
+            for another, and returns the seconds until then. `None` means that there will be none.
         keep_alive_timeout: Seconds for which bytes may keep coming without causing an event.
         request_id: The provider's id for the attempt. Whoever reads the headers sets it.
     """
 
     request: Request | None = None
     masker: Masker = attrs.Factory(Masker)
-    retry_delay: Callable[[ErrorInfo, int], float | None] | None = None
+    prepare_retry: Callable[[ErrorInfo, int], float | None] | None = None
     keep_alive_timeout: float | None = None
     request_id: str | None = None
 
@@ -120,7 +122,7 @@ class Engine:
         request = self._call.request
         self._assembler = Assembler(self.stream_id, policy, request.max_tokens if request else None)
         self._events = self._assembler.events
-        self._done = False
+        self._end_made = False
         self._mid_step = False  # An exception that interrupts a step leaves this set.
         self._from_sdk = False
         self._attempts = 1
@@ -129,13 +131,16 @@ class Engine:
         # each block, since the assembler has the text already.
         self._handed_out: dict[int, ev.Event] = {}
         self._lengths: defaultdict[int, int] = defaultdict(int)
+        # These four are for `_check_progress`.
         self._raw_frame_count = 0
         self._last_at_receive: ev.Event | None = None
         self._progress = 0  # This counts the events that were not raw frames, at the last check.
         self._quiet_since = 0.0
         self._begin_attempt()
         self._frames: Iterator[Frame] = iter(())  # They have been received, and not yet read.
-        self._after_frames: Callable[[], None] | None = self._emit_start  # It runs after those.
+        # This is what to do once those frames are read: make `message_start`, check for progress,
+        # or deal with the body's end, which is clean or a failure.
+        self._after_frames: Callable[[], None] | None = self._emit_start
 
     def receive(self, data: bytes | Frame) -> None:
         """More of the body, split anywhere, or one frame that an SDK has decoded.
@@ -143,10 +148,11 @@ class Engine:
         Call it only after `next_event` has returned `None`.
         """
         if isinstance(data, bytes):
-            self._frames = iter(self._framer.feed(data))
+            self._frames = iter(self._framer.feed(data))  # For most formats: `SseFramer.feed`.
         else:
             self._frames, self._from_sdk = iter([data]), True
-        if self.last is self._last_at_receive or self._raw_frames:  # It may be a keep-alive.
+        # If the chunk before this one made no event, the server may be sending only keep-alives.
+        if self.last is self._last_at_receive or self._raw_frames:
             self._after_frames = self._check_progress
         self._last_at_receive = self.last
 
@@ -168,11 +174,13 @@ class Engine:
         """
         events = self._events
         self._mid_step = True
-        if not (events or self._done):
+        if not (events or self._end_made):
             try:
                 for name, data in self._frames:
+                    # `_parse` is msgspec, and turns the JSON into the format's struct. `_read` is
+                    # the decoder's `read`, in `formats/<format>/decode.py`.
                     try:
-                        wire = self._decode(data) if name in self._known_names else None
+                        wire = self._parse(data) if name in self._known_names else None
                     except _NOT_DECODED:
                         wire = None
                     if wire is None:
@@ -182,7 +190,7 @@ class Engine:
                         attempt.frames += 1
                         attempt.bytes += len(data)
                         attempt.last_frame = "json"
-                        self._apply(name, wire)
+                        self._read(name, wire)
                     if self._assembler.at_last_frame:
                         self._conclude("end_marker")
                     if events:
@@ -211,8 +219,13 @@ class Engine:
         The stream ends as cancelled, or as failed if it was a subscriber's `error` that cancelled
         it. That also changes a `message_end` which has been made but not handed out.
         """
+        had_ended = self._end_made
         self._end_now(None)
-        if self._events and isinstance(end := self._events[-1], ev.MessageEnd):
+        if (
+            (had_ended or error)
+            and self._events
+            and isinstance(end := self._events[-1], ev.MessageEnd)
+        ):
             cause = self._call.masker.error(subscriber_error(error)) if error else None
             self._events[-1] = with_cancellation(end, cause)
 
@@ -260,8 +273,8 @@ class Engine:
     def _use(self, format: str) -> None:
         self._format = format
         self._decoder = decoder_for(format)(self._assembler)
-        self._decode = self._decoder.typed_decoder()
-        self._apply: Callable[[Any, Any], None] = self._decoder.read
+        self._parse = self._decoder.typed_decoder()
+        self._read: Callable[[Any, Any], None] = self._decoder.read
 
     def _examine(self, name: str | Notice, data: bytes) -> None:
         """Read a frame that is not known to be an ordinary one, or that msgspec has refused."""
@@ -331,8 +344,8 @@ class Engine:
         except ValueError:
             body = data.decode("utf-8", "replace")
         if self._decoder and isinstance(body, dict) and self._decoder.recognises("", body):
-            self._apply("", msgspec.convert(body, self._decoder.wire))  # It may have usage.
-        self._assembler.fail(error_from_body(body))
+            self._read("", msgspec.convert(body, self._decoder.wire))  # It may have usage.
+        self._assembler.provider_error(error_from_body(body))
 
     def _read_json(self, name: str, data: bytes) -> None:
         self._attempt.last_frame = "not_json"
@@ -351,18 +364,18 @@ class Engine:
             raise malformed(f"a frame is not a JSON object: {data.decode('utf-8', 'replace')}")
         if self._attempt.saw_reply or not self._read_opening(name, body):
             assert self._decoder is not None
-            self._apply(name, msgspec.convert(body, self._decoder.wire))
+            self._read(name, msgspec.convert(body, self._decoder.wire))
         if self._framer.is_json and self._attempt.frames == 1:
             self._assembler.merge_deltas()
-        plain = self._attempt.saw_reply and not (self._raw_frames or self._policy.strict_framing)
-        if plain and self._is_own_name(name) and len(self._known_names) < _MAX_KNOWN_NAMES:
+        is_fast = self._attempt.saw_reply and not (self._raw_frames or self._policy.strict_framing)
+        if is_fast and self._is_own_name(name) and len(self._known_names) < _MAX_KNOWN_NAMES:
             self._known_names.add(name)
 
     def _read_opening(self, name: str, body: dict[str, Any]) -> bool:
         """Examine a frame from before the reply. True if the decoder need not read it."""
         format = sniff(name, body)
         if format is None and is_error_body(body):
-            self._assembler.fail(error_from_body(body))
+            self._assembler.provider_error(error_from_body(body))
             return True
         if body.get("type") != "ping":
             self._first_object = self._first_object or body
@@ -396,9 +409,9 @@ class Engine:
 
     def _end_now(self, failure: Failure | None) -> None:
         """It may be called whatever an exception has interrupted, an earlier call included."""
-        if self._mid_step or (self.last is None and not self._done):
+        if self._mid_step or (self.last is None and not self._end_made):
             self._end_from_notes(failure)
-        elif not self._done:
+        elif not self._end_made:
             self._mid_step = True
             if failure:
                 self._end_with(failure)
@@ -422,7 +435,7 @@ class Engine:
             if isinstance(event, ev.MessageEnd):
                 event = attrs.evolve(event, message=self._with_wire_details(event.message))
             self._events.append(event)
-        self._done = True
+        self._end_made = True
 
     def _fold(self, text_of: Callable[[int], str]) -> Fold:
         """Add up the events that have been handed out. `text_of` gives a block's text, or more."""
@@ -446,7 +459,7 @@ class Engine:
             seen = self._observe(outcome)
             if error := judge_incomplete(self._policy, seen, assembler.has_content):
                 raise Failure(error, outcome)
-        self._decoder.flush()
+        self._decoder.on_accepted_end()
         if assembler.failure:
             raise assembler.failure
         assembler.end_blocks(broken=False)
@@ -496,7 +509,7 @@ class Engine:
         """End the attempt. That ends the stream too, unless the client will try again."""
         assembler, attempt = self._assembler, self._attempt
         if self._decoder:
-            self._decoder.finalise()
+            self._decoder.on_any_end()
         error = attrs.evolve(
             failure.error,
             retryable=failure.error.retryable and not attempt.has_final_usage,
@@ -504,7 +517,7 @@ class Engine:
         )
         error = self._call.masker.error(error)
         # Subscribers must not see a block twice, so there is no retry once one has opened.
-        ask = None if assembler.blocks or assembler.sources else self._call.retry_delay
+        ask = None if assembler.blocks or assembler.sources else self._call.prepare_retry
         if ask and (delay := ask(error, self._attempts)) is not None:
             assembler.emit(ev.Retry, self._attempts, delay, error)
             self._attempts += 1
@@ -517,8 +530,8 @@ class Engine:
 
     def _emit_end(self, outcome: str, reason: StopReason, error: ErrorInfo | None) -> None:
         if self._decoder:
-            self._decoder.finalise()
-        self._done = True
+            self._decoder.on_any_end()
+        self._end_made = True
         parts, sources = self._assembler.parts(), tuple(self._assembler.sources)
         message = Message("assistant", parts, stop_reason=reason, error=error, sources=sources)
         ending = self._with_wire_details(message), self._observe(outcome), dict(self._metadata)

@@ -1,7 +1,7 @@
 """One connection to Redis, sync or async. Its errors never hold a password.
 
-It is a bare redis-py connection. The client above that would repeat a failed command by itself,
-and shapes its replies differently from one release to the next.
+It is a bare redis-py connection. redis-py's `Redis` class would repeat a failed command by itself,
+and it shapes its replies differently from one release to the next.
 """
 
 import codecs

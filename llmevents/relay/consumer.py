@@ -101,12 +101,15 @@ class RedisConsumer:
         self._started = threading.Lock()
         self._claims: dict[str, _Claim] = {}  # By run.
         self._handled: set[bytes] = set()  # These entries of the index are to be acknowledged.
-        self._finished: OrderedDict[str, None] = OrderedDict()
+        self._published_runs: OrderedDict[str, None] = OrderedDict()
         self._deadline = math.inf  # Once `stop` has set it, no more streams are begun.
         self._overdue = Latch()
-        self._joined = self._recovering = self._behind = False
+        self._joined = False
+        self._recovering = False  # There has been an outage.
+        self._behind = False  # So much is waiting that no new streams are taken for now.
         self._interval = min(1, timeout / 4)
-        self._next_check = self._next_hold = self._adopt_from = 0.0
+        self._next_check = self._next_hold = 0.0
+        self._adopt_from = 0.0  # Until this time, no dead consumer's streams are taken over.
         on_fork(self, RedisConsumer._after_fork)
 
     def __repr__(self) -> str:
@@ -169,7 +172,7 @@ class RedisConsumer:
         """True if there is more to do at once. It can be repeated after a `CommandError`."""
         if not self._joined:
             self._join()
-        self._hold()
+        self._check_in()
         taking, checking = self._deadline == math.inf, monotonic() >= self._next_check
         if checking:
             self._next_check = monotonic() + self._interval
@@ -188,7 +191,9 @@ class RedisConsumer:
                 claim.channel.send(last)  # An exception may have interrupted that.
                 claim.reader.fail(unfinished(_STOPPED))
                 while event := claim.reader.next_event():
-                    claim.channel.send(event)
+                    result = claim.channel.send(event)
+                    if result and result.fatal and not isinstance(result.fatal, Exception):
+                        raise result.fatal
         with contextlib.suppress(CommandError):  # The next consumer then repeats more, or later.
             self._acknowledge()
             self._group.release(self._ids())
@@ -196,11 +201,11 @@ class RedisConsumer:
     def _acknowledge(self) -> None:
         if self._handled:
             for queue in queues_of(self._bus):
-                queue.wait(queue.end_position(), on_progress=self._hold)
+                queue.wait(queue.end_position(), on_progress=self._check_in)
             self._group.acknowledge(self._handled)
             self._handled.clear()
 
-    def _hold(self) -> None:
+    def _check_in(self) -> None:
         """Show the group that this consumer is alive, so that no other takes its streams over.
 
         It is called whenever a subscriber has handled an event, since a round can take any time.
@@ -219,8 +224,8 @@ class RedisConsumer:
                 if result.fatal:
                     raise result.fatal
                 for queue in result.full:
-                    queue.wait(queue.room_position(), None, self._overdue, self._hold)
-            self._hold()
+                    queue.wait(queue.room_position(), None, self._overdue, self._check_in)
+            self._check_in()
 
     def _ids(self) -> set[bytes]:
         return {entry_id for claim in self._claims.values() for entry_id in claim.ids}
@@ -251,7 +256,7 @@ class RedisConsumer:
             if not isinstance(error, entries.LaterVersionError):  # That is left for an upgrade.
                 self._handled.add(entry_id)
             return
-        if announcement.run in self._finished:
+        if announcement.run in self._published_runs:
             self._handled.add(entry_id)
             return
         if announcement.run not in self._claims:
@@ -290,10 +295,10 @@ class RedisConsumer:
                 claim.reader.receive([entry])
                 self._publish(claim)
             if claim.reader.end:
-                self._finish(claim)
-                self._finished[claim.announcement.run] = None
-                if len(self._finished) > _REMEMBERED:
-                    self._finished.popitem(last=False)
+                self._mark_handled(claim)
+                self._published_runs[claim.announcement.run] = None
+                if len(self._published_runs) > _REMEMBERED:
+                    self._published_runs.popitem(last=False)
         self._behind = count >= _ROUND // 2 and len(self._claims) >= TAKE
         return list(by_key.values())
 
@@ -318,8 +323,8 @@ class RedisConsumer:
         if succeeded(self._redis.exchange([mark, ("GET", heartbeat)]))[1] != entries.ALIVE:
             claim.reader.fail(unfinished(reason))
             self._publish(claim)
-            self._finish(claim)
+            self._mark_handled(claim)
 
-    def _finish(self, claim: _Claim) -> None:
+    def _mark_handled(self, claim: _Claim) -> None:
         self._handled |= claim.ids
         del self._claims[claim.announcement.run]

@@ -16,6 +16,11 @@ BEGINNING = b"0-0"  # This entry id comes before all others.
 
 # Appends to one run. It skips what Redis has already, so a write can be repeated safely. It returns
 # the seq that it wants next, which is an earlier one if Redis has lost some that the publisher has.
+#
+# KEYS: the run's events, its heartbeat ("pulse"), the stream id's latest run, and the index.
+# ARGV: the run, the stream id, the retention ("keep") and the heartbeat's lifetime ("lease") in
+# milliseconds, the oldest seq that the publisher still has, the seq of the first entry given, and
+# then the entries. One that begins with "{" is an event, and any other says why the run was cut.
 WRITE = """
 local events, pulse, latest, index = unpack(KEYS)
 local run, stream_id, keep, lease = unpack(ARGV, 1, 4)
@@ -58,7 +63,7 @@ if refused then
   if string.find(before.err, '^OOM') then trim_evicted('-', nil, 1000) end
   before = redis.call('SET', pulse, 'alive', 'PX', lease, 'GET')
 elseif new and string.byte(run) == string.byte('0') then
-  -- One run in sixteen looks. An older ACL may not allow it, which matters only once Redis is full.
+  -- One new run in sixteen looks for evicted runs. An older ACL may refuse that, hence pcall.
   pcall(trim_evicted, string.format('%.0f', math.max(0, now - keep)), now, 200)
 end
 if new or before == 'given-up' then

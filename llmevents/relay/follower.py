@@ -86,13 +86,18 @@ class RedisFollower(Driven):
         self._driver.cancel()
 
     def __iter__(self) -> Generator[Event, None, None]:
-        yield from self._driver.iterate()
+        yield from self._driver.iterate(self)
 
     def __aiter__(self) -> AsyncGenerator[Event, None]:
-        return self._driver.aiterate()
+        return self._driver.aiterate(self)
 
     def __await__(self) -> Generator[Any, None, Message]:
-        return self._driver.arun().__await__()
+        return self._arun().__await__()
+
+    async def _arun(self) -> Message:
+        async for _ in self:  # Unlike a `Stream`, it cannot be awaited a second time.
+            pass
+        return self._driver.result()
 
 
 class _RedisSource(SyncSource, AsyncSource):

@@ -1,8 +1,9 @@
 """The publisher's bounded buffer. It does no I/O, and the sender's lock guards it.
 
-Each stream's entries are held until Redis has confirmed them, and after that for as long as there
-is room, in case Redis loses them. When room is needed, confirmed entries are evicted. If there are
-none, the stream that needs the room is cut off: it gets a last entry that says why.
+Each stream's entries are held until Redis has confirmed them, and after that in case Redis loses
+them: until a few heartbeats after the stream's end, or until their room is needed. If no confirmed
+entries are left to evict, the stream that needs the room is cut off. Unless the buffer is far over
+its limit, it gets a last entry that says why. That is text, and an event is a JSON object.
 """
 
 import uuid

@@ -2,16 +2,14 @@
 
 import inspect
 import io
-import json
 import os
 import sys
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from typing import Any, Self
 
-import msgspec
-
 from llmevents.errors import malformed
 from llmevents.formats.framing.frames import Frame
+from llmevents.jsonvalue import encode
 from llmevents.stream.source import READ_SIZE, AsyncSource, Source, SyncSource
 
 
@@ -71,7 +69,12 @@ class _Chunks(SyncSource):
         self._chunks = chunks
 
     def open(self) -> Iterator[object]:
-        return (_as_chunk(item) for item in self._chunks)
+        items = iter(self._chunks)
+        try:
+            yield from map(_as_chunk, items)
+        except GeneratorExit:
+            getattr(items, "close", lambda: None)()
+            raise
 
     def close(self) -> None:
         if hasattr(self._chunks, "close"):
@@ -129,5 +132,4 @@ def _as_chunk(item: Any) -> bytes | Frame:
         )
     if not isinstance(item, dict):
         raise malformed(f"a source gives bytes or an SDK's chunks, not {type(item).__name__}")
-    # Unlike msgspec, `json` keeps half a surrogate pair, which the next chunk may complete.
-    return "", json.dumps(msgspec.to_builtins(item)).encode()
+    return "", encode(item, keep_halves=True)  # The next chunk may complete a surrogate pair.

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from time import monotonic
 
 from llmevents.bus.queues import POLL_INTERVAL, Backlog, EventQueue, running_handlers
+from llmevents.stream.read_ahead import ThreadedRead
 from llmevents.stream.source import AsyncSource, Source, SyncSource
-from llmevents.stream.threaded import ThreadedRead
 from llmevents.threads import Latch
 
 _TIME_SLICE = 0.005  # After this many seconds of a burst, other tasks get a turn.

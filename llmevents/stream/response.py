@@ -54,22 +54,26 @@ _READ_TIMEOUTS = (("timed out",), ("The read operation timed out",))
 
 
 class ResponseSource(SyncSource):
-    """With `within`, the response is one attempt of that source's, and shares its state."""
+    """The body of one response.
+
+    A client's call makes one for each attempt, and passes itself as `within`. The two then have the
+    same `interrupted` latch, so that cancelling the call wakes this read, and the same `call_info`.
+    """
 
     def __init__(self, response: "requests.Response", within: SyncSource | None = None) -> None:
         super().__init__()
         if within:
-            self.call, self.interrupted = within.call, within.interrupted
+            self.call_info, self.interrupted = within.call_info, within.interrupted
         self._response = response
         self._raw: Any = response.raw
         self._lock = threading.RLock()
         self._released = False
         self._reusable = True
         headers = response.headers
-        self.call.request_id = next(filter(None, map(headers.get, _REQUEST_ID_HEADERS)), None)
+        self.call_info.request_id = next(filter(None, map(headers.get, _REQUEST_ID_HEADERS)), None)
         if (request := response.request) is not None:
             in_url = url_secrets(request.url or "")
-            self.call.masker.add([*header_secrets(request.headers.items()), *in_url])
+            self.call_info.masker.add([*header_secrets(request.headers.items()), *in_url])
         if response.status_code < 200:  # The final response is still to come on this connection.
             response.close()
         self._socket = WakeableSocket.under(self._raw)
@@ -80,6 +84,7 @@ class ResponseSource(SyncSource):
     def open(self) -> Iterator[bytes]:
         interrupted, clean_up = self.interrupted, CleanUp()
         try:
+            # Until this generator ends, a cancel from any thread calls `interrupt`.
             with interrupted.calling(self.interrupt):
                 if not 200 <= self._response.status_code < 300:
                     raise Failure(self._http_error(), "http_error")

@@ -19,13 +19,13 @@ class Source:
     """What sync and async sources share.
 
     Attributes:
-        call: What the engine should know of the call.
+        call_info: What the engine should know of the call.
         interrupted: Any thread may set it. A source that can do so then ends a blocked read.
         deadline: When the call times out, by the monotonic clock.
     """
 
     def __init__(self) -> None:
-        self.call = CallInfo()
+        self.call_info = CallInfo()
         self.interrupted = Latch()
         self.deadline: float | None = None
 

@@ -6,16 +6,17 @@ is that loop on a thread, and `_aevents` is the same loop in a task. A driver's 
 
     new         Nothing has been sent. `claim` gives the one run to whoever asks first.
     running     The thread or task that claimed it reads, publishes, and runs the inline handlers.
-    done        `message_end` has been published. The source may still be drained and closed.
+    published   `message_end` is out. The source may still be drained and closed.
     ended       `ended` is set, and the result can be read.
 
-`cancel` may come from any thread, and only sets two latches. `cancelled` is looked at before each
-event, and the source's `interrupted` wakes a read that is blocked. The driver's own thread then has
-the engine make the closing events, and publishes them like any others.
+`cancel` may come from any thread. It sets two latches, which are flags that run callbacks when they
+are set. `cancelled` is looked at before each event. The source's `interrupted` wakes a read that is
+blocked: for an HTTP body its callback is `ResponseSource.interrupt`, which shuts the socket down,
+there and then. The driver's own thread has the engine make the closing events, and publishes them.
 
 An exception can come between any two instructions, since signal handlers raise them. Nothing here
-tries to prevent that. Whatever leaves the loop leads to `_end_after`, which sends the interrupted
-event to those who have not had it, and then publishes the closing events.
+tries to prevent that. Whatever leaves the loop leads to `_publish_ending`, which sends the
+interrupted event to those who have not had it, and then publishes the closing events.
 
 `_lock` is held while events are being published, and not while the driver reads, waits for a queue,
 or is suspended in the body of a user's loop. At those times `Client.close` or the exit of the
@@ -105,13 +106,13 @@ class Stream(Driven, Registrar):
             format,
             policy,
             stream_id,
-            call=opened.call,
+            call=opened.call_info,
             provider=provider,
             model=model,
             metadata=metadata,
             raw_frames=raw_frames,
         )
-        self._channel = open_channel(bus or Bus(), self.id)
+        self._channel = open_channel(bus or Bus(), self.id, opened.call_info.masker)
         self._driver = Driver(opened, self._engine, self._channel)
 
     def __repr__(self) -> str:
@@ -147,7 +148,7 @@ class Stream(Driven, Registrar):
 
     def start(self) -> Self:
         """Drive the stream in a background thread. If the program exits first, it is cancelled."""
-        self._driver.start()
+        self._driver.start(self)
         return self
 
     def result(self, timeout: float | None = None) -> Message:
@@ -156,20 +157,20 @@ class Stream(Driven, Registrar):
         Raises:
             TimeoutError: It is still running. It has not been cancelled.
         """
-        return self._driver.wait(timeout)
+        return self._driver.wait(timeout, self)
 
     def cancel(self) -> None:
         """Stop the stream. Safe from any thread or handler, at any time; it never blocks."""
         self._driver.cancel()
 
     def __iter__(self) -> Iterator[Event]:
-        return self._driver.iterate()
+        return self._driver.iterate(self)
 
     def __aiter__(self) -> AsyncIterator[Event]:
-        return self._driver.aiterate()
+        return self._driver.aiterate(self)
 
     def __await__(self) -> Generator[Any, None, Message]:
-        return self._driver.arun().__await__()
+        return self._driver.arun(self).__await__()
 
     def __enter__(self) -> Self:
         return self
@@ -190,7 +191,11 @@ class Stream(Driven, Registrar):
 
 
 class EventMaker(Protocol):
-    """The part of `Engine` that a driver uses. The relay has one that reads Redis entries."""
+    """The part of `Engine` that a driver uses. See there for what each member does.
+
+    The relay's `EntryReader` is the other implementation. A driver looks at `end` only when
+    `next_event` has returned `None`, and takes it to mean that no more input is wanted.
+    """
 
     last: Event | None
 
@@ -205,6 +210,9 @@ class EventMaker(Protocol):
 
 class Driver:
     """Runs one stream, once.
+
+    The methods that take an `owner` only hold it, for as long as the stream runs. A user who keeps
+    a weak reference to a `Stream`, so as to cancel it, must find it there.
 
     Args:
         used_up: What to tell a user who drives it a second time.
@@ -233,16 +241,21 @@ class Driver:
         self._raises_fatal = raises_fatal or channel.raises_errors
         self._claimed = threading.Lock()
         self._lock = threading.RLock()
-        self._done = False
+        self._end_published = False
         self._left_to_parent = False
         self._chunks: Iterator[object] | None = None
         self._retry: Retry | None = None  # The source has been opened again for this event.
         self._full: list[EventQueue] = []  # The loop must wait for room in these.
-        self._unyielded: list[Event] = []  # `_end_after` has published these, for the user's loop.
+        self._unyielded: list[
+            Event
+        ] = []  # `_publish_ending` has published these, for the user's loop.
         self._backlog: Backlog = {}  # It is what `async def` handlers have yet to handle.
-        self._fatal: BaseException | None = None  # It is an interrupt, or a subscriber's error.
+        # This cancelled the stream: a handler's error, or Ctrl-C or the like.
+        self._fatal: BaseException | None = None
+        # This came out of our own code, as a `MemoryError` may, and made the stream fail.
         self._unexpected: Exception | None = None
-        self._cause: BaseException | None = None  # A `StreamError` is raised from this.
+        # This is that exception, or else the source's. It becomes the `StreamError`'s `__cause__`.
+        self._cause: BaseException | None = None
         self._iterator: Callable[[], Any] = lambda: None  # It weakly holds the user's iterator.
         self._loop: Any = None
         self._clean_up = CleanUp()
@@ -251,24 +264,30 @@ class Driver:
         if self._loop and self._loop.is_closed() and not self.ended.is_set:
             # The loop was closed before it had closed our generator, so nothing else will.
             self._clean_up.run(self.end_if_idle)
-        elif self.source.call.request and not (self._claimed.locked() or self.cancelled.is_set):
+        elif self.source.call_info.request and not (
+            self._claimed.locked() or self.cancelled.is_set
+        ):
             advice = "a Stream was never driven, so nothing was sent: call run() or start()"
             warnings.warn(advice, RuntimeWarning, stacklevel=2)
 
     # Publishing and cancelling
 
     def cancel(self, fatal: BaseException | None = None) -> None:
-        """Ask for the stream to end, from any thread. `fatal` is the exception that requires it."""
-        if fatal and not (self._fatal and isinstance(fatal, Exception)):  # An interrupt wins.
+        """Ask for the stream to end, from any thread.
+
+        `fatal` is the exception that requires it, if any. If that is a subscriber's error, the
+        stream's stop reason is `error`, and not `cancelled`.
+        """
+        if fatal and not (self._fatal and isinstance(fatal, Exception)):  # Ctrl-C wins.
             self._fatal = fatal
         self.cancelled.set()
         if self.channel.end is None:  # After the end, the connection is worth keeping.
             self.source.interrupted.set()
 
-    def _publish(self, each: bool) -> Event | None:
+    def _publish(self, one_by_one: bool) -> Event | None:
         """Publish events until the engine has no more, and then return `None`.
 
-        It returns early, with the event just sent, if a queue is full or the caller wants `each`.
+        With `one_by_one`, or if a queue is full, it returns early with the event just sent.
         """
         engine, channel = self._engine, self.channel
         with self._lock:
@@ -278,20 +297,20 @@ class Driver:
                     engine.cancel(self._fatal if isinstance(self._fatal, Exception) else None)
                 event = engine.next_event()
                 if event is None:
-                    if engine.end and not self._done:
-                        self._backlog, self._done = channel.async_backlog(), True
+                    if engine.end and not self._end_published:
+                        self._backlog, self._end_published = channel.async_backlog(), True
                     break
                 if result := channel.send(event):
                     self._full += result.full
                     if result.fatal:
                         self.cancel(result.fatal)
-                if each or self._full:
-                    event = channel.end or event
+                if one_by_one or self._full:
+                    event = channel.end or event  # A critical subscriber may change the ending.
                     break
             self.publishing_thread = None
         return event
 
-    def _end_after(self, error: BaseException | None) -> None:
+    def _publish_ending(self, error: BaseException | None) -> None:
         """Publish the rest of the stream's ending, whatever `error` has interrupted.
 
         An `Exception` makes the stream fail. Anything else cancels it.
@@ -306,12 +325,13 @@ class Driver:
                         self.source.interrupted.set()
                     else:
                         self.cancel(None if isinstance(error, GeneratorExit) else error)
-                    last = None if self._done else self._engine.last
+                    # `send` passes over the subscribers that have had this event.
+                    last = None if self._end_published else self._engine.last
                     if last and (result := self.channel.send(last)) and result.fatal:
                         self.cancel(result.fatal)
                     if self._unexpected:
                         self._engine.fail(self._unexpected)
-                    while event := self._publish(each=True):
+                    while event := self._publish(one_by_one=True):
                         self._unyielded.append(event)
                     break
                 except BaseException as another:
@@ -326,46 +346,49 @@ class Driver:
         if not self.ended.is_set and self._lock.acquire(blocking=False):
             try:
                 if self.publishing_thread is None:
-                    self._end_after(None)
+                    self._publish_ending(None)
                     self._mark_ended()
             finally:
                 self._lock.release()
 
     # The loop on a thread
 
-    def _events(self, each: bool) -> Generator[Any, None, None]:
+    def _events(self, one_by_one: bool, owner: object = None) -> Generator[Any, None, None]:
         """However this generator is left, the stream gets its ending and the source is closed."""
         clean_up = CleanUp()
         try:
             self.thread = threading.current_thread()
             yield None  # `iterate` takes this, so that even an unused iterator ends the stream.
             self._begin()
-            while not self._done:
-                if event := self._publish(each):
+            while not self._end_published:
+                if event := self._publish(one_by_one):
                     if self._fatal:
-                        self._raise_interrupt()
+                        self._raise_ctrl_c()
                     yield event
                     while self._full:
                         queue = self._full.pop()
                         queue.wait(queue.room_position(), self.time_left(), self.cancelled)
-                elif not (self._done or self.cancelled.is_set):
+                elif not (self._end_published or self.cancelled.is_set):
                     self._read()
             self._drain()
             self._close_source()
         except GeneratorExit:  # The user's loop was left early.
             running[id(self)] = self  # The cycle collector may have cleared weak references to it.
             clean_up.run(lambda: self.end_and_close(None))
-            self._raise_interrupt()
+            self._raise_ctrl_c()
             raise
         except BaseException as error:
             self.end_and_close(error)
-        self._raise_interrupt()
+        self._raise_ctrl_c()
         yield from self._unyielded
-        if each:
-            self._result()
+        if one_by_one:
+            self.result()
 
     def _read(self) -> None:
-        """Block until the source has a chunk, and give that to the engine."""
+        """Block until the source has a chunk, and give that to the engine.
+
+        For a client's call, `open` sends the request, and returns `ResponseSource.open()`.
+        """
         try:
             if self._begins_retry() or self._chunks is None:
                 assert isinstance(self.source, SyncSource)
@@ -399,29 +422,29 @@ class Driver:
 
     def end_and_close(self, error: BaseException | None) -> None:
         """End a stream whose loop has been left, or could not be started."""
-        self._end_after(error)
+        self._publish_ending(error)
         self._close_source()
 
     def run(self) -> Message:
         self._claim_or_raise(sync=True)
-        deque(self._events(each=False), maxlen=0)
-        return self._result()
+        deque(self._events(one_by_one=False), maxlen=0)
+        return self.result()
 
-    def iterate(self) -> Generator[Event, None, None]:
+    def iterate(self, owner: object) -> Generator[Event, None, None]:
         self._claim_or_raise(sync=True)
-        events = self._events(each=True)
+        events = self._events(one_by_one=True, owner=owner)
         next(events)
         self._iterator = weakref.ref(events)
         return events
 
-    def start(self) -> None:
+    def start(self, owner: object) -> None:
         self._claim_or_raise(sync=True)
-        self._start_thread()
+        self._start_thread(owner)
 
-    def _start_thread(self) -> None:
+    def _start_thread(self, owner: object) -> None:
         def run() -> None:
-            with contextlib.suppress(BaseException):  # `_result` raises it again.
-                deque(self._events(each=False), maxlen=0)
+            with contextlib.suppress(BaseException):  # `result` raises it again.
+                deque(self._events(one_by_one=False, owner=owner), maxlen=0)
 
         try:
             self.thread = start_thread("llmevents", run)
@@ -432,20 +455,20 @@ class Driver:
             self.end_and_close(None)
             raise
 
-    def wait(self, timeout: float | None) -> Message:
+    def wait(self, timeout: float | None, owner: object) -> Message:
         if isinstance(self.source, SyncSource) and self.claim():
-            self._start_thread()
+            self._start_thread(owner)
         if self.thread is threading.current_thread() and not self.ended.is_set:
             raise RuntimeError("result() would wait for ever on the thread that drives the stream")
         if not self.ended.wait(timeout):
             raise TimeoutError(f"the stream is still running after {timeout} s")
-        return self._result()
+        return self.result()
 
     def close(self) -> None:
         """Cancel the stream, and see to it that it ends, in whichever way it is being driven."""
         self.cancel()
         if isinstance(self.source, SyncSource) and self.claim():
-            deque(self._events(each=False), maxlen=0)
+            deque(self._events(one_by_one=False), maxlen=0)
         elif self.thread is threading.current_thread():
             events = self._iterator()
             if isinstance(events, Generator) and not getattr(events, "gi_running", False):
@@ -457,7 +480,7 @@ class Driver:
 
     # The loop in a task. `on_loop` is imported late, since it imports asyncio, which is slow.
 
-    async def _aevents(self, each: bool) -> AsyncGenerator[Event, None]:
+    async def _aevents(self, one_by_one: bool, owner: object = None) -> AsyncGenerator[Event, None]:
         from llmevents.stream.on_loop import AsyncReader
 
         reader = AsyncReader(self.source, self.cancelled)
@@ -466,14 +489,14 @@ class Driver:
             try:
                 self.thread, self._loop = threading.current_thread(), running_loop()
                 self._begin()
-                while not self._done:
-                    if event := self._publish(each):
+                while not self._end_published:
+                    if event := self._publish(one_by_one):
                         if self._fatal:
-                            self._raise_interrupt()
+                            self._raise_ctrl_c()
                         yield event
                         while self._full:
                             await reader.wait_for_room(self._full.pop(), self.time_left())
-                    elif not (self._done or self.cancelled.is_set):
+                    elif not (self._end_published or self.cancelled.is_set):
                         try:
                             chunk = await reader.read(reopen=self._begins_retry())
                         except StopAsyncIteration:
@@ -484,7 +507,7 @@ class Driver:
                             self._engine.receive(chunk)
                 await reader.drain(self._drain_time)
             except BaseException as error:  # The task was cancelled, or its loop was left early.
-                self._end_after(error)
+                self._publish_ending(error)
                 if not isinstance(error, Exception):
                     raise
             finally:
@@ -493,27 +516,29 @@ class Driver:
                 yield event
             self._mark_ended()
         except BaseException as error:
-            self._end_after(error)
+            self._publish_ending(error)
             self._mark_ended()
             if not isinstance(error, GeneratorExit):  # If it is, `async with` does the waiting.
                 await self._wait_for_handlers(briefly=True)
             raise
         await self._wait_for_handlers(briefly=False)
-        self._result() if each else self._raise_interrupt()
+        self._raise_ctrl_c()
+        if one_by_one:
+            self.result()
 
-    def aiterate(self) -> AsyncGenerator[Event, None]:
-        events = self._aevents(each=True)
+    def aiterate(self, owner: object) -> AsyncGenerator[Event, None]:
+        events = self._aevents(one_by_one=True, owner=owner)
         self._iterator = weakref.ref(events)
         return events
 
-    async def arun(self) -> Message:
+    async def arun(self, owner: object) -> Message:
         await self._arun_unless_claimed()
         try:
             await self._await_end(briefly=False)
         except BaseException:
             self.cancel()
             raise
-        return self._result()
+        return self.result()
 
     async def aclose(self, *, briefly: bool) -> None:
         """As `close`. With `briefly`, async handlers get only a moment to catch up."""
@@ -530,7 +555,7 @@ class Driver:
 
     async def _arun_unless_claimed(self) -> None:
         if not self._claimed.locked():
-            async for _ in self._aevents(each=False):
+            async for _ in self._aevents(one_by_one=False):
                 pass
 
     async def _await_end(self, *, briefly: bool) -> None:
@@ -587,7 +612,7 @@ class Driver:
 
     def _note_cause(self, error: Exception) -> None:
         cause = error.__cause__ if isinstance(error, Failure) else error
-        self._cause = None if self.source.call.masker.leaks(cause) else cause
+        self._cause = None if self.source.call_info.masker.leaks(cause) else cause
 
     def _drain_time(self) -> float:
         """After the end marker, reading a body to its end lets the connection be used again."""
@@ -614,13 +639,13 @@ class Driver:
         self.cancel()
         self._mark_ended()
 
-    def _raise_interrupt(self) -> None:
-        """Ctrl-C in a handler is put off until all have had that event, and is raised here."""
+    def _raise_ctrl_c(self) -> None:
+        """Raise a `KeyboardInterrupt`, `SystemExit` or the like that was put off until now."""
         if self._fatal and not isinstance(self._fatal, Exception):
             raise self._fatal
 
-    def _result(self) -> Message:
-        self._raise_interrupt()
+    def result(self) -> Message:
+        self._raise_ctrl_c()
         end, fatal = self.channel.end or self._engine.end, self._fatal
         if self._left_to_parent:
             raise RuntimeError("this stream began before a fork, and only the parent can finish it")
@@ -629,6 +654,6 @@ class Driver:
         if fatal and self._raises_fatal:
             raise fatal
         if error := end.message.error:
-            by_subscriber = error.kind is ErrorKind.SUBSCRIBER
-            raise StreamError(error, end.message) from fatal if by_subscriber else self._cause
+            cause = fatal if error.kind is ErrorKind.SUBSCRIBER else self._cause
+            raise StreamError(error, end.message) from cause
         return end.message

@@ -17,8 +17,8 @@ import attrs
 from llmevents.bus.queues import POLL_INTERVAL
 from llmevents.events import Event
 from llmevents.stream.on_loop import threadsafe, wait_for
+from llmevents.stream.read_ahead import ThreadedRead
 from llmevents.stream.stream import Driven, driver_of
-from llmevents.stream.threaded import ThreadedRead
 from llmevents.threads import WAKE_INTERVAL, start_thread
 
 MAX_BUFFERED = 256  # With more events than this waiting, a slow browser slows the stream.

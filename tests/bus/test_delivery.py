@@ -116,7 +116,7 @@ def test_a_full_queue_pushes_back_and_cancel_still_works(bus, event_recorder, dr
     if drive == "start":
         stream.start()
     else:
-        threading.Thread(target=asyncio.run, args=[stream._driver.arun()]).start()
+        threading.Thread(target=asyncio.run, args=[stream._driver.arun(stream)]).start()
     event_recorder.wait_for("text_delta", count=8)
     with pytest.raises(TimeoutError):
         stream.result(0.05)

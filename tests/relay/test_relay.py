@@ -370,3 +370,15 @@ def test_an_async_handler_may_await_another_follower(relay):
         return ended
 
     assert asyncio.run(main()) == ["first", "second"]
+
+
+def test_a_follower_cannot_be_awaited_twice(relay):
+    relay.publish(words())
+    follower = RedisFollower(relay.url, "s")
+
+    async def main():
+        assert (await follower).complete
+        with pytest.raises(RuntimeError, match="runs once"):
+            await follower
+
+    asyncio.run(main())

@@ -1,5 +1,6 @@
 import io
 import threading
+import weakref
 
 import pytest
 import requests
@@ -179,3 +180,27 @@ def test_the_snapshot_holds_just_what_has_been_published():
         *[[*ab, False]] * 3,
         *[[*ab, True]] * 2,
     ]
+
+
+def test_leaving_early_closes_the_iterator_of_an_iterable():
+    chunks = (data for data in [chunk(content="a"), DONE])
+    holder = type("Holder", (), {"__iter__": lambda self: chunks})()
+    with Stream(holder) as stream:
+        next(event for event in stream if event.type == "text_delta")
+    assert list(chunks) == []
+
+
+@pytest.mark.parametrize("drive", [lambda stream: stream.start().id, iter, aiter])
+def test_a_weak_reference_lasts_while_it_runs(drive):
+    stream = Reply("Hi", fault=Fault.stall()).stream()
+    held, driving = weakref.ref(stream), drive(stream)
+    del stream
+    assert held() is not None
+    held().cancel()
+    del driving
+
+
+def test_an_sdks_chunk_is_written_as_compact_json():
+    chunks = [{"choices": [{"delta": {"content": "é"}, "finish_reason": "stop"}]}]
+    frame = next(e for e in Stream(chunks, raw_frames=True) if e.type == "raw_frame")
+    assert frame.data == '{"choices":[{"delta":{"content":"é"},"finish_reason":"stop"}]}'

@@ -57,3 +57,16 @@ def test_an_echoed_key_is_in_no_raw_frame(spell, llm_server, bus, event_recorder
     client = llm_server.client(bus=bus, api_key=KEY, max_retries=0)
     assert failure_of(client.stream("Hi", raw_frames=True)).error.detail == "bad key ***"
     assert "raw_frame" in event_recorder.types and "SECRET" not in repr(event_recorder.events)
+
+
+@pytest.mark.parametrize("at", ["text_delta", "message_end"])
+def test_a_critical_subscribers_error_is_masked(at, llm_server, event_recorder):
+    def quote_the_key(event):
+        if event.type == at:
+            raise ValueError("cannot store fake-api-key")
+
+    llm_server.add("Hi")
+    stream = llm_server.client().stream("Hi")
+    stream.subscribe(event_recorder), stream.subscribe(quote_the_key, critical=True)
+    assert failure_of(stream).error.detail.endswith("cannot store ***")
+    assert "fake-api-key" not in repr(event_recorder.events)

@@ -94,8 +94,8 @@ class AnthropicDecoder(Decoder[_Event]):
         super().__init__(assembler)
         self._usage = SplitInputUsage(assembler)
         self._pending = PendingParts(assembler)
-        # This is the stop reason in `message_start` or in a non-streamed reply. `flush` uses it if
-        # no `message_delta` gave one.
+        # This is the stop reason in `message_start` or in a non-streamed reply. It is used at the
+        # end, if no `message_delta` gave one.
         self._stop_at_start: str | None = None
 
     @staticmethod
@@ -132,7 +132,7 @@ class AnthropicDecoder(Decoder[_Event]):
         elif kind == "error" or frame.error or (not kind and isinstance(frame.message, str)):
             self.fail(msgspec.structs.asdict(frame))
 
-    def flush(self) -> None:
+    def on_accepted_end(self) -> None:
         self._pending.close_all()
         if self.attempt.finish is None and self.attempt.saw_end_marker:
             self._finish(self._stop_at_start)
@@ -208,13 +208,13 @@ class AnthropicDecoder(Decoder[_Event]):
 
     def _stop_block(self, index: int | None, withdrawn: bool = False) -> None:
         self._pending.close(index, withdrawn=withdrawn)
-        self.assembler.close(index, withdrawn=withdrawn)
+        self.assembler.close_block(index, withdrawn=withdrawn)
 
     def _finish(self, word: str | None) -> None:
         if word:
             self.attempt.saw_reply = True
             self._pending.close_all()
-            self.assembler.finish(word)
+            self.assembler.finish_reason(word)
             self.assembler.content_closed()
 
     def _read_usage(self, usage: object) -> None:

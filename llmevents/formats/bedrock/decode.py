@@ -124,14 +124,14 @@ class BedrockDecoder(Decoder[_Event]):
             self._stop(index)
         elif name == "messageStop" and frame.stop_reason:
             self._pending.close_all()
-            self.assembler.finish(frame.stop_reason)
+            self.assembler.finish_reason(frame.stop_reason)
             self.assembler.content_closed()
         elif name == "metadata":
             self._read_usage(frame.usage)
             if self.attempt.finish is not None:
                 self.assembler.end_marker()
 
-    def flush(self) -> None:
+    def on_accepted_end(self) -> None:
         self._pending.close_all()
 
     def _start(self, index: int | None, kind: str, value: object) -> None:
@@ -149,7 +149,7 @@ class BedrockDecoder(Decoder[_Event]):
 
     def _stop(self, index: int | None) -> None:
         self._pending.close(index)
-        self.assembler.close(index)
+        self.assembler.close_block(index)
 
     def _read_delta(self, index: int | None, kind: str, value: Any) -> None:
         assembler = self.assembler

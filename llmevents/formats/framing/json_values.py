@@ -2,24 +2,13 @@
 
 import re
 
-import msgspec
-
 from llmevents.formats.framing.frames import DONE, Frame, Notice
+from llmevents.jsonvalue import is_whole
 
 _OUTSIDE_STRING = re.compile(rb'[{}"\n]')
 _INSIDE_STRING = re.compile(rb'["\\\n]')
 _VALUE_START = re.compile(rb"\S")
 _ELEMENT_START = re.compile(rb"[^\s,]")
-_check_json = msgspec.json.Decoder(msgspec.Raw).decode
-
-
-def _is_one_object(line: bytes) -> bool:
-    """A quick test. A line that fails it is not refused, but scanned byte by byte."""
-    try:
-        _check_json(line)
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
-        return False
-    return line.startswith(b"{")
 
 
 class JsonFramer:
@@ -64,7 +53,7 @@ class JsonFramer:
         while self._one_a_line and (end := data.find(b"\n", position)) >= 0:
             line = data[position:end].strip()
             if line:
-                if len(line) > self._limit or not _is_one_object(line):
+                if line[:1] != b"{" or len(line) > self._limit or not is_whole(line):
                     break
                 frames.append(("", line))
             position = end + 1

@@ -122,7 +122,7 @@ class GeminiDecoder(Decoder[_Chunk]):
             self.identify(frame.response_id, frame.model_version)
         usage = frame.usage_metadata
         if usage is not None and (usage.prompt_token_count or usage.candidates_token_count):
-            # Every chunk has running totals, so only the latest is kept, for `finalise` to read.
+            # Every chunk has running totals, so only the latest is kept, for `on_any_end` to read.
             self._usage = usage
         for candidate in frame.candidates or ():
             if candidate.index:
@@ -131,19 +131,19 @@ class GeminiDecoder(Decoder[_Chunk]):
                 self._read_candidate(candidate)
         if frame.prompt_feedback and (blocked := string(frame.prompt_feedback.get("blockReason"))):
             self.attempt.saw_reply = True
-            self.assembler.finish(blocked, StopReason.CONTENT_FILTER)
+            self.assembler.finish_reason(blocked, StopReason.CONTENT_FILTER)
         if self.attempt.finish is not None:
-            self.finalise()
+            self.on_any_end()
         if frame.error:
             self.fail({"error": frame.error})
 
-    def flush(self) -> None:
+    def on_accepted_end(self) -> None:
         """Mark a call as cut off if it promised a continuation that has not come."""
         if self._call is not None:
             self.assembler.abandon_call(self._call[0])
             self._call = None
 
-    def finalise(self) -> None:
+    def on_any_end(self) -> None:
         usage, self._usage = self._usage, None
         if usage is None:
             return
@@ -176,7 +176,7 @@ class GeminiDecoder(Decoder[_Chunk]):
         if candidate.continuation_token:
             self._add_part("continuation", {"continuationToken": candidate.continuation_token})
         if candidate.finish_reason:
-            self.assembler.finish(candidate.finish_reason, why=candidate.finish_message)
+            self.assembler.finish_reason(candidate.finish_reason, why=candidate.finish_message)
 
     def _begin_run(self, kind: ProseKind | None) -> int:
         self._key, self._kind, self._length = self._key + 1, kind, 0
@@ -210,7 +210,7 @@ class GeminiDecoder(Decoder[_Chunk]):
             self.assembler.annotate(
                 "thinking", key, part={"text": "", **flags, _SIGNATURE: signature}
             )
-            self.assembler.close(key)
+            self.assembler.close_block(key)
         else:
             entry = {"start": self._length - size, "end": self._length, "signature": signature}
             data.setdefault("signatures", []).append(self.assembler.keep(entry))
@@ -231,7 +231,7 @@ class GeminiDecoder(Decoder[_Chunk]):
     def _read_call(self, call: _Call, signature: object) -> None:
         assembler = self.assembler
         if call.name or self._call is None:
-            self.flush()
+            self.on_accepted_end()
             self._call = self._begin_run(None), ArgumentWriter(assembler.policy.max_json_depth)
             assembler.call(self._key, call.id or "", call.name or "")
         key, writer = self._call
@@ -247,7 +247,7 @@ class GeminiDecoder(Decoder[_Chunk]):
             self._call = None
             if rest := writer.close():
                 assembler.call(key, "", "", rest)
-            assembler.close(key)
+            assembler.close_block(key)
 
     def _read_grounding(self, grounding: _Grounding) -> None:
         """Cite a source once for each text segment it supports, or for the whole reply if none."""

@@ -67,7 +67,7 @@ class OllamaDecoder(Decoder[_Line]):
             self._read_call(call.id or "", call.function or _Function())
         if frame.done:
             if frame.done_reason:
-                assembler.finish(frame.done_reason)
+                assembler.finish_reason(frame.done_reason)
             assembler.usage(
                 final=True,
                 input_tokens=count(frame.prompt_eval_count),
@@ -83,4 +83,4 @@ class OllamaDecoder(Decoder[_Line]):
         if not isinstance(arguments, str):
             arguments = "" if arguments is None else dumps(arguments)
         self.assembler.call(key, id, function.name or "", arguments)
-        self.assembler.close(key)
+        self.assembler.close_block(key)

@@ -134,7 +134,7 @@ class ChatDecoder(Decoder[_Chunk]):
                 self._snapshot = choice.message
             if choice.finish_reason:
                 self._read_snapshot()
-                self.assembler.finish(choice.finish_reason)
+                self.assembler.finish_reason(choice.finish_reason)
             if choice.usage:
                 self._read_usage(choice.usage)
             if choice.error:
@@ -152,13 +152,13 @@ class ChatDecoder(Decoder[_Chunk]):
         elif frame.choices is None:
             self._read_unwrapped_error(frame)
 
-    def flush(self) -> None:
+    def on_accepted_end(self) -> None:
         self._read_snapshot()
         if self._audio:
             joined = {key: block.text() for key, block in self._audio_text.items()}
             self.assembler.part("audio", self._audio | joined)
 
-    def finalise(self) -> None:
+    def on_any_end(self) -> None:
         self._join_detail()
 
     def _read_delta(self, delta: _Delta) -> None:
@@ -294,7 +294,7 @@ class ChatDecoder(Decoder[_Chunk]):
         for key, value in (delta.audio or {}).items():
             if key in ("transcript", "data") and isinstance(value, str):
                 self.assembler.append(self._audio_text.setdefault(key, Block(key)), value)
-                value = ""  # `flush` puts the joined text in its place.
+                value = ""  # `on_accepted_end` puts the joined text in its place.
             self._audio[key] = self.assembler.keep(value)
 
     def _read_output_blocks(self, blocks: list[Json]) -> None:

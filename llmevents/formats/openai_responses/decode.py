@@ -129,7 +129,7 @@ class ResponsesDecoder(Decoder[_Event]):
             if key not in item.filled:
                 self._fill(item, row[1], key, _text(getattr(frame, row[2])))
             if item.kind not in items.CALLS:
-                self.assembler.close(key)
+                self.assembler.close_block(key)
         elif kind == "response.output_item.added":
             self._add(frame.output_index, msgspec.convert(frame.item, Json))
         elif kind == "response.output_item.done":
@@ -148,7 +148,7 @@ class ResponsesDecoder(Decoder[_Event]):
         elif kind in ("error", "response.error") or frame.error or (not kind and frame.message):
             self.fail({"error": frame.error, "code": frame.code, "message": frame.message})
 
-    def flush(self) -> None:
+    def on_accepted_end(self) -> None:
         """Emit the provider items that were added but never completed, as they first arrived."""
         for item in self._table.items:
             if item.opening is not None:
@@ -243,7 +243,7 @@ class ResponsesDecoder(Decoder[_Event]):
         """Store `kept` as provider data, and close the call unless it was cut off."""
         self.assembler.annotate_call(item.key("", 0), item=kept)
         if data.get("status") != "incomplete":
-            self.assembler.close(item.key("", 0))
+            self.assembler.close_block(item.key("", 0))
 
     def _complete_message(self, item: Item, data: Json) -> None:
         for index, part in enumerate(msgspec.convert(data, _Item).content or ()):
@@ -256,7 +256,7 @@ class ResponsesDecoder(Decoder[_Event]):
             if part.type not in ("", "output_text", "text", "refusal"):
                 self.assembler.part(part.type, data["content"][index], known=False)
         for key in item.keys.values():
-            self.assembler.close(key)
+            self.assembler.close_block(key)
             self.assembler.annotate("text", key, item=_without(data, "content"))
 
     def _complete_reasoning(self, item: Item, data: Json) -> None:
@@ -267,7 +267,7 @@ class ResponsesDecoder(Decoder[_Event]):
                 self._fill(item, field, self._new_key(item, field, index), part.text or "")
         last = max(item.filled, default=(item.number, 0))
         self.assembler.annotate("thinking", last, item=data)
-        self.assembler.close(last)
+        self.assembler.close_block(last)
 
     def _read_header(self, body: object) -> _Response:
         response = msgspec.convert(body or {}, _Response)
@@ -281,7 +281,7 @@ class ResponsesDecoder(Decoder[_Event]):
         reason = string((response.incomplete_details or {}).get("reason"))
         self._read_usage(response.usage)
         self._read_output(response.output or [])
-        self.assembler.finish(reason or status, self._unreported_cut(status, reason))
+        self.assembler.finish_reason(reason or status, self._unreported_cut(status, reason))
         if response.error or status == "failed":
             self.fail({"error": response.error or "the response failed"})
         self.assembler.end_marker()
