@@ -121,7 +121,7 @@ class Engine:
         self._raw_frames = raw_frames
         request = self._call.request
         self._assembler = Assembler(self.stream_id, policy, request.max_tokens if request else None)
-        self._events = self._assembler.events
+        self._events = self._assembler.events  # The assembler appends, and `next_event` takes.
         self._end_made = False
         self._mid_step = False  # An exception that interrupts a step leaves this set.
         self._from_sdk = False
@@ -148,7 +148,8 @@ class Engine:
         Call it only after `next_event` has returned `None`.
         """
         if isinstance(data, bytes):
-            self._frames = iter(self._framer.feed(data))  # For most formats: `SseFramer.feed`.
+            # After the first bytes, `feed` is the chosen framer's own: mostly `SseFramer.feed`.
+            self._frames = iter(self._framer.feed(data))
         else:
             self._frames, self._from_sdk = iter([data]), True
         # If the chunk before this one made no event, the server may be sending only keep-alives.
@@ -177,8 +178,8 @@ class Engine:
         if not (events or self._end_made):
             try:
                 for name, data in self._frames:
-                    # `_parse` is msgspec, and turns the JSON into the format's struct. `_read` is
-                    # the decoder's `read`, in `formats/<format>/decode.py`.
+                    # `_parse` is msgspec, and turns the JSON into the format's struct. `_decode`
+                    # is the decoder's `read`, in `formats/<format>/decode.py`.
                     try:
                         wire = self._parse(data) if name in self._known_names else None
                     except _NOT_DECODED:
@@ -190,7 +191,7 @@ class Engine:
                         attempt.frames += 1
                         attempt.bytes += len(data)
                         attempt.last_frame = "json"
-                        self._read(name, wire)
+                        self._decode(name, wire)
                     if self._assembler.at_last_frame:
                         self._conclude("end_marker")
                     if events:
@@ -217,7 +218,8 @@ class Engine:
         """Read no more frames, and make the closing events. `next_event` then gives them.
 
         The stream ends as cancelled, or as failed if it was a subscriber's `error` that cancelled
-        it. That also changes a `message_end` which has been made but not handed out.
+        it. That also changes a `message_end` which has been made but not handed out. Calling it
+        again does no harm, and a driver does so before each closing event.
         """
         had_ended = self._end_made
         self._end_now(None)
@@ -274,7 +276,7 @@ class Engine:
         self._format = format
         self._decoder = decoder_for(format)(self._assembler)
         self._parse = self._decoder.typed_decoder()
-        self._read: Callable[[Any, Any], None] = self._decoder.read
+        self._decode: Callable[[Any, Any], None] = self._decoder.read
 
     def _examine(self, name: str | Notice, data: bytes) -> None:
         """Read a frame that is not known to be an ordinary one, or that msgspec has refused."""
@@ -344,7 +346,7 @@ class Engine:
         except ValueError:
             body = data.decode("utf-8", "replace")
         if self._decoder and isinstance(body, dict) and self._decoder.recognises("", body):
-            self._read("", msgspec.convert(body, self._decoder.wire))  # It may have usage.
+            self._decode("", msgspec.convert(body, self._decoder.wire))  # It may have usage.
         self._assembler.provider_error(error_from_body(body))
 
     def _read_json(self, name: str, data: bytes) -> None:
@@ -364,7 +366,7 @@ class Engine:
             raise malformed(f"a frame is not a JSON object: {data.decode('utf-8', 'replace')}")
         if self._attempt.saw_reply or not self._read_opening(name, body):
             assert self._decoder is not None
-            self._read(name, msgspec.convert(body, self._decoder.wire))
+            self._decode(name, msgspec.convert(body, self._decoder.wire))
         if self._framer.is_json and self._attempt.frames == 1:
             self._assembler.merge_deltas()
         is_fast = self._attempt.saw_reply and not (self._raw_frames or self._policy.strict_framing)
@@ -411,7 +413,7 @@ class Engine:
         """It may be called whatever an exception has interrupted, an earlier call included."""
         if self._mid_step or (self.last is None and not self._end_made):
             self._end_from_notes(failure)
-        elif not self._end_made:
+        elif not self._end_made:  # This is the usual case.
             self._mid_step = True
             if failure:
                 self._end_with(failure)

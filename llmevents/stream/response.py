@@ -94,7 +94,8 @@ class ResponseSource(SyncSource):
                     yield data
         finally:
             clean_up.run(self.close)
-        if interrupted.is_set:  # A read that was woken looks like the body's end, which it is not.
+        # In a body that is not chunked, a read that was woken looks like the end, which it is not.
+        if interrupted.is_set:
             raise ConnectionAbortedError("the call was stopped")
 
     def interrupt(self) -> None:
@@ -143,8 +144,8 @@ class ResponseSource(SyncSource):
         dechunker, read = Dechunker(), socket_file.read1
         read_directly = self._socket.recv if self._socket else read
         while not dechunker.done:
-            data = read(READ_SIZE)
-            if not data:
+            data = read(READ_SIZE)  # This blocks in `WakeableSocket._read`.
+            if not data:  # The server has gone, or a cancel has shut the socket down.
                 raise ConnectionError("it closed in mid-response")
             # A short read has emptied the file's buffer, and the socket itself is cheaper.
             if len(data) < READ_SIZE:

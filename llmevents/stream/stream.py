@@ -186,6 +186,7 @@ class Stream(Driven, Registrar):
         await self._driver.aclose(briefly=kind is not None and not issubclass(kind, Exception))
 
     def _on(self, name: str, handler: Callable[[Any], _R]) -> Callable[[Any], _R]:
+        """Every `on_<type>` method of `Registrar` comes here."""
         self._channel.subscribe(handler, [(name, handler)])
         return handler
 
@@ -246,9 +247,8 @@ class Driver:
         self._chunks: Iterator[object] | None = None
         self._retry: Retry | None = None  # The source has been opened again for this event.
         self._full: list[EventQueue] = []  # The loop must wait for room in these.
-        self._unyielded: list[
-            Event
-        ] = []  # `_publish_ending` has published these, for the user's loop.
+        # `_publish_ending` has published these, and the user's loop has yet to get them.
+        self._unyielded: list[Event] = []
         self._backlog: Backlog = {}  # It is what `async def` handlers have yet to handle.
         # This cancelled the stream: a handler's error, or Ctrl-C or the like.
         self._fatal: BaseException | None = None
@@ -282,7 +282,7 @@ class Driver:
             self._fatal = fatal
         self.cancelled.set()
         if self.channel.end is None:  # After the end, the connection is worth keeping.
-            self.source.interrupted.set()
+            self.source.interrupted.set()  # Its callback wakes a blocked read, on this thread.
 
     def _publish(self, one_by_one: bool) -> Event | None:
         """Publish events until the engine has no more, and then return `None`.
@@ -361,7 +361,7 @@ class Driver:
             yield None  # `iterate` takes this, so that even an unused iterator ends the stream.
             self._begin()
             while not self._end_published:
-                if event := self._publish(one_by_one):
+                if event := self._publish(one_by_one):  # The inline handlers run in here.
                     if self._fatal:
                         self._raise_ctrl_c()
                     yield event
@@ -387,7 +387,8 @@ class Driver:
     def _read(self) -> None:
         """Block until the source has a chunk, and give that to the engine.
 
-        For a client's call, `open` sends the request, and returns `ResponseSource.open()`.
+        The source of a client's call is a `CallSource`, in `client/transport.py`. Its `open` sends
+        the request, and returns `ResponseSource.open()`.
         """
         try:
             if self._begins_retry() or self._chunks is None:
