@@ -150,7 +150,9 @@ def _result_content(content: object) -> tuple[Text | Image, ...]:
 class Message:
     """One turn of a conversation. The keyword fields are set on a reply.
 
-    `sources` holds the citations that belong to no one text part.
+    `sources` holds the citations that belong to no one text part. `provider_data` holds what a
+    provider needs back and no one part has, such as Claude's container. `==` and snapshots leave
+    it out.
     """
 
     role: Role = attrs.field(validator=attrs.validators.in_(get_args(Role)))
@@ -166,6 +168,9 @@ class Message:
     usage: Usage = attrs.field(default=Usage(), kw_only=True)
     error: ErrorInfo | None = attrs.field(default=None, kw_only=True)
     sources: tuple[Citation, ...] = attrs.field(default=(), converter=_to_citations, kw_only=True)
+    provider_data: dict[str, Any] = attrs.field(
+        factory=dict, converter=as_object, kw_only=True, eq=False, repr=False
+    )
 
     @classmethod
     def system(cls, text: str) -> Self:

@@ -1,5 +1,6 @@
 """How a call turned out: its stop reason, its cost and, if it failed, why."""
 
+from decimal import Decimal
 from enum import StrEnum
 from typing import Literal
 
@@ -44,6 +45,11 @@ class Usage:
     """Token counts. A count that the provider did not report is `None`, never 0.
 
     `input_tokens` includes both cache counts, and `output_tokens` includes reasoning.
+
+    Attributes:
+        cache_write_1h_tokens: The part of `cache_write_tokens` that is kept for an hour, which
+            costs more. `==` and snapshots leave it out.
+        cost: Dollars, if the provider itself stated them. `==` and snapshots leave it out.
     """
 
     input_tokens: int | None = None
@@ -52,6 +58,8 @@ class Usage:
     cache_read_tokens: int | None = None
     cache_write_tokens: int | None = None
     reasoning_tokens: int | None = None
+    cache_write_1h_tokens: int | None = attrs.field(default=None, eq=False, repr=False)
+    cost: Decimal | None = attrs.field(default=None, eq=False, repr=False)
 
 
 def _to_kind(kind: ErrorKind | str) -> ErrorKind:

@@ -7,6 +7,7 @@ import sys
 import types
 import typing
 from collections.abc import Callable, Mapping
+from decimal import Decimal
 from enum import Enum
 from typing import Any
 
@@ -55,9 +56,19 @@ def _field_names(cls: type) -> tuple[str, ...]:
     return (*tag, *(field.name for field in attrs.fields(cls)))
 
 
+@functools.cache
+def uncompared_fields(cls: type) -> tuple[str, ...]:
+    """The optional fields that `==` ignores. They were added after users had stored snapshots."""
+    return tuple(f.name for f in attrs.fields(cls) if not f.eq and f.default is not attrs.NOTHING)
+
+
 def _dump_record(record: object) -> dict[str, Any]:
     cls: type = type(record)
-    return {name: to_plain(getattr(record, name)) for name in _field_names(cls)}
+    dumped = {name: to_plain(getattr(record, name)) for name in _field_names(cls)}
+    for name in uncompared_fields(cls):
+        if dumped[name] in (None, {}):
+            del dumped[name]
+    return dumped
 
 
 def to_plain(value: Any) -> Any:
@@ -111,6 +122,8 @@ def _loader(hint: Any, forgiving: bool = False) -> _Loader:
         return lambda value: known.get(_expect(value, str), _UNKNOWN[hint])
     if hint is float:
         return _load_number
+    if hint is Decimal:
+        return lambda value: msgspec.convert(value, Decimal)
     return lambda value: _expect(value, hint)
 
 

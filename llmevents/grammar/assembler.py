@@ -232,6 +232,10 @@ class Assembler:
         block.provider_data.update(data)
         return block.provider_data
 
+    def annotate_reply(self, **data: Any) -> None:
+        """Add provider data to the reply as a whole."""
+        self.attempt.provider_data.update(self.keep(data))
+
     def cite_text(self, citation: Citation, key: Hashable = None) -> None:
         """A citation for the text block `key`. If that has not begun, it waits."""
         citation = Citation(**self.keep(attrs.asdict(citation, recurse=False)))

@@ -86,6 +86,7 @@ TABLE: dict[type, dict[str, Rule]] = {
         "parts sources",
         raw_stop_reason=Rule(Kind.CODE),
         error=_RECORD,
+        provider_data=_SIGNATURES,
     ),
     msg.Text: _row("refusal", "text citations", provider_data=_SIGNATURES),
     msg.Thinking: _row("", "text", provider_data=_SIGNATURES),
@@ -110,7 +111,7 @@ TABLE: dict[type, dict[str, Rule]] = {
     ),
     Usage: _row(
         "input_tokens output_tokens total_tokens cache_read_tokens cache_write_tokens "
-        "reasoning_tokens"
+        "reasoning_tokens cache_write_1h_tokens cost"
     ),
     Observation: _row(
         "outcome frames bytes comments saw_end_marker saw_usage finish finish_frames last_frame "

@@ -38,6 +38,7 @@ class Attempt:
         saw_reply: There was a frame of the expected format, for choice 0.
         whole_reply: The body was one JSON reply, and not a stream.
         counts: The token counts so far, by their names in `Usage`.
+        provider_data: What becomes `Message.provider_data`.
         has_final_usage: The provider has reported what the reply cost. Another attempt would be
             billed again, so a failure is then not retryable.
     """
@@ -57,7 +58,8 @@ class Attempt:
     finish_frames: int = 0
     saw_end_marker: bool = False
     whole_reply: bool = False
-    counts: dict[str, int] = attrs.Factory(dict)
+    counts: dict[str, Any] = attrs.Factory(dict)
+    provider_data: dict[str, Any] = attrs.Factory(dict)
     has_final_usage: bool = False
 
     def record_finish(self, word: str, reason: StopReason | None) -> None:

@@ -550,6 +550,7 @@ class Engine:
             provider=self._provider,
             raw_stop_reason=self._attempt.raw_finish,
             usage=self._usage(),
+            provider_data=dict(self._attempt.provider_data),
         )
 
     def _usage(self) -> Usage:

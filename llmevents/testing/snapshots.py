@@ -5,10 +5,12 @@ import json
 from collections.abc import Iterable
 from typing import Any, Self
 
+import attrs
+
 from llmevents import events as ev
 from llmevents.errors import needs
 from llmevents.grammar.assembler import generated_id
-from llmevents.serialize import to_dict
+from llmevents.serialize import to_dict, uncompared_fields
 from llmevents.testing.recorder import EventRecorder
 
 with needs("syrupy", "llmevents.testing.snapshots"):
@@ -98,7 +100,7 @@ def _records(events: Iterable[ev.Event], merge_deltas: bool) -> list[tuple[str, 
     records = []
     growing: dict[tuple[str, int], dict[str, Any]] = {}
     for event in events:
-        record = to_dict(event)
+        record = to_dict(_as_compared(event))
         if isinstance(event, ev.MessageEnd):
             growing = {key: held for key, held in growing.items() if key[0] != event.stream_id}
             record = _ending(record)
@@ -109,6 +111,17 @@ def _records(events: Iterable[ev.Event], merge_deltas: bool) -> list[tuple[str, 
                 continue
         records.append((event.stream_id, record))
     return records
+
+
+def _as_compared(value: Any) -> Any:
+    """A copy without the optional fields that `==` ignores, which older snapshots do not have."""
+    if isinstance(value, tuple):
+        return tuple(map(_as_compared, value))
+    cls: Any = type(value)
+    if not attrs.has(cls):
+        return value
+    fields = [field for field in attrs.fields(cls) if field.name not in uncompared_fields(cls)]
+    return cls(**{field.alias: _as_compared(getattr(value, field.name)) for field in fields})
 
 
 def _ending(record: dict[str, Any]) -> dict[str, Any]:

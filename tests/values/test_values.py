@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from decimal import Decimal
 
 import attrs
 import pytest
@@ -11,7 +12,9 @@ from llmevents import (
     ConfigError,
     Image,
     Message,
+    MessageStart,
     Parser,
+    Request,
     Stream,
     TextDelta,
     Thinking,
@@ -19,11 +22,13 @@ from llmevents import (
     Tool,
     ToolCall,
     ToolCallDelta,
+    Usage,
     event_from_dict,
     message_from_dict,
     to_dict,
 )
 from llmevents.testing import Reply
+from llmevents.testing.snapshots import describe
 
 PNG = b"\x89PNG\r\n\x1a\n0000"
 CALL = ToolCall("c", "f", {"a": 1})
@@ -127,3 +132,19 @@ def test_a_quickly_made_delta_is_the_same_as_any_other(cls):
     assert pickle.loads(pickle.dumps(quick)) == usual
     with pytest.raises(attrs.exceptions.FrozenInstanceError):
         quick.delta = "y"
+
+
+def test_fields_that_are_not_compared_are_stored_but_leave_snapshots_alone():
+    plain = Message.assistant("Hi")
+    usage = Usage(cost=Decimal("0.0012"), cache_write_1h_tokens=7)
+    marked = attrs.evolve(plain, usage=usage, provider_data={"container": "c1"})
+    back = message_from_dict(json.loads(json.dumps(to_dict(marked))))
+    assert (back.usage.cost, back.usage.cache_write_1h_tokens) == (Decimal("0.0012"), 7)
+    assert back.provider_data == {"container": "c1"}
+    assert back == plain
+    assert "provider_data" not in to_dict(plain) and "cost" not in to_dict(plain)["usage"]
+    starts = [
+        MessageStart("s", 0, 0.0, "p", "m", Request(model="m", messages=(message,)), {})
+        for message in (plain, marked)
+    ]
+    assert describe(starts[:1]) == describe(starts[1:])
