@@ -9,7 +9,7 @@ from llmevents.bus.subscriber import Subscriber
 from llmevents.bus.subscription import Subscription
 from llmevents.client.client import Client
 from llmevents.client.wire import to_wire
-from llmevents.errors import ConfigError, LLMEventsError, StreamError
+from llmevents.errors import ConfigError, LLMEventsError, OutputError, StreamError
 from llmevents.events import (
     CitationAdded,
     Event,
@@ -30,6 +30,7 @@ from llmevents.events import (
 )
 from llmevents.message import (
     Citation,
+    File,
     Image,
     Message,
     Part,
@@ -58,6 +59,7 @@ __all__ = [
     "ErrorInfo",
     "ErrorKind",
     "Event",
+    "File",
     "Image",
     "JsonChange",
     "LLMEventsError",
@@ -65,6 +67,7 @@ __all__ = [
     "MessageEnd",
     "MessageStart",
     "Observation",
+    "OutputError",
     "Parser",
     "Part",
     "PartAdded",

@@ -4,9 +4,12 @@ import difflib
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-from llmevents.message import Message
 from llmevents.outcome import ErrorInfo, ErrorKind
+
+if TYPE_CHECKING:
+    from llmevents.message import Message
 
 
 class LLMEventsError(Exception):
@@ -25,7 +28,7 @@ class StreamError(LLMEventsError):
         partial: The reply as far as it came. It can go back into the history.
     """
 
-    def __init__(self, error: ErrorInfo, partial: Message) -> None:
+    def __init__(self, error: ErrorInfo, partial: "Message") -> None:
         super().__init__(error, partial)
         self.error = error
         self.partial = partial
@@ -35,6 +38,24 @@ class StreamError(LLMEventsError):
 
     def __repr__(self) -> str:
         return f"StreamError({str(self)!r})"
+
+
+class OutputError(LLMEventsError, ValueError):
+    """`Message.parse` found an answer that is not whole, or does not fit the type.
+
+    Attributes:
+        message: The reply that was to be parsed.
+    """
+
+    def __init__(self, reason: str, message: "Message") -> None:
+        super().__init__(reason, message)
+        self.message = message
+
+    def __str__(self) -> str:
+        return _printable(self.args[0])
+
+    def __repr__(self) -> str:
+        return f"OutputError({str(self)!r})"
 
 
 class Failure(Exception):  # noqa: N818
@@ -69,9 +90,12 @@ def subscriber_error(error: BaseException) -> ErrorInfo:
 def describe(error: ErrorInfo) -> str:
     """The error as one printable line, so that a server cannot forge a log line with it."""
     status = f" (HTTP {error.status})" if error.status else ""
-    detail = " ".join(error.detail.split())
-    printable = "".join(c if c.isprintable() else "\ufffd" for c in detail)
+    printable = _printable(error.detail)
     return f"{error.kind}{status}: {printable}" if printable else f"{error.kind}{status}"
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else "\ufffd" for c in " ".join(text.split()))
 
 
 def check_seconds(name: str, value: float, least: float = 0.01) -> float:

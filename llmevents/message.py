@@ -2,12 +2,16 @@
 
 import json
 from collections.abc import Iterable
-from typing import Any, ClassVar, Literal, Self, get_args
+from typing import Any, ClassVar, Literal, Self, TypeVar, get_args, overload
 
 import attrs
 
+from llmevents import media, output
 from llmevents.converters import as_flag, as_object, as_optional_text, as_text
+from llmevents.errors import OutputError, describe
 from llmevents.outcome import ErrorInfo, StopReason, Usage
+
+_T = TypeVar("_T")
 
 
 @attrs.frozen(kw_only=True)
@@ -73,23 +77,23 @@ class ProviderPart:
     provider_data: dict[str, Any] = attrs.field(factory=dict, converter=as_object, kw_only=True)
 
 
-def _sniff_media_type(data: bytes) -> str:
-    for magic, name in ((b"\x89PNG", "png"), (b"\xff\xd8\xff", "jpeg"), (b"GIF8", "gif")):
-        if data.startswith(magic):
-            return f"image/{name}"
-    if data[:4] == b"RIFF" and data[8:12] == b"WEBP":
-        return "image/webp"
-    raise ValueError("the image is not PNG, JPEG, GIF or WebP: pass media_type=")
+def uncompared_data() -> Any:
+    """A `provider_data` field that `==`, `repr` and snapshots leave out."""
+    return attrs.field(factory=dict, converter=as_object, kw_only=True, eq=False, repr=False)
 
 
 @attrs.frozen(kw_only=True)
 class Image:
-    """An image to send: `Image(data=path.read_bytes())` or `Image(url=...)`."""
+    """An image to send: `Image(data=path.read_bytes())` or `Image(url=...)`.
+
+    `provider_data` may hold a `detail` and a `cache_control`. `==` and snapshots leave it out.
+    """
 
     type: ClassVar[Literal["image"]] = "image"
     data: bytes | None = attrs.field(default=None, repr=False)
     url: str | None = attrs.field(default=None, converter=as_optional_text)
     media_type: str | None = attrs.field(default=None, converter=as_optional_text)
+    provider_data: dict[str, Any] = uncompared_data()
 
     def __attrs_post_init__(self) -> None:
         if (self.data is None) == (self.url is None):
@@ -97,13 +101,53 @@ class Image:
         if not isinstance(self.data, bytes | None):
             raise TypeError("Image data is the bytes of the file, such as path.read_bytes()")
         if self.data is not None and self.media_type is None:
-            object.__setattr__(self, "media_type", _sniff_media_type(self.data))
+            if not (found := media.type_of_data(self.data)):
+                raise ValueError("the image is not PNG, JPEG, GIF or WebP: pass media_type=")
+            object.__setattr__(self, "media_type", found)
+
+
+@attrs.frozen(kw_only=True)
+class File:
+    """A PDF, text, audio or video file to send: `File(data=path.read_bytes(), name=path.name)`.
+
+    Give one of `data`, `url` and `id`, which names a file that was uploaded to the provider.
+    Without `media_type`, the first bytes of `data` decide, or the extension of `name` or `url`.
+    """
+
+    type: ClassVar[Literal["file"]] = "file"
+    data: bytes | None = attrs.field(default=None, repr=False)
+    url: str | None = attrs.field(default=None, converter=as_optional_text)
+    id: str | None = attrs.field(default=None, converter=as_optional_text)
+    media_type: str | None = attrs.field(default=None, converter=as_optional_text)
+    name: str | None = attrs.field(default=None, converter=as_optional_text)
+    provider_data: dict[str, Any] = attrs.field(factory=dict, converter=as_object)
+
+    def __attrs_post_init__(self) -> None:
+        if [self.data, self.url, self.id].count(None) != 2:
+            raise ValueError("a File takes one of data=, url= and id=")
+        if not isinstance(self.data, bytes | None):
+            raise TypeError("File data is the bytes of the file, such as path.read_bytes()")
+        found = (
+            self.media_type
+            or media.type_of_data(self.data or b"")
+            or media.type_of_name(self.name or "")
+            or media.type_of_url(self.url or "")
+        )
+        if self.data is not None and not found:
+            raise ValueError(
+                'the type of the file is not known: pass media_type=, such as "text/plain"'
+            )
+        object.__setattr__(self, "media_type", found)
+
+
+# This is what a user's message or a tool result may hold. A `ProviderPart` there is a block in the
+# provider's own form, or a kind of content that a later release has added.
+Content = Text | Image | File | ProviderPart
 
 
 def _to_content(content: object) -> tuple[Any, ...]:
-    """A `ProviderPart` stands for a kind of content that a later release has added."""
     items = content if isinstance(content, list | tuple) else [] if content is None else [content]
-    return tuple(i if isinstance(i, Text | Image | ProviderPart) else Text(i) for i in items)
+    return tuple(item if isinstance(item, Content) else Text(item) for item in items)
 
 
 @attrs.frozen
@@ -113,7 +157,7 @@ class ToolResult:
     type: ClassVar[Literal["tool_result"]] = "tool_result"
     call_id: str = attrs.field(converter=as_text)
     name: str = attrs.field(converter=as_text)
-    content: tuple[Text | Image, ...] = attrs.field(converter=_to_content)
+    content: tuple[Content, ...] = attrs.field(converter=_to_content)
     is_error: bool = attrs.field(default=False, converter=as_flag)
 
     @property
@@ -122,7 +166,7 @@ class ToolResult:
         return "".join(part.text for part in self.content if isinstance(part, Text))
 
 
-Part = Text | Thinking | ToolCall | ProviderPart | Image | ToolResult
+Part = Text | Thinking | ToolCall | ProviderPart | Image | File | ToolResult
 Role = Literal["system", "user", "assistant", "tool"]
 
 
@@ -134,14 +178,14 @@ def _to_parts(content: Iterable[str | Part]) -> tuple[Part, ...]:
     return tuple(Text(item) if isinstance(item, str) else item for item in items)
 
 
-def _result_part(item: object) -> Text | Image:
-    if isinstance(item, Text | Image):
+def _result_part(item: object) -> Content:
+    if isinstance(item, Content):
         return item
     return Text(item if isinstance(item, str) else json.dumps(item, ensure_ascii=False))
 
 
-def _result_content(content: object) -> tuple[Text | Image, ...]:
-    if isinstance(content, list | tuple) and any(isinstance(c, Text | Image) for c in content):
+def _result_content(content: object) -> tuple[Content, ...]:
+    if isinstance(content, list | tuple) and any(isinstance(c, Content) for c in content):
         return tuple(map(_result_part, content))
     return (_result_part(content),)
 
@@ -168,9 +212,7 @@ class Message:
     usage: Usage = attrs.field(default=Usage(), kw_only=True)
     error: ErrorInfo | None = attrs.field(default=None, kw_only=True)
     sources: tuple[Citation, ...] = attrs.field(default=(), converter=_to_citations, kw_only=True)
-    provider_data: dict[str, Any] = attrs.field(
-        factory=dict, converter=as_object, kw_only=True, eq=False, repr=False
-    )
+    provider_data: dict[str, Any] = uncompared_data()
 
     @classmethod
     def system(cls, text: str) -> Self:
@@ -178,8 +220,8 @@ class Message:
         return cls("system", [text])
 
     @classmethod
-    def user(cls, *content: str | Text | Image) -> Self:
-        """What the user says: strings and images, in order."""
+    def user(cls, *content: str | Content) -> Self:
+        """What the user says: strings, images and files, in order."""
         return cls("user", content)
 
     @classmethod
@@ -191,7 +233,7 @@ class Message:
 
     @classmethod
     def tool_result(cls, call: ToolCall, content: object, is_error: bool = False) -> Self:
-        """The result of `call`: a string, an `Image`, a list of both, or any JSON value."""
+        """The result of `call`: a string, `Image` or `File`, a list of those, or a JSON value."""
         if not isinstance(call, ToolCall):
             raise TypeError("pass the ToolCall itself, from message.tool_calls")
         return cls("tool", [ToolResult(call.id, call.name, _result_content(content), is_error)])
@@ -217,3 +259,27 @@ class Message:
         if not self.complete:
             return ()
         return tuple(part for part in self.parts if isinstance(part, ToolCall) and part.complete)
+
+    @overload
+    def parse(self, output_type: type[_T], /) -> _T: ...
+    @overload
+    def parse(self, output_type: Any = Any, /) -> Any: ...
+    def parse(self, output_type: Any = Any, /) -> Any:
+        """The answer's JSON, also from inside a code fence, as a value of the given type.
+
+        Args:
+            output_type: A dataclass, attrs, `TypedDict` or pydantic type, or a container of those.
+                Without one, the result is plain JSON values.
+
+        Raises:
+            OutputError: The answer is not whole, is not JSON, or does not fit the type.
+        """
+        if not self.complete:
+            why = describe(self.error) if self.error else self.stop_reason or "it has not ended"
+            raise OutputError(f"the answer is not whole ({why})", self)
+        if self.tool_calls:
+            raise OutputError("there is no answer yet: the model called a tool", self)
+        try:
+            return output.convert(self.text, output_type)
+        except ValueError as error:
+            raise OutputError(f"the answer does not fit: {error}", self) from error

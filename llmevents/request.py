@@ -5,7 +5,7 @@ from typing import Any
 import attrs
 
 from llmevents.converters import as_flag, as_optional_flag, as_text
-from llmevents.message import Message
+from llmevents.message import Message, uncompared_data
 
 
 def _as_description(value: object) -> str:
@@ -16,19 +16,24 @@ def _as_description(value: object) -> str:
 
 @attrs.frozen
 class Tool:
-    """A function that the model may call. `parameters` is a JSON Schema for its arguments."""
+    """A function that the model may call. `parameters` is a JSON Schema for its arguments.
+
+    `provider_data` may hold a `cache_control`. `==` and snapshots leave it out.
+    """
 
     name: str = attrs.field(converter=as_text)
     description: str = attrs.field(default="", converter=_as_description)
     parameters: dict[str, Any] = attrs.Factory(lambda: {"type": "object", "properties": {}})
     strict: bool | None = attrs.field(default=None, converter=as_optional_flag, kw_only=True)
+    provider_data: dict[str, Any] = uncompared_data()
 
 
 @attrs.frozen(kw_only=True)
 class Request:
     """The arguments of `Client.stream`, as `message_start` reports them. No credentials.
 
-    A dict among `tools` is one of the provider's own tools, and is sent as it is.
+    A dict among `tools` is one of the provider's own tools, and is sent as it is. `output` is a
+    JSON Schema, also if the call was given a type. The call's `headers` are not here.
     """
 
     model: str
@@ -41,3 +46,6 @@ class Request:
     thinking: bool | int | str | None = None
     extra_body: dict[str, Any] = attrs.Factory(dict)
     buffered: bool = attrs.field(default=False, converter=as_flag)
+    output: dict[str, Any] | None = None
+    stop: tuple[str, ...] = ()
+    cache: bool = attrs.field(default=False, converter=as_flag)

@@ -16,7 +16,7 @@ import msgspec
 
 from llmevents.converters import CONVERTERS, as_text
 from llmevents.events import EVENT_CLASSES, Event
-from llmevents.message import Image, Message, ProviderPart, Text, ToolResult
+from llmevents.message import Content, Message, ProviderPart, ToolResult
 from llmevents.outcome import ErrorKind, StopReason
 from llmevents.request import Request, Tool
 
@@ -165,7 +165,7 @@ def _part_loader(classes: tuple[Any, ...], forgiving: bool) -> _Loader:
 
 def _load_content(content: Any) -> Any:
     """Loads a tool result's content. `ToolResult` makes text of whatever in it is not a part."""
-    load = _loader(Text | Image, True)
+    load = _loader(Content, True)
     items = content if isinstance(content, list) else [] if content is None else [content]
     is_part = [isinstance(item, dict) and isinstance(item.get("type"), str) for item in items]
     return [load(item) if part else item for item, part in zip(items, is_part, strict=True)]

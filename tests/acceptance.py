@@ -82,20 +82,26 @@ def check_chat(body, provider):
     assert not waiting
 
 
-def check_alternating(turns, field, call_id, result_id):
+def check_alternating(turns, field, call_id, result_id, results_alone=False):
     """Roles alternate, no turn is empty, and each call's result opens the next turn."""
     waiting, role = [], None
     for turn in turns:
         assert turn[field] and turn["role"] != role
         role = turn["role"]
+        if results_alone and waiting:
+            assert len(turn[field]) == len(waiting)
         if role == "user":
             assert [result_id(block) for block in turn[field][: len(waiting)]] == waiting
             assert not any(map(result_id, turn[field][len(waiting) :]))
+        role = "results" if results_alone and waiting else role
         waiting = list(filter(None, map(call_id, turn[field])))
     assert not waiting
 
 
 def check_anthropic(body, provider):
+    if provider == "vertex-anthropic":  # Its SDK moves the model to the path, and adds the version.
+        body = body | {"model": "m"}
+        assert body.pop("anthropic_version") == "vertex-2023-10-16"
     assert not (why := misfit(body, MessageCreateParamsStreaming)), why
     blocks = [block for turn in body["messages"] for block in turn["content"]]
     ids = [block["id"] for block in blocks if block["type"] == "tool_use"]
@@ -139,6 +145,7 @@ def check_gemini(body, provider):
         "parts",
         lambda part: part.get("functionCall", {}).get("name"),
         lambda part: part.get("functionResponse", {}).get("name"),
+        results_alone=True,
     )
     assert {"text": ""} not in [part for turn in body["contents"] for part in turn["parts"]]
 

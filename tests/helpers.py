@@ -14,8 +14,9 @@ from pathlib import Path
 
 import pytest
 
-from llmevents import Parser, Policy, StreamError, Thinking, ToolCall
+from llmevents import Client, Parser, Policy, StreamError, Thinking, ToolCall
 from llmevents.formats.registry import FORMATS
+from llmevents.stream.stream import driver_of
 from llmevents.testing import Reply, check_grammar
 
 ROOT = Path(__file__).parent.parent
@@ -185,3 +186,11 @@ def raising_at(number, error, *, lines=False):
         yield raised
     finally:
         install(before)
+
+
+def body_for(messages, provider, format=None, **options):
+    """The JSON that a client would send. The stream is never driven, so nothing is sent."""
+    options.setdefault("model", "claude")
+    with Client(provider, format=format, base_url="http://127.0.0.1:9", api_key="key") as client:
+        stream = client.stream(messages, **options)
+        return json.loads(driver_of(stream).source._body.data)

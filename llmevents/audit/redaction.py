@@ -138,8 +138,10 @@ class _ValueRedactor:
         return self._json(to_plain(value))  # It is a caller's own value, as it would be written.
 
     def _field(self, rule: Rule, value: Any) -> Any:
-        if rule.kind is Kind.STRUCTURE or isinstance(value, bytes):  # No pattern reads an image.
+        if rule.kind is Kind.STRUCTURE:
             return value
+        if isinstance(value, bytes):  # No pattern reads an image, but a file may hold any text.
+            return MARK.encode() if rule.kind is Kind.OPAQUE else value
         if rule.kind is not Kind.OPAQUE:
             return self.redact(value)
         # It cannot be searched, and a signature would no longer fit its text. Only flags are kept.

@@ -2,22 +2,24 @@
 
 import logging
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 import attrs
 
 from llmevents.bus.bus import Bus, queues_of
-from llmevents.client import inputs
+from llmevents.client import dicts, inputs
 from llmevents.client.endpoint import resolve
 from llmevents.client.keywords import advising
 from llmevents.client.providers import provider_named
-from llmevents.client.wire import encode
+from llmevents.client.wire import Body, give_warning, target_for
 from llmevents.delivery import ThreadDelivery
 from llmevents.errors import ConfigError, check_seconds
 from llmevents.formats.registry import check_format, encoder_for
-from llmevents.jsonvalue import dumps, fix_surrogates, plain_copy
+from llmevents.jsonvalue import plain_copy
+from llmevents.masking import Masker
 from llmevents.message import Message
+from llmevents.output import schema_of
 from llmevents.policy import Policy
 from llmevents.process import check_for_fork, new_lock
 from llmevents.request import Request
@@ -33,11 +35,15 @@ _log = logging.getLogger("llmevents")
 class _ChatOptions(TypedDict, total=False):
     model: str | None
     system: str | None
-    tools: inputs.Tools | None
+    tools: dicts.Tools | None
     tool_choice: str | Mapping[str, Any] | None
     max_tokens: int | None
     temperature: float | None
     thinking: bool | int | str | None
+    output: Any
+    stop: str | Iterable[str] | None
+    cache: bool
+    headers: Mapping[str, str] | None
     extra_body: Mapping[str, Any] | None
     metadata: Mapping[str, Any] | None
     stream_id: str | None
@@ -131,15 +137,19 @@ class Client:
     @advising('A provider\'s own field goes in extra_body={"{}": ...}')
     def stream(
         self,
-        messages: inputs.Messages,
+        messages: dicts.Messages,
         *,
         model: str | None = None,
         system: str | None = None,
-        tools: inputs.Tools | None = None,
+        tools: dicts.Tools | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         max_tokens: int | None = None,
         temperature: float | None = None,
         thinking: bool | int | str | None = None,
+        output: Any = None,
+        stop: str | Iterable[str] | None = None,
+        cache: bool = False,
+        headers: Mapping[str, str] | None = None,
         extra_body: Mapping[str, Any] | None = None,
         metadata: Mapping[str, Any] | None = None,
         stream_id: str | None = None,
@@ -157,7 +167,13 @@ class Client:
             tool_choice: `"auto"`, `"none"`, `"required"` or the name of a tool.
             max_tokens: The most tokens to generate.
             temperature: The sampling temperature.
-            thinking: On or off, an effort such as `"high"`, or a token budget.
+            thinking: On or off, an effort such as `"high"`, or a token budget. It becomes the
+                nearest setting that the model takes.
+            output: A JSON Schema, or a dataclass, attrs, `TypedDict` or pydantic type, that the
+                answer must fit. `Message.parse` gives the value.
+            stop: Text at which the model stops, or a list of such.
+            cache: Mark the prompt for caching, where the provider must be asked for that.
+            headers: For this call, on top of the client's.
             extra_body: Laid over the request's JSON. `None` removes a field.
             metadata: Your own JSON tags for subscribers. They are not sent.
             stream_id: The id on every event.
@@ -175,27 +191,32 @@ class Client:
             raise ConfigError("no model is set: pass model= to Client(...) or to this call")
         request = Request(
             model=model,
-            messages=inputs.read_messages(messages),
+            messages=dicts.read_messages(messages),
             system=system,
-            tools=inputs.read_tools(tools),
-            tool_choice=inputs.read_tool_choice(tool_choice),
+            tools=dicts.read_tools(tools),
+            tool_choice=dicts.read_tool_choice(tool_choice),
             max_tokens=max_tokens,
             temperature=temperature,
             thinking=thinking,
             extra_body=plain_copy("extra_body", extra_body),
             buffered=buffered,
+            output=None if output is None else schema_of(output),
+            stop=inputs.read_stop(stop),
+            cache=cache,
         )
         inputs.check(request)
-        endpoint = self._endpoint
+        endpoint = self._endpoint.with_headers(headers or {})
+        target = target_for(endpoint.provider, endpoint.format, model)
         source = CallSource(
             self._transport,
-            self._without_credentials(request),
-            endpoint.url(encoder_for(endpoint.format).path(request), model),
+            _without_credentials(request, endpoint.masker),
+            endpoint.url(encoder_for(endpoint.format).path(request, target), model),
             endpoint.headers,
-            fix_surrogates(dumps(encode(request, endpoint.provider, endpoint.format))).encode(),
+            Body(request, target),
             inputs.check_timeout("total_timeout", total_timeout) or self._total_timeout,
-            endpoint.masker.copy(),
+            endpoint.masker,
         )
+        give_warning(target)
         stream = Stream(
             source,
             endpoint.format,
@@ -214,7 +235,7 @@ class Client:
             self._drivers.add(driver_of(stream))
         return stream
 
-    def chat(self, messages: inputs.Messages, **options: Unpack[_ChatOptions]) -> Message:
+    def chat(self, messages: dicts.Messages, **options: Unpack[_ChatOptions]) -> Message:
         """Make the non-streaming call: short for `stream(..., buffered=True).run()`."""
         return self.stream(messages, buffered=True, **options).run()
 
@@ -245,8 +266,8 @@ class Client:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _without_credentials(self, request: Request) -> Request:
-        """`extra_body` and a provider's own tools may hold tokens for other services."""
-        mask = self._endpoint.masker.value
-        tools = tuple(mask(tool) if isinstance(tool, dict) else tool for tool in request.tools)
-        return attrs.evolve(request, tools=tools, extra_body=mask(request.extra_body))
+
+def _without_credentials(request: Request, masker: Masker) -> Request:
+    """`extra_body` and a provider's own tools may hold tokens for other services."""
+    tools = tuple(masker.value(t) if isinstance(t, dict) else t for t in request.tools)
+    return attrs.evolve(request, tools=tools, extra_body=masker.value(request.extra_body))

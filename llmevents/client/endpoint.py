@@ -34,8 +34,15 @@ class Endpoint:
         if self.format == "gemini" and _NAMES_GEMINI_VERSION.search(prefix):
             path = path[path.index("/", 1) :]  # The base URL has chosen the API version.
         path, _, query = path.partition("?")
+        prefix = prefix.removesuffix(path)  # People paste the whole URL of the endpoint.
         query = "&".join(filter(None, (base.query, query)))
         return urlunsplit((base.scheme, base.netloc, prefix + path, query, ""))
+
+    def with_headers(self, headers: Mapping[str, str]) -> "Endpoint":
+        """A copy for one call, with these headers on top and a masker of its own."""
+        own, masker = _checked_headers(headers), self.masker.copy()
+        masker.add(header_secrets(own.items()))
+        return attrs.evolve(self, headers=_overlaid(self.headers, own), masker=masker)
 
 
 def resolve(
@@ -49,9 +56,7 @@ def resolve(
 ) -> Endpoint:
     """Combine a provider's row, the client's arguments and the environment."""
     url = _base_url(name, row, base_url)
-    own = {
-        _checked_name(key): _checked(f"the {key} header", value) for key, value in headers.items()
-    }
+    own = _checked_headers(headers)
     overridden = {key.lower() for key in own}
     brings_own = has_auth or bool(overridden & {"authorization", row.key_header.lower()})
     key, variable = api_key, "api_key"
@@ -70,10 +75,9 @@ def resolve(
         sent["Authorization"] = f"Bearer {key}"
     elif key:
         sent[row.key_header] = key
-    sent = {header: value for header, value in sent.items() if header.lower() not in overridden}
     masker = Masker([key or "", *header_secrets(own.items()), *url_secrets(url)])
     auth = None if key or brings_own else row.keyless_auth(url)
-    return Endpoint(name, row, format, url, sent | own, masker, auth)
+    return Endpoint(name, row, format, url, _overlaid(sent, own), masker, auth)
 
 
 def _base_url(name: str, row: Provider, given: str | None) -> str:
@@ -91,6 +95,17 @@ def _base_url(name: str, row: Provider, given: str | None) -> str:
         where = "base_url" if given else row.url_variable
         raise ConfigError(f"{where} must be a URL that starts with http:// or https://")
     return url
+
+
+def _overlaid(headers: dict[str, str], own: dict[str, str]) -> dict[str, str]:
+    replaced = {name.lower() for name in own}
+    return {name: value for name, value in headers.items() if name.lower() not in replaced} | own
+
+
+def _checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    if not isinstance(headers, Mapping):
+        raise ConfigError(f"headers must be a dict, not {type(headers).__name__}")
+    return {_checked_name(k): _checked(f"the {k} header", value) for k, value in headers.items()}
 
 
 def _checked_name(name: str) -> str:

@@ -9,6 +9,7 @@ from urllib.parse import SplitResult, quote, urlsplit
 from llmevents.errors import ConfigError
 
 BEDROCK_URL = "https://bedrock-runtime.{region}.amazonaws.com"
+VERTEX_URL = "https://aiplatform.googleapis.com"
 
 # Each `*_prefix` function gives the part of a request's path that goes before the format's own.
 
@@ -30,13 +31,53 @@ def ollama_prefix(base: SplitResult, format: str, model: str) -> str:
 
 
 def azure_prefix(base: SplitResult, format: str, model: str) -> str:
-    """With an `api-version` in the query, Azure wants the deployment's name in the path."""
-    prefix = base.path.rstrip("/")
-    if prefix.endswith("/v1") or "/deployments/" in prefix:
+    """The base URL may be a resource's, a deployment's, Foundry's, or any endpoint's whole URL."""
+    prefix = re.sub(r"/(chat/completions|responses|v1/messages)$", "", base.path.rstrip("/"))
+    root = re.sub(r"/(openai(/v1|/deployments/[^/]+)?|anthropic(/v1)?|models)$", "", prefix)
+    if format == "anthropic":
+        return f"{root}/anthropic"
+    is_chat, versioned = format == "openai-chat", "api-version" in base.query
+    if prefix.endswith("/v1") or (is_chat and re.search(r"/deployments/|/models$", prefix)):
         return prefix
-    prefix = prefix.removesuffix("/openai") + "/openai"
-    versioned = "api-version" in base.query
-    return f"{prefix}/deployments/{quote(model, safe='')}" if versioned else f"{prefix}/v1"
+    if not versioned:
+        return f"{root}/openai/v1"
+    # With an `api-version`, only Chat Completions has the deployment's name in its path.
+    return f"{root}/openai/deployments/{quote(model, safe='')}" if is_chat else f"{root}/openai"
+
+
+def vertex_prefix(base: SplitResult, format: str, model: str) -> str:
+    """A model is under its publisher, unless its name is a path already, as a tuned model's is."""
+    prefix = re.sub(r"/publishers/.*", "", base.path.rstrip("/")) or "/v1"
+    if format == "gemini" and model.startswith("projects/"):
+        return prefix.partition("/projects/")[0]
+    is_path = model.startswith(("publishers/", "endpoints/"))
+    return f"{prefix}/publishers/google" if format == "gemini" and not is_path else prefix
+
+
+def vertex_url(url: str) -> str:
+    """Fill in the project and the location from the environment, unless the URL has them."""
+    project = _first_set("GOOGLE_CLOUD_PROJECT", "ANTHROPIC_VERTEX_PROJECT_ID")
+    location = _first_set("GOOGLE_CLOUD_LOCATION", "CLOUD_ML_REGION") or "global"
+    if not re.fullmatch("[a-z0-9-]+", location):
+        raise ConfigError("GOOGLE_CLOUD_LOCATION must be a location, such as us-east5 or global")
+    if url == VERTEX_URL and not project:
+        raise ConfigError("vertex needs a project: set GOOGLE_CLOUD_PROJECT, or pass base_url=")
+    if url == VERTEX_URL and location in ("us", "eu"):
+        url = f"https://aiplatform.{location}.rep.googleapis.com"
+    elif url == VERTEX_URL and location != "global":
+        url = f"https://{location}-aiplatform.googleapis.com"
+    address, mark, query = url.partition("?")
+    if not project or re.search("/(projects|publishers)/", address):
+        return url
+    address = address.rstrip("/")
+    version = "" if re.search(r"/v1\w*$", address) else "/v1"
+    return (
+        f"{address}{version}/projects/{quote(project, safe=':')}/locations/{location}{mark}{query}"
+    )
+
+
+def _first_set(*variables: str) -> str:
+    return next(filter(None, (os.environ.get(name, "").strip() for name in variables)), "")
 
 
 def ollama_url(host: str) -> str:
@@ -61,7 +102,7 @@ def aws_signer(url: str) -> Any:
 
 
 def _aws_region() -> str:
-    region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+    region: str | None = _first_set("AWS_REGION", "AWS_DEFAULT_REGION")
     if not region:
         with contextlib.suppress(ImportError):
             from llmevents.client.sigv4 import configured_region

@@ -8,6 +8,19 @@ from typing import ParamSpec, TypeVar
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+# These are our keywords, each with the names that the providers' SDKs have for the same thing.
+_OTHER_NAMES = {
+    "headers": "extra_headers default_headers",
+    "stop": "stop_sequences",
+    "output": "response_format output_format text_format response_schema format",
+    "max_tokens": "max_completion_tokens max_output_tokens num_predict",
+    "thinking": "reasoning_effort reasoning think",
+    "system": "instructions system_instruction",
+    "messages": "input contents prompt",
+    "total_timeout": "timeout",
+    "buffered": "stream",
+    "cache": "cache_control",
+}
 
 
 def advising(advice: str) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
@@ -19,7 +32,8 @@ def advising(advice: str) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
         @functools.wraps(function)
         def checked(*args: _P.args, **keywords: _P.kwargs) -> _R:
             for name in keywords.keys() - known:
-                near = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
+                near = [k for k in known if name in _OTHER_NAMES.get(k, "").split()]
+                near += difflib.get_close_matches(name, known, n=1, cutoff=0.8)
                 hint = f"Did you mean {near[0]}=?" if near else advice.replace("{}", name)
                 raise TypeError(f"there is no keyword argument {name!r}. {hint}")
             return function(*args, **keywords)

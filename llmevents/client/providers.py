@@ -9,7 +9,7 @@ import attrs
 
 from llmevents.client import hosts
 from llmevents.errors import unknown_name
-from llmevents.formats.encoding import Dialect
+from llmevents.formats.target import Dialect
 
 
 @attrs.frozen
@@ -40,7 +40,25 @@ class Provider:
 
 _CHAT = "openai-chat"
 _OPENAI = Dialect(
-    max_tokens_field="max_completion_tokens", call_id=re.compile(r"[\w-]{1,40}", re.A)
+    max_tokens_field="max_completion_tokens",
+    call_id=re.compile(r"[\w-]{1,40}", re.A),
+    checks_history=True,
+    encrypted_reasoning="thinking",
+    files=("document", "audio", "id"),
+    audio_formats=("wav", "mp3"),
+    schemas="object",
+    max_stops=4,
+)
+_LOCAL = Dialect(thinking_switch="template", turns="template", closed_schemas=False)
+_ANY_FILE = ("document", "document_url", "audio", "audio_url", "video", "video_url", "id")
+_VERTEX = Provider(
+    "gemini",
+    hosts.VERTEX_URL,
+    ("CLOUDSDK_AUTH_ACCESS_TOKEN",),
+    url_variable="GOOGLE_VERTEX_BASE_URL",
+    dialect=Dialect(checks_history=True, model_in_path=True),
+    complete_url=hosts.vertex_url,
+    path_prefix=hosts.vertex_prefix,
 )
 
 PROVIDERS = {
@@ -64,6 +82,7 @@ PROVIDERS = {
         ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
         url_variable="ANTHROPIC_BASE_URL",
         key_header="x-api-key",
+        dialect=Dialect(checks_history=True),
         path_prefix=hosts.given_prefix,
     ),
     "gemini": Provider(
@@ -73,13 +92,17 @@ PROVIDERS = {
         url_variable="GOOGLE_GEMINI_BASE_URL",
         key_header="x-goog-api-key",
     ),
+    "vertex": _VERTEX,
+    "vertex-anthropic": attrs.evolve(
+        _VERTEX, format="anthropic", url_variable="ANTHROPIC_VERTEX_BASE_URL"
+    ),
     "ollama": Provider(
         "ollama",
         "http://127.0.0.1:11434",
         ("OLLAMA_API_KEY",),
         url_variable="OLLAMA_HOST",
         needs_key=False,
-        dialect=Dialect(thinking_history="reasoning"),
+        dialect=Dialect(thinking_history="reasoning", closed_schemas=False),
         complete_url=hosts.ollama_url,
         path_prefix=hosts.ollama_prefix,
     ),
@@ -89,6 +112,7 @@ PROVIDERS = {
         ("AWS_BEARER_TOKEN_BEDROCK",),
         url_variable="AWS_ENDPOINT_URL_BEDROCK_RUNTIME",
         needs_key=False,
+        dialect=Dialect(checks_history=True, encrypted_reasoning="always"),
         complete_url=hosts.bedrock_url,
         keyless_auth=hosts.aws_signer,
     ),
@@ -99,27 +123,39 @@ PROVIDERS = {
         url_variable="AZURE_OPENAI_ENDPOINT",
         key_header="api-key",
         path_prefix=hosts.azure_prefix,
-        dialect=_OPENAI,
+        dialect=attrs.evolve(_OPENAI, encrypted_reasoning="always"),
     ),
     "deepseek": Provider(
         _CHAT,
         "https://api.deepseek.com",
         ("DEEPSEEK_API_KEY",),
         dialect=Dialect(
-            thinking_history="reasoning_content", thinking_switch="type", thinking_always=True
+            thinking_history="reasoning_content",
+            thinking_switch="type",
+            thinking_always=True,
+            forces_while_thinking=False,
+            schemas="none",
+            max_stops=16,
         ),
     ),
     "openrouter": Provider(
         _CHAT,
         "https://openrouter.ai/api/v1",
         ("OPENROUTER_API_KEY",),
-        dialect=Dialect(thinking_history="details", thinking_switch="reasoning"),
+        dialect=Dialect(
+            thinking_history="details",
+            thinking_switch="reasoning",
+            cache_marks="all",
+            files=("document", "document_url", "audio", "video", "video_url"),
+        ),
     ),
     "groq": Provider(
         _CHAT,
         "https://api.groq.com/openai/v1",
         ("GROQ_API_KEY",),
-        dialect=Dialect(max_tokens_field="max_completion_tokens", thinking_history="reasoning"),
+        dialect=Dialect(
+            max_tokens_field="max_completion_tokens", thinking_history="reasoning", max_stops=4
+        ),
     ),
     "mistral": Provider(
         _CHAT,
@@ -129,36 +165,63 @@ PROVIDERS = {
             include_usage=False,
             thinking_history="chunk",
             call_id=re.compile("[A-Za-z0-9]{9}"),
+            checks_history=True,
             user_after_tool=False,
+            named_roles=(),
+            files=("document", "document_url", "audio", "audio_url", "id"),
+            file_parts="mistral",
         ),
     ),
     "xai": Provider(
         _CHAT,
         "https://api.x.ai/v1",
         ("XAI_API_KEY",),
-        dialect=Dialect(max_tokens_field="max_completion_tokens"),
+        dialect=Dialect(
+            max_tokens_field="max_completion_tokens",
+            encrypted_reasoning="always",
+            named_roles=("user",),
+            max_stops=4,
+        ),
     ),
     "dashscope": Provider(
         _CHAT,
         "https://dashscope-intl.aliyuncs.com/compatible-mode/v1",
         ("DASHSCOPE_API_KEY",),
-        dialect=Dialect(thinking_history="reasoning_content", thinking_switch="enable"),
+        dialect=Dialect(
+            thinking_history="reasoning_content",
+            thinking_switch="enable",
+            cache_marks="all",
+            files=("audio", "video", "video_url"),
+        ),
     ),
     "vllm": Provider(
         _CHAT,
         "http://localhost:8000/v1",
         ("VLLM_API_KEY",),
         needs_key=False,
-        dialect=Dialect(thinking_history="reasoning", thinking_switch="template"),
+        dialect=attrs.evolve(
+            _LOCAL, thinking_history="reasoning", files=("audio", "audio_url", "video", "video_url")
+        ),
     ),
     "llama-cpp": Provider(
         _CHAT,
         "http://localhost:8080/v1",
         ("LLAMA_API_KEY",),
         needs_key=False,
-        dialect=Dialect(thinking_history="reasoning_content", thinking_switch="template"),
+        dialect=attrs.evolve(_LOCAL, thinking_history="reasoning_content", files=("audio",)),
     ),
-    "openai-compatible": Provider(_CHAT, None, needs_key=False),
+    "openai-compatible": Provider(
+        _CHAT,
+        None,
+        needs_key=False,
+        dialect=Dialect(
+            thinking_history="same",
+            encrypted_reasoning="thinking",
+            turns="joined",
+            cache_marks="given",
+            files=_ANY_FILE,
+        ),
+    ),
 }
 
 

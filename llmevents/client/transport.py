@@ -25,6 +25,7 @@ from requests.adapters import HTTPAdapter
 from llmevents.client.connections import prepare_adapters
 from llmevents.client.failures import describe_failure
 from llmevents.client.opening import Opening
+from llmevents.client.wire import Body
 from llmevents.errors import Failure
 from llmevents.masking import Masker, header_secrets
 from llmevents.outcome import ErrorInfo, ErrorKind
@@ -79,7 +80,7 @@ class CallSource(SyncSource):
         request: Request,
         url: str,
         headers: dict[str, str],
-        body: bytes,
+        body: Body,
         total_timeout: float | None,
         masker: Masker,
     ) -> None:
@@ -87,11 +88,13 @@ class CallSource(SyncSource):
         idle = transport.idle_timeout
         keep_alive = idle and idle * KEEP_ALIVE_FACTOR
         self.call_info = CallInfo(request=request, masker=masker, keep_alive_timeout=keep_alive)
+        self.call_info.reply_data = body.reply_data
         self.record: BinaryIO | None = None
         self._transport = transport
         self._url = url
         self._headers = headers
-        self._body = body
+        self._body: Body | None = body
+        self._retries_left = transport.max_retries
         self._total_timeout = total_timeout
         self._closed = Latch()
         self._timed_out = False
@@ -138,18 +141,23 @@ class CallSource(SyncSource):
 
     def close(self) -> None:
         self._closed.set()
-        response, self._response, self._opening, self._body = self._response, None, None, b""
+        response, self._response, self._opening, self._body = self._response, None, None, None
         self.call_info.prepare_retry = None  # It is a bound method, which makes a reference cycle.
         if response:
             response.close()
 
     def _prepare_retry(self, error: ErrorInfo, attempt: int) -> float | None:
         """Give up this attempt, and return the seconds until the next. `None` if there is none."""
-        if not error.retryable or attempt > self._transport.max_retries or self.interrupted.is_set:
+        if self.interrupted.is_set:
             return None
-        delay = error.retry_after
-        if delay is None:
-            delay = round(min(0.5 * 2 ** min(attempt - 1, 4), 8) * random.uniform(0.75, 1), 3)
+        if self._body and self._body.amend_for(error):
+            delay = 0.0  # It is another request, so it neither waits nor counts as a retry.
+        elif error.retryable and self._retries_left:
+            self._retries_left -= 1
+            backoff = round(min(0.5 * 2 ** min(attempt - 1, 4), 8) * random.uniform(0.75, 1), 3)
+            delay = backoff if error.retry_after is None else error.retry_after
+        else:
+            return None
         if delay > MAX_RETRY_AFTER or (self.deadline and monotonic() + delay > self.deadline):
             return None
         # The error may have come in mid-body, and a thread may still be reading.
@@ -165,7 +173,7 @@ class CallSource(SyncSource):
 
     def _send(self, opening: Opening) -> requests.Response:
         """Through `Session.request`, which is where some sessions add their credentials."""
-        session, body = self._transport.session, self._body
+        session, body = self._transport.session, self._body.data if self._body else b""
         options: dict[str, Any] = {"allow_redirects": False, "stream": True}
         if auth := self._auth():
             options["auth"] = auth

@@ -1,45 +1,17 @@
 """Helpers that the request encoders share."""
 
-import base64
-import re
 from collections.abc import Iterable
-from typing import Any, Literal
-
-import attrs
+from typing import Any
 
 from llmevents.errors import ConfigError
-from llmevents.message import Image, Message, ToolCall, ToolResult
+from llmevents.formats.target import Target
+from llmevents.message import Content, Message, Part, Text, ToolCall, ToolResult
+from llmevents.request import Request, Tool
 
 Json = dict[str, Any]
 
-
-@attrs.frozen(kw_only=True)
-class Dialect:
-    """The ways in which servers that use the Chat Completions format differ about requests.
-
-    Attributes:
-        max_tokens_field: The name of the field that holds the token limit.
-        include_usage: Whether a streaming request asks for usage, with `stream_options`.
-        thinking_history: How earlier thinking is sent back. "reasoning" and "reasoning_content"
-            name a field of the message, "details" uses `reasoning_details`, "chunk" puts the
-            thinking in the content list, and "" leaves it out.
-        thinking_switch: Which field turns thinking on or off: `reasoning_effort` ("effort"),
-            `thinking.type` ("type"), `reasoning` ("reasoning"), `enable_thinking` ("enable") or
-            `chat_template_kwargs` ("template").
-        thinking_always: Whether every assistant message must have the field that `thinking_history`
-            names, even if it is empty.
-        call_id: The pattern for tool call ids, if the server's is stricter than the format's.
-        user_after_tool: Whether a user message may directly follow a tool message. If not, a short
-            assistant message is inserted between them.
-    """
-
-    max_tokens_field: str = "max_tokens"
-    include_usage: bool = True
-    thinking_history: Literal["", "reasoning", "reasoning_content", "details", "chunk"] = ""
-    thinking_switch: Literal["effort", "type", "reasoning", "enable", "template"] = "effort"
-    thinking_always: bool = False
-    call_id: re.Pattern[str] | None = None
-    user_after_tool: bool = True
+# This is the assistant's turn between a tool result and a user's words, where one must part them.
+AFTER_RESULTS = "Done."
 
 
 def given(**fields: Any) -> Json:
@@ -48,20 +20,6 @@ def given(**fields: Any) -> Json:
     `False` and 0 are kept.
     """
     return {name: value for name, value in fields.items() if value not in (None, "", [], {})}
-
-
-def base64_of(image: Image) -> str:
-    return base64.b64encode(image.data or b"").decode()
-
-
-def url_of(image: Image) -> str:
-    return image.url or f"data:{image.media_type};base64,{base64_of(image)}"
-
-
-def require_data(image: Image, provider: str) -> Image:
-    if image.data is None:
-        raise ConfigError(f"{provider} takes no image URLs: pass Image(data=...) instead")
-    return image
 
 
 def arguments_of(call: ToolCall) -> Json:
@@ -75,6 +33,46 @@ def arguments_of(call: ToolCall) -> Json:
 def result_text(result: ToolResult) -> str:
     """Return a result's text, prefixed if it is an error, for formats that have no error flag."""
     return f"Error: {result.text}" if result.is_error else result.text
+
+
+def attachments(results: Iterable[ToolResult]) -> tuple[Content, ...]:
+    """All that the results hold besides text, for formats that send it in a user's turn."""
+    return tuple(
+        item for result in results for item in result.content if not isinstance(item, Text)
+    )
+
+
+def cache_mark(part: Part | Tool) -> Json | None:
+    """The `cache_control` of a part or a tool. A tool result has the last one in its content."""
+    if isinstance(part, ToolResult):
+        return next(filter(None, map(cache_mark, reversed(part.content))), None)
+    mark: Json | None = part.provider_data.get("cache_control")
+    return mark
+
+
+def name_of_tool(tool: Tool | Json) -> Any:
+    """The name by which `tool_choice` picks a tool. A tool without one goes by its type."""
+    if isinstance(tool, Tool):
+        return tool.name
+    custom = tool.get("custom")
+    return (custom if isinstance(custom, dict) else tool).get("name") or tool.get("type")
+
+
+def forces_tool(request: Request) -> bool:
+    return request.tool_choice not in (None, "auto", "none")
+
+
+def chosen_own_tool(request: Request) -> Json:
+    """The provider's own tool that `tool_choice` names, or `{}` if it names none."""
+    own = (tool for tool in request.tools if not isinstance(tool, Tool))
+    return next((tool for tool in own if name_of_tool(tool) == request.tool_choice), {})
+
+
+def stop_sequences(request: Request, target: Target, most: int | None) -> list[str]:
+    if most is not None and len(request.stop) > most:
+        count = len(request.stop)
+        raise ConfigError(f"{target.provider} takes at most {most} stop sequences, not {count}")
+    return list(request.stop)
 
 
 def system_texts(messages: Iterable[Message]) -> list[str]:

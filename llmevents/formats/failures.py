@@ -181,3 +181,7 @@ def is_error_body(body: dict[str, Any]) -> bool:
     return "type" not in body and any(
         body.get(name) for name in ("message", "Message", "detail", "msg")
     )
+
+
+def is_stale_thinking(error: ErrorInfo) -> bool:
+    return "bound to a different conversation" in error.detail

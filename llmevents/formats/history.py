@@ -16,48 +16,95 @@ because signatures and item ids mean nothing to another provider.
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import attrs
 
-from llmevents.message import Image, Message, Part, Text, ToolCall, ToolResult
+from llmevents.formats.encoding import name_of_tool
+from llmevents.formats.files import regular
+from llmevents.formats.registry import encoder_for
+from llmevents.formats.target import Target
+from llmevents.message import (
+    Content,
+    File,
+    Image,
+    Message,
+    Part,
+    ProviderPart,
+    Text,
+    Thinking,
+    ToolCall,
+    ToolResult,
+)
+from llmevents.request import Request
 
 NO_RESULT = "This call was not run."
+OPENING = "(The conversation so far follows.)"
+# A reply has this flag in its provider data if it was made without the thinking of earlier ones.
+WITHOUT_EARLIER_THINKING = "without_earlier_thinking"
+
+_SIGNED = ("thinking_blocks", "reasoning_details")
+_ANY_ID = re.compile(r".+", re.DOTALL)
 
 
-def prepare(
-    messages: Sequence[Message], *, format: str, provider: str, call_id: re.Pattern[str]
-) -> list[Message]:
-    """Return a copy of the history that meets these guarantees.
+def prepare(request: Request, target: Target) -> tuple[Message, ...]:
+    """Return a copy of the request's history that meets these guarantees.
 
     - Thinking, provider parts and provider data remain only in native replies.
-    - No text and no message is empty.
-    - Every tool call is safe to run, and has a unique id that matches `call_id`.
+    - No text and no message is empty, and a system message holds only text.
+    - Every tool call is safe to run, and has a unique id and a name that the provider accepts.
     - The message right after the calls has the role "tool", and answers each of them in order.
+    - If the provider demands it, the first turn is a user's.
     """
     prepared: list[Message] = []
-    taken: set[str] = set()
+    names = _Names(target, [name_of_tool(tool) for tool in request.tools])
     # A history may begin with tool results only in the Responses API, where the server can hold
     # their calls through `previous_response_id`. In other formats, such results match no call.
-    turn = _Turn(None if format == "openai-responses" else Message.assistant(), [])
-    for message in messages:
+    turn = _Turn(None if target.format == "openai-responses" else Message.assistant(), [])
+    for message in _without_stale_thinking(request.messages):
         if message.role == "assistant":
-            prepared += turn.close(taken, call_id)
-            native = message.format in (format, None) and message.provider in (provider, None)
-            parts = _sendable(message, native)
-            turn = _Turn(message if native else attrs.evolve(message, format=None), parts)
+            prepared += turn.close(names)
+            turn = _open_turn(message, target)
         else:
-            turn.add(message)
-    return prepared + turn.close(taken, call_id)
+            turn.add(message, target)
+    prepared += turn.close(names)
+    # Replies alone are no request. `to_wire` converts them for a history that the caller keeps.
+    asks = any(message.role in ("user", "tool") for message in request.messages)
+    first = next((n for n, message in enumerate(prepared) if message.role != "system"), None)
+    opens_with_reply = first is not None and prepared[first].role == "assistant"
+    if asks and opens_with_reply and encoder_for(target.format).needs_user_first(target):
+        prepared.insert(first or 0, Message.user(OPENING))
+    return tuple(prepared)
 
 
-def _sendable(message: Message, native: bool) -> list[Part]:
-    """Return the parts of an assistant message that can be sent to the provider."""
+def without_thinking(messages: Iterable[Message]) -> tuple[Message, ...]:
+    return tuple(
+        attrs.evolve(
+            message,
+            parts=[part for part in message.parts if not isinstance(part, Thinking)],
+            provider_data={k: v for k, v in message.provider_data.items() if k not in _SIGNED},
+        )
+        for message in messages
+    )
+
+
+def _without_stale_thinking(messages: Sequence[Message]) -> list[Message]:
+    """Thinking that the provider has once refused stays out, since later signatures assume that."""
+    flagged = [n for n, m in enumerate(messages) if m.provider_data.get(WITHOUT_EARLIER_THINKING)]
+    last = max(flagged, default=0)
+    return [*without_thinking(messages[:last]), *messages[last:]]
+
+
+def _open_turn(message: Message, target: Target) -> "_Turn":
+    """Begin a turn with the parts of an assistant message that can be sent to the provider."""
+    native = message.format in (target.format, None) and message.provider in (target.provider, None)
     # A message that the caller built has no stop reason and no format, and counts as complete.
     whole = message.complete or (message.stop_reason is None and message.format is None)
     parts: list[Part] = []
     for part in message.parts:
-        if isinstance(part, Image | ToolResult) or part.provider_data.get("withdrawn"):
+        if isinstance(part, Image | File):
+            target.leave_out(f"an assistant's {part.type}")
+        if isinstance(part, Image | File | ToolResult) or part.provider_data.get("withdrawn"):
             continue
         if isinstance(part, ToolCall) and not (whole and part.complete):
             continue
@@ -69,7 +116,57 @@ def _sendable(message: Message, native: bool) -> list[Part]:
             parts.append(Text(part.text))
         elif isinstance(part, ToolCall):
             parts.append(attrs.evolve(part, provider_data={}))
-    return parts
+    return _Turn(message if native else attrs.evolve(message, format=None, provider_data={}), parts)
+
+
+def _sendable(parts: Iterable[Part], target: Target) -> list[Content]:
+    """Return the content of a user's message or a tool result that can be sent to the provider."""
+    content: list[Content] = []
+    for part in parts:
+        if isinstance(part, Image | File):
+            content.append(regular(part))
+        elif isinstance(part, ProviderPart) and not encoder_for(target.format).takes(part):
+            target.leave_out(f"a ProviderPart of the kind {part.kind!r:.60}")
+        elif isinstance(part, Text | ProviderPart):
+            content.append(part)
+    return content
+
+
+@attrs.define
+class _Names:
+    """Gives each call an id and a name that the provider accepts.
+
+    Attributes:
+        declared: The names of the request's tools. The caller chose them, so they never change.
+        taken: The ids that earlier calls have.
+    """
+
+    target: Target
+    declared: list[str]
+    taken: set[str] = attrs.Factory(set)
+
+    def acceptable(self, call: ToolCall, reply: Message) -> ToolCall:
+        """A new id is nine letters or digits, which every provider accepts.
+
+        It is a hash and not a random value, so that the same history always gets the same ids.
+        """
+        id, name, pattern = call.id, call.name, self._id_pattern(reply)
+        while id in self.taken or not pattern.fullmatch(id):
+            id = hashlib.sha256(id.encode(errors="replace")).hexdigest()[:9]
+        self.taken.add(id)
+        # A model may make up a name such as "files.read", which would spoil every later request.
+        if self.target.dialect.checks_history and name not in self.declared:
+            name = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64] or "_"
+        return attrs.evolve(call, id=id, name=name)
+
+    def _id_pattern(self, reply: Message) -> re.Pattern[str]:
+        target = self.target
+        # Some chat templates read the tool's name from an id that the server itself has made.
+        is_own = (reply.provider, reply.format) == (target.provider, target.format)
+        if is_own and not target.dialect.checks_history:
+            return _ANY_ID
+        stricter = target.dialect.call_id if target.format == "openai-chat" else None
+        return stricter or encoder_for(target.format).CALL_ID
 
 
 @attrs.define
@@ -81,7 +178,7 @@ class _Turn:
             are sent as they are, without being matched to calls.
         parts: The parts of `message` that can be sent.
         results: The tool results that have not yet been matched to a call.
-        rest: The user and system messages, with only their text and images.
+        rest: The user and system messages, with only the content that can be sent.
     """
 
     message: Message | None
@@ -89,34 +186,33 @@ class _Turn:
     results: list[ToolResult] = attrs.Factory(list)
     rest: list[Message] = attrs.Factory(list)
 
-    def add(self, message: Message) -> None:
+    def add(self, message: Message, target: Target) -> None:
         """Add a user, system or tool message to the turn."""
         for part in message.parts:
-            # A result that a later release stored may hold unknown content, which is dropped.
             if isinstance(part, ToolResult):
-                known = [item for item in part.content if isinstance(item, Text | Image)]
-                self.results.append(attrs.evolve(part, content=known))
-        said = [
-            part
-            for part in message.parts
-            if isinstance(part, Image) or (isinstance(part, Text) and part.text)
-        ]
+                self.results.append(attrs.evolve(part, content=_sendable(part.content, target)))
+        said = [p for p in _sendable(message.parts, target) if not isinstance(p, Text) or p.text]
+        data = message.provider_data
+        if message.role == "system":
+            # A system prompt can hold only text, so the rest follows it as a user's message.
+            if texts := [part for part in said if isinstance(part, Text)]:
+                self.rest.append(Message("system", texts, provider_data=data))
+            said, data = [part for part in said if not isinstance(part, Text)], {}
         if said:
-            self.rest.append(Message("system" if message.role == "system" else "user", said))
+            self.rest.append(Message("user", said, provider_data=data))
 
-    def close(self, taken: set[str], call_id: re.Pattern[str]) -> list[Message]:
-        """Return the turn's messages in sending order, and add its call ids to `taken`."""
+    def close(self, names: _Names) -> list[Message]:
+        """Return the turn's messages in sending order."""
         answers: list[ToolResult] = []
-        for position, part in enumerate(self.parts):
-            if isinstance(part, ToolCall):
-                result = self._take_result(part)
-                id = _acceptable_id(part.id, taken, call_id)
-                self.parts[position] = attrs.evolve(part, id=id)
-                answers.append(attrs.evolve(result, call_id=id, name=part.name))
         closed = []
         if self.message is None:
             answers, self.results = self.results, []
         elif self.parts:
+            for position, part in enumerate(self.parts):
+                if isinstance(part, ToolCall):
+                    call = self.parts[position] = names.acceptable(part, self.message)
+                    result = self._take_result(part)
+                    answers.append(attrs.evolve(result, call_id=call.id, name=call.name))
             closed.append(attrs.evolve(self.message, parts=self.parts))
         if answers:
             closed.append(Message("tool", answers))
@@ -132,15 +228,3 @@ class _Turn:
             if result.call_id == call.id:
                 return self.results.pop(position)
         return ToolResult(call.id, call.name, (Text(NO_RESULT),), is_error=True)
-
-
-def _acceptable_id(id: str, taken: set[str], pattern: re.Pattern[str]) -> str:
-    """Return `id`, or a replacement if it is taken or does not match, and add that to `taken`.
-
-    A replacement is nine letters or digits, which every provider accepts. It is a hash and not a
-    random value, so that the same history always gets the same ids.
-    """
-    while id in taken or not pattern.fullmatch(id):
-        id = hashlib.sha256(id.encode(errors="replace")).hexdigest()[:9]
-    taken.add(id)
-    return id

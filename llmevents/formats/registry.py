@@ -3,12 +3,14 @@
 import functools
 import importlib
 import re
+from collections.abc import Sequence
 from typing import Any, Protocol, cast
 
 from llmevents.errors import unknown_name
 from llmevents.formats.decoder import Decoder
-from llmevents.formats.encoding import Dialect, Json
-from llmevents.message import Message
+from llmevents.formats.encoding import Json
+from llmevents.formats.target import Target
+from llmevents.message import Message, ProviderPart
 from llmevents.request import Request
 
 # The name of the decoder class in each format's `decode` module. `sniff` tries them in this order.
@@ -33,13 +35,22 @@ class Encoder(Protocol):
     CALL_ID: re.Pattern[str]
 
     # This is the path to append to the provider's base URL.
-    def path(self, request: Request) -> str: ...
+    def path(self, request: Request, target: Target) -> str: ...
 
-    # These body fields carry `messages`, which must come from `history.prepare`.
-    def history(self, messages: list[Message], dialect: Dialect) -> Json: ...
+    # These body fields carry `messages`, which come from `history.prepare` and `hints.place`.
+    def history(self, messages: Sequence[Message], target: Target) -> Json: ...
 
     # These are the other body fields, such as the model, the tools and the token limit.
-    def options(self, request: Request, dialect: Dialect) -> Json: ...
+    def options(self, request: Request, target: Target) -> Json: ...
+
+    # These are the hints that the format has a place for. See `hints.place`.
+    def hints(self, target: Target) -> set[str]: ...
+
+    # This says whether a provider part in a user's message is a block of this format.
+    def takes(self, part: ProviderPart) -> bool: ...
+
+    # This says whether a history that opens with the assistant would be refused.
+    def needs_user_first(self, target: Target) -> bool: ...
 
 
 def check_format(format: str) -> str:

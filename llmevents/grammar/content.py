@@ -95,13 +95,14 @@ TABLE: dict[type, dict[str, Rule]] = {
     ),
     msg.ProviderPart: _row("kind", data=_PROVIDERS_RECORD, provider_data=_SIGNATURES),
     msg.Citation: _row("", "url title text", data=_PROVIDERS_RECORD),
-    msg.Image: _row("media_type", "data url"),
+    msg.Image: _row("media_type", "data url", provider_data=_SIGNATURES),
+    msg.File: _row("media_type", "url id name", data=Rule(Kind.OPAQUE), provider_data=_SIGNATURES),
     msg.ToolResult: _row("call_id name is_error", "content"),
     Request: _row(
-        "model tool_choice max_tokens temperature thinking buffered",
-        "messages system tools extra_body",
+        "model tool_choice max_tokens temperature thinking buffered cache",
+        "messages system tools extra_body output stop",
     ),
-    Tool: _row("name strict", "description parameters"),
+    Tool: _row("name strict", "description parameters", provider_data=_SIGNATURES),
     ErrorInfo: _row(
         "kind retryable retry_after",
         detail=Rule(Kind.CONTENT, "errors"),

@@ -80,6 +80,7 @@ class CallInfo:
     prepare_retry: Callable[[ErrorInfo, int], float | None] | None = None
     keep_alive_timeout: float | None = None
     request_id: str | None = None
+    reply_data: dict[str, Any] = attrs.Factory(dict)
 
 
 def new_stream_id(given: str | None = None) -> str:
@@ -550,7 +551,7 @@ class Engine:
             provider=self._provider,
             raw_stop_reason=self._attempt.raw_finish,
             usage=self._usage(),
-            provider_data=dict(self._attempt.provider_data),
+            provider_data=self._attempt.provider_data | self._call.reply_data,
         )
 
     def _usage(self) -> Usage:

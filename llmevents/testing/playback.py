@@ -19,6 +19,8 @@ from llmevents.testing.reply import Plan, Reply, plan_of, writer_for
 _FORMATS = {
     "/chat/completions": "openai-chat",
     "/messages": "anthropic",
+    ":streamRawPredict": "anthropic",
+    ":rawPredict": "anthropic",
     "/responses": "openai-responses",
     ":streamGenerateContent": "gemini",
     ":generateContent": "gemini",

@@ -27,7 +27,7 @@ from time import monotonic
 import attrs
 
 from llmevents import events as ev
-from llmevents.message import Image, Message, Text, ToolResult
+from llmevents.message import File, Image, Message, Text, ToolResult
 from llmevents.subscribers import wording
 from llmevents.ui.arguments import ArgumentLines
 from llmevents.ui.pieces import MAX_CHARACTERS, Kind, MarkdownSection, Piece, Section
@@ -273,5 +273,5 @@ def _in_steps(write: Callable[[str], None], text: str) -> Iterator[None]:
 
 
 def _display_text(parts: tuple[object, ...]) -> str:
-    shown = [part for part in parts if isinstance(part, Text | Image)]
-    return "\n".join(part.text if isinstance(part, Text) else "[image]" for part in shown)
+    shown = [part for part in parts if isinstance(part, Text | Image | File)]
+    return "\n".join(part.text if isinstance(part, Text) else f"[{part.type}]" for part in shown)

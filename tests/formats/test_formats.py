@@ -157,16 +157,38 @@ def test_bedrock_without_its_metadata(keep):
     assert verdicts == ["stop", "stop", "truncated"]
 
 
+V = "?api-version=1"
+DEPLOYMENT = "/openai/deployments/mine"
+PLACE = "/v1/projects/p/locations/global"
+
+
 @pytest.mark.parametrize(
     ("provider", "options", "path"),
     [
         ("gemini", {"model": "models/x-latest"}, "/v1beta/models/x-latest:generateContent"),
         ("gemini", {"suffix": "/v1alpha"}, "/v1alpha/models/fake-model:generateContent"),
-        ("gemini", {"suffix": "/v1/gw"}, "/v1/gw/v1/models/fake-model:generateContent"),
+        ("gemini", {"suffix": "/v1/gw"}, "/v1/gw/v1beta/models/fake-model:generateContent"),
         ("bedrock", {"model": "arn:a/b:0"}, "/model/arn%3Aa%2Fb%3A0/converse"),
         ("ollama", {"format": "openai-chat"}, "/v1/chat/completions"),
         ("ollama", {"format": "anthropic"}, "/v1/messages"),
         ("azure", {"format": "openai-responses"}, "/openai/v1/responses"),
+        ("azure", {"format": "openai-responses", "suffix": V}, f"/openai/responses{V}"),
+        ("azure", {"format": "anthropic"}, "/anthropic/v1/messages"),
+        ("azure", {"format": "anthropic", "suffix": "/anthropic/"}, "/anthropic/v1/messages"),
+        ("azure", {"suffix": f"/models{V}"}, f"/models/chat/completions{V}"),
+        ("azure", {"suffix": DEPLOYMENT + V}, f"{DEPLOYMENT}/chat/completions{V}"),
+        *[("azure", {"suffix": p}, p) for p in [f"{DEPLOYMENT}/chat/completions{V}"]],
+        ("groq", {"suffix": "/v1/chat/completions"}, "/v1/chat/completions"),
+        (
+            "vertex",
+            {"suffix": PLACE},
+            f"{PLACE}/publishers/google/models/fake-model:generateContent",
+        ),
+        (
+            "vertex-anthropic",
+            {"suffix": PLACE, "model": "claude@1"},
+            f"{PLACE}/publishers/anthropic/models/claude@1:rawPredict",
+        ),
     ],
 )
 def test_paths(provider, options, path, llm_server):
@@ -176,6 +198,18 @@ def test_paths(provider, options, path, llm_server):
         "Hi"
     )
     assert llm_server.requests[0].path == path
+
+
+@pytest.mark.parametrize("provider", ["vertex", "vertex-anthropic"])
+def test_vertex_takes_its_project_and_token_from_the_environment(provider, llm_server, monkeypatch):
+    monkeypatch.setenv("GOOGLE_CLOUD_PROJECT", "mine")
+    monkeypatch.setenv("GOOGLE_CLOUD_LOCATION", "us-east5")
+    monkeypatch.setenv("CLOUDSDK_AUTH_ACCESS_TOKEN", "ya29.token")
+    llm_server.add("Hi")
+    assert Client(provider, model="m", base_url=llm_server.url).stream("Hi").run().text == "Hi"
+    (request,) = llm_server.requests
+    assert request.path.startswith("/v1/projects/mine/locations/us-east5/publishers/")
+    assert request.headers["authorization"] == "Bearer ya29.token"
 
 
 def test_ollama_host_may_lack_its_scheme(llm_server, monkeypatch):

@@ -3,17 +3,27 @@
 import functools
 import json
 
+import attrs
 import pytest
 import scenarios
 from acceptance import CHECKS, ResponseCreateParamsStreaming, misfit
-from helpers import CLAUDE_START, PROVIDER_OF, claude_call, claude_text, outcome_of
+from helpers import (
+    CLAUDE_START,
+    DONE,
+    PROVIDER_OF,
+    body_for,
+    chunk,
+    claude_call,
+    claude_text,
+    outcome_of,
+)
 
 from llmevents import (
     ConfigError,
     Image,
     Message,
-    Request,
     Stream,
+    StreamError,
     Thinking,
     Tool,
     ToolCall,
@@ -22,7 +32,6 @@ from llmevents import (
     to_wire,
 )
 from llmevents.client.providers import PROVIDERS
-from llmevents.client.wire import encode
 from llmevents.testing import Fault, Reply
 from llmevents.testing.writers.script import SIGNATURE
 
@@ -62,11 +71,6 @@ def conversation(replies):
         history += [reply, Message.user("Go on")]
         history += [Message.tool_result(call, ["Seen", PNG]) for call in reply.tool_calls[:1]]
     return history
-
-
-def body_for(history, provider, **options):
-    request = Request(model="claude", messages=tuple(history), **options)
-    return encode(request, provider, PROVIDERS[provider].format)
 
 
 @pytest.mark.parametrize("source", PROVIDERS)
@@ -167,7 +171,7 @@ def test_a_result_whose_call_was_trimmed_away_is_told_in_words():
 
 
 def test_another_providers_gemini_call_gets_the_placeholder_signature():
-    reply = Reply(CONTENT[3]).stream("gemini", provider="vertex").run()
+    reply = Reply(CONTENT[3]).stream("gemini", provider="gateway").run()
     (call,) = to_wire([reply], "gemini")["contents"][0]["parts"]
     assert call["thoughtSignature"] == "skip_thought_signature_validator"
 
@@ -181,3 +185,98 @@ def test_a_result_alone_is_kept_for_a_server_that_holds_the_call():
 def test_an_image_url_is_refused_where_it_cannot_be_sent(provider):
     with pytest.raises(ConfigError, match="no image URLs"):
         to_wire([Message.user(Image(url="http://127.0.0.1/a.png"))], provider)
+
+
+CLOCK = ToolCall("call_1", "clock", {})
+AFTER_A_CALL = [Message.user("Time?"), Message.assistant(CLOCK), Message.tool_result(CLOCK, "noon")]
+
+
+@pytest.mark.parametrize("provider", ["bedrock", "anthropic", "openai-chat", "mistral"])
+def test_a_name_that_the_model_made_up_is_made_acceptable(provider):
+    call = ToolCall("call_1", "files.read", {})
+    text = json.dumps(body_for([Message.user("Go"), Message.assistant(call)], provider))
+    assert "files_read" in text and "files.read" not in text
+
+
+def test_llama_on_bedrock_gets_results_in_a_turn_of_their_own():
+    history = [*AFTER_A_CALL, Message.user("Thanks.")]
+    turns = body_for(history, "bedrock", model="us.meta.llama4-scout-17b-instruct-v1:0")["messages"]
+    kinds = [[kind for block in turn["content"] for kind in block] for turn in turns]
+    assert kinds[2:] == [["toolResult"], ["text"], ["text"]]
+
+
+@pytest.mark.parametrize(
+    ("provider", "field"), [("gemini", "contents"), ("bedrock", "messages"), ("vllm", "messages")]
+)
+def test_a_trimmed_history_still_opens_with_the_user(provider, field):
+    assert to_wire(AFTER_A_CALL[1:], provider, model="qwen.a")[field][0]["role"] == "user"
+
+
+def test_a_turn_for_bedrock_to_continue_ends_in_no_space():
+    turns = to_wire([Message.user("A colour?"), Message.assistant("It is ")], "bedrock")["messages"]
+    assert turns[-1]["content"] == [{"text": "It is"}]
+
+
+def test_a_chat_template_gets_one_system_message_and_alternating_roles():
+    history = [Message.user("One."), Message.assistant(), Message.system("Metric.")]
+    turns = body_for([*history, Message.user("Two.")], "llama-cpp", system="Brief.")["messages"]
+    assert turns == [
+        {"role": "system", "content": "Brief.\n\nMetric."},
+        {"role": "user", "content": "One.\n\nTwo."},
+    ]
+
+
+def test_a_servers_own_call_id_goes_back_unchanged():
+    call = ToolCall("functions.clock:0", "clock", {})
+    reply = Reply(call).stream("openai-responses", provider="vllm").run()
+    items = to_wire([reply], "vllm", format="openai-responses")["input"]
+    assert [item["call_id"] for item in items] == [call.id] * 2
+
+
+@pytest.mark.parametrize(
+    "thought",
+    [
+        {"reasoning_content": "Check."},
+        {"reasoning": "Check."},
+        {
+            "reasoning_content": "Check.",
+            "thinking_blocks": [{"type": "thinking", "thinking": "Check.", "signature": "c2ln"}],
+        },
+    ],
+)
+def test_a_compatible_server_gets_thinking_back_in_the_field_that_it_used(thought):
+    body = chunk(**thought) + chunk(content="Hi") + chunk("stop") + DONE
+    reply = Stream(body, provider="openai-compatible").run()
+    turn = {"role": "assistant", "content": "Hi", **thought}
+    for kept in (reply, message_from_dict(to_dict(reply)), turn):
+        assert to_wire([kept], "openai-compatible")["messages"] == [turn]
+
+
+def test_claudes_container_goes_back_only_while_its_calls_are_pending():
+    reply = attrs.evolve(Message.assistant(CLOCK), provider_data={"container": "c_1"})
+    history = [Message.user("Go"), reply, Message.tool_result(CLOCK, "noon")]
+    assert body_for(history, "anthropic")["container"] == "c_1"
+    later = [*history, Message.assistant("Noon."), Message.user("Thanks")]
+    assert "container" not in body_for(later, "anthropic")
+
+
+@pytest.mark.parametrize("provider", ["anthropic", "bedrock"])
+def test_thinking_that_claude_no_longer_takes_is_left_out_from_then_on(provider, llm_server):
+    words = "messages.1.content.0: this `thinking` block is bound to a different conversation"
+    refusal = Reply.capture(json.dumps({"message": words}).encode(), status=400)
+    llm_server.add(Reply(Thinking("Old"), "A"), refusal, Reply(Thinking("New"), "B"), "C")
+    client, history = llm_server.client(provider, max_retries=0), []
+    for system in ("First", "Changed", "Changed"):
+        history.append(Message.user("Go"))
+        history.append(message_from_dict(to_dict(client.stream(history, system=system).run())))
+    sent = [json.dumps(request.json) for request in llm_server.requests]
+    assert [("Old" in s, "New" in s) for s in sent[1:]] == [(1, 0), (0, 0), (0, 1)]
+    assert history[-1].text == "C"
+
+
+def test_that_refusal_fails_a_call_that_has_no_thinking_to_leave_out(llm_server):
+    words = b'{"message": "The block is bound to a different conversation"}'
+    llm_server.add(Reply.capture(words, status=400))
+    with pytest.raises(StreamError, match="different conversation"):
+        llm_server.client("anthropic").chat("Hi")
+    assert len(llm_server.requests) == 1

@@ -3,9 +3,9 @@
 import json
 
 import pytest
-from helpers import DONE, chunk, fragment, rich_reply
+from helpers import DONE, body_for, chunk, fragment, rich_reply
 
-from llmevents import ConfigError, Image, Message, Tool, ToolCall, to_wire
+from llmevents import ConfigError, Image, Message, StreamError, Tool, ToolCall, to_wire
 from llmevents.client.providers import PROVIDERS
 from llmevents.testing import Reply
 
@@ -139,7 +139,13 @@ def test_azure_paths(suffix, path, llm_server):
         (["Hi"], {}, r"messages\[0\].*Message.user"),
         ([{"content": "Hi"}], {}, r"messages\[0\] lacks 'role'"),
         ([{"role": "bot", "content": "Hi"}], {}, "unknown role 'bot'"),
-        ([{"role": "user", "content": [{"type": "file"}]}], {}, "'file' is not supported"),
+        ([{"role": "user", "content": [{"type": "smell"}]}], {}, "'smell' is not supported"),
+        ([{"role": "user", "content": [{"type": "file"}]}], {}, "lacks 'file'"),
+        ("Hi", {"stop": [""]}, "none of them empty"),
+        ("Hi", {"stop": list("abcde")}, "at most 4 stop sequences"),
+        ("Hi", {"output": {"type": "json_object"}}, "the JSON Schema itself"),
+        ("Hi", {"output": "json"}, "has no schema"),
+        ("Hi", {"headers": {"X-A": "b\nc"}}, "line break"),
         ("Hi", {"tools": WEATHER}, "tools is a list"),
         ("Hi", {"tools": [print]}, "a tool is a Tool"),
         ("Hi", {"tools": [WEATHER], "tool_choice": "weather"}, "name of a tool"),
@@ -152,3 +158,65 @@ def test_mistakes_are_raised_before_sending(messages, options, words, llm_server
     client = llm_server.client(model=options.get("model", "m"))
     with pytest.raises(ConfigError, match=words):
         client.stream(messages, **options)
+
+
+@pytest.mark.parametrize(
+    ("keyword", "advice"),
+    [
+        ("extra_headers", "Did you mean headers="),
+        ("stop_sequences", "Did you mean stop="),
+        ("response_format", "Did you mean output="),
+        ("top_k", 'extra_body={"top_k"'),
+    ],
+)
+def test_another_sdks_keyword_gets_advice(keyword, advice, llm_server):
+    with pytest.raises(TypeError, match=advice):
+        llm_server.client().chat("Hi", **{keyword: 1})
+
+
+def test_a_calls_headers_are_for_that_call_and_are_masked(llm_server):
+    secret = "tenant-secret-12345"
+    echo = json.dumps({"error": {"message": f"{secret} is unknown"}}).encode()
+    llm_server.add(Reply.capture(echo, status=400), "Hi")
+    client, events = llm_server.client(headers={"X-Team": "a"}), []
+    client.bus.on_any(events.append)
+    with pytest.raises(StreamError, match="is unknown") as caught:
+        client.chat("Hi", headers={"x-team": "b", "X-Tenant-Token": secret})
+    client.chat("Hi")
+    first, second = (request.headers for request in llm_server.requests)
+    assert (first["x-team"], first["x-tenant-token"]) == ("b", secret)
+    assert (second["x-team"], "x-tenant-token" in second) == ("a", False)
+    assert secret not in f"{caught.value} {events}"
+
+
+@pytest.mark.parametrize(
+    ("provider", "format", "thinking", "asked"),
+    [
+        ("azure", "openai-responses", None, True),
+        ("xai", "openai-responses", None, True),
+        ("openai", None, True, True),
+        ("ollama", "openai-responses", True, False),
+    ],
+)
+def test_encrypted_reasoning_is_asked_for(provider, format, thinking, asked, llm_server):
+    llm_server.add("Hi")
+    llm_server.client(provider, format=format).chat("Hi", thinking=thinking)
+    include = llm_server.requests[0].json.get("include")
+    assert include == (["reasoning.encrypted_content"] if asked else None)
+
+
+@pytest.mark.parametrize(
+    ("tool", "choice", "sent"),
+    [
+        ({"type": "custom", "name": "sql"}, "sql", {"type": "custom", "name": "sql"}),
+        ({"type": "file_search"}, "file_search", {"type": "file_search"}),
+        (WEATHER, "get_weather", {"type": "function", "name": "get_weather"}),
+    ],
+)
+def test_responses_forces_a_tool_by_its_own_type(tool, choice, sent):
+    assert body_for("Hi", "openai", tools=[tool], tool_choice=choice)["tool_choice"] == sent
+
+
+def test_gemini_gets_no_tool_choice_without_functions():
+    body = body_for("Hi", "gemini", tools=[{"googleSearch": {}}], tool_choice="auto")
+    assert "toolConfig" not in body and body["tools"] == [{"googleSearch": {}}]

@@ -1,10 +1,13 @@
 """A tool round trip on every endpoint of both servers, and from each to the others."""
 
+import dataclasses
+from typing import Literal
+
 import pytest
 from helpers import failure_of
 from test_llama_cpp import WEATHER
 
-from llmevents import Client, Message
+from llmevents import Client, Message, OutputError
 from llmevents.testing import check_grammar
 
 pytestmark = pytest.mark.live
@@ -55,3 +58,29 @@ def test_an_unknown_model_is_named(ollama_url):
 def test_the_token_limit_is_never_passed_off_as_a_whole_answer(endpoint, ask):
     message = ask(endpoint, "Tell me a long story.", max_tokens=4, tools=None, thinking=None)
     assert message.stop_reason == "length"
+
+
+@dataclasses.dataclass
+class Sky:
+    colour: Literal["blue", "grey"]
+    raining: bool
+
+
+# These are the endpoints that enforce a schema. The others accept the field and ignore it.
+ENFORCING = [("llama-cpp", "openai-chat"), *(e for e in ENDPOINTS[:4] if e[1] != "anthropic")]
+PLAIN = {"tools": None, "thinking": None, "temperature": 0}
+
+
+@pytest.mark.parametrize("endpoint", ENFORCING, ids="/".join)
+def test_structured_output(endpoint, ask):
+    message = ask(endpoint, "Describe the sky in JSON.", output=Sky, max_tokens=200, **PLAIN)
+    assert message.parse(Sky).colour in ("blue", "grey")
+    with pytest.raises(OutputError, match="not whole"):
+        ask(endpoint, "Describe the sky in JSON.", output=Sky, max_tokens=3, **PLAIN).parse(Sky)
+
+
+@pytest.mark.parametrize("endpoint", [ENFORCING[0], *ENDPOINTS[:3]], ids="/".join)
+def test_a_stop_sequence(endpoint, ask):
+    assert "e" in ask(endpoint, "Tell me a long story.", **PLAIN).text
+    stopped = ask(endpoint, "Tell me a long story.", stop="e", **PLAIN)
+    assert stopped.complete and "e" not in stopped.text

@@ -13,8 +13,8 @@ from llmevents.testing import Fault, Reply
 
 # A module may import from its own line and those above it.
 LAYERS = [
-    "converters outcome message request events policy",
-    "errors jsonvalue masking serialize partial_json",
+    "converters media outcome errors jsonvalue partial_json output",
+    "message request events policy masking serialize",
     "process threads",
     "grammar",
     "formats",
@@ -32,8 +32,10 @@ OPTIONAL |= {"botocore", "opentelemetry", "pytest", "syrupy", "filelock"}
 
 
 def imported_by(module):
-    """Those inside functions too."""
-    for node in ast.walk(ast.parse(SOURCES[module].read_text("utf-8"))):
+    """Those inside functions too, but not one that only a type checker runs."""
+    source = SOURCES[module].read_text("utf-8")
+    source = re.sub(r"^if TYPE_CHECKING:\n    from .*\n\n", "", source, flags=re.M)
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):

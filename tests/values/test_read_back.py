@@ -124,5 +124,6 @@ def test_unknown_parts():
     added = {"type": "part_added", "stream_id": "s", "seq": 1, "time": 0, "block": 0, "part": later}
     assert event_from_dict(added).part == part
     for provider in PROVIDERS:
-        sent = str(to_wire([Message.user("Hi"), Message.assistant(call), message], provider))
+        with pytest.warns(UserWarning, match="hologram"):
+            sent = str(to_wire([Message.user("Hi"), Message.assistant(call), message], provider))
         assert "Sunny" in sent and "hologram" not in sent

@@ -7,35 +7,58 @@ and text that is only whitespace is left out.
 """
 
 import re
+from collections.abc import Sequence
+from urllib.parse import quote
 
+from llmevents import media
+from llmevents.errors import ConfigError
+from llmevents.formats import files, schemas
+from llmevents.formats.anthropic.thinking import thinking_fields
 from llmevents.formats.encoding import (
-    Dialect,
     Json,
     arguments_of,
-    base64_of,
+    cache_mark,
     given,
     merge_turns,
     system_texts,
 )
-from llmevents.message import Image, Message, Part, ProviderPart, Text, Thinking, ToolCall
+from llmevents.formats.target import Target
+from llmevents.message import File, Image, Message, Part, ProviderPart, Text, Thinking, ToolCall
 from llmevents.outcome import StopReason
 from llmevents.request import Request, Tool
 
 CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
-# The API requires `max_tokens`. If the caller gives none, this plus any thinking budget is sent.
-DEFAULT_MAX_TOKENS = 8192
 _THINKING = ("thinking", "redacted_thinking")
+_USER_BLOCKS = ("text", "search_result", "container_upload", "tool_reference")
+_VERTEX_VERSION = "vertex-2023-10-16"
 
 
-def path(request: Request) -> str:
-    return "/v1/messages"
+def path(request: Request, target: Target) -> str:
+    if not target.dialect.model_in_path:
+        return "/v1/messages"
+    method = "rawPredict" if request.buffered else "streamRawPredict"
+    return f"/publishers/anthropic/models/{quote(request.model, safe='@')}:{method}"
 
 
-def history(messages: list[Message], dialect: Dialect) -> Json:
+def hints(target: Target) -> set[str]:
+    return {"cache", "cache_control", "tool_cache_control"}
+
+
+def takes(part: ProviderPart) -> bool:
+    # Bedrock also has blocks of these two kinds, but their sources have no type.
+    source = part.data.get("source") if part.kind in ("document", "image") else None
+    return part.kind in _USER_BLOCKS or (isinstance(source, dict) and "type" in source)
+
+
+def needs_user_first(target: Target) -> bool:
+    return target.dialect.turns == "template"
+
+
+def history(messages: Sequence[Message], target: Target) -> Json:
     turns = (
-        ("assistant", _reply(message))
+        ("assistant", _reply(message, target))
         if message.role == "assistant"
-        else ("user", _blocks(message))
+        else ("user", _blocks(message, target))
         for message in messages
         if message.role != "system"
     )
@@ -44,41 +67,54 @@ def history(messages: list[Message], dialect: Dialect) -> Json:
         last = wire[-1]["content"][-1]
         # The model continues a final assistant message, which must not end in whitespace.
         last["text"] = last["text"].rstrip()
-    return given(system="\n\n".join(system_texts(messages))) | {"messages": wire}
+    fields = given(system=_system(messages, target), container=_container(messages))
+    return fields | {"messages": wire}
 
 
-def options(request: Request, dialect: Dialect) -> Json:
-    budget = request.thinking if type(request.thinking) is int else 0
+def options(request: Request, target: Target) -> Json:
+    if any(not sequence.strip() for sequence in request.stop):
+        raise ConfigError(f"{target.provider} takes no stop sequence that is only whitespace")
+    fields = thinking_fields(request, target)
+    if request.output is not None:
+        format = {"type": "json_schema", "schema": schemas.for_claude(request.output, target)}
+        fields["output_config"] = fields.get("output_config", {}) | {"format": format}
+    in_path = target.dialect.model_in_path
     return given(
-        model=request.model,
-        max_tokens=request.max_tokens or DEFAULT_MAX_TOKENS + budget,
+        **({"anthropic_version": _VERTEX_VERSION} if in_path else {"model": request.model}),
+        max_tokens=fields.pop("max_tokens"),
         stream=not request.buffered,
         tools=[_tool(tool) for tool in request.tools],
         tool_choice=_tool_choice(request.tool_choice),
         temperature=request.temperature,
-        **thinking_fields(request.thinking),
+        stop_sequences=list(request.stop),
+        **fields,
     )
 
 
-def thinking_fields(thinking: bool | int | str | None) -> Json:
-    """Return the body fields for the `thinking` option. Bedrock uses them for Claude too."""
-    if thinking is None:
-        return {}
-    if thinking in (False, "none"):
-        return {"thinking": {"type": "disabled"}}
-    if type(thinking) is int:
-        return {"thinking": {"type": "enabled", "budget_tokens": thinking}}
-    # The newest models send no thinking text unless it is asked for.
-    fields = {"thinking": {"type": "adaptive", "display": "summarized"}}
-    return fields if thinking is True else {**fields, "output_config": {"effort": thinking}}
+def _system(messages: Sequence[Message], target: Target) -> str | list[Json]:
+    """The system prompt is a string, unless a cache mark needs a block to be on."""
+    blocks = [b for m in messages if m.role == "system" for b in _blocks(m, target)]
+    marked = any("cache_control" in block for block in blocks)
+    return blocks if marked else "\n\n".join(system_texts(messages))
+
+
+def _container(messages: Sequence[Message]) -> str | None:
+    """The container whose code waits for the last reply's calls. An older one may have expired."""
+    last = next((m for m in reversed(messages) if m.role == "assistant"), None)
+    if last is None or not (last.tool_calls or last.stop_reason is StopReason.PAUSE):
+        return None
+    return last.provider_data.get("container")
 
 
 def _tool(tool: Tool | Json) -> Json:
     if not isinstance(tool, Tool):
         return tool
-    schema = {"type": "object", **tool.parameters}
     return given(
-        name=tool.name, description=tool.description, input_schema=schema, strict=tool.strict
+        name=tool.name,
+        description=tool.description,
+        input_schema={"type": "object", **tool.parameters},
+        strict=tool.strict,
+        cache_control=cache_mark(tool),
     )
 
 
@@ -89,8 +125,8 @@ def _tool_choice(choice: str | None) -> Json | None:
     return {"type": kind} if kind else {"type": "tool", "name": choice}
 
 
-def _reply(message: Message) -> list[Json]:
-    blocks = _blocks(message)
+def _reply(message: Message, target: Target) -> list[Json]:
+    blocks = _blocks(message, target)
     if message.complete or message.stop_reason is StopReason.PAUSE:
         return blocks
     # An interrupted reply may hold a server-side tool call without its result, or end in thinking.
@@ -102,11 +138,15 @@ def _reply(message: Message) -> list[Json]:
     return blocks
 
 
-def _blocks(message: Message) -> list[Json]:
-    return [block for part in message.parts if (block := _block(part))]
+def _blocks(message: Message, target: Target) -> list[Json]:
+    return [
+        block | given(cache_control=cache_mark(part))
+        for part in message.parts
+        if (block := _block(part, target))
+    ]
 
 
-def _block(part: Part) -> Json | None:
+def _block(part: Part, target: Target) -> Json | None:
     if isinstance(part, Text):
         citations = given(citations=[citation.data for citation in part.citations])
         return {"type": "text", "text": part.text, **citations} if part.text.strip() else None
@@ -118,14 +158,38 @@ def _block(part: Part) -> Json | None:
     if isinstance(part, ProviderPart):
         return None if "partial_json" in part.data else {"type": part.kind, **part.data}
     if isinstance(part, Image):
-        inline = {"type": "base64", "media_type": part.media_type, "data": base64_of(part)}
-        return {"type": "image", "source": {"type": "url", "url": part.url} if part.url else inline}
-    content = [block for item in part.content if (block := _block(item))]
+        return {"type": "image", "source": _source(part)}
+    if isinstance(part, File):
+        return _file(part, target)
+    content = [block for item in part.content if (block := _block(item, target))]
     if part.is_error and not content:
         # An error result must not be empty.
         content = [{"type": "text", "text": "Error"}]
     result = {"type": "tool_result", "tool_use_id": part.call_id}
     return result | given(content=content, is_error=part.is_error or None)
+
+
+def _source(part: Image | File) -> Json:
+    if part.url:
+        return {"type": "url", "url": part.url}
+    return {"type": "base64", "media_type": part.media_type, "data": files.base64_of(part)}
+
+
+def _file(file: File, target: Target) -> Json:
+    kind = media.kind_of(file.media_type)
+    if file.id and kind in ("image", "text", "document"):
+        source = {"type": "file", "file_id": file.id}
+    elif files.is_inline_text(file):
+        source = {"type": "text", "media_type": "text/plain", "data": files.text_of(file)}
+    elif file.media_type in (media.PDF, None):
+        source = _source(file)
+    else:
+        raise files.cannot_take(
+            file, target, "a PDF as bytes, by URL or by id, and text as bytes or by id"
+        )
+    if kind == "image":
+        return {"type": "image", "source": source}
+    return {"type": "document", "source": source, **given(title=file.name)}
 
 
 def _thinking(part: Thinking) -> Json | None:

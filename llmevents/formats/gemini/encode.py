@@ -1,25 +1,39 @@
 """Encodes requests for Gemini's generateContent API.
 
 The URL names the model and says whether to stream. System messages go in `systemInstruction`. The
-other messages alternate between "user" and "model", so tool results are parts of a user message. A
-thought signature is sent back on the same part that it came on. A call's id is sent, on the call
-and on its result, only if Gemini supplied it.
+other messages alternate between "user" and "model", but tool results are a user message that holds
+nothing else. A thought signature is sent back on the same part that it came on. A call's id is
+sent, on the call and on its result, only if Gemini supplied it.
 """
 
-import mimetypes
 import re
+from collections.abc import Sequence
 from urllib.parse import quote
 
+from llmevents import media
+from llmevents.formats import files
 from llmevents.formats.encoding import (
-    Dialect,
     Json,
     arguments_of,
-    base64_of,
+    attachments,
     given,
     merge_turns,
+    stop_sequences,
     system_texts,
 )
-from llmevents.message import Image, Message, ProviderPart, Text, Thinking, ToolCall, ToolResult
+from llmevents.formats.models import Setting, thinking_for
+from llmevents.formats.target import Target
+from llmevents.message import (
+    File,
+    Image,
+    Message,
+    Part,
+    ProviderPart,
+    Text,
+    Thinking,
+    ToolCall,
+    ToolResult,
+)
 from llmevents.request import Request, Tool
 
 CALL_ID = re.compile(r".+")
@@ -28,46 +42,82 @@ _PLACEHOLDER_SIGNATURE = "skip_thought_signature_validator"
 # The decoder makes these provider parts from a candidate's metadata. They are not content parts, so
 # they are not sent back.
 _NOT_PARTS = ("continuation", "searchEntryPoint")
+_USER_PARTS = ("inlineData", "fileData", "inline_data", "file_data")
+_FILES_URL = "https://generativelanguage.googleapis.com/v1beta/files/"
+_MOST_STOPS = 5
 
 
-def path(request: Request) -> str:
+def path(request: Request, target: Target) -> str:
     model = quote(request.model if "/" in request.model else f"models/{request.model}")
-    # The "-latest" model aliases exist only in v1beta.
-    version = "v1beta" if model.endswith("-latest") else "v1"
     method = "generateContent" if request.buffered else "streamGenerateContent?alt=sse"
-    return f"/{version}/{model}:{method}"
+    # Context caching and the "-latest" aliases exist only in v1beta.
+    return f"/v1beta/{model}:{method}"
 
 
-def history(messages: list[Message], dialect: Dialect) -> Json:
+def hints(target: Target) -> set[str]:
+    return set()
+
+
+def takes(part: ProviderPart) -> bool:
+    return part.kind in _USER_PARTS or any(key in part.data for key in _USER_PARTS)
+
+
+def needs_user_first(target: Target) -> bool:
+    return True
+
+
+def history(messages: Sequence[Message], target: Target) -> Json:
     calls = [part for message in messages for part in message.parts if isinstance(part, ToolCall)]
     with_ids = {call.id for call in calls if call.provider_data.get("id")}
-    turns = (
-        ("model", _reply(message))
-        if message.role == "assistant"
-        else ("user", _user_parts(message, with_ids))
-        for message in messages
-        if message.role != "system"
-    )
+    turns: list[tuple[str, list[Json]]] = []
+    for message in messages:
+        if message.role == "assistant":
+            turns.append(("model", _reply(message)))
+        elif message.role == "user":
+            turns.append(("user", list(map(_user_part, message.parts))))
+        elif message.role == "tool":
+            results = [part for part in message.parts if isinstance(part, ToolResult)]
+            turns.append(("results", [_result(r, r.call_id in with_ids) for r in results]))
+            turns.append(("user", list(map(_user_part, attachments(results)))))
+    # The results have a role of their own until here, so that nothing is merged into their turn.
+    contents = [
+        turn | {"role": "user"} if turn["role"] == "results" else turn
+        for turn in merge_turns(turns, "parts")
+    ]
     system = given(parts=[{"text": text} for text in system_texts(messages)])
-    return given(systemInstruction=system) | {"contents": merge_turns(turns, "parts")}
+    return given(systemInstruction=system) | {"contents": contents}
 
 
-def options(request: Request, dialect: Dialect) -> Json:
+def options(request: Request, target: Target) -> Json:
+    return given(
+        **_tools(request, target),
+        generationConfig=given(
+            maxOutputTokens=request.max_tokens,
+            temperature=request.temperature,
+            stopSequences=stop_sequences(request, target, _MOST_STOPS),
+            responseMimeType=request.output and "application/json",
+            responseJsonSchema=request.output,
+            thinkingConfig=_thinking(thinking_for(request, target)),
+        ),
+    )
+
+
+def _tools(request: Request, target: Target) -> Json:
     functions = [
         given(name=tool.name, description=tool.description, parametersJsonSchema=tool.parameters)
         for tool in request.tools
         if isinstance(tool, Tool)
     ]
-    tools = [{"functionDeclarations": functions}] if functions else []
-    return given(
-        tools=tools + [tool for tool in request.tools if not isinstance(tool, Tool)],
-        toolConfig=given(functionCallingConfig=_tool_choice(request.tool_choice)),
-        generationConfig=given(
-            maxOutputTokens=request.max_tokens,
-            temperature=request.temperature,
-            thinkingConfig=_thinking(request.thinking),
-        ),
-    )
+    tools: list[Json] = [{"functionDeclarations": functions}] if functions else []
+    tools += [tool for tool in request.tools if not isinstance(tool, Tool)]
+    declares = any({"functionDeclarations", "function_declarations"} & t.keys() for t in tools)
+    if declares or "tools" in request.extra_body:
+        config = given(functionCallingConfig=_tool_choice(request.tool_choice))
+        return {"tools": tools, "toolConfig": config}
+    # Gemini refuses a tool choice unless functions are declared. It has none for its own tools.
+    if request.tool_choice not in (None, "auto", "none"):
+        target.leave_out("a tool_choice without function tools")
+    return {"tools": [] if request.tool_choice == "none" else tools}
 
 
 def _tool_choice(choice: str | None) -> Json | None:
@@ -77,10 +127,10 @@ def _tool_choice(choice: str | None) -> Json | None:
     return {"mode": mode} if mode else {"mode": "ANY", "allowedFunctionNames": [choice]}
 
 
-def _thinking(thinking: bool | int | str | None) -> Json | None:
+def _thinking(thinking: Setting) -> Json | None:
     if thinking is None:
         return None
-    if thinking in (False, "none"):
+    if thinking is False:
         return {"thinkingBudget": 0}
     return given(
         includeThoughts=True,
@@ -89,32 +139,27 @@ def _thinking(thinking: bool | int | str | None) -> Json | None:
     )
 
 
-def _user_parts(message: Message, with_ids: set[str]) -> list[Json]:
-    """Encode a user or tool message: its tool results, and then its text and images.
-
-    Images from tool results come last, as parts of their own. `with_ids` holds the ids of the calls
-    whose results should carry an id.
-    """
-    results = [part for part in message.parts if isinstance(part, ToolResult)]
-    images = [item for result in results for item in result.content if isinstance(item, Image)]
-    rest = [part for part in (*message.parts, *images) if isinstance(part, Text | Image)]
-    return [
-        *(_result(result, result.call_id in with_ids) for result in results),
-        *({"text": part.text} if isinstance(part, Text) else _image(part) for part in rest),
-    ]
+def _user_part(part: Part) -> Json:
+    if isinstance(part, Text):
+        return {"text": part.text}
+    if isinstance(part, ProviderPart):
+        return part.data if any(key in part.data for key in _USER_PARTS) else {part.kind: part.data}
+    assert isinstance(part, Image | File)
+    media_type = part.media_type or media.type_of_url(part.url or "")
+    if media.kind_of(media_type) == "text" and not str(media_type).startswith("text/"):
+        media_type = "text/plain"  # Gemini refuses the likes of "application/json".
+    if part.data is not None:
+        return {"inlineData": {"mimeType": media_type, "data": files.base64_of(part)}}
+    uri = part.id if isinstance(part, File) and part.id else part.url or ""
+    if part.url is None and "://" not in uri:
+        uri = _FILES_URL + uri.removeprefix("files/")
+    return {"fileData": given(mimeType=media_type, fileUri=uri)}
 
 
 def _result(result: ToolResult, echo_id: bool) -> Json:
     response = {"error" if result.is_error else "output": result.text}
     fields = given(id=result.call_id if echo_id else None, name=result.name, response=response)
     return {"functionResponse": fields}
-
-
-def _image(image: Image) -> Json:
-    if image.url is None:
-        return {"inlineData": {"mimeType": image.media_type, "data": base64_of(image)}}
-    media_type = image.media_type or mimetypes.guess_type(image.url.partition("?")[0])[0]
-    return {"fileData": given(mimeType=media_type, fileUri=image.url)}
 
 
 def _reply(message: Message) -> list[Json]:

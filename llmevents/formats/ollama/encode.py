@@ -7,68 +7,87 @@ no tools, and a call cannot be forced.
 """
 
 import re
+from collections.abc import Sequence
 
 from llmevents.errors import ConfigError
-from llmevents.formats.encoding import (
-    Dialect,
-    Json,
-    arguments_of,
-    base64_of,
-    effort_of,
-    given,
-    require_data,
-    result_text,
-)
+from llmevents.formats import files
+from llmevents.formats.encoding import Json, arguments_of, forces_tool, given, result_text
+from llmevents.formats.models import thinking_for
 from llmevents.formats.openai_chat.encode import tool_of
-from llmevents.message import Image, Message, Part, ToolCall, ToolResult
+from llmevents.formats.target import Target
+from llmevents.message import File, Image, Message, Part, ProviderPart, ToolCall, ToolResult
 from llmevents.request import Request
 
 CALL_ID = re.compile(r".+")
 
 
-def path(request: Request) -> str:
+def path(request: Request, target: Target) -> str:
     return "/api/chat"
 
 
-def history(messages: list[Message], dialect: Dialect) -> Json:
+def hints(target: Target) -> set[str]:
+    return set()
+
+
+def takes(part: ProviderPart) -> bool:
+    return False
+
+
+def needs_user_first(target: Target) -> bool:
+    return False
+
+
+def history(messages: Sequence[Message], target: Target) -> Json:
     wire: list[Json] = []
     for message in messages:
-        wire += [_result(part) for part in message.parts if isinstance(part, ToolResult)]
+        wire += [_result(part, target) for part in message.parts if isinstance(part, ToolResult)]
+        text = _with_files(message.text, message.parts, target)
         fields = given(
             images=_images(message.parts),
             tool_calls=[_call(part) for part in message.parts if isinstance(part, ToolCall)],
         )
-        if message.text or fields:
+        if text or fields:
             fields |= given(thinking=message.thinking)
-            wire.append({"role": message.role, "content": message.text, **fields})
+            wire.append({"role": message.role, "content": text, **fields})
     return {"messages": wire}
 
 
-def options(request: Request, dialect: Dialect) -> Json:
-    if request.tool_choice not in (None, "auto", "none"):
+def options(request: Request, target: Target) -> Json:
+    if forces_tool(request):
         raise ConfigError('Ollama cannot force a tool call: tool_choice is "auto" or "none"')
-    think = request.thinking
-    if not isinstance(think, bool | None):
-        think = effort_of(think, "Ollama") != "none" and think
     return given(
         model=request.model,
         stream=not request.buffered,
         tools=[tool_of(tool) for tool in request.tools if request.tool_choice != "none"],
-        think=think,
-        options=given(num_predict=request.max_tokens, temperature=request.temperature),
+        think=thinking_for(request, target),
+        format=request.output,
+        options=given(
+            num_predict=request.max_tokens, temperature=request.temperature, stop=list(request.stop)
+        ),
     )
 
 
-def _images(parts: tuple[Part, ...]) -> list[str]:
-    return [base64_of(require_data(part, "Ollama")) for part in parts if isinstance(part, Image)]
+def _with_files(text: str, parts: Sequence[Part], target: Target) -> str:
+    """The text files among the parts, and then the text."""
+    attached = [part for part in parts if isinstance(part, File)]
+    for file in attached:
+        if not files.is_inline_text(file):
+            raise files.cannot_take(file, target, "only text, as bytes")
+    return "\n\n".join(filter(None, [*map(files.quoted, attached), text]))
+
+
+def _images(parts: Sequence[Part]) -> list[str]:
+    images = [part for part in parts if isinstance(part, Image)]
+    return [files.base64_of(files.require_data(image, "Ollama")) for image in images]
 
 
 def _call(call: ToolCall) -> Json:
     return {"id": call.id, "function": {"name": call.name, "arguments": arguments_of(call)}}
 
 
-def _result(result: ToolResult) -> Json:
+def _result(result: ToolResult, target: Target) -> Json:
     fields = given(
         tool_name=result.name, tool_call_id=result.call_id, images=_images(result.content)
     )
-    return {"role": "tool", "content": result_text(result), **fields}
+    text = _with_files(result_text(result), result.content, target)
+    return {"role": "tool", "content": text, **fields}

@@ -7,11 +7,25 @@ provider data. The shape of a tool result depends on the type of the call that i
 """
 
 import re
+from collections.abc import Sequence
 
-from llmevents.formats.encoding import Dialect, Json, effort_of, given, result_text, url_of
+from llmevents import media
+from llmevents.errors import ConfigError
+from llmevents.formats import files, schemas
+from llmevents.formats.encoding import (
+    Json,
+    attachments,
+    chosen_own_tool,
+    effort_of,
+    given,
+    result_text,
+)
+from llmevents.formats.models import family_of, thinking_for
 from llmevents.formats.openai_responses.items import BUILT_IN_CALLS
+from llmevents.formats.target import Target
 from llmevents.jsonvalue import dumps, loads
 from llmevents.message import (
+    File,
     Image,
     Message,
     Part,
@@ -24,13 +38,32 @@ from llmevents.message import (
 from llmevents.request import Request, Tool
 
 CALL_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
+_CONTENT_TYPES = ("input_text", "input_image", "input_file")
+# These are not content. Each is an item of the input, beside the messages.
+_USER_ITEMS = re.compile(r"mcp_approval_response|item_reference|\w+_call_output")
 
 
-def path(request: Request) -> str:
+def path(request: Request, target: Target) -> str:
     return "/responses"
 
 
-def history(messages: list[Message], dialect: Dialect) -> Json:
+def hints(target: Target) -> set[str]:
+    return {"detail"}
+
+
+def takes(part: ProviderPart) -> bool:
+    return part.kind in _CONTENT_TYPES or _is_item(part)
+
+
+def _is_item(part: Part) -> bool:
+    return isinstance(part, ProviderPart) and bool(_USER_ITEMS.fullmatch(part.kind))
+
+
+def needs_user_first(target: Target) -> bool:
+    return target.dialect.turns == "template"
+
+
+def history(messages: Sequence[Message], target: Target) -> Json:
     instructions: list[str] = []
     wire: list[Json] = []
     calls: dict[str, Json] = {}
@@ -42,28 +75,47 @@ def history(messages: list[Message], dialect: Dialect) -> Json:
             }
         elif message.role == "tool":
             results = [part for part in message.parts if isinstance(part, ToolResult)]
-            wire += [_result(result, calls.get(result.call_id, {})) for result in results]
-        elif message.role == "system" and not wire:
+            wire += [_result(result, calls.get(result.call_id, {}), target) for result in results]
+        elif message.role == "system" and (not wire or target.dialect.turns == "template"):
             instructions.append(message.text)
         else:
-            wire.append({"role": message.role, "content": _content(message.parts)})
+            wire += [_input_part(part, target) for part in message.parts if _is_item(part)]
+            if said := [part for part in message.parts if not _is_item(part)]:
+                wire.append({"role": message.role, "content": _content(said, target)})
     return given(instructions="\n\n".join(instructions)) | {"input": wire}
 
 
-def options(request: Request, dialect: Dialect) -> Json:
-    choice: str | Json | None = request.tool_choice
-    if choice not in (None, "auto", "none", "required"):
-        choice = {"type": "function", "name": choice}
+def options(request: Request, target: Target) -> Json:
+    if request.stop:
+        raise ConfigError(
+            'the Responses API has no stop sequences: pass format="openai-chat" to Client'
+        )
+    thinking, family = thinking_for(request, target), family_of(target)
+    when = target.dialect.encrypted_reasoning
+    may_think = family is None or family.thinks
+    asks = may_think and (when == "always" or (when == "thinking" and thinking))
+    format = request.output and {"type": "json_schema", **schemas.for_openai(request, target)}
     return given(
         model=request.model,
         stream=not request.buffered,
         store=False,  # The default keeps the conversation on the provider's servers.
+        include=["reasoning.encrypted_content"] if asks else None,
         tools=[_tool(tool) for tool in request.tools],
-        tool_choice=choice,
+        tool_choice=_tool_choice(request),
         max_output_tokens=request.max_tokens,
         temperature=request.temperature,
-        reasoning=None if request.thinking is None else _reasoning(request.thinking),
+        text=given(format=format),
+        reasoning=None if thinking is None else _reasoning(thinking),
     )
+
+
+def _tool_choice(request: Request) -> str | Json | None:
+    if request.tool_choice in (None, "auto", "none", "required"):
+        return request.tool_choice
+    own = chosen_own_tool(request)
+    if own.get("type") in (None, "custom"):
+        return {"type": own.get("type", "function"), "name": request.tool_choice}
+    return given(type=own["type"], server_label=own.get("server_label"))
 
 
 def _reasoning(thinking: bool | int | str) -> Json:
@@ -79,16 +131,29 @@ def _tool(tool: Tool | Json) -> Json:
     return {"type": "function", **fields, "parameters": tool.parameters}
 
 
-def _content(parts: tuple[Part, ...]) -> str | list[Json]:
+def _content(parts: Sequence[Part], target: Target) -> str | list[Json]:
     if len(parts) == 1 and isinstance(parts[0], Text):
         return parts[0].text
-    return [
-        {"type": "input_text", "text": part.text}
-        if isinstance(part, Text)
-        else {"type": "input_image", "image_url": url_of(part), "detail": "auto"}
-        for part in parts
-        if isinstance(part, Text | Image)
-    ]
+    return [_input_part(part, target) for part in parts]
+
+
+def _input_part(part: Part, target: Target) -> Json:
+    if isinstance(part, Text):
+        return {"type": "input_text", "text": part.text}
+    if isinstance(part, ProviderPart):
+        return {"type": part.kind, **part.data}
+    assert isinstance(part, Image | File)
+    image = {"type": "input_image", "detail": part.provider_data.get("detail", "auto")}
+    if isinstance(part, Image):
+        return image | {"image_url": files.url_of(part)}
+    kind = media.kind_of(part.media_type)
+    if kind in ("audio", "video"):
+        instead = 'documents and text. For audio, pass format="openai-chat" to Client'
+        raise files.cannot_take(part, target, instead)
+    if part.data is None:
+        source = given(file_id=part.id, file_url=part.url)
+        return (image if kind == "image" else {"type": "input_file"}) | source
+    return {"type": "input_file", "filename": files.name_of(part), "file_data": files.url_of(part)}
 
 
 def _reply(message: Message) -> list[Json]:
@@ -155,11 +220,12 @@ def _call(call: ToolCall, item: Json) -> Json:
     return item | {"type": "function_call", "name": call.name, "arguments": dumps(call.arguments)}
 
 
-def _result(result: ToolResult, call: Json) -> Json:
+def _result(result: ToolResult, call: Json, target: Target) -> Json:
     """Encode a tool result in the shape that the type of `call`, the call's item, requires."""
     kind, text = call.get("type", "function_call"), result_text(result)
     images = [part for part in result.content if isinstance(part, Image)]
-    fields: Json = {"output": _content((Text(text), *images) if text else tuple(images)) or text}
+    content = [*([Text(text)] if text else []), *attachments([result])]
+    fields: Json = {"output": _content(content, target) or text}
     if kind == "apply_patch_call":
         fields = {"status": "failed" if result.is_error else "completed", "output": result.text}
     elif kind == "local_shell_call":
@@ -167,7 +233,7 @@ def _result(result: ToolResult, call: Json) -> Json:
     elif kind == "shell_call":
         fields = {"output": _json_list(result) or [_shell_output(result)]}
     elif kind == "computer_call":
-        shot = given(image_url=url_of(images[0]) if images else None)
+        shot = given(image_url=files.url_of(images[0]) if images else None)
         fields = {"output": {"type": "computer_screenshot", **shot}}
     elif kind == "tool_search_call":
         kind, fields = "tool_search", {"execution": "client", "tools": _json_list(result)}

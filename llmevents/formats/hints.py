@@ -1,0 +1,127 @@
+"""Hints: what a message or a tool carries in its provider data that only some providers take.
+
+They are a message's `name`, an image's `detail`, a `cache_control` mark, and the signed thinking of
+an OpenAI-style dict. `place` removes those that the provider has no place for, with a warning, and
+adds the marks for `cache=True`. The encoders then send every hint that they find.
+"""
+
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+import attrs
+
+from llmevents.formats.encoding import cache_mark
+from llmevents.formats.target import Target
+from llmevents.message import File, Image, Message, Part, Text, ToolCall, ToolResult
+from llmevents.request import Request, Tool
+
+_T = TypeVar("_T", bound=Part | Message | Tool)
+
+_LABELS = {
+    "name": "a message's name",
+    "detail": "an image's detail",
+    "cache_control": "cache_control",
+    "reasoning_details": "reasoning_details",
+    "thinking_blocks": "thinking_blocks",
+}
+# Claude refuses a request with more marks than this, on any host.
+_MOST_MARKS = 4
+_MARK = {"type": "ephemeral"}
+
+
+def place(request: Request, target: Target, taken: Collection[str]) -> Request:
+    """Return the request with only the hints in `taken`. Its history has been prepared.
+
+    Besides the names of hints, `taken` holds "tool_cache_control" if a tool may have a mark, and
+    "cache" if `cache=True` needs marks.
+    """
+
+    def keep(item: _T, names: Collection[str] = taken) -> _T:
+        lost = [name for name in _LABELS if name in _data(item) and name not in names]
+        for name in lost:
+            if _data(item)[name] != "auto":
+                target.leave_out(_LABELS[name])
+        return _without(item, lost)
+
+    for_tools = ["cache_control"] if "tool_cache_control" in taken else []
+    tools = tuple(keep(t, for_tools) if isinstance(t, Tool) else t for t in request.tools)
+    # A reply's provider data is the provider's own record, so only the caller's messages are read.
+    messages = [m if m.format else _map_parts(keep(m), keep) for m in request.messages]
+    if request.cache and "cache" in taken:
+        messages = _marked(messages, tools)
+    room = _MOST_MARKS - _count_tool_marks(tools)
+    return attrs.evolve(request, tools=tools, messages=_within(room, messages, target))
+
+
+def _marked(messages: list[Message], tools: tuple[Any, ...]) -> list[Message]:
+    """Mark the end of the history, and the end of the system prompt, which other chats share.
+
+    A mark of the caller's may be for an hour, and no shorter one may come before that. So if the
+    caller has set any, only the end of the history is marked.
+    """
+    said = [n for n, message in enumerate(messages) if message.role != "system"]
+    system = [n for n, message in enumerate(messages) if message.role == "system"]
+    given = _count_tool_marks(tools) + sum(bool(cache_mark(p)) for m in messages for p in m.parts)
+    if given >= _MOST_MARKS:
+        return messages
+    ends = said[-1:] + ([] if given else system[-1:])
+    return [
+        attrs.evolve(message, parts=with_mark(message.parts, _MARK)) if n in ends else message
+        for n, message in enumerate(messages)
+    ]
+
+
+def with_mark(parts: tuple[Part, ...], mark: Any) -> tuple[Part, ...]:
+    """The parts, with a cache mark on the last one that can have it, unless that has one."""
+    for n, part in reversed(list(enumerate(parts))):
+        if isinstance(part, ToolResult):
+            part = attrs.evolve(part, content=with_mark((*part.content,) or (Text(""),), mark))
+        elif isinstance(part, Image | File | ToolCall) or (
+            isinstance(part, Text) and (part.text.strip() or len(parts) == 1)
+        ):
+            part = attrs.evolve(part, provider_data={"cache_control": mark} | part.provider_data)
+        else:
+            continue
+        return (*parts[:n], part, *parts[n + 1 :])
+    return parts
+
+
+def _within(room: int, messages: list[Message], target: Target) -> tuple[Message, ...]:
+    """Remove the earliest marks that there is no room for. A later mark covers their text too."""
+    extra = sum(bool(cache_mark(part)) for m in messages for part in m.parts) - room
+
+    def trim(part: Part) -> Part:
+        nonlocal extra
+        if extra <= 0 or isinstance(part, ToolResult) or not cache_mark(part):
+            return part
+        extra -= 1
+        target.warn(f"Only the last {_MOST_MARKS} cache marks are sent.")
+        return _without(part, ["cache_control"])
+
+    return tuple(_map_parts(message, trim) if extra > 0 else message for message in messages)
+
+
+def _count_tool_marks(tools: tuple[Any, ...]) -> int:
+    return sum(
+        bool(cache_mark(t) if isinstance(t, Tool) else t.get("cache_control")) for t in tools
+    )
+
+
+def _map_parts(message: Message, change: Callable[[Any], Any]) -> Message:
+    parts = [
+        attrs.evolve(part, content=list(map(change, part.content)))
+        if isinstance(part, ToolResult)
+        else change(part)
+        for part in message.parts
+    ]
+    return attrs.evolve(message, parts=parts)
+
+
+def _data(item: Any) -> dict[str, Any]:
+    data: dict[str, Any] = item.provider_data
+    return data
+
+
+def _without(item: _T, names: list[str]) -> _T:
+    kept = {name: value for name, value in _data(item).items() if name not in names}
+    return attrs.evolve(item, provider_data=kept) if names else item  # type: ignore[arg-type]
