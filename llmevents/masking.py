@@ -103,21 +103,27 @@ class Masker:
     def leaks(self, error: BaseException | None) -> bool:
         """Whether a traceback of this exception would show a secret."""
         seen: list[BaseException] = []
-        while error is not None and error not in seen:
-            seen.append(error)
-            error = error.__cause__ or error.__context__
-        shown = " ".join(f"{item} {item!r}" for item in seen)
+        waiting = [error]
+        while waiting:
+            if (error := waiting.pop()) is not None and error not in seen:
+                seen.append(error)
+                waiting.append(error.__cause__ or error.__context__)
+                if isinstance(error, BaseExceptionGroup):
+                    waiting += error.exceptions
+        notes = [note for item in seen for note in getattr(item, "__notes__", None) or ()]
+        shown = " ".join(f"{item} {item!r}" for item in [*seen, *notes])
         return self.text(shown) != shown
 
     def value(self, value: Any, name: str = "") -> Any:
         """Return a copy of a JSON value with the secrets in its strings masked.
 
-        A string whose key is named like a secret is masked whole. `name` is the key of `value`.
+        A string whose key is named like a secret is masked whole, also inside a list. `name` is the
+        key of `value`.
         """
         if isinstance(value, dict):
             return {key: self.value(item, key) for key, item in value.items()}
         if isinstance(value, list):
-            return [self.value(item) for item in value]
+            return [self.value(item, name) for item in value]
         if isinstance(value, str):
             secret = is_secret_name(name) and name != "prompt_cache_key"
             return MASK if secret else self.text(value)

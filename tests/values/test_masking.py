@@ -70,3 +70,19 @@ def test_a_critical_subscribers_error_is_masked(at, llm_server, event_recorder):
     stream.subscribe(event_recorder), stream.subscribe(quote_the_key, critical=True)
     assert failure_of(stream).error.detail.endswith("cannot store ***")
     assert "fake-api-key" not in repr(event_recorder.events)
+
+
+def test_a_key_in_a_note_or_in_a_group_is_a_leak():
+    masker, noted, outer = Masker([KEY]), OSError("failed"), ValueError("failed too")
+    outer.__cause__ = noted
+    noted.add_note("while sending")
+    errors = [noted, outer, ExceptionGroup("several", [OSError(), outer])]
+    assert not any(map(masker.leaks, errors))
+    noted.add_note(f"with the key {KEY}")
+    assert all(map(masker.leaks, errors))
+
+
+def test_a_secret_name_covers_the_strings_in_its_list():
+    value = {"api_key": ["secret", ["nested"], 1, {"label": "kept"}], "stop": ["kept"]}
+    masked = {"api_key": ["***", ["***"], 1, {"label": "kept"}], "stop": ["kept"]}
+    assert Masker().value(value) == masked
