@@ -4,13 +4,11 @@ import json
 import logging
 from typing import Any
 
-import attrs
-
 from llmevents import events as ev
 from llmevents.grammar.content import rules_of
 from llmevents.message import Message
 from llmevents.outcome import ErrorInfo
-from llmevents.serialize import to_dict
+from llmevents.serialize import to_dict, to_plain
 
 
 class EventLogger:
@@ -85,7 +83,7 @@ def _reply_fields(message: Message) -> dict[str, Any]:
         "provider": message.provider,
         "model": message.model,
         "stop_reason": message.stop_reason and message.stop_reason.value,
-        **attrs.asdict(message.usage),
+        **to_plain(message.usage),
     }
 
 

@@ -8,12 +8,10 @@ only once the message is complete. The client also ignores `abort`, and reports 
 from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
-import attrs
-
 from llmevents import events as ev
 from llmevents.message import Citation, Message, ToolCall
 from llmevents.outcome import StopReason
-from llmevents.serialize import to_dict
+from llmevents.serialize import to_dict, to_plain
 from llmevents.subscribers.wording import ending_mark
 from llmevents.web.protocol import Json, Translation, block_id, present
 
@@ -107,7 +105,7 @@ def _calls(message: Message) -> Iterator[Json]:
 
 
 def _ending(message: Message) -> Iterator[Json]:
-    counts = attrs.asdict(message.usage)
+    counts = to_plain(message.usage)
     yield {"type": "finish-step"}
     yield {
         "type": "finish",
