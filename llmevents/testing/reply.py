@@ -79,7 +79,9 @@ class Reply:
         content: Strings, `Text`, `Thinking` and `ToolCall`s, in order. A call's `raw_arguments`,
             if set, is sent in place of its `arguments`.
         stop_reason: By default `stop`, or `tool_calls` if there are any.
-        usage: Its input and output counts are reported. By default 10 and 5.
+        usage: The token counts to report, where the format has a place for them. By default, 10
+            of input and 5 of output.
+        model: The model that the reply says has answered.
         delta_size: Characters a delta.
         pace: Seconds between frames.
         fault: What goes wrong.
@@ -93,6 +95,7 @@ class Reply:
         *content: str | Scripted,
         stop_reason: StopReason | str | None = None,
         usage: Usage | None = None,
+        model: str = "fake-model",
         delta_size: int = 8,
         pace: float = 0.0,
         fault: Fault | None = None,
@@ -110,7 +113,11 @@ class Reply:
             stop_reason=StopReason(stop_reason or ("tool_calls" if calls else "stop")),
             input_tokens=usage.input_tokens or 0,
             output_tokens=usage.output_tokens or 0,
-            model="fake-model",
+            cache_read_tokens=usage.cache_read_tokens,
+            cache_write_tokens=usage.cache_write_tokens,
+            cache_write_1h_tokens=usage.cache_write_1h_tokens,
+            reasoning_tokens=usage.reasoning_tokens,
+            model=model,
             delta_size=delta_size,
         )
         self._plan = Plan(script, pace, dict(headers or {}), transfer == "chunked", gzip)

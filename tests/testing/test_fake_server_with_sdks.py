@@ -11,7 +11,7 @@ import pytest
 from google import genai
 from helpers import rich_reply
 
-from llmevents import Stream
+from llmevents import Stream, Usage
 from llmevents.testing import Fault, Reply
 
 TEXT = "Looking up both, café ☕."
@@ -89,15 +89,33 @@ def test_ollama(llm_server):
     assert read_again(client.chat(**ASK, stream=True)).thinking == "Two cities."
 
 
-def test_bedrock(llm_server):
+@pytest.fixture
+def bedrock(llm_server):
     pytest.importorskip("botocore", minversion="1.45", reason="its schema lacks newer fields")
-    llm_server.add(rich_reply(), rich_reply(), Reply("Hi", fault=Fault.error("lost")))
     keys = {"aws_access_key_id": "a", "aws_secret_access_key": "s"}
     session = botocore.session.get_session()
-    client = session.create_client(
+    return session.create_client(
         "bedrock-runtime", "us-east-1", endpoint_url=llm_server.url, **keys
     )
-    assert client.converse(modelId="m")["output"]["message"]["content"][1] == {"text": TEXT}
-    assert read_again(client.converse_stream(modelId="m")["stream"]).usage.total_tokens == 15
+
+
+def test_bedrock(bedrock, llm_server):
+    llm_server.add(rich_reply(), rich_reply(), Reply("Hi", fault=Fault.error("lost")))
+    assert bedrock.converse(modelId="m")["output"]["message"]["content"][1] == {"text": TEXT}
+    assert read_again(bedrock.converse_stream(modelId="m")["stream"]).usage.total_tokens == 15
     with pytest.raises(botocore.exceptions.EventStreamError, match="lost"):
-        list(client.converse_stream(modelId="m")["stream"])
+        list(bedrock.converse_stream(modelId="m")["stream"])
+
+
+def test_one_hour_cache_writes(bedrock, llm_server):
+    usage = Usage(input_tokens=100, cache_write_tokens=30, cache_write_1h_tokens=10)
+    llm_server.add(Reply("Hi", usage=usage))
+    details = bedrock.converse(modelId="m")["usage"]["cacheDetails"]
+    assert details == [{"ttl": "1h", "inputTokens": 10}, {"ttl": "5m", "inputTokens": 20}]
+    with anthropic.Anthropic(base_url=llm_server.url, **STRICT) as client:
+        with client.messages.stream(**ASK, max_tokens=9) as stream:
+            streamed = stream.get_final_message()
+        for reply in (streamed, client.messages.create(**ASK, max_tokens=9)):
+            written = reply.usage.cache_creation
+            assert written.ephemeral_1h_input_tokens == 10
+            assert written.ephemeral_5m_input_tokens == 20

@@ -6,7 +6,7 @@ import attrs
 import pytest
 from helpers import ROOT, failure_of, rich_reply, run_python
 
-from llmevents import ErrorInfo, Retry, StopReason, ToolCall
+from llmevents import ErrorInfo, Retry, StopReason, ToolCall, Usage
 from llmevents.testing import Fault, GrammarError, Reply, check_grammar
 from llmevents.testing.snapshots import describe
 
@@ -167,3 +167,27 @@ def test_both_snapshot_fixtures_in_one_test(tmp_path):
         "test_named": 1,
         "test_alike": 1,
     }
+
+
+COUNTS = {"input_tokens": 100, "output_tokens": 50, "total_tokens": 150}
+DETAILS = {"cache_read_tokens": 40, "cache_write_tokens": 30, "reasoning_tokens": 20}
+
+
+@pytest.mark.parametrize(
+    ("provider", "no_place_for"),
+    [
+        ("openai", []),
+        ("openai-chat", []),
+        ("anthropic", []),
+        ("gemini", ["cache_write_tokens"]),
+        ("bedrock", ["reasoning_tokens"]),
+        ("ollama", list(DETAILS)),
+    ],
+)
+def test_token_counts_read_back_as_given(provider, no_place_for, llm_server):
+    usage = Usage(**COUNTS, **DETAILS, cache_write_1h_tokens=10)
+    llm_server.add(Reply("Hi", usage=usage, model="mine"))
+    client = llm_server.client(provider)
+    for message in (client.stream("Hi").run(), client.chat("Hi")):
+        assert message.usage == attrs.evolve(usage, **dict.fromkeys(no_place_for))
+        assert message.model == "mine" or provider == "bedrock"  # Its replies name no model.

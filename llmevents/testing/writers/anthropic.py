@@ -4,7 +4,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from llmevents.message import Text, Thinking
-from llmevents.testing.writers.script import SIGNATURE, Json, Script, Scripted, Written, sse
+from llmevents.testing.writers.script import (
+    SIGNATURE,
+    Json,
+    Script,
+    Scripted,
+    Written,
+    given,
+    rest,
+    sse,
+)
 
 CONTENT_TYPE = "text/event-stream"
 KEEP_ALIVE = sse({"type": "ping"}, named=True)
@@ -23,7 +32,7 @@ def _event(kind: str, **fields: Any) -> bytes:
 
 
 def stream(script: Script) -> Iterator[Written]:
-    usage = {"input_tokens": script.input_tokens, "output_tokens": 1}
+    usage = _input_usage(script) | {"output_tokens": 1}
     opening: Json = whole(script) | {"content": [], "stop_reason": None, "usage": usage}
     yield _event("message_start", message=opening), ""
     for index, part in enumerate(script.parts):
@@ -42,7 +51,7 @@ def stream(script: Script) -> Iterator[Written]:
             yield _event("content_block_delta", index=index, delta=signature), ""
         yield _event("content_block_stop", index=index), ""
     delta = {"stop_reason": _finish(script), "stop_sequence": None}
-    yield _event("message_delta", delta=delta, usage={"output_tokens": script.output_tokens}), ""
+    yield _event("message_delta", delta=delta, usage=_output_usage(script)), ""
     yield _event("message_stop"), ""
 
 
@@ -55,7 +64,7 @@ def whole(script: Script) -> Json:
         "content": [_block(part) for part in script.parts],
         "stop_reason": _finish(script),
         "stop_sequence": None,
-        "usage": {"input_tokens": script.input_tokens, "output_tokens": script.output_tokens},
+        "usage": _input_usage(script) | _output_usage(script),
     }
 
 
@@ -78,3 +87,22 @@ def _block(part: Scripted) -> Json:
 
 def _finish(script: Script) -> str:
     return script.word("end_turn", "tool_use", "max_tokens", "refusal")
+
+
+def _input_usage(script: Script) -> Json:
+    usage = given(
+        input_tokens=script.uncached_tokens,
+        cache_read_input_tokens=script.cache_read_tokens,
+        cache_creation_input_tokens=script.cache_write_tokens,
+    )
+    if (hour := script.cache_write_1h_tokens) is not None:
+        usage["cache_creation"] = {
+            "ephemeral_5m_input_tokens": rest(script.cache_write_tokens, hour),
+            "ephemeral_1h_input_tokens": hour,
+        }
+    return usage
+
+
+def _output_usage(script: Script) -> Json:
+    details = given(thinking_tokens=script.reasoning_tokens)
+    return given(output_tokens=script.output_tokens, output_tokens_details=details)

@@ -6,7 +6,7 @@ from zlib import crc32
 
 from llmevents.jsonvalue import dumps
 from llmevents.message import Text, Thinking, ToolCall
-from llmevents.testing.writers.script import SIGNATURE, Json, Script, Scripted, Written
+from llmevents.testing.writers.script import SIGNATURE, Json, Script, Scripted, Written, given, rest
 
 CONTENT_TYPE = "application/vnd.amazon.eventstream"
 
@@ -49,11 +49,7 @@ def whole(script: Script) -> Json:
     return {
         "output": {"message": {"role": "assistant", "content": list(map(_block, script.parts))}},
         "stopReason": script.word("end_turn", "tool_use", "max_tokens", "content_filtered"),
-        "usage": {
-            "inputTokens": script.input_tokens,
-            "outputTokens": script.output_tokens,
-            "totalTokens": script.input_tokens + script.output_tokens,
-        },
+        "usage": _usage(script),
         "metrics": {"latencyMs": 1},
     }
 
@@ -80,3 +76,19 @@ def _block(part: Scripted) -> Json:
     if isinstance(part, Thinking):
         return {"reasoningContent": {"reasoningText": {"text": part.text, "signature": SIGNATURE}}}
     return {"toolUse": {"toolUseId": part.id, "name": part.name, "input": part.arguments}}
+
+
+def _usage(script: Script) -> Json:
+    usage = given(
+        inputTokens=script.uncached_tokens,
+        outputTokens=script.output_tokens,
+        totalTokens=script.input_tokens + script.output_tokens,
+        cacheReadInputTokens=script.cache_read_tokens,
+        cacheWriteInputTokens=script.cache_write_tokens,
+    )
+    if (hour := script.cache_write_1h_tokens) is not None:
+        usage["cacheDetails"] = [
+            {"ttl": "1h", "inputTokens": hour},
+            {"ttl": "5m", "inputTokens": rest(script.cache_write_tokens, hour)},
+        ]
+    return usage

@@ -11,6 +11,8 @@ from llmevents.testing.writers.script import (
     Scripted,
     Written,
     content_of,
+    given,
+    rest,
     whole_arguments,
 )
 
@@ -60,13 +62,16 @@ def _ending(script: Script) -> Json:
 
 def _reply(script: Script, parts: list[Json], ending: Json) -> Json:
     written = script.output_tokens if ending else 1
+    thoughts = script.reasoning_tokens if ending else None
     return {
         "candidates": [{"content": {"parts": parts, "role": "model"}, "index": 0, **ending}],
-        "usageMetadata": {
-            "promptTokenCount": script.input_tokens,
-            "candidatesTokenCount": written,
-            "totalTokenCount": script.input_tokens + written,
-        },
+        "usageMetadata": given(
+            promptTokenCount=script.input_tokens,
+            candidatesTokenCount=rest(written, thoughts),
+            totalTokenCount=script.input_tokens + written,
+            cachedContentTokenCount=script.cache_read_tokens,
+            thoughtsTokenCount=thoughts,
+        ),
         "modelVersion": script.model,
         "responseId": "fake",
     }

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from llmevents.message import Text, Thinking, ToolCall
-from llmevents.testing.writers.script import Json, Script, Written, content_of, sse
+from llmevents.testing.writers.script import Json, Script, Written, content_of, given, sse
 
 CONTENT_TYPE = "text/event-stream"
 KEEP_ALIVE = b": keep-alive\n\n"
@@ -72,8 +72,12 @@ def _finish(script: Script) -> str:
 
 
 def _usage(script: Script) -> Json:
-    return {
-        "prompt_tokens": script.input_tokens,
-        "completion_tokens": script.output_tokens,
-        "total_tokens": script.input_tokens + script.output_tokens,
-    }
+    return given(
+        prompt_tokens=script.input_tokens,
+        completion_tokens=script.output_tokens,
+        total_tokens=script.input_tokens + script.output_tokens,
+        prompt_tokens_details=given(
+            cached_tokens=script.cache_read_tokens, cache_write_tokens=script.cache_write_tokens
+        ),
+        completion_tokens_details=given(reasoning_tokens=script.reasoning_tokens),
+    )

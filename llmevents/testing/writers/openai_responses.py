@@ -37,9 +37,12 @@ def whole(script: Script) -> Json:
     reason = script.word("completed", "completed", "max_output_tokens", "content_filter")
     usage = {
         "input_tokens": script.input_tokens,
-        "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+        "input_tokens_details": {
+            "cached_tokens": script.cache_read_tokens or 0,
+            "cache_write_tokens": script.cache_write_tokens or 0,
+        },
         "output_tokens": script.output_tokens,
-        "output_tokens_details": {"reasoning_tokens": 0},
+        "output_tokens_details": {"reasoning_tokens": script.reasoning_tokens or 0},
         "total_tokens": script.input_tokens + script.output_tokens,
     }
     return {

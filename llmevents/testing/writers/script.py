@@ -21,14 +21,26 @@ SIGNATURE = "c2NyaXB0ZWQ="
 
 @attrs.frozen(kw_only=True)
 class Script:
-    """The content of a fake reply, in no particular wire format."""
+    """The content of a fake reply, in no particular wire format.
+
+    The counts mean what they do in `Usage`. One that is `None` is left out where it may be.
+    """
 
     parts: tuple[Scripted, ...]
     stop_reason: StopReason
     input_tokens: int
     output_tokens: int
+    cache_read_tokens: int | None
+    cache_write_tokens: int | None
+    cache_write_1h_tokens: int | None
+    reasoning_tokens: int | None
     model: str
     delta_size: int
+
+    @property
+    def uncached_tokens(self) -> int:
+        """The input count of a format that counts the cache apart."""
+        return rest(self.input_tokens, self.cache_read_tokens, self.cache_write_tokens)
 
     def deltas(self, part: Scripted) -> list[str]:
         """Split the part's content into strings of at most `delta_size` characters."""
@@ -76,6 +88,16 @@ def content_of(part: Scripted) -> str:
     return (
         (part.raw_arguments or dumps(part.arguments)) if isinstance(part, ToolCall) else part.text
     )
+
+
+def rest(total: int | None, *parts: int | None) -> int:
+    """Return what is left of a token count without its `parts`. It is never negative."""
+    return max(0, (total or 0) - sum(part or 0 for part in parts))
+
+
+def given(**fields: Any) -> Json:
+    """Return the fields that are neither `None` nor an empty object."""
+    return {name: value for name, value in fields.items() if value not in (None, {})}
 
 
 def sse(data: Json, *, named: bool = False) -> bytes:
