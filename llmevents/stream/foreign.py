@@ -1,15 +1,17 @@
-"""Sources that the application brings: bytes, files, responses and iterables."""
+"""Sources that the application brings: bytes, files, responses, iterables and SDKs' objects."""
 
 import inspect
 import io
 import os
 import sys
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, Self
 
-from llmevents.errors import malformed
+from llmevents.errors import Failure, malformed
 from llmevents.formats.framing.frames import Frame
 from llmevents.jsonvalue import encode
+from llmevents.serialize import to_plain
 from llmevents.stream.source import READ_SIZE, AsyncSource, Source, SyncSource
 
 
@@ -38,8 +40,21 @@ def as_source(given: object) -> Source:
         )
     if callable(getattr(given, "read", None)):
         return _File(given)
-    if isinstance(given, Iterable) and not isinstance(given, dict):
+    if isinstance(given, dict) and "ResponseMetadata" in given and "stream" in given:
+        return _Chunks(given["stream"])  # This is what boto3's `converse_stream` returns.
+    if isinstance(given, dict) or hasattr(given, "model_dump"):
+        if _is_piece_of_stream(given):
+            raise ValueError("this is a chunk or an unfinished snapshot: pass the stream itself")
+        # As a body, and not as a frame, it is read just as our own client's whole replies are.
+        return _Bytes(encode(to_plain(_as_dict(given)), keep_halves=True))
+    if isinstance(given, Iterable):
         return _Chunks(given)
+    # A client or a session is a context manager too, but one that can be closed by itself.
+    if not (hasattr(given, "close") or hasattr(given, "aclose")):
+        if isinstance(given, AbstractContextManager):
+            return _Chunks(_entered(given))
+        if isinstance(given, AbstractAsyncContextManager):
+            return _AsyncChunks(_entered_async(given))
     hint = ": await it first" if inspect.isawaitable(given) else ""
     raise TypeError(f"cannot read a stream from a {type(given).__name__}{hint}")
 
@@ -114,6 +129,41 @@ class _AsyncChunks(AsyncSource):
             await closing
 
 
+def _is_piece_of_stream(reply: object) -> bool:
+    """Whether this is one of an SDK's chunks, or its snapshot of a stream that has not finished.
+
+    Read as a body, either could pass for a whole reply. A missing finish reason is not enough to
+    tell, since some compatible servers send none. But OpenAI's snapshots also have `parsed`.
+    """
+    for choice in getattr(reply, "choices", None) or ():
+        message = getattr(choice, "message", None)
+        if message is None and hasattr(choice, "delta"):
+            return True
+        if hasattr(message, "parsed") and choice.finish_reason is None:
+            return True
+    return getattr(reply, "stop_reason", "") is None
+
+
+def _entered(manager: AbstractContextManager[Any]) -> Iterator[object]:
+    """Entering sends the request, so it waits for the first read. Closing this exits `manager`."""
+    with manager as chunks:
+        if not isinstance(chunks, Iterable):
+            raise _not_chunks(chunks)
+        yield from chunks
+
+
+async def _entered_async(manager: AbstractAsyncContextManager[Any]) -> AsyncIterator[object]:
+    async with manager as chunks:
+        if not isinstance(chunks, AsyncIterable):
+            raise _not_chunks(chunks)
+        async for chunk in chunks:
+            yield chunk
+
+
+def _not_chunks(item: object) -> Failure:
+    return malformed(f"a source gives bytes or an SDK's chunks, not {type(item).__name__}")
+
+
 def _as_chunk(item: Any) -> bytes | Frame:
     """An SDK's chunk becomes the frame that it came from. An SDK's own extras become no bytes."""
     if isinstance(item, bytes | bytearray | memoryview):
@@ -123,6 +173,12 @@ def _as_chunk(item: Any) -> bytes | Frame:
         item = item.chunk
     elif hasattr(item, "snapshot") and not str(kind).startswith("response."):
         return b""  # It repeats the whole text so far, so dumping it would be quadratic.
+    # The next chunk may complete a surrogate pair.
+    return "", encode(_as_dict(item), keep_halves=True)
+
+
+def _as_dict(item: Any) -> dict[str, Any]:
+    """Return the fields that the server sent for an SDK's chunk or reply."""
     if hasattr(item, "model_dump"):
         item = item.model_dump(
             by_alias=True,
@@ -131,5 +187,5 @@ def _as_chunk(item: Any) -> bytes | Frame:
             warnings=False,
         )
     if not isinstance(item, dict):
-        raise malformed(f"a source gives bytes or an SDK's chunks, not {type(item).__name__}")
-    return "", encode(item, keep_halves=True)  # The next chunk may complete a surrogate pair.
+        raise _not_chunks(item)
+    return item

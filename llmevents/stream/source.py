@@ -39,10 +39,12 @@ class Source:
         if isinstance(error, MemoryError):
             return out_of_memory()
         body = getattr(error, "body", None) or getattr(error, "details", None)
+        status = getattr(error, "status_code", None)
+        failed = status if isinstance(status, int) and status >= 400 else None
         if isinstance(body, dict) or (body and type(error).__name__.startswith("API")):
-            status = getattr(error, "status_code", None)
-            failed = status if isinstance(status, int) and status >= 400 else None
             return Failure(error_from_body(body, failed), "provider_error")
+        if failed and hasattr(error, "body"):  # An SDK's HTTP error may have a text body, or none.
+            return Failure(error_from_body(body or str(error), failed), "provider_error")
         names = [cls.__name__ for cls in type(error).__mro__]
         detail = f"{names[0]}: {error}" if str(error) else names[0]
         if "ResponseError" in names:  # Ollama's SDK.

@@ -77,7 +77,8 @@ class Stream(Driven, Registrar):
 
     Args:
         source: Bytes, a `Path`, a binary file, a `requests.Response`, or a sync or async iterable
-            of bytes or of the chunks that an official SDK has decoded.
+            of bytes or of the chunks that an official SDK has decoded. Also an SDK's whole reply,
+            as its object or a dict, or the context manager that its `stream()` returns.
         format: The wire format, or `None` to tell it from the first frames.
         bus: Where to publish.
         policy: How strictly to read.
