@@ -13,6 +13,8 @@ that takes the text and a position in it, and returns the position to continue f
 The value is built in place. Containers, strings and numbers appear in it as soon as they begin, and
 each change is also returned as a `JsonChange`. Only an unfinished escape sequence or bare value is
 kept and read again with the next fragment, and both have a bounded length.
+
+`JsonFinder` and `json_text` hold the rule for which part of an answer is its JSON.
 """
 
 import json
@@ -39,6 +41,11 @@ _CHARACTERS = re.compile(r'(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})
 _HALF_ESCAPE = re.compile(r"\\(?:u[0-9a-fA-F]{0,3})?")
 _BARE = re.compile(r"[-+.0-9a-zE]*")
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+
+# These match what `JsonFinder` looks for, inside and outside of a quoted string. A match may be
+# read again with the next fragment, so its length is bounded.
+_MARK_IN_STRING = re.compile(r'["\n]|\\.?')
+_MARK_OUTSIDE_STRING = re.compile(r'"|`{1,9} ?(?P<language>[\w+-]{0,20})')
 
 
 @attrs.frozen
@@ -256,3 +263,73 @@ def _could_grow(token: str) -> bool:
     """Whether `token` is a number or one of `_WORDS`, or could become one with more text."""
     is_number = _NUMBER.fullmatch(token) or _NUMBER.fullmatch(token + "0")
     return bool(is_number) or any(word.startswith(token) for word in _WORDS)
+
+
+class JsonFinder:
+    """Picks the JSON out of an answer as it arrives. How the answer is split makes no difference.
+
+    The JSON is the content of the first Markdown code fence that is marked `json`, or that is
+    unmarked and begins with `{` or `[`. If there is no such fence, it is the text before any fence.
+
+    Models also put fences in the middle of a line, so three backticks count anywhere but between
+    double quotes. A line break ends a quotation, since no JSON string has one.
+
+    Attributes:
+        fenced: That fence has been found, so what `feed` returned before it was not the JSON.
+    """
+
+    def __init__(self) -> None:
+        self.fenced = False
+        # The text is "before" any fence, "between" two, or "after" the one with the JSON. Or it is
+        # in a fence: the "json" one, an "other" one, or an "unmarked" one that is blank so far.
+        self._place: Literal["before", "between", "after", "json", "other", "unmarked"] = "before"
+        self._in_string = False
+        self._held = ""
+        self._found: list[str] = []
+
+    def feed(self, text: str, *, last: bool = False) -> str:
+        """Read the next fragment, and return the JSON text that it adds. `last` ends the answer."""
+        text, self._held, self._found = self._held + text, "", []
+        start = position = 0
+        while self._place != "after":
+            pattern = _MARK_IN_STRING if self._in_string else _MARK_OUTSIDE_STRING
+            if not (mark := pattern.search(text, position)):
+                break
+            position = mark.end()
+            if mark[0] in ('"', "\n"):
+                self._in_string = not self._in_string
+            elif position == len(text) and not last and (mark[0] == "\\" or not self._in_string):
+                text, self._held = text[: mark.start()], mark[0]  # The next fragment may extend it.
+                break
+            elif mark[0].startswith("```"):
+                self._take(text[start : mark.start()])
+                self._pass_fence(mark["language"].lower())
+                start = position
+        self._take(text[start:])
+        return "".join(self._found)
+
+    def _take(self, text: str) -> None:
+        if self._place == "unmarked" and (text := text.lstrip()):
+            self._open_fence(is_json=text[0] in "{[")
+        if self._place in ("before", "json"):
+            self._found.append(text)
+
+    def _pass_fence(self, language: str) -> None:
+        if self._place == "json":
+            self._place = "after"
+        elif self._place in ("other", "unmarked"):
+            self._place = "between"
+        elif language:
+            self._open_fence(is_json=language.startswith("json"))
+        else:
+            self._place = "unmarked"
+
+    def _open_fence(self, *, is_json: bool) -> None:
+        self._place, self.fenced = "json" if is_json else "other", is_json
+        if is_json:
+            self._found.clear()
+
+
+def json_text(answer: str) -> str:
+    """Return the part of a whole answer that `JsonFinder` takes for its JSON. It may be invalid."""
+    return JsonFinder().feed(answer, last=True).strip(" \t\n\r")
