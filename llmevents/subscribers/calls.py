@@ -1,6 +1,7 @@
-"""Records the token usage, timing and outcome of each call to a model."""
+"""Records the token usage, cost, timing and outcome of each call to a model."""
 
 from collections.abc import Callable
+from decimal import Context, Decimal
 from typing import Any
 
 import attrs
@@ -9,14 +10,17 @@ from llmevents import events as ev
 from llmevents.outcome import ErrorInfo, StopReason, Usage
 from llmevents.process import new_lock
 from llmevents.subscribers.live import LiveStreams, check_callback
+from llmevents.subscribers.prices import PriceList
 
 # The types of event that begin a block. The first of them counts as the first token.
 _OUTPUT = frozenset({"text_start", "thinking_start", "tool_call_start", "part_added"})
+# Costs are added in this context, because the application may have lowered its own precision.
+_DOLLARS = Context(prec=40)
 
 
 @attrs.frozen(kw_only=True)
 class CallRecord:
-    """The usage, timing and outcome of one finished call.
+    """The usage, cost, timing and outcome of one finished call.
 
     A time is `None` if it is not known, as when the recorder was subscribed mid-stream.
 
@@ -35,6 +39,7 @@ class CallRecord:
         time_to_first_token: Seconds from `message_start` to the first block of any kind.
         tokens_per_second: Output tokens over the time from the first block to the end. For a reply
             that came in one piece, over the whole duration.
+        cost: Dollars, or `None` if they are not known. `==` and `repr` leave it out.
     """
 
     stream_id: str
@@ -50,31 +55,52 @@ class CallRecord:
     duration: float | None
     time_to_first_token: float | None
     tokens_per_second: float | None
+    cost: Decimal | None = attrs.field(default=None, eq=False, repr=False)
 
 
 @attrs.frozen(kw_only=True)
 class Totals:
-    """The sums over all calls to one model. A token count that no call reported is `None`."""
+    """The sums over all calls to one model. A token count that no call reported is `None`.
+
+    `==` and `repr` leave out the three fields on cost.
+
+    Attributes:
+        usage: The token counts. Its own `cost` is always `None`.
+        cost: Dollars for all the calls, or `None` if the cost of any one is not known.
+        known_cost: Dollars for the calls whose cost is known, or `None` if there are none.
+        unpriced: The number of calls whose cost is not known.
+    """
 
     calls: int = 0
     failed: int = 0
     cancelled: int = 0
     usage: Usage = Usage()
     duration: float = 0.0
+    cost: Decimal | None = attrs.field(default=None, eq=False, repr=False)
+    known_cost: Decimal | None = attrs.field(default=None, eq=False, repr=False)
+    unpriced: int = attrs.field(default=0, eq=False, repr=False)
 
 
 def add_up(totals: Totals, record: CallRecord) -> Totals:
     """Return new totals that also include `record`."""
     counts = attrs.asdict(totals.usage)
     for name, count in attrs.asdict(record.usage).items():
-        if count is not None:
+        if count is not None and name != "cost":
             counts[name] = (counts[name] or 0) + count
+    known_cost, unpriced = totals.known_cost, totals.unpriced
+    if record.cost is None:
+        unpriced += 1
+    else:
+        known_cost = _DOLLARS.add(known_cost or 0, record.cost)
     return Totals(
         calls=totals.calls + 1,
         failed=totals.failed + (record.stop_reason is StopReason.ERROR),
         cancelled=totals.cancelled + (record.stop_reason is StopReason.CANCELLED),
         usage=Usage(**counts),
         duration=totals.duration + (record.duration or 0.0),
+        cost=None if unpriced else known_cost,
+        known_cost=known_cost,
+        unpriced=unpriced,
     )
 
 
@@ -118,6 +144,7 @@ class Stopwatch:
             duration=duration,
             time_to_first_token=wait,
             tokens_per_second=rate,
+            cost=message.usage.cost,
         )
 
 
@@ -126,11 +153,22 @@ class CallRecorder:
 
     Args:
         callback: Called with each record, on the thread that delivers its `message_end`.
+        prices: Where a cost comes from if the provider states none. `True` means the list prices in
+            `genai-prices`. A function is given the record, and returns dollars or `None`. If it
+            raises, the call is recorded with no cost, and the error is reported as a handler's is.
     """
 
-    def __init__(self, callback: Callable[[CallRecord], object] | None = None) -> None:
+    def __init__(
+        self,
+        callback: Callable[[CallRecord], object] | None = None,
+        *,
+        prices: bool | Callable[[CallRecord], Decimal | float | None] | None = None,
+    ) -> None:
         check_callback(callback)
         self._callback = callback
+        self._price_list = PriceList() if prices is True else None
+        self._price_of = None if isinstance(prices, bool) else prices
+        check_callback(self._price_of, name="prices")
         self._lock = new_lock()
         self._live = LiveStreams(Stopwatch)
         self._totals: dict[str | None, Totals] = {}
@@ -145,9 +183,35 @@ class CallRecorder:
         with self._lock:
             stopwatch = self._live.state_for(event)
             stopwatch.note(event)
-            if not isinstance(event, ev.MessageEnd):
-                return
-            record = stopwatch.record(event)
+        if not isinstance(event, ev.MessageEnd):
+            return
+        record = stopwatch.record(event)
+        try:
+            if record.cost is None:
+                record = attrs.evolve(record, cost=self._work_out_cost(record, event))
+        finally:
+            self._report(record)
+
+    def _work_out_cost(self, record: CallRecord, end: ev.MessageEnd) -> Decimal | None:
+        if self._price_of is not None:
+            return _as_dollars(self._price_of(record))
+        # A reply that broke off before its finish reason has early counts, which are too low.
+        if self._price_list and (end.message.complete or end.observation.finish):
+            return self._price_list.cost(end.message, record.model, record.started or end.time)
+        return None
+
+    def _report(self, record: CallRecord) -> None:
+        with self._lock:
             self._totals[record.model] = add_up(self._totals.get(record.model, Totals()), record)
         if self._callback:
             self._callback(record)
+
+
+def _as_dollars(price: object) -> Decimal | None:
+    if price is None:
+        return None
+    if isinstance(price, Decimal | float | int) and not isinstance(price, bool):
+        dollars = Decimal(str(price))  # By way of `str`, the float 0.1 becomes exactly 0.1.
+        if dollars.is_finite() and dollars >= 0:
+            return dollars
+    raise ValueError(f"prices must return dollars from 0 up, or None, not {price!r:.80}")

@@ -55,7 +55,9 @@ class LiveStreams(Generic[_S]):
         return states[stream_id]
 
 
-def check_callback(callback: Callable[..., Any] | None) -> None:
-    """Raise `TypeError` unless `callback` is `None` or a callable that is not async."""
-    if callback is not None and (not callable(callback) or is_async(callback)):
-        raise TypeError(f"the callback must be a plain function, not {callback!r:.80}")
+def check_callback(
+    callback: Callable[..., Any] | None, *, name: str = "the callback", required: bool = False
+) -> None:
+    """Raise `TypeError` unless `callback` is a callable that is not async, or an allowed `None`."""
+    if (required or callback is not None) and (not callable(callback) or is_async(callback)):
+        raise TypeError(f"{name} must be a plain function, not {callback!r:.80}")
