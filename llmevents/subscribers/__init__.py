@@ -7,6 +7,7 @@ from llmevents.subscribers.aggregator import Aggregator
 from llmevents.subscribers.calls import CallRecord, CallRecorder, Totals
 from llmevents.subscribers.console import ConsoleRenderer
 from llmevents.subscribers.live_arguments import ArgumentsUpdate, LiveArguments
+from llmevents.subscribers.live_json import JsonUpdate, LiveJson
 from llmevents.subscribers.logger import EventLogger
 
 __all__ = [
@@ -16,6 +17,8 @@ __all__ = [
     "CallRecorder",
     "ConsoleRenderer",
     "EventLogger",
+    "JsonUpdate",
     "LiveArguments",
+    "LiveJson",
     "Totals",
 ]

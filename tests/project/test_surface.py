@@ -25,7 +25,8 @@ PUBLIC_MODULES = sorted(
 )
 PROTOCOLS = ("__enter__", "__aenter__", "__iter__", "__aiter__", "__await__", "__call__")
 PRIVATE_BASES = ("Driven", "Registrar", "_Event")
-NEVER_CALLED = ("Subscription", "Fault", "RecordedRequest", "ArgumentsUpdate")  # Only received.
+# Users receive these, and never call their constructors.
+NEVER_CALLED = ("Subscription", "Fault", "RecordedRequest", "ArgumentsUpdate", "JsonUpdate")
 
 
 class PlainText(SingleFileSnapshotExtension):
