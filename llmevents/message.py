@@ -10,6 +10,7 @@ from llmevents import media, output
 from llmevents.converters import as_flag, as_object, as_optional_text, as_text
 from llmevents.errors import OutputError, describe
 from llmevents.outcome import ErrorInfo, StopReason, Usage
+from llmevents.partial_json import json_text
 
 _T = TypeVar("_T")
 
@@ -280,6 +281,6 @@ class Message:
         if self.tool_calls:
             raise OutputError("there is no answer yet: the model called a tool", self)
         try:
-            return output.convert(self.text, output_type)
+            return output.convert(json_text(self.text), output_type)
         except ValueError as error:
             raise OutputError(f"the answer does not fit: {error}", self) from error

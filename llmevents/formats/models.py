@@ -92,6 +92,7 @@ _TABLE = [
     ("gemini", r"gemini-2\.5-flash-lite", Family(budgets=(512, 24576), on=-1, off=False)),
     ("gemini", r"gemini-2\.5", Family(budgets=(1, 24576), on=-1, off=False)),
     ("gemini", r"gemma-|flash-lite-image", Family("minimal high", off="minimal")),
+    ("gemini", r"nano-banana", Family("minimal high", on=True, off="minimal")),
     ("gemini", r"gemini-3-pro", Family("low high", budgets=_ANY_BUDGET, on=True)),
     ("gemini", r"flash-lite", Family(f"minimal {_THREE}", budgets=_ANY_BUDGET, off="minimal")),
     (

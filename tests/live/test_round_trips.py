@@ -68,7 +68,7 @@ class Sky:
 
 # These are the endpoints that enforce a schema. The others accept the field and ignore it.
 ENFORCING = [("llama-cpp", "openai-chat"), *(e for e in ENDPOINTS[:4] if e[1] != "anthropic")]
-PLAIN = {"tools": None, "thinking": None, "temperature": 0}
+PLAIN = {"tools": None, "thinking": False, "temperature": 0}
 
 
 @pytest.mark.parametrize("endpoint", ENFORCING, ids="/".join)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from llmevents.formats.encoding import given
 from llmevents.message import Text, Thinking
 from llmevents.testing.writers.script import (
     SIGNATURE,
@@ -10,7 +11,6 @@ from llmevents.testing.writers.script import (
     Script,
     Scripted,
     Written,
-    given,
     rest,
     sse,
 )

@@ -4,9 +4,10 @@ import struct
 from collections.abc import Iterator
 from zlib import crc32
 
+from llmevents.formats.encoding import given
 from llmevents.jsonvalue import dumps
 from llmevents.message import Text, Thinking, ToolCall
-from llmevents.testing.writers.script import SIGNATURE, Json, Script, Scripted, Written, given, rest
+from llmevents.testing.writers.script import SIGNATURE, Json, Script, Scripted, Written, rest
 
 CONTENT_TYPE = "application/vnd.amazon.eventstream"
 

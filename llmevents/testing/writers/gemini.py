@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from llmevents.formats.encoding import given
 from llmevents.jsonvalue import dumps
 from llmevents.message import Thinking, ToolCall
 from llmevents.testing.writers.script import (
@@ -11,7 +12,6 @@ from llmevents.testing.writers.script import (
     Scripted,
     Written,
     content_of,
-    given,
     rest,
     whole_arguments,
 )

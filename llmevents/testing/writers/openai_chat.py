@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from llmevents.formats.encoding import given
 from llmevents.message import Text, Thinking, ToolCall
-from llmevents.testing.writers.script import Json, Script, Written, content_of, given, sse
+from llmevents.testing.writers.script import Json, Script, Written, content_of, sse
 
 CONTENT_TYPE = "text/event-stream"
 KEEP_ALIVE = b": keep-alive\n\n"

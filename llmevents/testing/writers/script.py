@@ -95,11 +95,6 @@ def rest(total: int | None, *parts: int | None) -> int:
     return max(0, (total or 0) - sum(part or 0 for part in parts))
 
 
-def given(**fields: Any) -> Json:
-    """Return the fields that are neither `None` nor an empty object."""
-    return {name: value for name, value in fields.items() if value not in (None, {})}
-
-
 def sse(data: Json, *, named: bool = False) -> bytes:
     """Encode `data` as a server-sent event. With `named`, its `type` is also the event's name."""
     name = f"event: {data['type']}\n" if named else ""
