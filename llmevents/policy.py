@@ -28,9 +28,12 @@ def _accept_never(observation: Observation) -> bool:
 
 
 def _check_tags(policy: object, field: object, tags: object) -> None:
-    pair = isinstance(tags, tuple) and len(tags) == 2 and all(t and type(t) is str for t in tags)
-    if not (pair or isinstance(tags, bool)):
-        raise ValueError('think_tags is True, False or a pair such as ("<think>", "</think>")')
+    match tags:
+        case bool():
+            return
+        case tuple((str(), str(closing))) if closing:
+            return
+    raise ValueError('think_tags is True, False or a pair such as ("<think>", "</think>")')
 
 
 _positive = attrs.validators.gt(0)
@@ -53,7 +56,8 @@ class Policy:
             promises a call when there is none, and calls in a reply that was stopped by the token
             limit or a content filter.
         think_tags: If true, a leading `<think>...</think>` in the text becomes a thinking block.
-            Pass a pair of strings to use other tags.
+            Pass a pair of strings to use other tags. An empty opening tag means that it was in the
+            prompt, so that the reply starts inside its thinking.
         max_frame_bytes: The size of the largest wire frame to accept.
         max_message_bytes: The most content that one reply may hold.
         max_blocks: The most blocks in one reply.
