@@ -8,6 +8,7 @@ when a block starts and ends, so those rules are the same for every format.
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from decimal import Context, Decimal
 from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
@@ -18,6 +19,8 @@ from llmevents.message import Citation
 
 W = TypeVar("W", bound=msgspec.Struct)
 Json = dict[str, Any]
+# Costs are added in a context of their own, because the application may have changed the default.
+_EXACT = Context(prec=60, traps=[])
 
 
 class Wire(msgspec.Struct, gc=False):
@@ -36,6 +39,8 @@ class Decoder(ABC, Generic[W]):
 
     Attributes:
         wire: The struct that each frame is decoded into before it is passed to `read`.
+        content_fields: Where a frame or a non-streamed reply may have content, as dotted paths.
+            A reply that has text there must not end as a whole answer with no blocks.
         has_finish_reason: Whether a proper ending includes a finish reason.
         has_end_marker: Whether a proper ending includes a frame that marks the end of the stream.
         ends_with_done: Whether that marker is `[DONE]`. If not, a `[DONE]` frame is ignored.
@@ -45,6 +50,7 @@ class Decoder(ABC, Generic[W]):
     """
 
     wire: type[W]
+    content_fields: ClassVar[tuple[str, ...]]
     has_finish_reason: ClassVar[bool] = True
     has_end_marker: ClassVar[bool] = True
     ends_with_done: ClassVar[bool] = False
@@ -110,6 +116,19 @@ def string(value: object) -> str:
     return value if isinstance(value, str) else ""
 
 
+def is_blank(value: object) -> bool:
+    """Whether `value` holds nothing but empty strings, zeros and nulls, at any depth.
+
+    Some servers send every object that their schema has, with such members in those that are not in
+    use. A blank object means the same as a missing one, and must not hide the one beside it.
+    """
+    if isinstance(value, msgspec.Struct):
+        value = msgspec.structs.astuple(value)
+    elif isinstance(value, dict):
+        value = tuple(value.values())
+    return all(map(is_blank, value)) if isinstance(value, list | tuple) else not value
+
+
 def count(usage: object, *path: str) -> int | None:
     """Return the token count at `path` in `usage`, or `None` if it is missing or invalid.
 
@@ -131,6 +150,39 @@ def total(*counts: int | None) -> int | None:
     """Add up the counts that were reported, or return `None` if none was."""
     known = [n for n in counts if n is not None]
     return sum(known) if known else None
+
+
+def dollars(amount: object) -> Decimal | None:
+    """Return an amount of money, or `None` if it is missing or invalid.
+
+    A float's shortest text has the digits that the server wrote, where its binary value has not.
+    """
+    if isinstance(amount, bool) or not isinstance(amount, int | float | str):
+        return None
+    value = _EXACT.create_decimal(str(amount))
+    is_valid = value.is_finite() and value >= 0 and -30 < value.adjusted() < 9
+    return value.copy_abs() if is_valid else None
+
+
+def stated_cost(usage: object) -> Decimal | None:
+    """Return the dollars that a `usage` object states. Hosts use the same names in every format."""
+    if not isinstance(usage, dict):
+        return None
+    cost = usage.get("cost")
+    if cost is None:
+        # This is xAI's unit. Azure bills for xAI's models itself, and leaves the count at zero.
+        if ticks := count(usage, "cost_in_usd_ticks"):
+            return _EXACT.divide(ticks, 10**10)
+        return dollars(usage.get("estimated_cost"))  # This is DeepInfra's name.
+    if isinstance(cost, dict):  # Perplexity itemises the cost.
+        in_dollars = string(cost.get("currency")).upper() in ("", "USD")
+        return dollars(cost.get("total_cost")) if in_dollars else None
+    if usage.get("is_byok") is not True:
+        return dollars(cost)
+    # With the caller's own key, OpenRouter's `cost` is only its fee, and the model is billed apart.
+    fee, details = dollars(cost), usage.get("cost_details")
+    model = dollars(details.get("upstream_inference_cost")) if isinstance(details, dict) else None
+    return None if fee is None or model is None else _EXACT.add(fee, model)
 
 
 def to_citation(data: Json, *nested: object) -> Citation:
@@ -164,11 +216,20 @@ class SplitInputUsage:
         self._input: list[int | None] = [None, None, None]
 
     def report(
-        self, fresh: int | None, read: int | None, written: int | None, **others: int | None
+        self,
+        fresh: int | None,
+        read: int | None,
+        written: int | None,
+        **others: int | Decimal | None,
     ) -> None:
         """Record the uncached, cache-read and cache-write input counts, and any `others`."""
-        latest = [fresh, read, written]
+        latest, cached_before = [fresh, read, written], total(*self._input[1:]) or 0
         self._input = [first(new, old) for new, old in zip(latest, self._input, strict=True)]
+        if fresh == 0 and (earlier := self._input[0]):
+            # Some gateways count the whole prompt first, and say only later how much of it was
+            # cached. Those tokens must not be counted twice.
+            newly_cached = (total(*self._input[1:]) or 0) - cached_before
+            self._input[0] = max(0, earlier - max(0, newly_cached))
         self._assembler.usage(
             final=False,
             input_tokens=total(*self._input),

@@ -47,6 +47,7 @@ class PendingParts(dict[Hashable, _Part]):
 
     def open(self, key: Hashable, kind: str, data: dict[str, Any], *, known: bool = True) -> None:
         self._assembler.expect_block(len(self))
+        self._assembler.held_content()
         self[key] = _Part(kind, self._assembler.keep(data), known)
 
     def add_input(self, key: Hashable, fragment: str) -> None:

@@ -29,6 +29,7 @@ only `text_so_far` and `with_wire_details`, which change nothing.
 import hashlib
 from collections import deque
 from collections.abc import Hashable
+from decimal import Decimal
 from itertools import groupby
 from time import time
 from typing import Any, Literal
@@ -38,7 +39,7 @@ import attrs
 from llmevents import events as ev
 from llmevents.errors import Failure, malformed, over_limit
 from llmevents.grammar.blocks import Block, ProseBlock, ProseKind, ToolCallBlock
-from llmevents.grammar.ending import NORMAL, Attempt, error_for_word
+from llmevents.grammar.ending import NORMAL, Attempt, error_for_word, meaning_of
 from llmevents.grammar.thinktags import ThinkTagSplitter
 from llmevents.grammar.toolcalls import CallTable, judge_arguments
 from llmevents.jsonvalue import character_width, clean, fix_surrogates
@@ -80,6 +81,8 @@ class Assembler:
         at_last_frame: The frame being read is the last: it is the end marker, or an error.
         failure: The error that the provider has reported.
         call_fault: What is wrong with the first tool call that is broken.
+        diverted: How many of the characters given to `text` are in no text block, because they
+            were think tags or thinking, or are held back.
     """
 
     def __init__(self, stream_id: str, policy: Policy, token_limit: int | None) -> None:
@@ -99,9 +102,12 @@ class Assembler:
         self.at_last_frame = False
         self.failure: Failure | None = None
         self.call_fault: str | None = None
+        self.diverted = 0
         self._bytes_left = self.policy.max_message_bytes
         self._progress_at_finish: tuple[int, int] | None = None
+        self._content_at_finish: tuple[int, ...] = ()  # This is for the latest finish reason.
         self._prose_deltas = 0
+        self._other_content = 0
         self._prose: ProseBlock | None = None  # This is the open text or thinking block.
         # The latest prose block for each key, even if it has ended, by (is thinking, key).
         self._latest: dict[tuple[bool, Hashable], ProseBlock] = {}
@@ -195,11 +201,13 @@ class Assembler:
         block = self._prose
         if self._tags is not None:
             self._tags_key = key
+            self.diverted += len(delta)
+            self._other_content += bool(delta)
             pieces = self._tags.feed(delta)
             if self._tags.done:
                 self._tags = None
             for kind, piece in pieces:
-                self.prose(kind, piece, key)
+                self._add_split_text(kind, piece)
         elif delta and block is not None and block.kind == "text" and block.key == key:
             self._prose_deltas += 1  # This is the usual case. It does what `prose` would do.
             if delta := self.append(block, delta):
@@ -207,10 +215,14 @@ class Assembler:
         else:
             self.prose("text", delta, key)
 
-    def prose(self, kind: ProseKind, delta: str, key: Hashable = None) -> None:
+    def prose(
+        self, kind: ProseKind, delta: str, key: Hashable = None, from_tags: bool = False
+    ) -> None:
         """More text, thinking or refusal. It opens a block, unless it continues the open one."""
         if not delta:
             return
+        if self._tags is not None and kind == "thinking" and not from_tags:
+            self._tags.note_thinking(delta)
         block = self._prose
         if block is None or block.kind != kind or block.key != key:
             # The limit is checked before the block opens, so that it cannot leave the block empty.
@@ -232,9 +244,10 @@ class Assembler:
         block.provider_data.update(data)
         return block.provider_data
 
-    def annotate_reply(self, **data: Any) -> None:
-        """Add provider data to the reply as a whole."""
+    def annotate_reply(self, **data: Any) -> dict[str, Any]:
+        """Add provider data to the reply as a whole, and return all that it has."""
         self.attempt.provider_data.update(self.keep(data))
+        return self.attempt.provider_data
 
     def cite_text(self, citation: Citation, key: Hashable = None) -> None:
         """A citation for the text block `key`. If that has not begun, it waits."""
@@ -248,16 +261,27 @@ class Assembler:
         """A citation for the reply as a whole."""
         self._cite(None, Citation(**self.keep(attrs.asdict(citation, recurse=False))))
 
-    def part(self, kind: str, data: dict[str, Any], *, known: bool = True) -> None:
-        """A whole block of another kind. `known` is false if the decoder has never heard of it."""
+    def part(
+        self, kind: str, data: dict[str, Any], *, known: bool = True, is_metadata: bool = False
+    ) -> None:
+        """A whole block of another kind. `known` is false if the decoder has never heard of it.
+
+        A part that `is_metadata` describes the reply, so it may follow the finish reason.
+        """
+        self._other_content += not is_metadata
         if not known and self.policy.strict_blocks:
             raise malformed(f"a block of the unknown kind {kind!r:.80}")
         part = ProviderPart(self.keep(kind), self.keep(data))
         self._flush_tags()
         self.emit(ev.PartAdded, self._open(part), part)
 
+    def held_content(self) -> None:
+        """Content has come that the decoder holds until it is whole."""
+        self._other_content += 1
+
     def renew(self, key: Hashable) -> None:
         """The wire begins a block, perhaps with a key that an earlier one had."""
+        self._other_content += 1
         self.close_block(key)
         self._latest.pop((False, key), None)
         self._latest.pop((True, key), None)
@@ -319,20 +343,41 @@ class Assembler:
     # The ending
 
     def finish_reason(
-        self, word: str, reason: StopReason | None = None, why: str | None = None
+        self,
+        word: str,
+        reason: StopReason | None = None,
+        why: str | None = None,
+        *,
+        stands_for: str | None = None,
     ) -> None:
-        """The provider's finish reason. The stream goes on, unless the word reports a failure."""
-        self.attempt.record_finish(fix_surrogates(word[:200]), reason)
+        """The provider's finish reason. The stream goes on, unless the word reports a failure.
+
+        `stands_for` is the model's own word, if a gateway has put `word` in its place.
+        """
+        meant = (stands_for or word)[:200]
+        self.attempt.record_finish(fix_surrogates(word[:200]), reason or meaning_of(meant))
         self._progress_at_finish = self._progress_at_finish or self._progress()
+        self._content_at_finish = self._content()
         if self.attempt.finish is StopReason.ERROR:
-            self.provider_error(error_for_word(word[:200], why))
+            self.provider_error(error_for_word(meant, why))
+
+    def body_ended(self) -> None:
+        """There are no more frames. Forget a finish reason that the reply went on after.
+
+        Such a reason was not the reply's end, so only a later one or the end marker can show that
+        nothing is missing.
+        """
+        attempt = self.attempt
+        went_on = self._content() != self._content_at_finish
+        if went_on and not (attempt.saw_end_marker or attempt.finish_is_firm):
+            attempt.finish = attempt.raw_finish = None
 
     def content_closed(self) -> None:
         """The finish reason has come, and in this format no content can follow it."""
         self._end_undecided(self.attempt.finish in (*NORMAL, StopReason.PAUSE))
 
-    def usage(self, *, final: bool = False, **counts: int | None) -> None:
-        """Token counts. `final` says that they are for the whole reply, and not a running count."""
+    def usage(self, *, final: bool = False, **counts: int | Decimal | None) -> None:
+        """Fields of `Usage`. `final` says that they are totals, and not a running count."""
         self.attempt.record_usage(counts, final)
 
     def end_marker(self) -> None:
@@ -424,6 +469,11 @@ class Assembler:
     def _progress(self) -> tuple[int, int]:
         return self.attempt.tool_fragments, self._prose_deltas
 
+    def _content(self) -> tuple[int, ...]:
+        """Counts that grow with any content. Unlike `_progress`, they ignore empty fragments."""
+        calls = len(self.calls), self.attempt.tool_argument_bytes
+        return *calls, self._prose_deltas, self._other_content
+
     def _open(self, block: ProseBlock | ToolCallBlock | ProviderPart) -> int:
         self.expect_block(0)
         self._end_undecided(uncut=True)
@@ -459,7 +509,12 @@ class Assembler:
         if self._tags is not None:
             kind, held = self._tags.flush()
             if self._prose or len(self.blocks) < self.policy.max_blocks:
-                self.prose(kind, held, self._tags_key)
+                self._add_split_text(kind, held)
+
+    def _add_split_text(self, kind: ProseKind, piece: str) -> None:
+        if kind == "text":
+            self.diverted -= len(piece)
+        self.prose(kind, piece, self._tags_key, from_tags=True)
 
     def _cite(self, block: ProseBlock | None, citation: Citation) -> None:
         (block.citations if block else self.sources).append(citation)

@@ -1,5 +1,6 @@
 """How a reply ends: the providers' words for it, what the wire said, and whether that is enough."""
 
+import re
 from typing import Any
 
 import attrs
@@ -14,20 +15,31 @@ _WORDS = {
     StopReason.STOP: "stop end_turn stop_sequence completed complete eos eos_token end",
     StopReason.TOOL_CALLS: "tool_calls tool_call tool_use function_call",
     StopReason.LENGTH: """length max_tokens max_output_tokens model_length
-        model_context_window_exceeded""",
+        model_context_window_exceeded max_completion_tokens token_limit error_limit""",
     StopReason.CONTENT_FILTER: """content_filter content_filtered guardrail_intervened sensitive
         safety recitation language blocklist prohibited_content spii image_safety model_armor
-        image_prohibited_content image_recitation escalation pup_limited_disabled jailbreak""",
+        image_prohibited_content image_recitation escalation pup_limited_disabled jailbreak
+        error_toxic""",
     StopReason.REFUSAL: "refusal",
     StopReason.PAUSE: "pause_turn continuation compaction queued in_progress",
-    StopReason.ERROR: """error failed cancelled abort aborted network_error server_timeout
+    StopReason.OTHER: """other image_other incomplete max_messages steered time_limit
+        reasoning_deadline_exceeded""",
+    StopReason.ERROR: """cancelled canceled abort aborted
         insufficient_system_resource schema_enforcement_failed malformed_function_call
         malformed_response malformed_model_output malformed_tool_use unexpected_tool_call
         too_many_tool_calls missing_thought_signature no_image""",
 }
 _STOP_REASONS = {word: reason for reason, words in _WORDS.items() for word in words.split()}
+# Gateways pass on many more words for a failure than can be listed, such as `upstream_error`.
+_FAILURE_WORD = re.compile("(?!no_)(.*_)?(error|failed|failure|timeout)(_.*)?")
 _BROKEN_CALL_WORDS = ("malformed_function_call", "malformed_tool_use", "unexpected_tool_call")
 _RETRYABLE_WORDS = ("insufficient_system_resource", "server_timeout", "network_error")
+
+
+def meaning_of(word: str) -> StopReason | None:
+    """What a provider's finish reason means, or `None` if we do not know the word."""
+    word = word[:200].lower()
+    return _STOP_REASONS.get(word, StopReason.ERROR if _FAILURE_WORD.fullmatch(word) else None)
 
 
 @attrs.define
@@ -37,7 +49,9 @@ class Attempt:
     Attributes:
         saw_reply: There was a frame of the expected format, for choice 0.
         whole_reply: The body was one JSON reply, and not a stream.
-        counts: The token counts so far, by their names in `Usage`.
+        finish_is_firm: The finish reason says that the reply is not whole. Neither a later normal
+            one nor more content changes that.
+        counts: The token counts and the cost so far, by their names in `Usage`.
         provider_data: What becomes `Message.provider_data`.
         has_final_usage: The provider has reported what the reply cost. Another attempt would be
             billed again, so a failure is then not retryable.
@@ -55,6 +69,7 @@ class Attempt:
     model: str | None = None
     finish: StopReason | None = None
     raw_finish: str | None = None
+    finish_is_firm: bool = False
     finish_frames: int = 0
     saw_end_marker: bool = False
     whole_reply: bool = False
@@ -63,11 +78,12 @@ class Attempt:
     has_final_usage: bool = False
 
     def record_finish(self, word: str, reason: StopReason | None) -> None:
-        reason = reason or _STOP_REASONS.get(word.lower(), StopReason.OTHER)
+        """`reason` is what `word` means, or `None` if that is not known."""
         self.finish_frames += 1
         # Some gateways add a `stop` of their own, which must not hide a `length`.
-        if self.finish in (None, StopReason.OTHER, *NORMAL) or reason not in NORMAL:
-            self.finish, self.raw_finish = reason, word
+        if not (self.finish_is_firm and reason in NORMAL):
+            self.finish, self.raw_finish = reason or StopReason.OTHER, word
+        self.finish_is_firm = self.finish_is_firm or reason not in (None, *NORMAL)
 
     def record_usage(self, counts: dict[str, Any], final: bool) -> None:
         # Some gateways blank the counts with zeros. Only an output count can truly fall to zero.

@@ -12,8 +12,9 @@ An engine is in one of these states:
     new         The first event is `message_start`, which needs no input.
     opening     No frame of a reply has come yet. Each frame is examined as plain JSON, since it may
                 be an error, a whole reply, or the first sign of the format.
-    streaming   A frame whose name has been seen before goes straight to the decoder, unless
-                `raw_frames` or strict framing is on. The name of most formats' frames is "".
+    streaming   Once there is content, a frame whose name has been seen before goes straight to the
+                decoder, unless `raw_frames` or strict framing is on. The name of most formats'
+                frames is "".
     done        `message_end` has been made, and all further input is ignored.
 
 When an attempt fails before any block has opened, the engine asks the client whether it will try
@@ -45,6 +46,7 @@ from llmevents.formats.failures import error_from_body, is_error_body
 from llmevents.formats.framing.frames import DONE, Frame, Notice
 from llmevents.formats.framing.sniff import SniffingFramer
 from llmevents.formats.registry import FORMATS, check_format, decoder_for, sniff
+from llmevents.formats.unread import find_text
 from llmevents.grammar.assembler import Assembler
 from llmevents.grammar.ending import judge_incomplete, truncated, with_cancellation
 from llmevents.grammar.fold import Fold
@@ -260,6 +262,7 @@ class Engine:
         self._known_names: set[object] = set()  # Frames of these names go straight to the decoder.
         self._first_object: dict[str, Any] | None = None
         self._looks_like: str | None = None
+        self._unread_field: str | None = None  # It had text, and yet the reply has no content.
         if self._format:
             self._use(self._format)
 
@@ -369,7 +372,10 @@ class Engine:
             self._decode(name, msgspec.convert(body, self._decoder.wire))
         if self._framer.is_json and self._attempt.frames == 1:
             self._assembler.merge_deltas()
-        is_fast = self._attempt.saw_reply and not (self._raw_frames or self._policy.strict_framing)
+        has_content = self._attempt.saw_reply and self._assembler.has_content
+        if self._decoder and not (self._assembler.blocks or self._unread_field):
+            self._unread_field = find_text(body, self._decoder.content_fields)
+        is_fast = has_content and not (self._raw_frames or self._policy.strict_framing)
         if is_fast and self._is_own_name(name) and len(self._known_names) < _MAX_KNOWN_NAMES:
             self._known_names.add(name)
 
@@ -457,6 +463,7 @@ class Engine:
             raise assembler.failure
         if not attempt.saw_reply or self._decoder is None:
             raise self._no_reply(outcome)
+        assembler.body_ended()
         if not self._ended_properly(self._decoder):
             seen = self._observe(outcome)
             if error := judge_incomplete(self._policy, seen, assembler.has_content):
@@ -467,7 +474,12 @@ class Engine:
         assembler.end_blocks(broken=False)
         if fault := assembler.call_fault or self._strict_call_fault(self._decoder):
             raise Failure(ErrorInfo(ErrorKind.INVALID_TOOL_CALL, fault), outcome)
-        self._emit_end(outcome, assembler.stop_reason(), None)
+        reason = assembler.stop_reason()
+        is_empty = not (assembler.blocks or assembler.diverted or attempt.multiple_choices)
+        if reason is StopReason.STOP and is_empty and self._unread_field:
+            detail = f"the reply has text only in {self._unread_field!r:.200}, which we do not read"
+            raise Failure(ErrorInfo(ErrorKind.MALFORMED, detail), outcome)
+        self._emit_end(outcome, reason, None)
 
     def _ended_properly(self, decoder: Decoder[Any]) -> bool:
         attempt = self._attempt

@@ -240,6 +240,10 @@ def test_bedrock_says_what_it_lacks(monkeypatch):
         (" <th", True, "", " <th"),
         ("So <think>a</think>", True, "", "So <think>a</think>"),
         ("[T]a[/T]b", ("[T]", "[/T]"), "a", "b"),
+        ("</think>b", True, "", "b"),
+        ("a</think>b", ("", "</think>"), "a", "b"),
+        ("<think>a</think>b", ("", "</think>"), "a", "b"),
+        ("never closed", ("", "</think>"), "never closed", ""),
     ],
 )
 def test_think_tags(said, tags, thinking, text, format, size):

@@ -45,7 +45,7 @@ ROWS = {
     ),
     "invalid-utf8": (HI.replace(b"Hi", b"H\xff") + STOP + DONE, "stop stop malformed"),
     "not-json": (HI + b"data: oops\n\n" + STOP + DONE, "malformed malformed malformed"),
-    "wrong-shape": (HI + chunk(content=5) + STOP + DONE, "malformed malformed malformed"),
+    "wrong-shape": (HI + chunk(content=True) + STOP + DONE, "malformed malformed malformed"),
     "filler": (
         HI + b"data:\n\ndata: null\n\ndata: : hi\n\nevent: progress\ndata: 40%\n\nx: y\n\n"
         b'event: status\ndata: {"message":"queued"}\n\n' + STOP + DONE,
@@ -210,7 +210,8 @@ def test_observation_counts_but_holds_no_content():
         (HI + b"event: error\ndata: out of memory\n\n", "openai-chat", "out of memory"),
         (HI + sse({"object": "error", "message": "bare"}), "openai-chat", "bare"),
         (HI + sse({"choices": [], "x_groq": {"error": "over capacity"}}), None, "over capacity"),
-        (CLAUDE_HI + CLAUDE_START, "anthropic", "second message"),
+        (CLAUDE_HI + named("message_start", message={"id": "n"}), "anthropic", "second message"),
+        (CLAUDE_HI + CLAUDE_HI, "anthropic", "second message"),
     ],
 )
 def test_the_error_names_the_cause(body, format, words):

@@ -24,8 +24,12 @@ from llmevents.formats.decoder import (
     SplitInputUsage,
     Wire,
     count,
+    first,
+    is_blank,
+    stated_cost,
     string,
     to_citation,
+    total,
 )
 from llmevents.formats.pending import PendingParts
 from llmevents.grammar.assembler import Assembler
@@ -40,6 +44,7 @@ class _Delta(Wire):
     signature: str | None = None
     citation: Json | None = None
     stop_reason: str | None = None
+    container: Any = None
 
 
 class _Block(Wire):
@@ -58,6 +63,8 @@ class _Message(Wire):
     content: list[Json] | None = None
     stop_reason: str | None = None
     usage: Json | None = None
+    container: Any = None
+    error: Any = None
 
 
 class _Event(Wire):
@@ -85,10 +92,14 @@ _PROVIDER_BLOCKS = {
 }
 # Any other field of a `tool_use` block is kept in the call's provider data, to be sent back.
 _CALL_FIELDS = ("type", "id", "name", "input")
+# Every later count is added to these steps, so a bound keeps the work linear.
+_MAX_COMPACTIONS = 100
+_SECOND_MESSAGE = "a second message begins inside the first"
 
 
 class AnthropicDecoder(Decoder[_Event]):
     wire = _Event
+    content_fields = ("delta", "content_block", "content", "message.content", "completion")
 
     def __init__(self, assembler: Assembler) -> None:
         super().__init__(assembler)
@@ -97,6 +108,11 @@ class AnthropicDecoder(Decoder[_Event]):
         # This is the stop reason in `message_start` or in a non-streamed reply. It is used at the
         # end, if no `message_delta` gave one.
         self._stop_at_start: str | None = None
+        # These are the index of the latest block, and whether `message_start` has come again since.
+        self._last_index = -1
+        self._start_repeated = False
+        # These are the compaction steps among `usage.iterations`.
+        self._compactions: list[Json] = []
 
     @staticmethod
     def recognises(name: str, frame: Json) -> bool:
@@ -125,12 +141,16 @@ class AnthropicDecoder(Decoder[_Event]):
         elif kind == "message_start":
             self._read_message(frame.message)
         elif kind == "message_delta":
-            self._finish(msgspec.convert(frame.delta or {}, _Delta).stop_reason)
+            delta = msgspec.convert(frame.delta or {}, _Delta)
+            self._finish(delta.stop_reason)
+            self._read_container(delta.container)
             self._read_usage(frame.usage)
         elif kind == "message_stop":
             self.assembler.end_marker()
         elif kind == "error" or frame.error or (not kind and isinstance(frame.message, str)):
             self.fail(msgspec.structs.asdict(frame))
+        if frame.error and kind in _EVENTS and not is_blank(frame.error):
+            self.fail({"error": frame.error})
 
     def on_accepted_end(self) -> None:
         self._pending.close_all()
@@ -141,18 +161,32 @@ class AnthropicDecoder(Decoder[_Event]):
         """Read a non-streamed reply, or the message in `message_start`, which may be whole too."""
         message = msgspec.convert(body, _Message)
         if self.assembler.has_content:
-            raise malformed("a second message begins inside the first")
+            if message.content or not message.id or message.id != self.attempt.id:
+                raise malformed(_SECOND_MESSAGE)
+            self._start_repeated = True  # Some gateways send the same `message_start` twice.
+            return
         self.attempt.saw_reply = True
         self.identify(message.id, message.model)
+        self._read_container(message.container)
         self._read_usage(message.usage)
         for index, block in enumerate(message.content or ()):
             self._start_block(index, block)
             self._stop_block(index)
         self._stop_at_start = message.stop_reason
+        if not is_blank(message.error):
+            self.fail({"error": message.error})
+
+    def _read_container(self, container: object) -> None:
+        if isinstance(container, dict) and (id := string(container.get("id"))):
+            self.assembler.annotate_reply(container=id)
 
     def _start_block(self, index: int | None, data: Json) -> None:
         assembler, kind = self.assembler, msgspec.convert(data.get("type"), str)
         self.attempt.saw_reply = True
+        if self._start_repeated and (index or 0) <= self._last_index:
+            # The blocks begin again too, so the reply was restarted, and would be there twice.
+            raise malformed(_SECOND_MESSAGE)
+        self._last_index, self._start_repeated = index or 0, False
         self._pending.close(index)
         assembler.renew(index)
         if kind not in _OWN_BLOCKS:
@@ -199,10 +233,15 @@ class AnthropicDecoder(Decoder[_Event]):
             assembler.text(delta.text, index)
         elif delta.partial_json:
             assembler.call(index, "", "", delta.partial_json)
-        elif delta.thinking:
-            assembler.prose("thinking", delta.thinking, index)
+        elif delta.thinking or delta.signature:
+            assembler.prose("thinking", delta.thinking or "", index)
+            if delta.signature:  # Some gateways put it on a `thinking_delta`.
+                assembler.annotate("thinking", index, signature=delta.signature)
         elif delta.type == "signature_delta":
-            assembler.annotate("thinking", index, signature=delta.signature or "")
+            # An empty signature must not replace a real one.
+            signed = assembler.annotate("thinking", index)
+            assert signed is not None
+            signed.setdefault("signature", "")
         elif delta.citation:
             assembler.cite_text(to_citation(delta.citation), index)
 
@@ -218,14 +257,35 @@ class AnthropicDecoder(Decoder[_Event]):
             self.assembler.content_closed()
 
     def _read_usage(self, usage: object) -> None:
-        if usage:
-            self._usage.report(
-                count(usage, "input_tokens"),
-                count(usage, "cache_read_input_tokens"),
-                count(usage, "cache_creation_input_tokens"),
-                output_tokens=count(usage, "output_tokens"),
-                reasoning_tokens=count(usage, "output_tokens_details", "thinking_tokens"),
-            )
+        """Report the top-level counts plus any compaction steps, which they leave out."""
+        if not usage:
+            return
+        if listed := _iterations(usage, "compaction"):
+            self._compactions = listed[:_MAX_COMPACTIONS]
+        steps = _iterations(usage, "message") if listed else []
+
+        def billed(*path: str) -> int | None:
+            own = first(count(usage, *path), total(*(count(step, *path) for step in steps)))
+            if not (own or listed):
+                return own  # A later frame that omits or blanks a count leaves the sum as it is.
+            return total(own, *(count(step, *path) for step in self._compactions))
+
+        self._usage.report(
+            billed("input_tokens"),
+            billed("cache_read_input_tokens"),
+            billed("cache_creation_input_tokens"),
+            output_tokens=billed("output_tokens"),
+            reasoning_tokens=billed("output_tokens_details", "thinking_tokens"),
+            cache_write_1h_tokens=billed("cache_creation", "ephemeral_1h_input_tokens"),
+            cost=stated_cost(usage),
+        )
+
+
+def _iterations(usage: object, kind: str) -> list[Json]:
+    steps = usage.get("iterations") if isinstance(usage, dict) else None
+    if not isinstance(steps, list):
+        return []
+    return [step for step in steps if isinstance(step, dict) and step.get("type") == kind]
 
 
 def _signed(signature: str | None) -> dict[str, str]:

@@ -23,8 +23,10 @@ from llmevents.formats.decoder import (
     SplitInputUsage,
     Wire,
     count,
+    is_blank,
     string,
     to_citation,
+    total,
 )
 from llmevents.formats.pending import PendingParts
 from llmevents.grammar.assembler import Assembler
@@ -76,6 +78,7 @@ _PROVIDER_BLOCKS = ("toolUse", "toolResult", "image", "audio", "video", "documen
 
 class BedrockDecoder(Decoder[_Event]):
     wire = _Event
+    content_fields = ("delta", "contentBlockDelta.delta", "output")
 
     def __init__(self, assembler: Assembler) -> None:
         super().__init__(assembler)
@@ -113,12 +116,13 @@ class BedrockDecoder(Decoder[_Event]):
         self.attempt.saw_reply = True
         index = frame.content_block_index
         if name == "contentBlockDelta":
-            for kind, value in (frame.delta or {}).items():
+            delta = frame.delta or {}
+            for kind, value in (delta if len(delta) == 1 else _in_use(delta)).items():
                 self._read_delta(index, kind, value)
         elif name == "contentBlockStart":
             self._pending.close(index)
             self.assembler.renew(index)
-            for kind, value in (frame.start or {}).items():
+            for kind, value in _in_use(frame.start or {}).items():
                 self._start(index, kind, value)
         elif name == "contentBlockStop":
             self._stop(index)
@@ -177,7 +181,8 @@ class BedrockDecoder(Decoder[_Event]):
             self._start(index, kind, value)
 
     def _read_reasoning(self, index: int | None, reasoning: _Reasoning) -> None:
-        reasoning = reasoning.reasoning_text or reasoning
+        if reasoning.reasoning_text and not is_blank(reasoning.reasoning_text):
+            reasoning = reasoning.reasoning_text
         self.assembler.prose("thinking", reasoning.text or "", index)
         if reasoning.signature:
             self.assembler.annotate("thinking", index, signature=reasoning.signature)
@@ -192,7 +197,7 @@ class BedrockDecoder(Decoder[_Event]):
 
     def _read_whole_block(self, index: int, block: Json) -> None:
         """Read one content block of a non-streamed reply."""
-        for kind, value in block.items():
+        for kind, value in _in_use(block).items():
             if kind == "citationsContent":
                 cited = msgspec.convert(value, _Cited)
                 self.assembler.text(
@@ -211,4 +216,20 @@ class BedrockDecoder(Decoder[_Event]):
             count(usage, "cacheReadInputTokens"),
             count(usage, "cacheWriteInputTokens"),
             output_tokens=count(usage, "outputTokens"),
+            cache_write_1h_tokens=_written_for_an_hour((usage or {}).get("cacheDetails")),
         )
+
+
+def _in_use(union: Json) -> Json:
+    """A block, a start or a delta has one member. Return it without any blank ones beside it."""
+    if len(union) == 1:
+        return union
+    return {kind: value for kind, value in union.items() if not is_blank(value)}
+
+
+def _written_for_an_hour(details: object) -> int | None:
+    """`cacheDetails` has an entry for each lifetime that was written, so a missing one is zero."""
+    if not isinstance(details, list) or not details:
+        return None
+    hourly = [entry for entry in details if isinstance(entry, dict) and entry.get("ttl") == "1h"]
+    return total(*(count(entry, "inputTokens") for entry in hourly)) if hourly else 0

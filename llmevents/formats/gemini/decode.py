@@ -17,7 +17,16 @@ from typing import Any
 import attrs
 import msgspec
 
-from llmevents.formats.decoder import Decoder, Json, Wire, count, string, to_citation, total
+from llmevents.formats.decoder import (
+    Decoder,
+    Json,
+    Wire,
+    count,
+    is_blank,
+    string,
+    to_citation,
+    total,
+)
 from llmevents.formats.encoding import given
 from llmevents.formats.gemini.partial_args import ArgumentWriter
 from llmevents.grammar.assembler import Assembler
@@ -90,10 +99,14 @@ _PART_KINDS = (
 # These fields describe a part, and are not its content.
 _PART_FLAGS = ("thought", "thoughtSignature", "partMetadata")
 _SIGNATURE = "thoughtSignature"
+_TEXT_FIELDS = {"text", *_PART_FLAGS}
+# These provider parts are made from a candidate's metadata.
+_METADATA_KINDS = ("continuation", "searchEntryPoint")
 
 
 class GeminiDecoder(Decoder[_Chunk]):
     wire = _Chunk
+    content_fields = ("candidates.content", "candidates.output", "candidates.text")
     has_end_marker = False
     finish_closes_content = False
     has_call_ids = False
@@ -105,6 +118,7 @@ class GeminiDecoder(Decoder[_Chunk]):
         self._key = 0
         self._kind: ProseKind | None = None
         self._length = 0
+        self._diverted_before = 0  # This is `Assembler.diverted` as the run began.
         self._text_keys: list[int] = []
         # This is the key and argument writer of a call that a later part will continue.
         self._call: tuple[int, ArgumentWriter] | None = None
@@ -134,7 +148,7 @@ class GeminiDecoder(Decoder[_Chunk]):
             self.assembler.finish_reason(blocked, StopReason.CONTENT_FILTER)
         if self.attempt.finish is not None:
             self.on_any_end()
-        if frame.error:
+        if frame.error and not (frame.candidates and is_blank(frame.error)):
             self.fail({"error": frame.error})
 
     def on_accepted_end(self) -> None:
@@ -161,12 +175,10 @@ class GeminiDecoder(Decoder[_Chunk]):
         self.attempt.saw_reply = True
         for part in (candidate.content.parts or ()) if candidate.content else ():
             text = part.get("text")
-            if part.get("functionCall") is not None:
-                self._read_call(msgspec.convert(part["functionCall"], _Call), part.get(_SIGNATURE))
-            elif text or not self._read_other(part):
-                self._read_text(
-                    text if type(text) is str else msgspec.convert(text or "", str), part
-                )
+            if type(text) is str and (len(part) == 1 or part.keys() <= _TEXT_FIELDS):
+                self._read_text(text, part)
+            else:
+                self._read_part(msgspec.convert(text or "", str), part)
         if candidate.grounding_metadata:
             self._read_grounding(candidate.grounding_metadata)
         if recited := candidate.citation_metadata:
@@ -178,8 +190,28 @@ class GeminiDecoder(Decoder[_Chunk]):
         if candidate.finish_reason:
             self.assembler.finish_reason(candidate.finish_reason, why=candidate.finish_message)
 
+    def _read_part(self, text: str, part: Json) -> None:
+        """Read a part that is not plain text. It may have text too, and blank unused members."""
+        call = part.get("functionCall")
+        # A blank call is how Vertex AI closes one that it has spread over several parts.
+        is_call = call is not None and (not is_blank(call) or bool(self._call and not text))
+        names = [name for name in part if name not in _TEXT_FIELDS and not is_blank(part[name])]
+        # An unknown field beside text is taken to describe that text.
+        kinds = [name for name in names if name in _PART_KINDS] or ([] if text else names)
+        if not (is_call or kinds):
+            self._read_text(text, part)
+            return
+        if text:
+            self._read_text(text, {"thought": part.get("thought")})
+            part = {name: value for name, value in part.items() if name != "text"}
+        if is_call:
+            self._read_call(msgspec.convert(call, _Call), part.get(_SIGNATURE))
+        else:
+            self._add_part(kinds[0], part)
+
     def _begin_run(self, kind: ProseKind | None) -> int:
         self._key, self._kind, self._length = self._key + 1, kind, 0
+        self._diverted_before = self.assembler.diverted
         if kind == "text":
             self._text_keys.append(self._key)
         return self._key
@@ -212,21 +244,16 @@ class GeminiDecoder(Decoder[_Chunk]):
             )
             self.assembler.close_block(key)
         else:
-            entry = {"start": self._length - size, "end": self._length, "signature": signature}
+            # What `Policy.think_tags` has taken from the start of the run is not in the block.
+            end = self._length - (self.assembler.diverted - self._diverted_before)
+            entry = {"start": max(0, end - size), "end": end, "signature": signature}
             data.setdefault("signatures", []).append(self.assembler.keep(entry))
-
-    def _read_other(self, part: Json) -> bool:
-        """Emit a part that holds content other than text or a call, and return whether it did."""
-        names = [name for name, value in part.items() if value and name not in _PART_FLAGS]
-        if names:
-            self._add_part(next((name for name in names if name in _PART_KINDS), names[0]), part)
-        return bool(names)
 
     def _add_part(self, kind: str, data: Json) -> None:
         self._begin_run(None)
-        self.assembler.part(
-            kind, data, known=kind in (*_PART_KINDS, "continuation", "searchEntryPoint")
-        )
+        is_metadata = kind in _METADATA_KINDS
+        known = is_metadata or kind in _PART_KINDS
+        self.assembler.part(kind, data, known=known, is_metadata=is_metadata)
 
     def _read_call(self, call: _Call, signature: object) -> None:
         assembler = self.assembler

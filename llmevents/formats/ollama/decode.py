@@ -11,7 +11,7 @@ Nothing marks where a block starts or stops, so text goes to `Assembler.text` an
 
 from typing import Any
 
-from llmevents.formats.decoder import Decoder, Json, Wire, count
+from llmevents.formats.decoder import Decoder, Json, Wire, count, is_blank
 from llmevents.jsonvalue import dumps
 
 
@@ -45,6 +45,7 @@ class _Line(Wire):
 
 class OllamaDecoder(Decoder[_Line]):
     wire = _Line
+    content_fields = ("message", "content", "text", "image", "images")
     has_finish_reason = False
     has_call_ids = False
 
@@ -58,11 +59,11 @@ class OllamaDecoder(Decoder[_Line]):
             self.identify(None, frame.model)
         if frame.done is not None:
             self.attempt.saw_reply = True
-        message = frame.message or _Message(frame.response, frame.thinking)
-        if message.thinking:
-            assembler.prose("thinking", message.thinking)
-        if message.content:
-            assembler.text(message.content)
+        message = frame.message or _Message()
+        if thinking := message.thinking or frame.thinking:
+            assembler.prose("thinking", thinking)
+        if text := message.content or frame.response:
+            assembler.text(text)
         for call in message.tool_calls or ():
             self._read_call(call.id or "", call.function or _Function())
         if frame.done:
@@ -74,7 +75,7 @@ class OllamaDecoder(Decoder[_Line]):
                 output_tokens=count(frame.eval_count),
             )
             assembler.end_marker()
-        if frame.error:
+        if frame.error and not (frame.done is not None and is_blank(frame.error)):
             self.fail({"error": frame.error})
 
     def _read_call(self, id: str, function: _Function) -> None:

@@ -4,7 +4,7 @@ A stream is a series of chunks of one shape, followed by the end marker `[DONE]`
 before it reaches the decoder. A chunk has `choices`, of which only index 0 is read. The choice's
 `delta` has the next piece of text, thinking, refusal or tool calls, and its `finish_reason` is set
 at the end. Usage may follow in a chunk with no choices. A non-streamed reply has the same shape,
-with `message` in place of `delta`.
+with `message` in place of `delta`. The older completions endpoint has only `text` there.
 
 Nothing marks where a block starts or stops. Text goes to `Assembler.text`, and thinking and
 refusals to `prose`, all without a key, so a new block starts when the kind of content changes. Tool
@@ -13,16 +13,34 @@ Most of the remaining code reads fields that particular servers add, such as cit
 audio.
 """
 
+import base64
+import math
+import re
 from typing import Any
 
 import msgspec
 
-from llmevents.formats.decoder import Decoder, Json, Wire, count, first, string, to_citation
-from llmevents.formats.failures import is_error_body
+from llmevents.errors import malformed
+from llmevents.formats.decoder import (
+    Decoder,
+    Json,
+    Wire,
+    count,
+    dollars,
+    first,
+    is_blank,
+    stated_cost,
+    string,
+    to_citation,
+)
+from llmevents.formats.failures import base_resp_error, is_error_body
+from llmevents.formats.openai_chat.thinking import ThinkingBlocks
 from llmevents.grammar.assembler import Assembler
 from llmevents.grammar.blocks import Block
+from llmevents.grammar.ending import NORMAL, meaning_of
 from llmevents.jsonvalue import dumps, fix_surrogates
 from llmevents.message import Citation
+from llmevents.outcome import StopReason
 
 
 class _Function(Wire):
@@ -36,15 +54,19 @@ class _Fragment(Wire):
 
     index: int | None = None
     id: str | None = None
+    type: Any = None
     function: _Function | None = None
     custom: _Function | None = None
     extra_content: Json | None = None
 
 
 class _Delta(Wire):
-    content: str | list[Json | str] | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
+    content: str | int | float | list[Json | str] | None = None
+    reasoning_content: Any = None
+    reasoning: Any = None
+    reasoning_text: Any = None
+    thinking: Any = None
+    thinking_blocks: Any = None
     reasoning_details: list[Json] | None = None
     refusal: str | None = None
     tool_calls: list[_Fragment] | None = None
@@ -61,7 +83,12 @@ class _Choice(Wire):
     index: int | None = None
     delta: _Delta | None = None
     message: _Delta | None = None
+    text: Any = None
     finish_reason: str | None = None
+    native_finish_reason: Any = None
+    provider_specific_fields: Any = None
+    finish_details: Any = None
+    stop_reason: Any = None
     usage: Json | None = None
     error: Any = None
 
@@ -82,14 +109,26 @@ class _Chunk(Wire):
     detail: Any = None
     type: Any = None
     code: Any = None
+    param: Any = None
+    base_resp: Any = None
+    cost: Any = None
 
 
 # These types of `reasoning_details` entry hold readable text, which may arrive in fragments.
 _READABLE = ("reasoning.text", "reasoning.summary")
+# Servers repeat the same thinking in several of these fields, so only the first that has it counts.
+_THINKING_FIELDS = ("reasoning_content", "reasoning", "reasoning_text", "thinking")
+# A gateway to Bedrock sends thinking as an object, with the text under one or more of these keys.
+_THINKING_KEYS = ("text", "content", "thinking", "reasoningContent", "reasoningText")
+_NO_DELTA = _Delta()
 
 
 class ChatDecoder(Decoder[_Chunk]):
     wire = _Chunk
+    content_fields = (
+        *("choices.delta", "choices.message", "choices.messages", "choices.text"),
+        *("choices.content", "choices.output", "choices.tool_calls", "response", "output_text"),
+    )
     ends_with_done = True
     finish_closes_content = False
 
@@ -102,6 +141,10 @@ class ChatDecoder(Decoder[_Chunk]):
         self._first_fragment = ""
         # This collects the last entry's text, once a second fragment continues it.
         self._detail_text: Block | None = None
+        self._thinking_field: str | None = None
+        self._thinking_blocks = ThinkingBlocks(assembler)
+        # This becomes true when the answer turns out to be in the choice's `text`.
+        self._is_legacy = False
         self._sources: set[str] = set()
         self._audio: Json = {}
         self._audio_text: dict[str, Block] = {}
@@ -115,7 +158,7 @@ class ChatDecoder(Decoder[_Chunk]):
     def read_reply(self, body: Json) -> bool:
         chunk = msgspec.convert(body, _Chunk)
         choices = chunk.choices or []
-        if not choices or any(c.message is None or c.delta is not None for c in choices):
+        if not choices or not all(map(_is_whole, choices)):
             return False
         self.read("", chunk)
         return True
@@ -128,16 +171,29 @@ class ChatDecoder(Decoder[_Chunk]):
                 self.attempt.multiple_choices = True
                 continue
             self.attempt.saw_reply = True
-            if choice.delta is not None:
-                self._read_delta(choice.delta)
-            if choice.message is not None:
+            if (delta := choice.delta) is not None:
+                # Most choices hold a piece of text and nothing else. One comparison shows that
+                # faster than a look at each field does.
+                text = delta.content
+                if text and type(text) is str and choice == _Choice(0, _Delta(text)):
+                    self.assembler.text(text)
+                    continue
+                self._read_delta(delta)
+            if choice.message is not None and not _is_empty(choice.message):
                 self._snapshot = choice.message
-            if choice.finish_reason:
-                self._read_snapshot()
-                self.assembler.finish_reason(choice.finish_reason)
+            if choice.text is not None:
+                self._read_legacy_text(choice)
+            if (
+                choice.finish_reason
+                or choice.native_finish_reason
+                or choice.provider_specific_fields
+                or choice.finish_details
+                or choice.stop_reason
+            ):
+                self._read_finish(choice)
             if choice.usage:
                 self._read_usage(choice.usage)
-            if choice.error:
+            if choice.error and not is_blank(choice.error):
                 self.fail({"error": choice.error})
         if frame.citations or frame.search_results:
             self._read_sources(frame.search_results or frame.citations or [])
@@ -147,15 +203,21 @@ class ChatDecoder(Decoder[_Chunk]):
             self._read_groq(frame.x_groq)
         if frame.usage:
             self._read_usage(frame.usage, final=not frame.choices and self.attempt.saw_reply)
-        if frame.error:
+        if frame.cost and isinstance(frame.cost, dict):  # Venice states it beside the usage.
+            self.assembler.usage(cost=dollars(frame.cost.get("usd")))
+        if frame.error and not (frame.choices and is_blank(frame.error)):
             self.fail({"error": frame.error})
-        elif frame.choices is None:
+        elif frame.base_resp and (error := base_resp_error(frame.base_resp)):
+            self.fail({"error": error})
+        elif frame.choices is None or frame.object == "error":
             self._read_unwrapped_error(frame)
 
     def on_accepted_end(self) -> None:
         self._read_snapshot()
         if self._audio:
             joined = {key: block.text() for key, block in self._audio_text.items()}
+            if "data" in joined:
+                joined["data"] = _join_base64(joined["data"])
             self.assembler.part("audio", self._audio | joined)
 
     def on_any_end(self) -> None:
@@ -163,17 +225,23 @@ class ChatDecoder(Decoder[_Chunk]):
 
     def _read_delta(self, delta: _Delta) -> None:
         assembler = self.assembler
-        # Servers repeat the same thinking in up to three fields, so it is emitted from only one.
-        thinking = delta.reasoning_content or delta.reasoning
-        if thinking:
-            assembler.prose("thinking", thinking)
+        thinking = delta.reasoning_content
+        if thinking is None:
+            thinking = delta.reasoning
+        if thinking and type(thinking) is str and self._thinking_field:
+            assembler.prose("thinking", thinking)  # This is what `_read_thinking` would do.
+        elif thinking is not None or delta.reasoning_text is not None or delta.thinking:
+            thinking = self._read_thinking(delta)
         if delta.reasoning_details:
             self._read_reasoning_details(delta.reasoning_details, shown=bool(thinking))
-        if content := delta.content:
-            if isinstance(content, str):
+        if delta.thinking_blocks:
+            shown = bool(self._thinking_field or self._details)
+            self._thinking_blocks.read(delta.thinking_blocks, shown=shown)
+        if (content := delta.content) is not None:
+            if not isinstance(content, str):
+                self._read_content(content)
+            elif content:
                 assembler.text(content)
-            else:
-                self._read_content_list(content)
         if delta.refusal:
             assembler.prose("refusal", delta.refusal)
         if delta.tool_calls:
@@ -191,6 +259,34 @@ class ChatDecoder(Decoder[_Chunk]):
         ):
             self._read_extras(delta)
 
+    def _read_thinking(self, delta: _Delta) -> str:
+        """Emit and return the delta's thinking, and record which field the reply has it in."""
+        for field in _THINKING_FIELDS:
+            text, signature = _unpack_thinking(getattr(delta, field))
+            self.assembler.prose("thinking", text)
+            if signature:
+                self.assembler.annotate("thinking", None, signature=signature)
+            if text:
+                if not self._thinking_field:
+                    self._thinking_field = field
+                    self.assembler.annotate_reply(thinking_field=field)
+                return text
+        return ""
+
+    def _read_legacy_text(self, choice: _Choice) -> None:
+        """Read the choice's `text`, unless it repeats what a delta or a message has."""
+        if choice.text == "" or self._snapshot or choice.delta not in (None, _NO_DELTA):
+            return
+        if self._is_legacy or not self.assembler.has_content:
+            self._is_legacy = True
+            self._read_delta(msgspec.convert({"content": choice.text}, _Delta))
+
+    def _read_finish(self, choice: _Choice) -> None:
+        hidden = _hidden_finish(choice)
+        if word := choice.finish_reason or hidden:
+            self._read_snapshot()
+            self.assembler.finish_reason(word, stands_for=hidden)
+
     def _read_snapshot(self) -> None:
         """Read the choice's `message`, leaving out what deltas have already delivered.
 
@@ -207,12 +303,21 @@ class ChatDecoder(Decoder[_Chunk]):
         if not self.assembler.has_content:
             self._read_delta(message)
             return
-        content = None if self.assembler.has_text else message.content
-        self._read_delta(_Delta(content=content, tool_calls=message.tool_calls))
+        if not self._thinking_blocks.blocks:
+            self._thinking_blocks.read(message.thinking_blocks, shown=True)
+        rest = _Delta(tool_calls=message.tool_calls, function_call=message.function_call)
+        if not self.assembler.has_text:
+            rest.content, rest.refusal = message.content, message.refusal
+        self._read_delta(rest)
 
     def _read_fragment(self, fragment: _Fragment) -> None:
         key = fragment.index
-        if custom := fragment.custom:
+        custom = fragment.custom
+        if custom and (
+            custom.name
+            or custom.input
+            or (fragment.type == "custom" and is_blank(fragment.function))
+        ):
             self.assembler.call(
                 key, fragment.id or "", custom.name or "", custom.input or "", "custom"
             )
@@ -224,10 +329,13 @@ class ChatDecoder(Decoder[_Chunk]):
             if not isinstance(arguments, str):
                 arguments = "" if arguments is None else dumps(arguments)
             self.assembler.call(key, fragment.id or "", function.name or "", arguments)
-        if fragment.extra_content:
+        if fragment.extra_content and not is_blank(fragment.extra_content):
             self.assembler.annotate_call(key, extra_content=fragment.extra_content)
 
-    def _read_content_list(self, content: list[Json | str]) -> None:
+    def _read_content(self, content: float | list[Json | str]) -> None:
+        if not isinstance(content, list):
+            self.assembler.text(_number_as_text(content))
+            return
         for entry in content:
             part = {"text": entry} if isinstance(entry, str) else entry
             kind = string(part.get("type")) or "text"
@@ -283,28 +391,35 @@ class ChatDecoder(Decoder[_Chunk]):
             self._details[-1][str(block.key)] = fix_surrogates(block.text() + block.half)
 
     def _read_extras(self, delta: _Delta) -> None:
-        for annotation in delta.annotations or ():
+        for annotation in _in_use(delta.annotations):
             nested = annotation.get(string(annotation.get("type")))
             self.assembler.cite_text(to_citation(annotation, nested))
         self._read_output_blocks(delta.output_blocks or delta.content_blocks or [])
-        for tool in delta.executed_tools or ():
+        for tool in _in_use(delta.executed_tools):
             self.assembler.part("executed_tool", tool)
-        for image in delta.images or ():
+        for image in _in_use(delta.images):
             self.assembler.part("image", image)
-        for key, value in (delta.audio or {}).items():
+        if delta.audio and not is_blank(delta.audio):
+            self._read_audio(delta.audio)
+
+    def _read_audio(self, audio: Json) -> None:
+        for key, value in audio.items():
             if key in ("transcript", "data") and isinstance(value, str):
+                if value:
+                    self.assembler.held_content()
                 self.assembler.append(self._audio_text.setdefault(key, Block(key)), value)
                 value = ""  # `on_accepted_end` puts the joined text in its place.
-            self._audio[key] = self.assembler.keep(value)
+            if value or key not in self._audio:
+                self._audio[key] = self.assembler.keep(value)
 
     def _read_output_blocks(self, blocks: list[Json]) -> None:
-        for block in blocks:
+        for block in _in_use(blocks):
             kind = string(block.get("type"))
             if kind == "citation":
                 self.assembler.cite_text(to_citation(block, block.get("citation")))
             # Text and thinking blocks are skipped, because they repeat the delta's own fields.
             elif kind not in ("text", "thinking"):
-                self.assembler.part(kind or "unknown", block, known=False)
+                self.assembler.part(kind or "unknown", block, known=False, is_metadata=True)
 
     def _read_sources(self, sources: list[Any]) -> None:
         """Cite each source once. Perplexity repeats its whole list of sources on every chunk."""
@@ -326,7 +441,7 @@ class ChatDecoder(Decoder[_Chunk]):
 
     def _read_unwrapped_error(self, frame: _Chunk) -> None:
         """Report an error that has no `error` wrapper, as Mistral, vLLM and FastAPI send it."""
-        names = ("object", "message", "detail", "type", "code")
+        names = ("object", "message", "detail", "type", "code", "param")
         body = {name: value for name in names if (value := getattr(frame, name))}
         if is_error_body(body):
             self.fail(body)
@@ -352,9 +467,99 @@ class ChatDecoder(Decoder[_Chunk]):
                 count(usage, "prompt_tokens_details", "cached_tokens"),
                 count(usage, "prompt_cache_hit_tokens"),
                 count(usage, "cache_read_input_tokens"),
+                count(usage, "cached_tokens"),
             ),
             cache_write_tokens=first(
                 count(usage, "prompt_tokens_details", "cache_write_tokens"),
                 count(usage, "cache_creation_input_tokens"),
             ),
+            cache_write_1h_tokens=_written_for_an_hour(usage),
+            cost=stated_cost(usage),
         )
+
+
+def _is_empty(message: _Delta) -> bool:
+    return message.content != 0 and is_blank(message)  # The number 0 is text.
+
+
+def _is_whole(choice: _Choice) -> bool:
+    """Whether the only choice in a body is a non-streamed reply, and not a stream's first chunk."""
+    if choice.message is not None and choice.delta is None:
+        return True
+    has_answer = choice.message is not None or choice.text is not None
+    return has_answer and bool(choice.finish_reason) and is_blank(choice.delta)
+
+
+def _in_use(records: list[Json] | None) -> list[Json]:
+    return [record for record in records or () if not is_blank(record)]
+
+
+def _hidden_finish(choice: _Choice) -> str | None:
+    """Return another field's word for a reply that is not whole, if `finish_reason` has none.
+
+    Gateways turn a reason that OpenAI lacks into `stop`, and pass the model's own on beside it.
+    """
+    word = choice.finish_reason
+    if word and meaning_of(word) not in (None, *NORMAL):
+        return None
+    litellm, details = choice.provider_specific_fields, choice.finish_details
+    others = (
+        choice.native_finish_reason,
+        litellm.get("native_finish_reason") if isinstance(litellm, dict) else None,
+        details.get("type") if isinstance(details, dict) else None,
+        # vLLM puts the caller's stop sequence here, which may be a plain word such as "error".
+        choice.stop_reason if "_" in string(choice.stop_reason) else None,
+    )
+    for other in map(string, others):
+        meaning = meaning_of(other) if other else None
+        # Before the end, a word such as `in_progress` says only that the reply is under way.
+        if meaning not in (None, *NORMAL) and (word or meaning is not StopReason.PAUSE):
+            return other
+    return None
+
+
+def _number_as_text(number: float) -> str:
+    """Cloudflare sends a token that looks like a number as a JSON number."""
+    if isinstance(number, float) and not math.isfinite(number):
+        raise malformed(f"a token of the reply is {number}")
+    return str(number)
+
+
+def _unpack_thinking(value: object) -> tuple[str, str]:
+    """Return the text and the signature in a thinking field, whatever its shape."""
+    if isinstance(value, str):
+        return value, ""
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return _number_as_text(value), ""
+    if isinstance(value, list):
+        found = [_unpack_thinking(entry) for entry in value]
+        text = "".join(text for text, _ in found)
+    elif isinstance(value, dict):
+        found = [_unpack_thinking(value.get(key)) for key in _THINKING_KEYS]
+        found.append(("", string(value.get("signature"))))
+        text = next((text for text, _ in found if text), "")
+    else:
+        return "", ""
+    return text, next((signature for _, signature in found if signature), "")
+
+
+def _join_base64(text: str) -> str:
+    """Make one base64 text of several in a row. Decoders stop at the first one's padding."""
+    if "=" not in text.rstrip("="):
+        return text
+    data = bytearray()
+    try:
+        for piece in re.finditer("[^=]+=*", text):
+            data += base64.b64decode(piece[0])
+    except ValueError:
+        return text
+    return base64.b64encode(data).decode()
+
+
+def _written_for_an_hour(usage: Json) -> int | None:
+    """Gateways to Claude pass on its breakdown of cache writes. LiteLLM does so in the details."""
+    hour = "ephemeral_1h_input_tokens"
+    return first(
+        count(usage, "cache_creation", hour),
+        count(usage, "prompt_tokens_details", "cache_creation_token_details", hour),
+    )

@@ -18,7 +18,16 @@ from typing import Any
 
 import msgspec
 
-from llmevents.formats.decoder import Decoder, Json, Wire, count, string, to_citation
+from llmevents.formats.decoder import (
+    Decoder,
+    Json,
+    Wire,
+    count,
+    is_blank,
+    stated_cost,
+    string,
+    to_citation,
+)
 from llmevents.formats.openai_responses import items
 from llmevents.formats.openai_responses.items import Item
 from llmevents.grammar.assembler import Assembler
@@ -44,6 +53,7 @@ class _Event(Wire):
     error: Any = None
     code: Any = None
     message: Any = None
+    param: Any = None
 
 
 class _Response(Wire):
@@ -95,6 +105,10 @@ _ITEM_OVERHEAD = 600
 
 class ResponsesDecoder(Decoder[_Event]):
     wire = _Event
+    content_fields = (
+        *("delta", "text", "part", "item.content", "output.content", "output_text"),
+        *("response.output.content", "response.output_text"),
+    )
 
     def __init__(self, assembler: Assembler) -> None:
         super().__init__(assembler)
@@ -121,9 +135,9 @@ class ResponsesDecoder(Decoder[_Event]):
         kind = frame.type or name
         if row := _DELTAS.get(kind):
             item, key = self._locate(row, frame)
-            item.had_deltas = True
-            delta = frame.delta
-            self._fill(item, row[1], key, delta if type(delta) is str else _text(delta))
+            if delta := frame.delta if type(frame.delta) is str else _text(frame.delta):
+                item.had_deltas = True
+                self._fill(item, row[1], key, delta)
         elif row := _DONES.get(kind):
             item, key = self._locate(row, frame)
             if key not in item.filled:
@@ -145,8 +159,10 @@ class ResponsesDecoder(Decoder[_Event]):
             self._read_header(frame.response)
         elif kind in _ENDINGS:
             self._end(kind.removeprefix("response."), frame.response)
+            if not is_blank(frame.error):
+                self.fail({"error": frame.error})
         elif kind in ("error", "response.error") or frame.error or (not kind and frame.message):
-            self.fail({"error": frame.error, "code": frame.code, "message": frame.message})
+            self.fail({key: getattr(frame, key) for key in ("error", "code", "message", "param")})
 
     def on_accepted_end(self) -> None:
         """Emit the provider items that were added but never completed, as they first arrived."""
@@ -210,9 +226,10 @@ class ResponsesDecoder(Decoder[_Event]):
 
     def _complete(self, item: Item, data: Json) -> None:
         """Read the final form of an item, and report whatever earlier events did not."""
-        if item.done:
+        if item.done and not item.was_empty:
             return
         item.done, item.opening = True, None
+        item.was_empty = item.kind == "message" and not (item.filled or data.get("content"))
         if data.get("status") == "incomplete" and (
             item.kind in ("message", *items.CALLS) or items.is_run_by_client(item.kind, data)
         ):
@@ -262,8 +279,8 @@ class ResponsesDecoder(Decoder[_Event]):
     def _complete_reasoning(self, item: Item, data: Json) -> None:
         reasoning = msgspec.convert(data, _Item)
         if not item.filled:
-            field = "summary" if reasoning.summary else "content"
-            for index, part in enumerate(reasoning.summary or reasoning.content or ()):
+            field = "summary" if any(part.text for part in reasoning.summary or ()) else "content"
+            for index, part in enumerate(getattr(reasoning, field) or ()):
                 self._fill(item, field, self._new_key(item, field, index), part.text or "")
         last = max(item.filled, default=(item.number, 0))
         self.assembler.annotate("thinking", last, item=data)
@@ -282,7 +299,7 @@ class ResponsesDecoder(Decoder[_Event]):
         self._read_usage(response.usage)
         self._read_output(response.output or [])
         self.assembler.finish_reason(reason or status, self._unreported_cut(status, reason))
-        if response.error or status == "failed":
+        if not is_blank(response.error) or status == "failed":
             self.fail({"error": response.error or "the response failed"})
         self.assembler.end_marker()
 
@@ -322,6 +339,7 @@ class ResponsesDecoder(Decoder[_Event]):
             cache_read_tokens=count(usage, "input_tokens_details", "cached_tokens"),
             cache_write_tokens=count(usage, "input_tokens_details", "cache_write_tokens"),
             reasoning_tokens=count(usage, "output_tokens_details", "reasoning_tokens"),
+            cost=stated_cost(usage),
         )
 
 

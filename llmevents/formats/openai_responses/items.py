@@ -48,8 +48,9 @@ class Item:
         opening: The item as it first arrived, for kinds that are emitted only when whole. It is
             used if the final form never comes.
         done: Whether the item's final form has been read.
+        was_empty: Whether that form was a message with no content, which a later copy may have.
         named: Whether the call's name has been reported.
-        had_deltas: Whether any delta event has arrived for the item.
+        had_deltas: Whether any delta event has brought text for the item.
         keys: The assembler key for each of the item's parts, by the part's kind and index.
         filled: The keys of the parts whose text has been reported.
         cited: Whether citations came as events, so that those in the final form are repeats.
@@ -59,6 +60,7 @@ class Item:
     kind: str
     opening: Json | None = None
     done: bool = False
+    was_empty: bool = False
     named: bool = False
     had_deltas: bool = False
     keys: dict[tuple[str, int], tuple[int, int]] = attrs.Factory(dict)
