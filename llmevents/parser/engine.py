@@ -75,6 +75,7 @@ class CallInfo:
             for another, and returns the seconds until then. `None` means that there will be none.
         keep_alive_timeout: Seconds for which bytes may keep coming without causing an event.
         request_id: The provider's id for the attempt. Whoever reads the headers sets it.
+        reply_data: What the client adds to the reply's provider data.
     """
 
     request: Request | None = None

@@ -25,7 +25,7 @@ from llmevents.web import SSEBody
 
 COUNTS = Usage(input_tokens=1000, output_tokens=100)
 STATED = attrs.evolve(COUNTS, cache_write_tokens=9, cache_write_1h_tokens=4, cost=Decimal("0.25"))
-SONNET = "claude-sonnet-5-5-20250929"
+SONNET = "claude-sonnet-4-5-20250929"
 NOON = datetime(2026, 1, 5, 12, tzinfo=UTC).timestamp()
 
 
@@ -64,7 +64,7 @@ def test_there_are_no_prices_unless_asked_for():
     [
         ("anthropic", "an-alias", SONNET, "0.0045"),
         ("anthropic", SONNET, None, "0.0045"),
-        ("vertex-anthropic", "claude-sonnet-5-5@20250929", None, "0.0045"),
+        ("vertex-anthropic", "claude-sonnet-4-5@20250929", None, "0.0045"),
         ("openai", "gpt-4o", "gpt-4o-2024-08-06", "0.0035"),
         ("openai-chat", "gpt-4o", "gpt-4o-mini", "0.00021"),
         ("azure", "gpt-4o", "gpt-4o-mini-2024-07-18", "0.00021"),
