@@ -14,6 +14,7 @@ _OFFICE = "application/vnd.openxmlformats-officedocument"
 # extensions, because its answers for these differ from one machine to the next.
 _BY_EXTENSION = {
     "pdf": PDF,
+    "ts": "text/plain",  # It is TypeScript far more often than video.
     "txt": "text/plain",
     "md": "text/markdown",
     "csv": "text/csv",

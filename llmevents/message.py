@@ -9,6 +9,7 @@ import attrs
 from llmevents import media, output
 from llmevents.converters import as_flag, as_object, as_optional_text, as_text
 from llmevents.errors import OutputError, describe
+from llmevents.jsonvalue import encoding_of
 from llmevents.outcome import ErrorInfo, StopReason, Usage
 from llmevents.partial_json import json_text
 
@@ -135,9 +136,9 @@ class File:
             or media.type_of_url(self.url or "")
         )
         if self.data is not None and not found:
-            raise ValueError(
-                'the type of the file is not known: pass media_type=, such as "text/plain"'
-            )
+            if b"\0" in self.data and encoding_of(self.data[:4]) != "utf-16":
+                raise ValueError("the type of the file is not known: pass media_type=")
+            found = "text/plain"
         object.__setattr__(self, "media_type", found)
 
 

@@ -4,6 +4,7 @@ msgspec does both for dataclasses, attrs classes, `TypedDict`s and the container
 that is or holds a pydantic model goes to pydantic, so that its aliases and validators apply.
 """
 
+import importlib.util
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,6 +21,8 @@ def schema_of(output: object) -> dict[str, Any]:
     if isinstance(output, Mapping):
         if isinstance(kind := output.get("type"), str) and kind not in _JSON_TYPES:
             raise ConfigError(f"output is the JSON Schema itself, and {kind!r} is no type in one")
+        if isinstance(output.get("schema"), Mapping) and "type" not in output:
+            raise ConfigError('output is the JSON Schema itself: pass what is under "schema"')
         if not output:
             raise ConfigError('output is an empty schema. For any object, pass {"type": "object"}')
         return plain_copy("output", output)
@@ -54,10 +57,15 @@ def _pydantic_adapter(type: Any) -> Any:
         return {"type": "object"}
 
     if not _is_pydantic(type):
-        msgspec.json.schema(type, schema_hook=note)
-    if not any(map(_is_pydantic, [type, *unknown])):
-        return None
-    import pydantic  # The caller's type comes from it, so it is installed.
+        try:
+            msgspec.json.schema(type, schema_hook=note)
+        except TypeError as error:  # Only pydantic reads a union of classes.
+            if not importlib.util.find_spec("pydantic"):
+                raise TypeError(f"{error}. For such a type, run: pip install pydantic") from None
+        else:
+            if not any(map(_is_pydantic, unknown)):
+                return None
+    import pydantic
 
     return pydantic.TypeAdapter(type)
 

@@ -24,6 +24,9 @@ _SCALARS = frozenset({str, int, bool, type(None)})
 # What stands for a value that a later release has added.
 _UNKNOWN: dict[type, Enum] = {StopReason: StopReason.OTHER, ErrorKind: ErrorKind.PROVIDER}
 _NEVER_DROPPED = ("parts", "tools")  # They have defaults, but taking those would lose content.
+# Users have stored the JSON form in snapshots from before these fields, so they are left out while
+# they have these values.
+_ADDED: dict[type, dict[str, object]] = {Request: {"output": None, "stop": [], "cache": False}}
 _Loader = Callable[[Any], Any]
 
 
@@ -67,6 +70,9 @@ def _dump_record(record: object) -> dict[str, Any]:
     dumped = {name: to_plain(getattr(record, name)) for name in _field_names(cls)}
     for name in uncompared_fields(cls):
         if dumped[name] in (None, {}):
+            del dumped[name]
+    for name, unset in _ADDED.get(cls, {}).items():
+        if dumped[name] == unset:
             del dumped[name]
     return dumped
 

@@ -61,7 +61,9 @@ def misfit(value, hint):
 def check_chat(body, provider):
     theirs = {"deepseek": "reasoning_content", "dashscope": "reasoning_content"}
     theirs |= {"llama-cpp": "reasoning_content", "groq": "reasoning", "vllm": "reasoning"}
-    field = (theirs | {"openrouter": "reasoning", "openai-compatible": "reasoning_content"}).get(provider)
+    field = (theirs | {"openrouter": "reasoning", "openai-compatible": "reasoning_content"}).get(
+        provider
+    )
     turns = [{k: v for k, v in turn.items() if k != field} for turn in body["messages"]]
     for turn in turns:
         if provider == "mistral" and turn["role"] == "assistant":

@@ -17,6 +17,7 @@ _OTHER_NAMES = {
     "thinking": "reasoning_effort reasoning think",
     "system": "instructions system_instruction",
     "messages": "input contents prompt",
+    "idle_timeout": "timeout",
     "total_timeout": "timeout",
     "buffered": "stream",
     "cache": "cache_control",

@@ -43,7 +43,9 @@ def regular(part: Image | File) -> Image | File:
 
 def _file_type(image: Image) -> str | None:
     """The media type of an `Image` that is no image, or else `None`."""
-    found = media.type_of_data(image.data) if image.data else media.type_of_url(image.url or "")
+    # An image service may render a page of a PDF at a URL that ends in ".pdf".
+    by_url = image.media_type or media.type_of_url(image.url or "")
+    found = media.type_of_data(image.data) if image.data else by_url
     if media.PDF in (found, media.bare(image.media_type or "")):
         return media.PDF
     return (

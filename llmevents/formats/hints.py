@@ -56,15 +56,14 @@ def place(request: Request, target: Target, taken: Collection[str]) -> Request:
 def _marked(messages: list[Message], tools: tuple[Any, ...]) -> list[Message]:
     """Mark the end of the history, and the end of the system prompt, which other chats share.
 
-    A mark of the caller's may be for an hour, and no shorter one may come before that. So if the
-    caller has set any, only the end of the history is marked.
+    No mark may come before a longer-lived one. So if one of the caller's has a `ttl`, only the end
+    of the history is marked.
     """
     said = [n for n, message in enumerate(messages) if message.role != "system"]
     system = [n for n, message in enumerate(messages) if message.role == "system"]
-    given = _count_tool_marks(tools) + sum(bool(cache_mark(p)) for m in messages for p in m.parts)
-    if given >= _MOST_MARKS:
-        return messages
-    ends = said[-1:] + ([] if given else system[-1:])
+    given = [mark for m in messages for part in m.parts if (mark := cache_mark(part))]
+    wanted = said[-1:] + ([] if any("ttl" in mark for mark in given) else system[-1:])
+    ends = wanted[: max(0, _MOST_MARKS - len(given) - _count_tool_marks(tools))]
     return [
         attrs.evolve(message, parts=with_mark(message.parts, _MARK)) if n in ends else message
         for n, message in enumerate(messages)

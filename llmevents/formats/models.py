@@ -57,7 +57,7 @@ _CLAUDE, _OPENAI = "anthropic bedrock", "openai openai-chat azure bedrock"
 
 # Each row has the hosts, a pattern for the model's name, and the family.
 _TABLE = [
-    (_CLAUDE, r"claude-3-(?!7)", _NEVER),
+    (_CLAUDE, r"claude-3(?![-.]7)", _NEVER),
     (
         _CLAUDE,
         r"claude-\w+-4[-.]6\b",
@@ -65,7 +65,7 @@ _TABLE = [
     ),
     (
         _CLAUDE,
-        r"claude-(\w+-)?[34](?![-.][7-9]\b)|claude-3-7",
+        r"claude-(\w+-)?[34](?![-.][7-9]\b)|claude-3[-.]7",
         Family(budgets=_CLAUDE_BUDGET, off=False),
     ),
     (
@@ -103,7 +103,7 @@ _TABLE = [
     ("gemini", r"gemini-4-(hydrogen|neon)", Family(_FOUR, budgets=_ANY_BUDGET, on=True)),
     ("gemini", r"gemini-", Family(_THREE, budgets=_ANY_BUDGET, on=True)),
     ("xai", r"grok-3-mini", Family("low high")),
-    ("xai", r"grok-(2|4$|4\.20|code)", _NO_CONTROL),
+    ("xai", r"grok-(2|4(-0709|-latest)?$|4\.20|code)", _NO_CONTROL),
     ("xai", r"grok-(3|4-|4\.3|latest)", Family(_THREE, off=False)),
     ("xai bedrock", r"grok-", Family(_THREE)),
     ("groq bedrock", r"gpt-oss", Family(_THREE)),
@@ -140,6 +140,9 @@ def thinking_for(request: Request, target: Target) -> Setting:
         return asked
     if asked is False:
         return _off(family, target)
+    if not family.thinks and target.provider == "azure":
+        target.warn(f"If the deployment {target.model} is what its name says, it cannot think.")
+        return asked
     if not family.thinks:
         raise ConfigError(f"{target.model} cannot think: leave thinking= out, or pass False")
     if asked is True or asked == -1:  # Gemini's word for "as much as is needed" is a budget of -1.

@@ -106,3 +106,13 @@ def test_bedrocks_documents_get_names_that_it_takes():
 def test_a_file_that_is_wrongly_made(fields, words):
     with pytest.raises((TypeError, ValueError), match=words):
         File(**fields)
+
+
+@pytest.mark.parametrize("name", ["app.log", "main.ts", "Dockerfile", None])
+def test_a_file_of_no_known_type_is_taken_for_text(name):
+    assert File(data=b"x = 1", name=name).media_type == "text/plain"
+
+
+def test_an_images_own_type_wins_over_its_url():
+    (turn,) = body_for([Message.user(Image(url=URL, media_type="image/png"))], "groq")["messages"]
+    assert turn["content"] == [{"type": "image_url", "image_url": {"url": URL}}]

@@ -81,3 +81,10 @@ def test_a_provider_part_from_the_user_goes_to_the_provider_that_has_it():
     assert body["messages"][0]["content"][1] == {"type": "container_upload", "file_id": "f"}
     with pytest.warns(UserWarning, match="container_upload"):
         assert body_for(history, "gemini") == body_for("See", "gemini")
+
+
+@pytest.mark.parametrize(("mark", "is_marked"), [(MARK, True), (HOUR, False)])
+def test_the_system_prompt_is_marked_unless_a_longer_lived_mark_follows(mark, is_marked):
+    turn = HINTS["cache_control"] | {"cache_control": mark}
+    system = body_for([turn], "anthropic", system="Rules", cache=True)["system"]
+    assert ("cache_control" in str(system)) == is_marked

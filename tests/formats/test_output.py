@@ -144,3 +144,14 @@ def test_stop_sequences(format):
 def test_responses_has_no_stop_sequences():
     with pytest.raises(ConfigError, match="no stop sequences"):
         body_for("Hi", "openai", stop=["END"])
+
+
+def test_a_union_of_classes():
+    union = AsPydantic | Nested
+    assert len(body_for("Hi", "ollama", output=union)["format"]["anyOf"]) == 2
+    assert Message.assistant('{"days": [], "sky": "sun"}').parse(union) == Nested([], "sun")
+
+
+def test_openais_wrapper_is_not_taken_for_a_schema():
+    with pytest.raises(ConfigError, match='under "schema"'):
+        body_for("Hi", "gemini", output={"name": "x", "schema": {"type": "object"}})

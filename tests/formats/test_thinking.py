@@ -27,6 +27,8 @@ def thinking_of(provider, model, thinking, **options):
         ("anthropic", "claude-haiku-4-5", True, budget(8192)),
         ("anthropic", "claude-haiku-4-5-20251001", "low", budget(2048)),
         ("anthropic", "claude-opus-4-20250514", 10, budget(1024)),
+        ("anthropic", "claude-3.7-sonnet", 4000, budget(4000)),
+        ("xai", "grok-4-0709", True, None),
         ("anthropic", "claude-sonnet-4-6", True, ADAPTIVE),
         ("anthropic", "claude-sonnet-4-6", 3000, budget(3000)),
         ("anthropic", "claude-sonnet-5", False, {"type": "disabled"}),
@@ -104,3 +106,10 @@ def test_deepseek_does_not_think_when_a_call_is_forced():
 def test_thinking_leaves_room_for_the_answer():
     assert body_for("Hi", "anthropic", model="claude-opus-5", thinking="max")["max_tokens"] == 64000
     assert thinking_of("anthropic", "claude-haiku-4-5", True, max_tokens=4000) == budget(2000)
+
+
+def test_a_name_that_the_user_chose_is_not_trusted():
+    with pytest.warns(UserWarning, match="deployment gpt-4-prod"):
+        assert thinking_of("azure", "gpt-4-prod", "high") == "high"
+    with pytest.warns(UserWarning, match="does not name its model"):
+        assert thinking_of("bedrock", ARN, False) is None

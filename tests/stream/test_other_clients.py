@@ -278,7 +278,8 @@ def test_a_response_that_is_in_progress_is_not_complete(llm_server):
 
 def test_all_that_converse_stream_returns(llm_server):
     llm_server.add("Hi")
-    assert Stream(bedrock_at(llm_server.url).converse_stream(modelId="m")).run().text == "Hi"
+    response = bedrock_at(llm_server.url).converse_stream(modelId="m", messages=[])
+    assert Stream(response).run().text == "Hi"
 
 
 def test_httpx(llm_server):

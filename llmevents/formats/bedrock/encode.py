@@ -24,7 +24,7 @@ from llmevents.formats.encoding import (
     given,
     merge_turns,
 )
-from llmevents.formats.models import thinking_for
+from llmevents.formats.models import family_of, thinking_for
 from llmevents.formats.target import Target
 from llmevents.jsonvalue import dumps
 from llmevents.message import File, Image, Message, Part, ProviderPart, Text, Thinking, ToolCall
@@ -144,6 +144,10 @@ def _output_config(schema: Json, target: Target) -> Json:
 def _thinking(request: Request, target: Target) -> Json:
     """The model's own fields for thinking, and for Claude the `max_tokens` that thinking needs."""
     maker = _maker(target)
+    if request.thinking is False and target.model.startswith("arn:") and not family_of(target):
+        # The newest models refuse "disabled", and the older ones refuse all that replaces it.
+        target.warn("The ARN does not name its model, so thinking is left at the model's default.")
+        return {}
     if maker == "anthropic":
         fields = thinking_fields(request, target)
         is_on = fields.get("thinking", {}).get("type") in ("adaptive", "enabled")
