@@ -9,15 +9,18 @@ from llmevents.bus.subscriber import Subscriber
 from llmevents.bus.subscription import Subscription
 from llmevents.client.client import Client
 from llmevents.client.wire import to_wire
-from llmevents.errors import ConfigError, LLMEventsError, OutputError, StreamError
+from llmevents.errors import ConfigError, LLMEventsError, OutputError, RunCancelled, StreamError
 from llmevents.events import (
     CitationAdded,
+    Custom,
     Event,
     MessageEnd,
     MessageStart,
     PartAdded,
     RawFrame,
     Retry,
+    RunEnd,
+    RunStart,
     TextDelta,
     TextEnd,
     TextStart,
@@ -27,6 +30,9 @@ from llmevents.events import (
     ToolCallDelta,
     ToolCallEnd,
     ToolCallStart,
+    ToolRunEnd,
+    ToolRunProgress,
+    ToolRunStart,
 )
 from llmevents.message import (
     Citation,
@@ -45,6 +51,7 @@ from llmevents.parser.parser import Parser
 from llmevents.partial_json import JsonChange, PartialJson
 from llmevents.policy import Policy
 from llmevents.request import Request, Tool
+from llmevents.run.run import Run, ToolRun
 from llmevents.serialize import event_from_dict, message_from_dict, to_dict
 from llmevents.stream.stream import Stream
 
@@ -56,6 +63,7 @@ __all__ = [
     "CitationAdded",
     "Client",
     "ConfigError",
+    "Custom",
     "ErrorInfo",
     "ErrorKind",
     "Event",
@@ -77,6 +85,10 @@ __all__ = [
     "RawFrame",
     "Request",
     "Retry",
+    "Run",
+    "RunCancelled",
+    "RunEnd",
+    "RunStart",
     "StopReason",
     "Stream",
     "StreamError",
@@ -96,6 +108,10 @@ __all__ = [
     "ToolCallEnd",
     "ToolCallStart",
     "ToolResult",
+    "ToolRun",
+    "ToolRunEnd",
+    "ToolRunProgress",
+    "ToolRunStart",
     "Usage",
     "event_from_dict",
     "message_from_dict",

@@ -58,6 +58,17 @@ class OutputError(LLMEventsError, ValueError):
         return f"OutputError({str(self)!r})"
 
 
+class RunCancelled(LLMEventsError):  # noqa: N818
+    """`Run.tool` was called after the run was cancelled. That run's own block swallows this."""
+
+    def __init__(self, reason: str, run_id: str) -> None:
+        super().__init__(reason, run_id)
+        self.run_id = run_id
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 class Failure(Exception):  # noqa: N818
     """Carries an error from where it is found to where the stream is ended. Users never see one.
 

@@ -1,4 +1,4 @@
-"""Every event that a stream can publish. The rules on their order are in `grammar/`."""
+"""Every event that a stream or a run can publish. The rules on order are in `grammar/`."""
 
 import typing
 from typing import Any, ClassVar, Literal
@@ -6,8 +6,8 @@ from typing import Any, ClassVar, Literal
 import attrs
 
 from llmevents.converters import as_optional_text
-from llmevents.message import Citation, Message, ProviderPart, ToolCall
-from llmevents.outcome import ErrorInfo, Observation
+from llmevents.message import Citation, Message, ProviderPart, ToolCall, ToolResult
+from llmevents.outcome import ErrorInfo, Observation, Usage
 from llmevents.request import Request
 
 
@@ -20,13 +20,22 @@ class _Event:
 
 @attrs.frozen
 class MessageStart(_Event):
-    """Always first, and before the request is sent. `metadata` is the caller's own tags."""
+    """Always first, and before the request is sent. `metadata` is the caller's own tags.
+
+    Attributes:
+        parent_id: The run that the call was made in.
+        parent_tool: The `index` of that run's tool run, if the call was made in one.
+        server: The host and port that it is sent to. `==` and the JSON form leave it out.
+    """
 
     type: ClassVar[Literal["message_start"]] = "message_start"
     provider: str | None = attrs.field(default=None, converter=as_optional_text)
     model: str | None = attrs.field(default=None, converter=as_optional_text)
     request: Request | None = None
     metadata: dict[str, Any] = attrs.Factory(dict)
+    parent_id: str | None = attrs.field(default=None, kw_only=True)
+    parent_tool: int | None = attrs.field(default=None, kw_only=True)
+    server: str | None = attrs.field(default=None, kw_only=True, eq=False, repr=False)
 
 
 @attrs.frozen
@@ -161,7 +170,76 @@ class MessageEnd(_Event):
     metadata: dict[str, Any] = attrs.Factory(dict)
 
 
-Event = (
+ToolOutcome = Literal["ok", "error", "denied", "cancelled"]
+RunOutcome = Literal["ok", "error", "cancelled", "incomplete"]
+
+
+@attrs.frozen
+class RunStart(_Event):
+    """A run's first event. `parent_id` and `parent_tool` are as on `MessageStart`."""
+
+    type: ClassVar[Literal["run_start"]] = "run_start"
+    name: str | None = None
+    metadata: dict[str, Any] = attrs.Factory(dict)
+    parent_id: str | None = None
+    parent_tool: int | None = None
+
+
+@attrs.frozen
+class ToolRunStart(_Event):
+    """The application begins on a call. `index` counts the run's tool runs, which may overlap."""
+
+    type: ClassVar[Literal["tool_run_start"]] = "tool_run_start"
+    index: int
+    call: ToolCall
+
+
+@attrs.frozen
+class ToolRunProgress(_Event):
+    """More of a tool's output. Never empty."""
+
+    type: ClassVar[Literal["tool_run_progress"]] = "tool_run_progress"
+    index: int
+    delta: str
+
+
+@attrs.frozen
+class ToolRunEnd(_Event):
+    """A tool run ends. `result` is what the model is to be told, whatever the outcome."""
+
+    type: ClassVar[Literal["tool_run_end"]] = "tool_run_end"
+    index: int
+    outcome: ToolOutcome
+    result: ToolResult
+
+
+@attrs.frozen
+class Custom(_Event):
+    """The application's own event, from `Run.emit`. `data` is any JSON value."""
+
+    type: ClassVar[Literal["custom"]] = "custom"
+    name: str
+    data: Any = None
+
+
+@attrs.frozen
+class RunEnd(_Event):
+    """Always, once, last, and after the ends of everything under the run.
+
+    Attributes:
+        outcome: It is `incomplete` if nothing failed, but the run's own last reply was not whole.
+        detail: The exception, or why that reply was not whole. It may quote content.
+        usage: The sum over every call under the run.
+    """
+
+    type: ClassVar[Literal["run_end"]] = "run_end"
+    outcome: RunOutcome
+    detail: str = ""
+    usage: Usage = Usage()
+    metadata: dict[str, Any] = attrs.Factory(dict)
+
+
+StreamEvent = (
     MessageStart
     | TextStart
     | TextDelta
@@ -178,6 +256,10 @@ Event = (
     | RawFrame
     | MessageEnd
 )
+RunEvent = RunStart | ToolRunStart | ToolRunProgress | ToolRunEnd | Custom | RunEnd
+Event = StreamEvent | RunEvent
 Delta = TextDelta | ThinkingDelta | ToolCallDelta
+Start = MessageStart | RunStart
+End = MessageEnd | RunEnd
 
 EVENT_CLASSES: dict[str, type[Event]] = {cls.type: cls for cls in typing.get_args(Event)}

@@ -110,6 +110,17 @@ def clean(value: Any, max_depth: int) -> tuple[Any, int]:
         raise over_limit("the nesting of a JSON value", "max_json_depth", max_depth) from None
 
 
+def to_builtins(value: object) -> Any:
+    """Convert dataclasses, attrs and pydantic values, dates and the like. Raises `TypeError`."""
+    return msgspec.to_builtins(value, enc_hook=_dump_model)
+
+
+def _dump_model(value: Any) -> Any:
+    if isinstance(value, type) or not hasattr(value, "model_dump"):
+        raise TypeError(f"a value of the type {type(value).__name__} has no JSON form")
+    return value.model_dump(mode="json")
+
+
 def plain_copy(what: str, value: Mapping[str, Any] | None) -> dict[str, Any]:
     """A caller's mapping as JSON values, so that every event can be stored and read back."""
     if value is None:
@@ -117,7 +128,7 @@ def plain_copy(what: str, value: Mapping[str, Any] | None) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise ConfigError(f"{what} must be a dict, not {type(value).__name__}")
     try:
-        copied: dict[str, Any] = json.loads(fix_surrogates(dumps(msgspec.to_builtins(dict(value)))))
+        copied: dict[str, Any] = json.loads(fix_surrogates(dumps(to_builtins(dict(value)))))
         json.dumps(copied, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise ConfigError(f"{what} must hold JSON values: {error}") from None

@@ -9,7 +9,7 @@ import attrs
 from llmevents import media, output
 from llmevents.converters import as_flag, as_object, as_optional_text, as_text
 from llmevents.errors import OutputError, describe
-from llmevents.jsonvalue import encoding_of
+from llmevents.jsonvalue import encoding_of, fix_surrogates, to_builtins
 from llmevents.outcome import ErrorInfo, StopReason, Usage
 from llmevents.partial_json import json_text
 
@@ -183,7 +183,11 @@ def _to_parts(content: Iterable[str | Part]) -> tuple[Part, ...]:
 def _result_part(item: object) -> Content:
     if isinstance(item, Content):
         return item
-    return Text(item if isinstance(item, str) else json.dumps(item, ensure_ascii=False))
+    if isinstance(item, bytes):
+        raise TypeError("a tool's result cannot be bytes: decode them, or pass an Image or a File")
+    if not isinstance(item, str):
+        item = json.dumps(item, ensure_ascii=False, default=to_builtins)
+    return Text(fix_surrogates(item))
 
 
 def _result_content(content: object) -> tuple[Content, ...]:
@@ -235,7 +239,10 @@ class Message:
 
     @classmethod
     def tool_result(cls, call: ToolCall, content: object, is_error: bool = False) -> Self:
-        """The result of `call`: a string, `Image` or `File`, a list of those, or a JSON value."""
+        """The result of `call`: a string, an `Image`, a `File`, or a list of those.
+
+        Any other value is sent as JSON. That includes dataclasses, attrs, pydantic and dates.
+        """
         if not isinstance(call, ToolCall):
             raise TypeError("pass the ToolCall itself, from message.tool_calls")
         return cls("tool", [ToolResult(call.id, call.name, _result_content(content), is_error)])

@@ -1,10 +1,13 @@
 """How a call turned out: its stop reason, its cost and, if it failed, why."""
 
-from decimal import Decimal
+from decimal import Context, Decimal
 from enum import StrEnum
 from typing import Literal
 
 import attrs
+
+# Costs are added in this context, because the application may have lowered its own precision.
+DOLLARS = Context(prec=60, traps=[])
 
 
 class StopReason(StrEnum):
@@ -60,6 +63,18 @@ class Usage:
     reasoning_tokens: int | None = None
     cache_write_1h_tokens: int | None = attrs.field(default=None, eq=False, repr=False)
     cost: Decimal | None = attrs.field(default=None, eq=False, repr=False)
+
+
+def add_usage(total: Usage | None, more: Usage) -> Usage:
+    """`total` is `None` before the first call. The sum has a cost only if every call had one."""
+    if total is None:
+        return more
+    counts = attrs.asdict(total)
+    for name, count in attrs.asdict(more).items():
+        if count is not None and name != "cost":
+            counts[name] = (counts[name] or 0) + count
+    cost = None if total.cost is None or more.cost is None else DOLLARS.add(total.cost, more.cost)
+    return attrs.evolve(Usage(**counts), cost=cost)
 
 
 def _to_kind(kind: ErrorKind | str) -> ErrorKind:

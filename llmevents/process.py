@@ -7,6 +7,7 @@ So everything that owns one of those registers here, and is reset in the child:
     locks               are released
     connection pools    are emptied, without a word to the server
     running streams     publish nothing more, and leave their connections to the parent
+    open runs           publish nothing more, and are nobody's parent
     subscribers' queues are emptied, since the parent delivers those events
     worker threads      are started again when they are needed
     audit logs          close their files, and refuse to write
@@ -98,6 +99,7 @@ class ExitStep(enum.Enum):
     """In the order in which they run: each passes the closing events on to the next."""
 
     END_STREAMS = enum.auto()
+    END_RUNS = enum.auto()
     EMPTY_QUEUES = enum.auto()
     CLOSE_PUBLISHERS = enum.auto()
 

@@ -15,7 +15,7 @@ import attrs
 import msgspec
 
 from llmevents.converters import CONVERTERS, as_text
-from llmevents.events import EVENT_CLASSES, Event
+from llmevents.events import EVENT_CLASSES, Event, MessageStart
 from llmevents.message import Content, Message, ProviderPart, ToolResult
 from llmevents.outcome import ErrorKind, StopReason
 from llmevents.request import Request, Tool
@@ -26,7 +26,10 @@ _UNKNOWN: dict[type, Enum] = {StopReason: StopReason.OTHER, ErrorKind: ErrorKind
 _NEVER_DROPPED = ("parts", "tools")  # They have defaults, but taking those would lose content.
 # Users have stored the JSON form in snapshots from before these fields, so they are left out while
 # they have these values.
-_ADDED: dict[type, dict[str, object]] = {Request: {"output": None, "stop": [], "cache": False}}
+_ADDED: dict[type, dict[str, object]] = {
+    Request: {"output": None, "stop": [], "cache": False},
+    MessageStart: {"parent_id": None, "parent_tool": None},
+}
 _Loader = Callable[[Any], Any]
 
 
@@ -71,6 +74,8 @@ def _dump_record(record: object) -> dict[str, Any]:
     for name in uncompared_fields(cls):
         if dumped[name] in (None, {}):
             del dumped[name]
+    if cls is MessageStart:  # It is set on every call, so it would change those snapshots too.
+        dumped.pop("server", None)
     for name, unset in _ADDED.get(cls, {}).items():
         if dumped[name] == unset:
             del dumped[name]
@@ -117,6 +122,8 @@ def _loader(hint: Any, forgiving: bool = False) -> _Loader:
         return lambda value: to_plain(_expect(value, dict))
     if origin is typing.Literal:
         return _loader(str)
+    if hint is Any:
+        return to_plain
     if hint is ProviderPart:
         return _part_loader((hint,), forgiving)
     if attrs.has(hint):

@@ -10,6 +10,7 @@ from llmevents.bus.queues import EventQueue
 from llmevents.bus.router import Router
 from llmevents.bus.subscriber import Registrar, find_handlers
 from llmevents.bus.subscription import Subscription, unsubscribe
+from llmevents.bus.where import Where
 from llmevents.delivery import Delivery
 from llmevents.errors import unknown_name
 from llmevents.events import Event
@@ -40,7 +41,12 @@ class Bus(Registrar):
         self._router = Router(on_error)
 
     def subscribe(
-        self, subscriber: object, *, via: Delivery | None = None, critical: bool = False
+        self,
+        subscriber: object,
+        *,
+        via: Delivery | None = None,
+        critical: bool = False,
+        where: Where = None,
     ) -> Subscription:
         """Subscribe a callable to all events, or an object to those it has `on_<type>` methods for.
 
@@ -49,8 +55,11 @@ class Bus(Registrar):
             via: Where it runs. By default inline, on the thread that drives the stream.
             critical: It runs inline, first, and even when muted. If it raises, the stream stops
                 with a `subscriber` error.
+            where: Hear only the streams and runs whose metadata has these items, or for whose
+                metadata this function is true. Those that have already begun are not heard.
         """
-        return self._router.subscribe(subscriber, find_handlers(subscriber), via, critical)
+        handlers = find_handlers(subscriber, critical)
+        return self._router.subscribe(subscriber, handlers, via, critical, where)
 
     def off(self, subscriber: object) -> None:
         """Undo every `on_<type>` and `subscribe` of this function or object."""

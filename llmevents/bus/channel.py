@@ -10,6 +10,9 @@ A signal handler can raise, as Ctrl-C does, between any two instructions. So the
 the event that it is sending and the receivers that have yet to get it. A producer that was
 interrupted sends the same event again, and each subscriber ends up having had it once.
 
+A channel may have a parent, which is a run's. The parent's subscribers then hear it too, even if it
+is on another bus. They are copied down whenever they change, so that `send` looks in one place.
+
 One thread at a time may send on a channel. Any thread may subscribe to it.
 """
 
@@ -24,13 +27,19 @@ import attrs
 from llmevents.bus.queues import Backlog, EventQueue, Handler, backlog_of
 from llmevents.bus.router import Receivers, Registrations, Router, call_plain
 from llmevents.bus.subscription import Receiver, Registration, Subscription
+from llmevents.bus.where import Filter, Where
 from llmevents.delivery import Delivery
 from llmevents.errors import subscriber_error
-from llmevents.events import Event, MessageEnd
+from llmevents.events import End, Event, MessageEnd, RunEnd
 from llmevents.grammar.ending import with_cancellation
 from llmevents.masking import Masker
+from llmevents.outcome import ErrorInfo
+from llmevents.process import new_lock
 
 _NOBODY = Receivers([], [])
+# This guards every channel's registrations and children, since a tree may span several buses. A
+# router's lock may be held while it is taken, but not the other way round.
+_tree_lock = new_lock()
 
 
 @attrs.define
@@ -59,6 +68,10 @@ class Channel:
         self.stream_id = stream_id
         self.end: MessageEnd | None = None
         self.registrations: Registrations = ()
+        self._inherited: Registrations = ()  # These are the subscribers of its ancestors.
+        self._heard_by: Registrations = ()  # These are the two together.
+        self._children: weakref.WeakSet[Channel] | None = None
+        self._last: End | None = None  # This is as `end`, but may be a run's end too.
         self._router = router
         self._masker = masker  # A critical subscriber's error may quote the call's key.
         self._event: Event | None = None
@@ -69,17 +82,19 @@ class Channel:
         """Give an event to the subscribers that have not had it. `None` means carry on."""
         if event is not self._event:
             try:
-                receivers = self._router.cache[self.registrations][type(event)]
+                receivers = self._router.cache[self._heard_by][type(event)]
             except KeyError:
                 with self._router.lock:
-                    receivers = self._router.find_receivers(event, self.registrations)
+                    receivers = self._router.find_receivers(event, self._heard_by)
             if type(event) is MessageEnd:
-                self.end = event
+                self.end = self._last = event
+            elif type(event) is RunEnd:
+                self._last = event
             self._receivers, self._remaining = receivers, iter(receivers.in_order)
             self._event = event
         fatal = receiver = None
         while True:
-            event = self.end or event  # A critical subscriber's error changes the ending.
+            event = self._last or event  # A critical subscriber's error changes the ending.
             try:
                 # `call` is the user's handler itself, or for a queued one a function that queues.
                 # This is one line so that not even a debugger's quit can fall between its parts.
@@ -92,7 +107,7 @@ class Channel:
                 fatal = self._handle_error(error, event, receiver, fatal)
             else:
                 break
-        if self.end:
+        if self._last:
             self._router.forget(self.stream_id)
         full: tuple[EventQueue, ...] = ()
         for receiver in self._receivers.queued:
@@ -104,8 +119,24 @@ class Channel:
         """Let go of the channel's own subscribers, and undo `report_late_errors_to`."""
         self._router.on_late_error.pop(self.stream_id, None)
         self._receivers, self._remaining = _NOBODY, iter(())
-        with self._router.lock:
-            self._replace_registrations(())
+        with self._router.lock, _tree_lock:
+            self._children = None  # A child that outlives its parent still owes those their end.
+            self._set_registrations((), ())
+
+    def set_parent(self, parent: "Channel") -> None:
+        with _tree_lock:
+            self._set_registrations(self.registrations, parent.add_child(self))
+
+    def add_child(self, child: "Channel") -> Registrations:
+        """Return the subscribers that the child inherits, and tell it of any later change."""
+        if self._children is None:
+            self._children = weakref.WeakSet()
+        self._children.add(child)
+        return self._heard_by
+
+    def inherit(self, registrations: Registrations) -> None:
+        if self._last is None:
+            self._set_registrations(self.registrations, registrations)
 
     def subscribe(
         self,
@@ -113,12 +144,13 @@ class Channel:
         handlers: list[tuple[str, Handler]],
         via: Delivery | None = None,
         critical: bool = False,
+        where: Where = None,
     ) -> Subscription:
         report = self._router.report_late
-        added = Registration(subscriber, handlers, via, critical, report, self._remove)
-        with self._router.lock:
-            if self.end is None:
-                self._replace_registrations((*self.registrations, added))
+        added = Registration(subscriber, handlers, via, critical, where, report, self._remove)
+        with self._router.lock, _tree_lock:
+            if self._last is None:
+                self._set_registrations((*self.registrations, added), self._inherited)
         return Subscription(added)
 
     @property
@@ -132,8 +164,8 @@ class Channel:
         self._router.on_late_error[self.stream_id] = weakref.WeakMethod(cancel)
 
     def audience(self) -> Registrations:
-        """Everyone who hears this channel: the subscribers of the bus, and its own."""
-        return self._router.registrations + self.registrations
+        """Everyone who hears this channel: the subscribers of the bus, its parents' and its own."""
+        return self._router.registrations + self._heard_by
 
     def async_backlog(self) -> Backlog:
         """What to wait for, so that `async def` handlers have had all that was sent so far."""
@@ -142,16 +174,20 @@ class Channel:
     def disconnect(self) -> None:
         """Send to nobody from now on, not even the rest of the event that is being sent."""
         deque(self._remaining, maxlen=0)
-        self._router, self.registrations, self._receivers = Router(), (), _NOBODY
+        self._router, self._receivers = Router(), _NOBODY
+        self.registrations = self._inherited = self._heard_by = ()
 
     def _remove(self, removed: Registration) -> None:
-        with self._router.lock:
-            self._replace_registrations(tuple(r for r in self.registrations if r is not removed))
+        with self._router.lock, _tree_lock:
+            own = tuple(r for r in self.registrations if r is not removed)
+            self._set_registrations(own, self._inherited)
 
-    def _replace_registrations(self, registrations: Registrations) -> None:
-        if self.registrations:  # The entry under `()` is shared with other channels.
-            self._router.cache.pop(self.registrations, None)
-        self.registrations = registrations
+    def _set_registrations(self, own: Registrations, inherited: Registrations) -> None:
+        if self._heard_by:  # The entry under `()` is shared with most other channels.
+            self._router.cache.pop(self._heard_by, None)
+        self.registrations, self._inherited, self._heard_by = own, inherited, inherited + own
+        for child in list(self._children or ()):
+            child.inherit(self._heard_by)
 
     def _handle_error(
         self, error: BaseException, event: Event, receiver: Receiver, fatal: BaseException | None
@@ -160,15 +196,21 @@ class Channel:
         if not isinstance(error, Exception):
             return error
         critical = receiver.registration.critical
-        if critical and self.end and not self.end.message.error:
-            masked = (self._masker or Masker()).error(subscriber_error(error))
-            self.end = with_cancellation(self.end, masked)
+        if critical and self._last:
+            self._fail_ending((self._masker or Masker()).error(subscriber_error(error)))
         if not self.raises_errors:
             try:
                 self._router.report(error, event, receiver.registration, receiver.plain)
             except BaseException as interrupt:
                 return interrupt
         return fatal or (error if critical or self.raises_errors else None)
+
+    def _fail_ending(self, error: ErrorInfo) -> None:
+        """The later subscribers must not be told of a success that a critical one has refused."""
+        if self.end and not self.end.message.error:
+            self.end = self._last = with_cancellation(self.end, error)
+        elif isinstance(self._last, RunEnd) and self._last.outcome != "error":
+            self._last = attrs.evolve(self._last, outcome="error", detail=error.detail)
 
 
 def _came_before_the_handler_began(error: BaseException) -> bool:
@@ -185,6 +227,6 @@ def _came_before_the_handler_began(error: BaseException) -> bool:
         first = next((then.offset for entering, then in pairs if entering.opname == "RESUME"), -1)
         if entry.tb_lasti <= first:
             return True
-        if code is not call_plain.__code__:
+        if code not in (call_plain.__code__, Filter.call.__code__):
             break
     return False

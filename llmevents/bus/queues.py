@@ -42,11 +42,12 @@ from llmevents.delivery import (
     running_loop,
     runs_on_this_thread,
 )
-from llmevents.events import Delta, Event, MessageEnd
+from llmevents.events import Delta, End, Event, ToolRunProgress
 from llmevents.process import ExitStep, at_exit, on_fork
 from llmevents.threads import Latch
 
 Handler = Callable[[Any], object]
+_Mergeable = Delta | ToolRunProgress
 Backlog = dict["EventQueue", int]  # The position to wait for in each of some queues.
 
 # A toolkit can go away without telling us, so waiters look at `Delivery.closed` this often.
@@ -63,6 +64,11 @@ _enclosing_handlers: contextvars.ContextVar[tuple[tuple["EventQueue", int], ...]
 )
 _tasks: set[object] = set()  # An event loop holds its tasks only weakly.
 _worker_queues: set["weakref.ref[EventQueue]"] = set()
+
+
+def enclosing_handlers() -> object:
+    """A value that differs between some code and any queued handler that was scheduled from it."""
+    return _enclosing_handlers.get()
 
 
 def running_handlers() -> list[tuple["EventQueue", int]]:
@@ -93,16 +99,18 @@ class QueueItem:
     unqueued: Iterator[bool] = attrs.Factory((True,).__iter__)
 
     def merged_event(self) -> Event:
-        if self.deltas and isinstance(self.event, Delta):
+        if self.deltas and isinstance(self.event, _Mergeable):
             return attrs.evolve(self.event, delta="".join(self.deltas))
         return self.event
 
     def merge_key(self) -> tuple[str, int, int] | None:
         """Deltas with the same key may be merged. Other events have none."""
         event = self.event
-        return (
-            (event.stream_id, event.block, id(self.handler)) if isinstance(event, Delta) else None
-        )
+        if isinstance(event, Delta):
+            return event.stream_id, event.block, id(self.handler)
+        if isinstance(event, ToolRunProgress):
+            return event.stream_id, event.index, id(self.handler)
+        return None
 
 
 class EventQueue:
@@ -149,11 +157,11 @@ class EventQueue:
         """
         event = item.event
         if key and (first := self._mergeable.get(key)):
-            assert isinstance(first.event, Delta) and isinstance(event, Delta)
+            assert isinstance(first.event, _Mergeable) and isinstance(event, _Mergeable)
             first.deltas = first.deltas or [first.event.delta]
             first.deltas.extend(compress([event.delta], item.unqueued))
             return
-        if self._mergeable and isinstance(event, MessageEnd):  # The stream's id may be used again.
+        if self._mergeable and isinstance(event, End):  # The stream's id may be used again.
             self._mergeable = {k: v for k, v in self._mergeable.items() if k[0] != event.stream_id}
         self._items.extend(compress([item], item.unqueued))
         if key:

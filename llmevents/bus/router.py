@@ -24,6 +24,7 @@ import attrs
 from llmevents.bus.queues import Handler
 from llmevents.bus.signals import EventSignal
 from llmevents.bus.subscription import Receiver, Registration, Subscription
+from llmevents.bus.where import Where
 from llmevents.delivery import Delivery
 from llmevents.events import EVENT_CLASSES, Event
 from llmevents.process import new_lock
@@ -47,8 +48,8 @@ class Router:
     """Has the subscribers of a whole bus. Those of a single stream are with its channel.
 
     Attributes:
-        cache: The receivers, by a channel's own registrations and then by the event's class. All
-            channels that have none of their own share the entry under `()`.
+        cache: The receivers, by the registrations of a channel and its parents, and then by the
+            event's class. All channels that have none share the entry under `()`.
         on_late_error: By stream id, the method that cancels a running stream with an error.
     """
 
@@ -60,7 +61,7 @@ class Router:
         self.signals = {n: EventSignal(n, self.lock, self.cache.clear) for n in EVENT_CLASSES}
         self.on_late_error: dict[str, weakref.WeakMethod[Callable[[BaseException], None]]] = {}
         # Plain receivers have no registration, so this one counts the errors of them all.
-        self._plain = Registration(None, [], None, False, self.report_late, self._remove)
+        self._plain = Registration(None, [], None, False, None, self.report_late, self._remove)
 
     def subscribe(
         self,
@@ -68,8 +69,10 @@ class Router:
         handlers: list[tuple[str, Handler]],
         via: Delivery | None = None,
         critical: bool = False,
+        where: Where = None,
     ) -> Subscription:
-        added = Registration(subscriber, handlers, via, critical, self.report_late, self._remove)
+        report = self.report_late
+        added = Registration(subscriber, handlers, via, critical, where, report, self._remove)
         with self.lock:
             self.registrations += (added,)
             for receiver in added.receivers:
@@ -97,7 +100,7 @@ class Router:
                 found.append(
                     Receiver(event.type, call, self._plain, False, _AFTER_ALL_OTHERS, function)
                 )
-        found = [r for r in found if r.registration.critical or not signal.is_muted]
+        found = [r for r in found if r.registration.critical or r.is_filter or not signal.is_muted]
         found.sort(key=lambda r: (not r.registration.critical, r.order))
         receivers = Receivers(found, [receiver for receiver in found if receiver.is_queued])
         if not has_plain:

@@ -10,13 +10,17 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from itertools import takewhile
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from llmevents import events as ev
 from llmevents.bus.queues import Handler
 
 ANY = "any"
 _METHODS = [f"on_{name}" for name in (*ev.EVENT_CLASSES, ANY)]
+# Subscribers were written before runs had these names, and may use them for something else. So
+# nothing about these makes `subscribe` refuse an object, or stop calling one that is callable.
+_RUN_METHODS = [f"on_{cls.type}" for cls in get_args(ev.RunEvent)]
+_STRICT_METHODS = [method for method in _METHODS if method not in _RUN_METHODS]
 # Names that other libraries' callbacks have, and ours for them.
 _GUESSES = dict.fromkeys(("on_text", "on_token", "on_delta", "on_chunk"), "on_text_delta")
 _GUESSES |= dict.fromkeys(("on_end", "on_finish", "on_done", "on_tool_call"), "on_message_end")
@@ -47,6 +51,12 @@ class Subscriber:
     def on_retry(self, event: ev.Retry) -> object: ...
     def on_raw_frame(self, event: ev.RawFrame) -> object: ...
     def on_message_end(self, event: ev.MessageEnd) -> object: ...
+    def on_run_start(self, event: ev.RunStart) -> object: ...
+    def on_tool_run_start(self, event: ev.ToolRunStart) -> object: ...
+    def on_tool_run_progress(self, event: ev.ToolRunProgress) -> object: ...
+    def on_tool_run_end(self, event: ev.ToolRunEnd) -> object: ...
+    def on_custom(self, event: ev.Custom) -> object: ...
+    def on_run_end(self, event: ev.RunEnd) -> object: ...
     def on_any(self, event: ev.Event) -> object: ...
 
 
@@ -119,32 +129,71 @@ class Registrar(ABC):
     ) -> Callable[[ev.MessageEnd], _R]:
         return self._on("message_end", handler)
 
+    def on_run_start(self, handler: Callable[[ev.RunStart], _R]) -> Callable[[ev.RunStart], _R]:
+        return self._on("run_start", handler)
+
+    def on_tool_run_start(
+        self, handler: Callable[[ev.ToolRunStart], _R]
+    ) -> Callable[[ev.ToolRunStart], _R]:
+        return self._on("tool_run_start", handler)
+
+    def on_tool_run_progress(
+        self, handler: Callable[[ev.ToolRunProgress], _R]
+    ) -> Callable[[ev.ToolRunProgress], _R]:
+        return self._on("tool_run_progress", handler)
+
+    def on_tool_run_end(
+        self, handler: Callable[[ev.ToolRunEnd], _R]
+    ) -> Callable[[ev.ToolRunEnd], _R]:
+        return self._on("tool_run_end", handler)
+
+    def on_custom(self, handler: Callable[[ev.Custom], _R]) -> Callable[[ev.Custom], _R]:
+        return self._on("custom", handler)
+
+    def on_run_end(self, handler: Callable[[ev.RunEnd], _R]) -> Callable[[ev.RunEnd], _R]:
+        return self._on("run_end", handler)
+
     def on_any(self, handler: Callable[[ev.Event], _R]) -> Callable[[ev.Event], _R]:
         return self._on("any", handler)
 
 
-def find_handlers(subscriber: object) -> list[tuple[str, Handler]]:
+def find_handlers(subscriber: object, critical: bool) -> list[tuple[str, Handler]]:
     """A subscriber's handlers, by event name. Raises `TypeError` for the usual mistakes."""
     if isinstance(subscriber, type):
         raise TypeError(f"subscribe an instance, not the class: {subscriber.__name__}()")
     if isinstance(subscriber, Registrar):
         raise TypeError("to forward events to another bus, subscribe its publish method")
     _refuse_typos(subscriber)
-    handlers: list[tuple[str, Handler]] = []
+    found: dict[str, Handler] = {}
     for method in _METHODS:
         handler = getattr(subscriber, method, None)
         if callable(handler) and getattr(handler, "__func__", None) is not vars(Subscriber)[method]:
-            handlers.append((method.removeprefix("on_"), handler))
-    if handlers:
-        _warn_of_guesses(subscriber)
-        return handlers
-    if callable(subscriber):
+            found[method] = handler
+    if not found.keys().isdisjoint(_STRICT_METHODS):
+        for method in found.keys() & _RUN_METHODS:
+            if not _can_be_called(found[method], critical):
+                del found[method]
+    elif callable(subscriber):
         return [(ANY, subscriber)]
+    if found:
+        _warn_of_guesses(subscriber)
+        return [(method.removeprefix("on_"), handler) for method, handler in found.items()]
     hint = " Did you mean on_any, not on_event?" if hasattr(subscriber, "on_event") else ""
     raise TypeError(
         f"{type(subscriber).__name__} is not callable and has no handler, such as on_text_delta "
         f"or on_any.{hint}"
     )
+
+
+def _can_be_called(handler: Handler, critical: bool) -> bool:
+    try:
+        check_handler(handler)
+        if critical and is_async(handler):
+            raise TypeError("a critical subscriber's handlers cannot be async")
+    except TypeError as error:
+        warnings.warn(f"{error}, so it will not hear runs", RuntimeWarning, stacklevel=4)
+        return False
+    return True
 
 
 def _refuse_typos(subscriber: object) -> None:
@@ -160,10 +209,11 @@ def _refuse_typos(subscriber: object) -> None:
             if not _OTHER_WORDS.isdisjoint(words):
                 continue
             advice = f"{cls.__name__}.{name} would never be called. Did you mean {near}?"
-            if _is_typo(words, near.split("_")):
+            is_typo = _is_typo(words, near.split("_"))
+            if is_typo and near in _STRICT_METHODS:
                 raise TypeError(advice)
             # It may be a guess at our name, such as on_think_delta, or a name of their own.
-            if near.endswith(f"_{words[-1].removesuffix('ed')}"):
+            if is_typo or near.endswith(f"_{words[-1].removesuffix('ed')}"):
                 warnings.warn(advice, RuntimeWarning, stacklevel=4)
 
 

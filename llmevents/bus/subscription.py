@@ -12,6 +12,7 @@ import attrs
 
 from llmevents.bus.queues import EventQueue, Handler, QueueItem, flush
 from llmevents.bus.subscriber import ANY, check_handler, is_async
+from llmevents.bus.where import Filter, Where
 from llmevents.delivery import AsyncioDelivery, Delivery, running_loop
 from llmevents.events import EVENT_CLASSES, Event
 from llmevents.process import on_fork
@@ -51,6 +52,7 @@ class Receiver:
     is_queued: bool = False
     order: int = attrs.Factory(_order.__next__)
     plain: object = None  # This is the function, if it was connected with blinker's own API.
+    is_filter: bool = False  # It keeps track for `where=`, so it is called even when muted.
 
     def __call__(self, sender: object, event: Event) -> None:
         """Only the signal's own `send` comes here. A channel uses `call` directly."""
@@ -76,6 +78,7 @@ class Registration:
         handlers: list[tuple[str, Handler]],
         via: Delivery | None,
         critical: bool,
+        where: Where,
         report: Callable[[Exception, Event, "Registration"], None],
         on_remove: Callable[["Registration"], None],
     ) -> None:
@@ -101,11 +104,20 @@ class Registration:
             self._home_loop: Any = running_loop()  # Async handlers run here, while it lasts.
             on_fork(self, Registration._forget_loops)
         self.receivers: list[Receiver] = []
+        chosen = None if where is None else Filter(where)
+        if chosen:
+            self._add_filter(chosen.note_start, "message_start", "run_start")
         for wanted, handler in handlers:
             is_queued = bool(via) or is_async(handler)
             call = functools.partial(self._enqueue, handler) if is_queued else handler
+            call = functools.partial(chosen.call, call) if chosen else call
             names = EVENT_CLASSES if wanted == ANY else [wanted]
             self.receivers += [Receiver(name, call, self, is_queued) for name in names]
+        if chosen:
+            self._add_filter(chosen.note_end, "message_end", "run_end")
+
+    def _add_filter(self, call: Handler, *names: str) -> None:
+        self.receivers += [Receiver(name, call, self, is_filter=True) for name in names]
 
     def remove(self) -> None:
         for receiver in self.receivers:

@@ -23,6 +23,7 @@ from llmevents.output import schema_of
 from llmevents.policy import Policy
 from llmevents.process import check_for_fork, new_lock
 from llmevents.request import Request
+from llmevents.stream.parents import GivenParent
 from llmevents.stream.shutdown import cancel_and_wait
 from llmevents.stream.stream import Driver, Stream, driver_of
 
@@ -49,6 +50,7 @@ class _ChatOptions(TypedDict, total=False):
     stream_id: str | None
     total_timeout: float | None
     raw_frames: bool
+    parent: GivenParent
 
 
 class Client:
@@ -156,6 +158,7 @@ class Client:
         total_timeout: float | None = None,
         raw_frames: bool = False,
         buffered: bool = False,
+        parent: GivenParent = ...,
     ) -> Stream:
         """Prepare a call. Nothing is sent until the stream is driven.
 
@@ -180,6 +183,7 @@ class Client:
             total_timeout: In place of the client's.
             raw_frames: Publish a `raw_frame` event for each frame too.
             buffered: Make the non-streaming call. Each block then has one delta.
+            parent: A run, a tool run or `None`, in place of the block that the call is made in.
 
         Raises:
             ConfigError: A mistake that can be seen before sending.
@@ -227,6 +231,7 @@ class Client:
             provider=endpoint.provider,
             model=model,
             raw_frames=raw_frames,
+            parent=parent,
         )
         with self._lock:
             if self._closed:

@@ -89,6 +89,7 @@ class CallSource(SyncSource):
         keep_alive = idle and idle * KEEP_ALIVE_FACTOR
         self.call_info = CallInfo(request=request, masker=masker, keep_alive_timeout=keep_alive)
         self.call_info.reply_data = body.reply_data
+        self.call_info.server = urlsplit(url).netloc.rpartition("@")[2]
         self.record: BinaryIO | None = None
         self._transport = transport
         self._url = url
@@ -130,7 +131,7 @@ class CallSource(SyncSource):
             return Failure(ErrorInfo(ErrorKind.TIMEOUT, detail), "read_error")
         if isinstance(error, Failure | MemoryError) or self._opening is None:
             return self._with_hint(super().explain(error))
-        server = urlsplit(self._url).netloc.rpartition("@")[2]
+        server = self.call_info.server or ""
         reading = self._response is not None
         return Failure(
             describe_failure(error, server, self._opening, reading=reading), "read_error"

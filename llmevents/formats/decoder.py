@@ -8,7 +8,7 @@ when a block starts and ends, so those rules are the same for every format.
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from decimal import Context, Decimal
+from decimal import Decimal
 from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
@@ -16,11 +16,10 @@ import msgspec
 from llmevents.formats.failures import error_from_body
 from llmevents.grammar.assembler import Assembler
 from llmevents.message import Citation
+from llmevents.outcome import DOLLARS
 
 W = TypeVar("W", bound=msgspec.Struct)
 Json = dict[str, Any]
-# Costs are added in a context of their own, because the application may have changed the default.
-_EXACT = Context(prec=60, traps=[])
 
 
 class Wire(msgspec.Struct, gc=False):
@@ -159,7 +158,7 @@ def dollars(amount: object) -> Decimal | None:
     """
     if isinstance(amount, bool) or not isinstance(amount, int | float | str):
         return None
-    value = _EXACT.create_decimal(str(amount))
+    value = DOLLARS.create_decimal(str(amount))
     is_valid = value.is_finite() and value >= 0 and -30 < value.adjusted() < 9
     return value.copy_abs() if is_valid else None
 
@@ -172,7 +171,7 @@ def stated_cost(usage: object) -> Decimal | None:
     if cost is None:
         # This is xAI's unit. Azure bills for xAI's models itself, and leaves the count at zero.
         if ticks := count(usage, "cost_in_usd_ticks"):
-            return _EXACT.divide(ticks, 10**10)
+            return DOLLARS.divide(ticks, 10**10)
         return dollars(usage.get("estimated_cost"))  # This is DeepInfra's name.
     if isinstance(cost, dict):  # Perplexity itemises the cost.
         in_dollars = string(cost.get("currency")).upper() in ("", "USD")
@@ -182,7 +181,7 @@ def stated_cost(usage: object) -> Decimal | None:
     # With the caller's own key, OpenRouter's `cost` is only its fee, and the model is billed apart.
     fee, details = dollars(cost), usage.get("cost_details")
     model = dollars(details.get("upstream_inference_cost")) if isinstance(details, dict) else None
-    return None if fee is None or model is None else _EXACT.add(fee, model)
+    return None if fee is None or model is None else DOLLARS.add(fee, model)
 
 
 def to_citation(data: Json, *nested: object) -> Citation:

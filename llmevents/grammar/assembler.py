@@ -28,7 +28,7 @@ only `text_so_far` and `with_wire_details`, which change nothing.
 
 import hashlib
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from decimal import Decimal
 from itertools import groupby
 from time import time
@@ -120,7 +120,7 @@ class Assembler:
         self._tags = ThinkTagSplitter(tags) if tags else None
         self._tags_key: Hashable = None
 
-    def emit(self, event: type[ev.Event], *fields: Any) -> None:
+    def emit(self, event: Callable[..., ev.Event], *fields: Any) -> None:
         self._now = max(self._now, time())  # Event times never decrease, even if the clock does.
         self.events.append(event(self.stream_id, self.seq, self._now, *fields))
         self.seq += 1

@@ -63,7 +63,10 @@ def _event(structure: str, content: str = "", **others: Rule) -> dict[str, Rule]
 # Each row names the fields that are structure, then those that are content, then any others.
 TABLE: dict[type, dict[str, Rule]] = {
     ev.MessageStart: _event(
-        "provider model", request=Rule(Kind.CONTENT, "request"), metadata=_TAGS
+        "provider model parent_id parent_tool",
+        request=Rule(Kind.CONTENT, "request"),
+        server=Rule(Kind.STRUCTURE, "request"),
+        metadata=_TAGS,
     ),
     ev.TextStart: _event("block refusal"),
     ev.TextDelta: _event("block", "delta"),
@@ -81,6 +84,12 @@ TABLE: dict[type, dict[str, Rule]] = {
         "", name=Rule(Kind.STRUCTURE, "raw_frames"), data=Rule(Kind.OPAQUE, "raw_frames")
     ),
     ev.MessageEnd: _event("observation", message=_RECORD, metadata=_TAGS),
+    ev.RunStart: _event("name parent_id parent_tool", metadata=_TAGS),
+    ev.ToolRunStart: _event("index", call=_RECORD),
+    ev.ToolRunProgress: _event("index", "delta"),
+    ev.ToolRunEnd: _event("index outcome", result=_RECORD),
+    ev.Custom: _event("name", "data"),
+    ev.RunEnd: _event("outcome usage", detail=Rule(Kind.CONTENT, "errors"), metadata=_TAGS),
     msg.Message: _row(
         "role id model format provider stop_reason usage",
         "parts sources",
@@ -143,7 +152,8 @@ def rewrite(record: _T, change: Callable[[Rule, Any], Any]) -> _T:
     for name, rule in rules_of(cls).items():
         if (old := getattr(record, name)) is not None and (new := change(rule, old)) is not old:
             if new is EMPTY:
-                is_optional = type(None) in typing.get_args(attrs.fields_dict(cls)[name].type)
+                hint = attrs.fields_dict(cls)[name].type
+                is_optional = hint is Any or type(None) in typing.get_args(hint)
                 new = None if is_optional else type(old)()
             changes[name] = new
     return attrs.evolve(record, **changes) if changes else record  # type: ignore[misc]

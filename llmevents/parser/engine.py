@@ -75,6 +75,7 @@ class CallInfo:
             for another, and returns the seconds until then. `None` means that there will be none.
         keep_alive_timeout: Seconds for which bytes may keep coming without causing an event.
         request_id: The provider's id for the attempt. Whoever reads the headers sets it.
+        server: For `message_start`.
         reply_data: What the client adds to the reply's provider data.
     """
 
@@ -83,6 +84,7 @@ class CallInfo:
     prepare_retry: Callable[[ErrorInfo, int], float | None] | None = None
     keep_alive_timeout: float | None = None
     request_id: str | None = None
+    server: str | None = None
     reply_data: dict[str, Any] = attrs.Factory(dict)
 
 
@@ -95,7 +97,7 @@ def new_stream_id(given: str | None = None) -> str:
 
 
 class Engine:
-    """Reads one reply. The arguments but `call` are those of `Stream`.
+    """Reads one reply. The arguments but `call` and the parent's two are those of `Stream`.
 
     Attributes:
         last: The event that `next_event` gave last. A caller that was interrupted finds it here.
@@ -112,6 +114,8 @@ class Engine:
         model: str | None = None,
         metadata: Mapping[str, Any] | None = None,
         raw_frames: bool = False,
+        parent_id: str | None = None,
+        parent_tool: int | None = None,
     ) -> None:
         if not isinstance(policy, Policy):
             raise TypeError("policy must be a Policy, such as Policy.STRICT")
@@ -123,6 +127,7 @@ class Engine:
         self._provider, self._model = provider, model
         self._metadata = plain_copy("metadata", metadata)
         self._raw_frames = raw_frames
+        self._parent_id, self._parent_tool = parent_id, parent_tool
         request = self._call.request
         self._assembler = Assembler(self.stream_id, policy, request.max_tokens if request else None)
         self._events = self._assembler.events  # The assembler appends, and `next_event` takes.
@@ -248,11 +253,22 @@ class Engine:
         """The reply as far as its events have been handed out, but with no stop reason."""
         return self._with_wire_details(self._fold(self._assembler.text_so_far).message())
 
-    def _start_fields(self) -> tuple[Any, ...]:
-        return self._provider, self._model, self._call.request, dict(self._metadata)
+    def _start_event(self, stream_id: str, seq: int, time: float) -> ev.MessageStart:
+        return ev.MessageStart(
+            stream_id,
+            seq,
+            time,
+            self._provider,
+            self._model,
+            self._call.request,
+            dict(self._metadata),
+            parent_id=self._parent_id,
+            parent_tool=self._parent_tool,
+            server=self._call.server,
+        )
 
     def _emit_start(self) -> None:
-        self._assembler.emit(ev.MessageStart, *self._start_fields())
+        self._assembler.emit(self._start_event)
 
     # Reading frames
 
@@ -435,7 +451,7 @@ class Engine:
         self._mid_step = True
         error = self._call.masker.error(failure.error) if failure else None
         outcome = failure.outcome if failure else "cancelled"
-        start = ev.MessageStart(self.stream_id, 0, time(), *self._start_fields())
+        start = self._start_event(self.stream_id, 0, time())
         self._events.clear()
         try:
             closing = self._fold(self._assembler.text_so_far).close(error, outcome, start)

@@ -100,11 +100,38 @@ def threadsafe(
     return call
 
 
-async def wait_for_latch(latch: Latch) -> None:
+class Interrupter:
+    """Cancels the `await` that the current task is in, and afterwards lets the task go on.
+
+    It works as `asyncio.timeout` does, but any thread may call `request`. That has no effect once
+    `is_inside` is false.
+    """
+
+    def __init__(self, is_inside: Callable[[], bool]) -> None:
+        self._task = asyncio.current_task()
+        self._is_inside = is_inside
+        self._earlier_cancels = self._task.cancelling() if self._task else 0
+        self._has_fired = False
+        self.request = threadsafe(asyncio.get_running_loop(), self._fire)
+
+    def finish(self, error: BaseException | None) -> bool:
+        """Return whether `error` is the cancellation that this caused, and nobody else's too."""
+        task, self._task = self._task, None
+        if not (task and self._has_fired):
+            return False
+        is_only_ours = task.uncancel() <= self._earlier_cancels
+        return is_only_ours and isinstance(error, asyncio.CancelledError)
+
+    def _fire(self) -> None:
+        if self._task and self._is_inside():
+            self._has_fired = self._task.cancel()
+
+
+async def wait_for_latch(latch: Latch, timeout: float | None = None) -> None:
     if not latch.is_set:
         woken = asyncio.Event()
         with latch.calling(threadsafe(asyncio.get_running_loop(), woken.set)):
-            await woken.wait()
+            await wait_for(woken, timeout)
 
 
 async def wait_for_backlog(backlog: Backlog, *, briefly: bool) -> None:
@@ -135,7 +162,7 @@ async def _wait_for_position(queue: EventQueue, position: int) -> None:
         await wait_for(woken, POLL_INTERVAL)
 
 
-async def wait_for(event: asyncio.Event, timeout: float) -> None:
+async def wait_for(event: asyncio.Event, timeout: float | None) -> None:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(timeout):
             await event.wait()

@@ -37,6 +37,7 @@ from llmevents.bus.channel import Channel
 from llmevents.bus.queues import Backlog, EventQueue
 from llmevents.bus.subscriber import Registrar, find_handlers
 from llmevents.bus.subscription import Subscription, unsubscribe
+from llmevents.bus.where import Where
 from llmevents.delivery import Delivery, running_loop
 from llmevents.errors import Failure, StreamError
 from llmevents.events import Event, MessageEnd, Retry
@@ -46,12 +47,22 @@ from llmevents.parser.engine import Engine
 from llmevents.policy import Policy
 from llmevents.process import check_for_fork
 from llmevents.stream.foreign import as_source
+from llmevents.stream.parents import (
+    GivenParent,
+    Parent,
+    choosing_parent,
+    inherited_metadata,
+    parent_for,
+)
 from llmevents.stream.source import Source, SyncSource
 from llmevents.threads import CleanUp, Latch, start_thread
 
 _R = TypeVar("_R")
 # Closing is tried again if a second Ctrl-C or a lack of memory interrupts it.
 _CLOSING_ATTEMPTS = 3
+# A cancelled stream that has not ended after this many seconds is in a read that cannot be woken,
+# or in the body of a user's loop.
+_PATIENCE = 0.25
 
 # `shutdown.py` ends the drivers that are running, and notes the threads that it did that to.
 running: "weakref.WeakValueDictionary[int, Driver]" = weakref.WeakValueDictionary()
@@ -80,13 +91,14 @@ class Stream(Driven, Registrar):
             of bytes or of the chunks that an official SDK has decoded. Also an SDK's whole reply,
             as its object or a dict, or the context manager that its `stream()` returns.
         format: The wire format, or `None` to tell it from the first frames.
-        bus: Where to publish.
+        bus: Where to publish. By default, the parent's bus.
         policy: How strictly to read.
         stream_id: The id on every event. By default, a new random one.
         metadata: Your own JSON tags, repeated on `message_start` and `message_end`.
         provider: Reported on `message_start`, and marks whose signatures the reply holds.
         model: Reported on `message_start`.
         raw_frames: Publish a `raw_frame` event for each frame too.
+        parent: A run, a tool run or `None`, in place of the block that the stream is made in.
     """
 
     def __init__(
@@ -101,20 +113,29 @@ class Stream(Driven, Registrar):
         provider: str | None = None,
         model: str | None = None,
         raw_frames: bool = False,
+        parent: GivenParent = ...,
     ) -> None:
         opened = as_source(source)
-        self._engine = Engine(
-            format,
-            policy,
-            stream_id,
-            call=opened.call_info,
-            provider=provider,
-            model=model,
-            metadata=metadata,
-            raw_frames=raw_frames,
-        )
-        self._channel = open_channel(bus or Bus(), self.id, opened.call_info.masker)
-        self._driver = Driver(opened, self._engine, self._channel)
+        with choosing_parent(parent_for(parent)) as above:
+            self._engine = Engine(
+                format,
+                policy,
+                stream_id,
+                call=opened.call_info,
+                provider=provider,
+                model=model,
+                metadata=inherited_metadata(above, metadata) if above else metadata,
+                raw_frames=raw_frames,
+                parent_id=above.channel.stream_id if above else None,
+                parent_tool=above.tool if above else None,
+            )
+            bus = bus or (above.bus if above else Bus())
+            self._channel = open_channel(bus, self.id, opened.call_info.masker)
+            self._driver = Driver(opened, self._engine, self._channel)
+            if above:
+                self._channel.set_parent(above.channel)
+                self._driver.parent = above
+                above.adopt(self._driver)
 
     def __repr__(self) -> str:
         return f"<Stream {self.id}>"
@@ -130,10 +151,16 @@ class Stream(Driven, Registrar):
         return self._channel.end.message if self._channel.end else self._engine.message()
 
     def subscribe(
-        self, subscriber: object, *, via: Delivery | None = None, critical: bool = False
+        self,
+        subscriber: object,
+        *,
+        via: Delivery | None = None,
+        critical: bool = False,
+        where: Where = None,
     ) -> Subscription:
         """As `Bus.subscribe`, for this stream alone. The subscriber is let go at its end."""
-        return self._channel.subscribe(subscriber, find_handlers(subscriber), via, critical)
+        handlers = find_handlers(subscriber, critical)
+        return self._channel.subscribe(subscriber, handlers, via, critical, where)
 
     def off(self, subscriber: object) -> None:
         """Undo every `on_<type>` and `subscribe` of this function or object on this stream."""
@@ -221,6 +248,7 @@ class Driver:
         raises_fatal: Raise a critical subscriber's own exception, and not a `StreamError`.
 
     Attributes:
+        parent: The block that holds it until it ends.
         thread: The thread that drives it, once it has begun.
         publishing_thread: The id of the thread that holds `_lock`, and may be in a handler.
     """
@@ -236,12 +264,14 @@ class Driver:
     ) -> None:
         self.source, self.channel = source, channel
         self.cancelled, self.ended = Latch(), Latch()
+        self.parent: Parent | None = None
         self.thread: threading.Thread | None = None
         self.publishing_thread: int | None = None
         self._engine = engine
         self._used_up = used_up
         self._raises_fatal = raises_fatal or channel.raises_errors
         self._claimed = threading.Lock()
+        self._counted = threading.Lock()  # Two threads may both mark the stream as ended.
         self._lock = threading.RLock()
         self._end_published = False
         self._left_to_parent = False
@@ -338,6 +368,9 @@ class Driver:
                 except BaseException as another:
                     error = another
             self.publishing_thread = None
+
+    def can_end_itself(self, waited: float, awaiting: bool) -> bool:
+        return self.thread not in (None, threading.current_thread()) and waited < _PATIENCE
 
     def end_if_idle(self) -> None:
         """Publish the ending on this thread, unless the driver is publishing at this moment.
@@ -629,6 +662,11 @@ class Driver:
     def _mark_ended(self) -> None:
         self.channel.close()
         running.pop(id(self), None)
+        parent = self.parent
+        if parent and self.channel.end and self._counted.acquire(blocking=False):
+            parent.count(self.channel.end.message)
+        if parent:
+            parent.release(self)
         self.ended.set()
 
     def leave_to_parent(self) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from llmevents.events import Event, MessageEnd
+from llmevents.events import Event, MessageEnd, RunEvent
 from llmevents.grammar.fold import Fold
 from llmevents.message import Message
 from llmevents.process import new_lock
@@ -13,7 +13,8 @@ class Aggregator:
     """Builds each live stream's message from its events, and forgets it when the stream ends.
 
     If it is subscribed mid-stream, it has only the deltas that it received until an end event
-    supplies the whole block or message. Any thread may read it.
+    supplies the whole block or message. Any thread may read it. A run has no message of its own, so
+    its events are passed over.
 
     Args:
         callback: Called with the stream's id and the final message, however the stream ended.
@@ -32,6 +33,8 @@ class Aggregator:
         self._live = LiveStreams(lambda event: Fold(), max_streams)
 
     def on_any(self, event: Event) -> None:
+        if isinstance(event, RunEvent):
+            return
         with self._lock:
             self._live.state_for(event).add(event)
         if self._callback and isinstance(event, MessageEnd):

@@ -1,21 +1,19 @@
 """Records the token usage, cost, timing and outcome of each call to a model."""
 
 from collections.abc import Callable
-from decimal import Context, Decimal
+from decimal import Decimal
 from typing import Any
 
 import attrs
 
 from llmevents import events as ev
-from llmevents.outcome import ErrorInfo, StopReason, Usage
+from llmevents.outcome import DOLLARS, ErrorInfo, StopReason, Usage, add_usage
 from llmevents.process import new_lock
 from llmevents.subscribers.live import LiveStreams, check_callback
 from llmevents.subscribers.prices import PriceList
 
 # The types of event that begin a block. The first of them counts as the first token.
 _OUTPUT = frozenset({"text_start", "thinking_start", "tool_call_start", "part_added"})
-# Costs are added in this context, because the application may have lowered its own precision.
-_DOLLARS = Context(prec=40)
 
 
 @attrs.frozen(kw_only=True)
@@ -83,20 +81,16 @@ class Totals:
 
 def add_up(totals: Totals, record: CallRecord) -> Totals:
     """Return new totals that also include `record`."""
-    counts = attrs.asdict(totals.usage)
-    for name, count in attrs.asdict(record.usage).items():
-        if count is not None and name != "cost":
-            counts[name] = (counts[name] or 0) + count
     known_cost, unpriced = totals.known_cost, totals.unpriced
     if record.cost is None:
         unpriced += 1
     else:
-        known_cost = _DOLLARS.add(known_cost or 0, record.cost)
+        known_cost = DOLLARS.add(known_cost or 0, record.cost)
     return Totals(
         calls=totals.calls + 1,
         failed=totals.failed + (record.stop_reason is StopReason.ERROR),
         cancelled=totals.cancelled + (record.stop_reason is StopReason.CANCELLED),
-        usage=Usage(**counts),
+        usage=add_usage(totals.usage, record.usage),
         duration=totals.duration + (record.duration or 0.0),
         cost=None if unpriced else known_cost,
         known_cost=known_cost,
@@ -180,6 +174,8 @@ class CallRecorder:
             return dict(self._totals)
 
     def on_any(self, event: ev.Event) -> None:
+        if isinstance(event, ev.RunEvent):
+            return
         with self._lock:
             stopwatch = self._live.state_for(event)
             stopwatch.note(event)

@@ -1,15 +1,22 @@
 """Streams a reply to a terminal or a pipe."""
 
+import hashlib
 import os
+import re
 import sys
-from typing import TextIO
+from typing import Any, TextIO
+
+import attrs
 
 from llmevents import events as ev
 from llmevents.process import new_lock
 from llmevents.subscribers import wording
 
 # The ANSI codes of the text styles.
-_DIM, _CYAN, _YELLOW, _RED = "2", "36", "33", "31"
+_DIM, _CYAN, _YELLOW, _RED, _GREEN = "2", "36", "33", "31", "32"
+_OUTCOME_STYLES = {"ok": _GREEN, "error": _RED}
+# A result is shown up to these sizes.
+_RESULT_LINES, _RESULT_WIDTH = 10, 500
 
 
 def wants_color(file: TextIO) -> bool:
@@ -18,8 +25,19 @@ def wants_color(file: TextIO) -> bool:
     return file.isatty()
 
 
+@attrs.define
+class _Tool:
+    """A tool run in progress. The hash of its output tells whether the result only repeats that."""
+
+    name: str
+    started: float | None
+    output: Any = attrs.Factory(hashlib.sha256)
+
+
 class ConsoleRenderer:
     """Prints a reply as it streams: dimmed thinking, text, tool calls and a closing line.
+
+    In a run it also prints the state, the output and the result of each tool.
 
     Control characters in the model's text are made visible, so they cannot control the terminal.
 
@@ -46,6 +64,7 @@ class ConsoleRenderer:
         self._started: dict[str, float] = {}
         self._call_names: dict[tuple[str, int], str] = {}
         self._sources: dict[str, dict[str, None]] = {}
+        self._tools: dict[tuple[str, int], _Tool] = {}
 
     def on_any(self, event: ev.Event) -> None:
         with self._lock:
@@ -77,6 +96,39 @@ class ConsoleRenderer:
                 self._note(wording.retry_notice(event), _YELLOW)
             case ev.MessageEnd():
                 self._close(event)
+            case ev.ToolRunStart():
+                self._tools[stream, event.index] = _Tool(event.call.name, event.time)
+                self._note(wording.tool_state(event.call.name, "running"), _CYAN)
+            case ev.ToolRunProgress():
+                self._show_output(event)
+            case ev.ToolRunEnd():
+                self._close_tool(event)
+            case ev.RunEnd() if mark := wording.run_mark(event):
+                self._note(f"[{mark}]", _RED if event.outcome == "error" else _YELLOW)
+
+    def _show_output(self, event: ev.ToolRunProgress) -> None:
+        """Each line is indented, so that a tool cannot forge one of ours."""
+        owner = event.stream_id, event.index
+        tool = self._tools.setdefault(owner, _Tool("", None))
+        tool.output.update(event.delta.encode(errors="replace"))
+        margin = f"  {wording.one_line(tool.name)} | " if len(self._tools) > 1 else "  | "
+        for line in re.findall(r".*\n|.+", event.delta):
+            continues = self._open_lines.get(self._notes) == owner
+            self._write(self._notes, owner, line if continues else margin + line, _DIM)
+
+    def _close_tool(self, event: ev.ToolRunEnd) -> None:
+        tool = self._tools.pop((event.stream_id, event.index), None) or _Tool("", None)
+        seconds = None if tool.started is None else event.time - tool.started
+        state = wording.tool_state(event.result.name, event.outcome, seconds)
+        self._note(state, _OUTCOME_STYLES.get(event.outcome, _YELLOW))
+        text = wording.result_text(event.result)
+        if hashlib.sha256(text.encode(errors="replace")).digest() == tool.output.digest():
+            return
+        lines = text.splitlines()
+        for line in lines[:_RESULT_LINES]:
+            self._note(f"  {line[:_RESULT_WIDTH]}{'…' * (len(line) > _RESULT_WIDTH)}", "")
+        if len(lines) > _RESULT_LINES:
+            self._note(f"  … and {len(lines) - _RESULT_LINES:,} more lines", _DIM)
 
     def _close(self, event: ev.MessageEnd) -> None:
         self._end_line(self._file)

@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from llmevents.bus.subscriber import is_async
 from llmevents.errors import ConfigError
-from llmevents.events import Event, MessageEnd, MessageStart
+from llmevents.events import Event, MessageEnd, MessageStart, RunEnd, RunStart
 
 MAX_STREAMS = 10_000
 
@@ -43,11 +43,11 @@ class LiveStreams(Generic[_S]):
         last time and removed.
         """
         states, stream_id = self.states, event.stream_id
-        if type(event) is MessageStart and stream_id in states:
+        if type(event) in (MessageStart, RunStart) and stream_id in states:
             self._dropped(states.pop(stream_id))
         if stream_id not in states:
             states[stream_id] = self._create(event)
-        if type(event) is MessageEnd:
+        if type(event) in (MessageEnd, RunEnd):
             return states.pop(stream_id)
         states.move_to_end(stream_id)
         if len(states) > self._limit:

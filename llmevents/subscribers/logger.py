@@ -14,11 +14,12 @@ from llmevents.serialize import to_dict, to_plain
 class EventLogger:
     """Logs each event as one line, with its fields in `extra` as `llm_<name>`.
 
-    A call's start and end are `INFO`, a retry `WARNING`, a failed end `ERROR`, the rest `DEBUG`.
+    The starts and ends of calls, runs and tool runs are `INFO`, and so are `custom` events. A retry
+    and a failed tool run are `WARNING`, a failed call or run is `ERROR`, and the rest are `DEBUG`.
 
     Args:
         logger: A logger or its name.
-        content: Also log the request, text, tool arguments, citations and error details.
+        content: Also log the request, text, tool arguments and output, citations and error details.
     """
 
     def __init__(
@@ -44,17 +45,33 @@ class EventLogger:
         """A summary that has no content. With `content`, the fields that it left out follow."""
         fields: dict[str, Any] = {
             name: getattr(event, name)
-            for name in ("provider", "model", "block", "id", "name", "refusal", "complete")
+            for name in (
+                "provider",
+                "model",
+                "block",
+                "id",
+                "name",
+                "refusal",
+                "complete",
+                "index",
+                "outcome",
+            )
             if hasattr(event, name)
         }
         match event:
-            case ev.MessageStart():
+            case ev.MessageStart() | ev.RunStart():
                 fields["metadata"] = event.metadata
-            case ev.TextDelta() | ev.ThinkingDelta() | ev.ToolCallDelta():
+                if event.parent_id:
+                    fields |= {"parent_id": event.parent_id, "parent_tool": event.parent_tool}
+            case ev.RunEnd():
+                fields |= to_plain(event.usage) | {"metadata": event.metadata}
+            case ev.ToolRunEnd():
+                fields |= {"id": event.result.call_id, "name": event.result.name}
+            case ev.TextDelta() | ev.ThinkingDelta() | ev.ToolCallDelta() | ev.ToolRunProgress():
                 fields["characters"] = len(event.delta)
             case ev.TextEnd() | ev.ThinkingEnd():
                 fields["characters"] = len(event.text)
-            case ev.ToolCallEnd():
+            case ev.ToolCallEnd() | ev.ToolRunStart():
                 fields |= {"id": event.call.id, "name": event.call.name}
             case ev.PartAdded():
                 fields["kind"] = event.part.kind
@@ -68,7 +85,7 @@ class EventLogger:
         if self._content:
             cls: type = type(event)
             whole = to_dict(event)
-            fields |= {name: whole[name] for name in rules_of(cls) if name not in fields}
+            fields |= {name: whole[name] for name in rules_of(cls) if name in whole.keys() - fields}
         return fields
 
     def _error_fields(self, error: ErrorInfo | None) -> dict[str, Any]:
@@ -90,7 +107,9 @@ def _reply_fields(message: Message) -> dict[str, Any]:
 def _level(event: ev.Event) -> int:
     if isinstance(event, ev.MessageEnd) and event.message.error:
         return logging.ERROR
-    if isinstance(event, ev.MessageStart | ev.MessageEnd):
+    if isinstance(event, ev.RunEnd | ev.ToolRunEnd) and event.outcome == "error":
+        return logging.ERROR if isinstance(event, ev.RunEnd) else logging.WARNING
+    if isinstance(event, ev.Start | ev.End | ev.ToolRunStart | ev.ToolRunEnd | ev.Custom):
         return logging.INFO
     return logging.WARNING if isinstance(event, ev.Retry) else logging.DEBUG
 

@@ -122,6 +122,8 @@ class OpenTelemetry:
         self._tokens = histogram("tokens_metric", "{token}", "The tokens that a call used")
 
     def on_any(self, event: ev.Event) -> None:
+        if isinstance(event, ev.RunEvent):
+            return
         with self._lock:
             call = self._live.state_for(event)
         call.stopwatch.note(event)

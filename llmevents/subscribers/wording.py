@@ -1,8 +1,8 @@
 """The labels and notices that all renderers and views show, and helpers to make text safe."""
 
 from llmevents.errors import describe
-from llmevents.events import Retry
-from llmevents.message import Citation, Message, ProviderPart
+from llmevents.events import Retry, RunEnd
+from llmevents.message import Citation, File, Image, Message, ProviderPart, Text, ToolResult
 from llmevents.outcome import StopReason, Usage
 
 # The translation table of `printable`. ASCII control characters other than newline and tab become
@@ -23,6 +23,17 @@ _MARKS = {
     StopReason.REFUSAL: "Refused by the model",
     StopReason.PAUSE: "Paused: the answer is unfinished",
     StopReason.CANCELLED: "Stopped",
+}
+
+
+# This is the mark and the word for each state of a tool run.
+TOOL_STATES = {
+    "waiting": ("○", "waiting"),
+    "running": ("▶", "running"),
+    "ok": ("✓", "done"),
+    "error": ("✗", "failed"),
+    "denied": ("⊘", "denied"),
+    "cancelled": ("■", "stopped"),
 }
 
 
@@ -47,6 +58,28 @@ def ending_mark(message: Message) -> str | None:
         return f"Failed: {describe(message.error)}"
     unknown = f"Ended early: {one_line(message.raw_stop_reason or 'no reason was given')}"
     return _MARKS.get(message.stop_reason, unknown)
+
+
+def tool_state(name: str, state: str, seconds: float | None = None) -> str:
+    """Return a line such as "✓ read_file done | 0.2 s". A later release may add states."""
+    mark, word = TOOL_STATES.get(state, ("?", one_line(state)))
+    return f"{mark} {one_line(name)} {word}" + ("" if seconds is None else f" | {seconds:.1f} s")
+
+
+def result_text(result: ToolResult) -> str:
+    """Return a result's text, with a label in place of each part that is not text."""
+    return "".join(p.text if isinstance(p, Text) else _content_label(p) for p in result.content)
+
+
+def _content_label(part: Image | File | ProviderPart) -> str:
+    return part_label(part) if isinstance(part, ProviderPart) else f"[{part.type}]"
+
+
+def run_mark(end: RunEnd) -> str | None:
+    """Return a notice that says why a run is not `ok`, or `None` if it is."""
+    words = {"ok": None, "cancelled": "Run stopped", "error": "Run failed"}
+    mark = words.get(end.outcome, f"Run {one_line(end.outcome)}")
+    return f"{mark}: {one_line(end.detail)}" if mark and end.detail else mark
 
 
 def retry_notice(retry: Retry) -> str:

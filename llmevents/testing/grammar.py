@@ -6,6 +6,7 @@ affect both.
 
 import json
 from collections.abc import Iterable
+from typing import ClassVar, get_args
 
 import attrs
 
@@ -24,50 +25,147 @@ class GrammarError(LLMEventsError, AssertionError):
 
 
 def check_grammar(events: Iterable[ev.Event], *, coalesced: bool = False) -> None:
-    """Raise `GrammarError` unless each stream among `events` is whole and well-formed.
+    """Raise `GrammarError` unless each stream and run among `events` is whole and well-formed.
+
+    Where a parent is among them, its children must begin and end inside it.
 
     Args:
-        events: The events of one or more streams, in the order in which they were published.
+        events: The events of any number of streams and runs, in the order of their publishing.
         coalesced: Allow the gaps in `seq` that merged deltas leave.
     """
     __tracebackhide__ = True
     checkers: dict[str, _Checker] = {}
+    orphans: set[str] = set()  # These ids were named as a parent before they were seen.
     for event in events:
-        checkers.setdefault(event.stream_id, _Checker(coalesced)).check(event)
+        if (checker := checkers.get(event.stream_id)) is None:
+            kind = _RunChecker if isinstance(event, ev.RunEvent) else _StreamChecker
+            checker = checkers[event.stream_id] = kind(coalesced)
+        checker.check(event)
+        if isinstance(event, ev.Start):
+            checker.require(event.stream_id not in orphans, "a parent begins before its children")
+            checker.require(event.parent_id or event.parent_tool is None, "a tool is in a run")
+            if event.parent_id in checkers:
+                checker.join(checkers[event.parent_id], event)
+            elif event.parent_id:
+                orphans.add(event.parent_id)
     if not checkers:
         raise GrammarError("a stream begins with message_start, but there are no events")
     for checker in checkers.values():
-        checker.require(isinstance(checker.last, ev.MessageEnd), "a stream ends with message_end")
+        checker.require(checker.has_ended, f"a {checker.noun} ends with {checker.prefix}_end")
 
 
 @attrs.define
 class _Checker:
-    """Checks the events of one stream, one at a time.
+    """Checks the events of one stream or run, one at a time.
 
     Attributes:
         coalesced: Whether gaps in `seq` are allowed.
         last: The latest event, which an error message quotes.
-        parts: The part that each block's events describe, or `None` while the block is open.
-        open: The start event and the deltas so far of each open block, by block number.
-        citations: The citations so far, by block number. `None` holds those of no block.
-        call_ids: The ids of the tool calls so far.
     """
 
+    noun: ClassVar[str]
+    prefix: ClassVar[str]
     coalesced: bool
     last: ev.Event | None = None
-    parts: list[Part | None] = attrs.Factory(list)
-    open: dict[int, tuple[_Start, list[str]]] = attrs.Factory(dict)
-    citations: dict[int | None, list[Citation]] = attrs.Factory(dict)
-    call_ids: set[str] = attrs.Factory(set)
+
+    @property
+    def has_ended(self) -> bool:
+        return isinstance(self.last, ev.End)
 
     def require(self, holds: object, rule: str) -> None:
         __tracebackhide__ = True
         if not holds:
             raise GrammarError(f"broken rule: {rule}\nat event: {self.last!r:.500}")
 
+    def join(self, parent: "_Checker", start: ev.Start) -> None:
+        self.require(isinstance(parent, _RunChecker) and parent is not self, "a parent is a run")
+        assert isinstance(parent, _RunChecker)
+        self.require(not parent.has_ended, "a child begins before its parent ends")
+        tool = start.parent_tool
+        self.require(tool is None or tool in parent.open, "a child begins inside its tool run")
+        parent.children.setdefault(tool, []).append(self)
+
     def check(self, event: ev.Event) -> None:
         before, self.last = self.last, event
-        self._check_place(before, event)
+        is_own = isinstance(event, ev.RunEvent) == isinstance(self, _RunChecker)
+        self.require(is_own, "an id is that of a stream or of a run, never of both")
+        first = isinstance(event, ev.Start)
+        self.require(first == (before is None), f"{self.prefix}_start comes first, and once")
+        self.require(not isinstance(before, ev.End), f"nothing follows {self.prefix}_end")
+        expected = before.seq + 1 if before else 0
+        gap = self.coalesced and event.seq > expected
+        self.require(event.seq == expected or gap, f"seq counts up from 0 (expected {expected})")
+        self.require(not before or event.time >= before.time, "time never decreases")
+        value = event.delta if isinstance(event, ev.Delta) else to_dict(event)
+        try:
+            if not first:  # `message_start` is exempt, because its request comes from the caller.
+                json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+        except ValueError:
+            self.require(False, "every string encodes as UTF-8, and every number as JSON")
+
+
+@attrs.define
+class _RunChecker(_Checker):
+    """Checks a run.
+
+    Attributes:
+        tools: The number of tool runs so far.
+        open: The call of each open tool run, by index.
+        children: By the index of their tool run. `None` holds the run's own.
+    """
+
+    noun = prefix = "run"
+    tools: int = 0
+    open: dict[int, ToolCall] = attrs.Factory(dict)
+    children: dict[int | None, list[_Checker]] = attrs.Factory(dict)
+
+    def check(self, event: ev.Event) -> None:
+        super().check(event)
+        if isinstance(event, ev.ToolRunStart):
+            self.require(event.index == self.tools, "tool runs count from 0, in order of starting")
+            self.require(event.call.complete, "only a complete call is run")
+            self.open[event.index], self.tools = event.call, self.tools + 1
+        elif isinstance(event, ev.ToolRunProgress | ev.ToolRunEnd):
+            self.require(event.index in self.open, "progress and ends are for an open tool run")
+        if isinstance(event, ev.ToolRunProgress):
+            self.require(event.delta, "no delta is empty")
+        elif isinstance(event, ev.ToolRunEnd):
+            self._check_children(event.index)
+            call, result = self.open.pop(event.index), event.result
+            self.require(event.outcome in get_args(ev.ToolOutcome), "the outcome is a known one")
+            self.require(result.call_id == call.id, "a tool run's result answers its call")
+            self.require(
+                result.is_error == (event.outcome != "ok"), "only an ok result is no error"
+            )
+        elif isinstance(event, ev.RunEnd):
+            self.require(not self.open, f"every start has an end (open: {list(self.open)})")
+            self.require(event.outcome in get_args(ev.RunOutcome), "the outcome is a known one")
+            self._check_children(None)
+
+    def _check_children(self, tool: int | None) -> None:
+        ended = all(child.has_ended for child in self.children.pop(tool, ()))
+        self.require(ended, "a parent ends after its children")
+
+
+@attrs.define
+class _StreamChecker(_Checker):
+    """Checks a stream.
+
+    Attributes:
+        parts: The part that each block's events describe, or `None` while the block is open.
+        open: The start event and the deltas so far of each open block, by block number.
+        citations: The citations so far, by block number. `None` holds those of no block.
+        call_ids: The ids of the tool calls so far.
+    """
+
+    noun, prefix = "stream", "message"
+    parts: list[Part | None] = attrs.Factory(list)
+    open: dict[int, tuple[_Start, list[str]]] = attrs.Factory(dict)
+    citations: dict[int | None, list[Citation]] = attrs.Factory(dict)
+    call_ids: set[str] = attrs.Factory(set)
+
+    def check(self, event: ev.Event) -> None:
+        super().check(event)
         if isinstance(event, _Start | ev.PartAdded):
             self._check_start(event)
         elif isinstance(event, ev.Delta | _End):
@@ -81,21 +179,6 @@ class _Checker:
             self.require(not self.open, f"every start has an end (open: {list(self.open)})")
             self._check_parts(event.message)
             self._check_ending(event.message)
-
-    def _check_place(self, before: ev.Event | None, event: ev.Event) -> None:
-        first = isinstance(event, ev.MessageStart)
-        self.require(first == (before is None), "message_start comes first, and once")
-        self.require(not isinstance(before, ev.MessageEnd), "nothing follows message_end")
-        expected = before.seq + 1 if before else 0
-        gap = self.coalesced and event.seq > expected
-        self.require(event.seq == expected or gap, f"seq counts up from 0 (expected {expected})")
-        self.require(not before or event.time >= before.time, "time never decreases")
-        value = event.delta if isinstance(event, ev.Delta) else to_dict(event)
-        try:
-            if not first:  # `message_start` is exempt, because its request comes from the caller.
-                json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
-        except ValueError:
-            self.require(False, "every string encodes as UTF-8, and every number as JSON")
 
     def _may_be_cited(self, block: int | None) -> bool:
         if block is None:

@@ -22,6 +22,7 @@ __all__ = ["EventsExtension", "MergedEventsExtension"]
 _ALWAYS_LEFT_OUT = ("type", "stream_id", "seq", "time", "delay", "request_id", "retry_after")
 _CHUNKING_COUNTS = ("frames", "bytes", "comments", "tool_fragments", "finish_frames")
 _USERS_OWN = ("arguments", "data", "metadata", "provider_data", "extra_body", "parameters")
+_WORTH_SHOWING_ZERO = ("block", "index", "parent_tool")
 _WORTH_SHOWING_FALSE = ("complete", "tool_arguments_valid")
 
 
@@ -88,6 +89,8 @@ def describe(events: list[ev.Event], *, merge_deltas: bool = False) -> str:
     lines = []
     for stream_id, record in _records(events, merge_deltas):
         prefix = f"[{streams.index(stream_id)}] " if len(streams) > 1 else ""
+        if parent := record.get("parent_id"):
+            record["parent_id"] = f"[{streams.index(parent)}]" if parent in streams else "[parent]"
         lines.append(f"{prefix}{record['type']} {_fields(record, left_out)}".rstrip() + "\n")
     text = "".join(lines)
     for event in events:
@@ -101,11 +104,13 @@ def _records(events: Iterable[ev.Event], merge_deltas: bool) -> list[tuple[str, 
     growing: dict[tuple[str, int], dict[str, Any]] = {}
     for event in events:
         record = to_dict(_as_compared(event))
-        if isinstance(event, ev.MessageEnd):
+        if isinstance(event, ev.End):
             growing = {key: held for key, held in growing.items() if key[0] != event.stream_id}
+        if isinstance(event, ev.MessageEnd):
             record = _ending(record)
-        if merge_deltas and isinstance(event, ev.Delta):
-            first = growing.setdefault((event.stream_id, event.block), record)
+        if merge_deltas and isinstance(event, ev.Delta | ev.ToolRunProgress):
+            place = event.block if isinstance(event, ev.Delta) else event.index
+            first = growing.setdefault((event.stream_id, place), record)
             if first is not record:
                 first["delta"] += event.delta
                 continue
@@ -138,7 +143,9 @@ def _fields(record: dict[str, Any], left_out: tuple[str, ...]) -> str:
     shown = []
     for name, value in record.items():
         plain = value in (None, "", [], {}) or value is False or (name, value) == ("attempts", 1)
-        noise = plain or (name != "block" and value == 0 and not name.endswith("_tokens"))
+        noise = plain or (
+            name not in _WORTH_SHOWING_ZERO and value == 0 and not name.endswith("_tokens")
+        )
         if name in _WORTH_SHOWING_FALSE:
             noise = value is True and name != "complete"
         if not (noise or name in left_out) and (text := _value(name, value, left_out)) != "()":

@@ -141,6 +141,8 @@ class Transcript:
         A view may be subscribed or cleared mid-stream, so any event may be the first that is seen
         of its stream.
         """
+        if isinstance(event, ev.RunEvent):
+            return
         turn = self._turns.setdefault(event.stream_id, _StreamState())
         match event:
             case ev.MessageStart():

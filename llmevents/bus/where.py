@@ -1,0 +1,41 @@
+"""`where=`: choosing whole streams and runs by their metadata."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from llmevents.bus.queues import Handler
+from llmevents.bus.subscriber import is_async
+from llmevents.events import End, Event, Start
+from llmevents.jsonvalue import plain_copy
+
+Where = Mapping[str, Any] | Callable[[dict[str, Any]], object] | None
+
+
+def matcher_of(where: Where) -> Callable[[dict[str, Any]], object]:
+    """A function that says whether some metadata is wanted."""
+    if where is None or isinstance(where, Mapping):
+        wanted = plain_copy("where", where).items()
+        return lambda metadata: wanted <= metadata.items()
+    if not callable(where) or is_async(where):
+        raise TypeError(f"where= is a dict, or a plain function of the metadata, not {where!r:.80}")
+    return where
+
+
+class Filter:
+    """Decides at each start whether a subscriber hears that stream or run, and remembers it."""
+
+    def __init__(self, where: Where) -> None:
+        self._is_wanted = matcher_of(where)
+        self._heard: set[str] = set()
+
+    def note_start(self, event: Start) -> None:
+        self._heard.discard(event.stream_id)  # The id may have been used before.
+        if self._is_wanted(event.metadata):
+            self._heard.add(event.stream_id)
+
+    def note_end(self, event: End) -> None:
+        self._heard.discard(event.stream_id)
+
+    def call(self, handler: Handler, event: Event) -> None:
+        if event.stream_id in self._heard:
+            handler(event)

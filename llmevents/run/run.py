@@ -1,0 +1,284 @@
+"""`Run` and `ToolRun`, which users hold. Their work is done by the blocks of `block.py`."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Self, TypeVar
+
+from llmevents import events as ev
+from llmevents.bus.bus import Bus, open_channel
+from llmevents.bus.subscriber import Registrar, find_handlers
+from llmevents.bus.subscription import Subscription, unsubscribe
+from llmevents.bus.where import Where
+from llmevents.delivery import Delivery
+from llmevents.errors import ConfigError
+from llmevents.jsonvalue import fix_surrogates, plain_copy
+from llmevents.message import Message, ToolCall, ToolResult
+from llmevents.parser.engine import new_stream_id
+from llmevents.run.block import POLL_INTERVAL, Block, RunBlock, ToolBlock
+from llmevents.run.sender import Sender
+from llmevents.stream.parents import (
+    GivenParent,
+    HasChildren,
+    Parent,
+    inherited_metadata,
+    parent_for,
+)
+
+_R = TypeVar("_R")
+_F = TypeVar("_F", bound=Callable[[], object])
+_Catch = type[Exception] | tuple[type[Exception], ...]
+
+
+class _ContextManager(HasChildren):
+    """Each method has its `try` at the top, so that Ctrl-C has little room to come before it."""
+
+    _block: Block
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether it has been told to stop."""
+        return self._inside.cancelled.is_set
+
+    def __enter__(self) -> Self:
+        if self._block.thread:
+            raise RuntimeError(f"a {type(self).__name__} is entered once: make a new one")
+        try:
+            self._block.enter()
+        except BaseException as error:
+            self._block.abort(error)
+            raise
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        try:
+            self._block.leave(error)
+            while child_ended := self._block.step():
+                child_ended.wait(POLL_INTERVAL)
+        except BaseException as interrupt:
+            self._block.abort(error or interrupt)
+            raise
+        return self._swallow_or_raise(error)
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        try:
+            from llmevents.stream.on_loop import wait_for_backlog, wait_for_latch
+
+            # A coroutine that is being closed must not await.
+            may_await = not isinstance(error, GeneratorExit)
+            self._block.leave(error)
+            while child_ended := self._block.step(awaiting=may_await, force=not may_await):
+                if may_await:
+                    await wait_for_latch(child_ended, POLL_INTERVAL)
+                else:
+                    child_ended.wait(POLL_INTERVAL)
+        except BaseException as interrupt:
+            self._block.abort(error or interrupt)
+            raise
+        if may_await and self._block.backlog:
+            briefly = not isinstance(error, Exception | None)
+            await wait_for_backlog(self._block.backlog, briefly=briefly)
+        return self._swallow_or_raise(error)
+
+    def _swallow_or_raise(self, error: BaseException | None) -> bool:
+        """A handler's fatal error is raised, unless the block's own exception is on its way."""
+        swallowed = error is not None and self._block.swallows(error)
+        fatal, self._block.to_raise, self._block.error = self._block.to_raise, None, None
+        if fatal and (error is None or swallowed or not isinstance(fatal, Exception)):
+            raise fatal
+        return swallowed
+
+
+class Run(_ContextManager, Registrar):
+    """One turn of your own loop, as a `with` or `async with` block that publishes its events.
+
+    The streams and runs that are made inside it are its children. Leaving the block, by any route,
+    cancels those that are unfinished and waits for their ends, and then publishes `run_end`.
+
+    Args:
+        name: What the run is for, such as an agent's name.
+        bus: Where to publish. By default, the parent's bus, or else a new one.
+        metadata: Your own JSON tags, on top of the parent's. Its children inherit them.
+        parent: A run, a tool run or `None`, in place of the block that this is made in.
+        run_id: The `stream_id` on its events. By default, a new random one.
+    """
+
+    _block: RunBlock
+
+    def __init__(
+        self,
+        name: str | None = None,
+        *,
+        bus: Bus | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        parent: GivenParent = ...,
+        run_id: str | None = None,
+    ) -> None:
+        if not isinstance(name, str | None):
+            hint = ". Pass the bus as bus=" if isinstance(name, Bus) else ""
+            raise TypeError(f"a run's name is a string, not {type(name).__name__}{hint}")
+        if not isinstance(bus, Bus | None):
+            raise TypeError(f"bus= is a Bus, such as client.bus, not {type(bus).__name__}")
+        above = parent_for(parent)
+        bus = bus or (above.bus if above else Bus())
+        self._channel = open_channel(bus, new_stream_id(run_id))
+        sender = Sender(self._channel)
+        self._inside = Parent(bus, self._channel, sender.fold, inherited_metadata(above, metadata))
+        self._inside.above = above
+        self._block = RunBlock(sender, self._inside, name and fix_surrogates(name))
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id}>"
+
+    @property
+    def id(self) -> str:
+        """The `stream_id` of its events, and the `parent_id` of its children."""
+        return self._channel.stream_id
+
+    @property
+    def bus(self) -> Bus:
+        """The bus that its events are published on."""
+        return self._inside.bus
+
+    def tool(self, call: ToolCall, *, catch: _Catch = ()) -> "ToolRun":
+        """The block in which to run one call. Any thread or task may use it, and they may overlap.
+
+        Args:
+            call: One of a reply's `tool_calls`.
+            catch: The exceptions that only make the result an error, and do not propagate.
+
+        Raises:
+            RunCancelled: The run has been cancelled, or has ended.
+        """
+        if not isinstance(call, ToolCall):
+            raise TypeError("pass the ToolCall itself, from message.tool_calls")
+        if not call.complete:
+            raise ConfigError(
+                f"the call of {call.name!r:.80} is not complete: run those in message.tool_calls"
+            )
+        kinds = catch if isinstance(catch, tuple) else (catch,)
+        if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+            raise TypeError(f"catch= is an exception class or a tuple of them, not {catch!r:.80}")
+        block = ToolBlock(self._block, call, kinds)
+        block.check_run_is_open()
+        return ToolRun(block)
+
+    def emit(self, name: str, data: object = None) -> None:
+        """Publish a `custom` event with your own JSON, such as who approved a call."""
+        if not (isinstance(name, str) and name):
+            raise TypeError(f"a custom event's name is a non-empty string, not {name!r:.80}")
+        if self._block.sender.fold.start is None or self._inside.state == "closed":
+            raise RuntimeError("emit() works only inside the run's `with` block")
+        fields = plain_copy("data", {"name": name, "data": data})
+        self._block.publish(partial(ev.Custom, **fields), self._inside.cancelled)
+
+    def cancel(self) -> None:
+        """Stop the run and all under it. Safe from any thread or handler; it never blocks."""
+        self._block.cancel()
+
+    def subscribe(
+        self,
+        subscriber: object,
+        *,
+        via: Delivery | None = None,
+        critical: bool = False,
+        where: Where = None,
+    ) -> Subscription:
+        """As `Bus.subscribe`, for this run and all under it, on whichever bus."""
+        handlers = find_handlers(subscriber, critical)
+        return self._channel.subscribe(subscriber, handlers, via, critical, where)
+
+    def off(self, subscriber: object) -> None:
+        """Undo every `on_<type>` and `subscribe` of this function or object on this run."""
+        unsubscribe(self._channel.registrations, subscriber)
+
+    def _on(self, name: str, handler: Callable[[Any], _R]) -> Callable[[Any], _R]:
+        self._channel.subscribe(handler, [(name, handler)])
+        return handler
+
+
+class ToolRun(_ContextManager):
+    """The running of one call, as a `with` or `async with` block. `Run.tool` makes it.
+
+    Settle it once, with `result`, `fail` or `deny`. A block that does not is `ok` with an empty
+    result, or `cancelled` if it was told to stop. An exception ends it as `error`.
+    """
+
+    _block: ToolBlock
+
+    def __init__(self, block: ToolBlock) -> None:
+        self._block, self._inside = block, block.inside
+        self._interrupter: Any = None
+
+    def __repr__(self) -> str:
+        return f"<ToolRun of {self.call.name!r}>"
+
+    @property
+    def call(self) -> ToolCall:
+        """The call that is being run."""
+        return self._block.call
+
+    @property
+    def message(self) -> Message:
+        """The answer to the call, for the history. After the block there always is one."""
+        if not (ending := self._block.final or self._block.settled):
+            raise RuntimeError("the tool run has no result yet: read message after its block")
+        return Message("tool", [ending[1]])
+
+    def progress(self, text: str) -> None:
+        """Publish more of the tool's output, from any thread. After the block it is ignored."""
+        if not isinstance(text, str):
+            raise TypeError(f"progress is text, not {type(text).__name__}")
+        if (index := self._inside.tool) is None:
+            raise RuntimeError("progress() works only inside the tool run's `with` block")
+        if text := fix_surrogates(text):
+            self._block.run.publish(
+                partial(ev.ToolRunProgress, index=index, delta=text), self._inside.cancelled
+            )
+
+    def result(self, content: object) -> None:
+        """Settle it as `ok`. The content is what `Message.tool_result` takes."""
+        self._settle("ok", content)
+
+    def fail(self, content: object) -> None:
+        """Settle it as `error`, with what the model is to be told."""
+        self._settle("error", content)
+
+    def deny(self, reason: object = "The call was denied.") -> None:
+        """Settle it as `denied`: the tool was not allowed to run, and the model is told why."""
+        self._settle("denied", reason)
+
+    def on_cancel(self, function: _F) -> _F:
+        """Call `function()` once if the tool run is told to stop, or at once if it has been.
+
+        It is called on the thread that cancels, so it must not block. `process.kill` is typical.
+        """
+        if not callable(function) or inspect.iscoroutinefunction(function):
+            raise TypeError(f"on_cancel takes a plain function, not {function!r:.80}")
+        self._block.on_cancel(function)
+        return function
+
+    async def __aenter__(self) -> Self:
+        from llmevents.stream.on_loop import Interrupter
+
+        self._interrupter = Interrupter(lambda: not self._block.is_abandoned)
+        self._block.on_cancel(self._interrupter.request)
+        return self.__enter__()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        """The `CancelledError` that a cancel caused ends this block, and goes no further."""
+        is_ours = self._interrupter.finish(error)
+        return await super().__aexit__(kind, None if is_ours else error, traceback) or is_ours
+
+    def _settle(self, outcome: ev.ToolOutcome, content: object) -> None:
+        if self._block.settled:
+            raise RuntimeError(f"the tool run is already settled, as {self._block.settled[0]!r}")
+        # A cancelled block may have been ended from outside, and its code cannot know that.
+        if self._inside.state != "open" and not self.cancelled:
+            raise RuntimeError("a tool run is settled inside its `with` block")
+        (result,) = Message.tool_result(self.call, content, outcome != "ok").parts
+        assert isinstance(result, ToolResult)
+        self._block.settled = outcome, result

@@ -1,0 +1,83 @@
+"""Numbers a run's events and sends them, whichever threads they come from.
+
+A channel takes one event at a time, so a lock is held while one is numbered and its inline handlers
+run. A handler may itself send, as when it calls `Run.emit`. That event waits until everyone has had
+the current one.
+
+What is given to `send` is not an event but a function that makes one, when its turn comes. It stays
+in the queue until it has been sent. So after Ctrl-C the next `send` finishes the interrupted one
+first. An event that the grammar does not allow is dropped, which makes it safe to send an end
+twice.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from time import time
+
+from llmevents.bus.channel import Channel
+from llmevents.bus.queues import EventQueue
+from llmevents.delivery import running_loop
+from llmevents.events import Event
+from llmevents.grammar.runs import RunFold
+from llmevents.process import new_lock
+from llmevents.threads import Latch
+
+MakeEvent = Callable[[str, int, float], Event | None]  # It is given the id, `seq` and the time.
+
+
+class Sender:
+    """Sends the events of one run."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self.fold = RunFold()
+        self.lock = new_lock()
+        # This is a lock, and not a flag, because no interrupt can keep `with` from releasing it.
+        self._sending = threading.Lock()
+        self._thread = 0
+        self._waiting: deque[MakeEvent] = deque()
+        self._made: tuple[MakeEvent | None, Event | None] = None, None
+        self._full: set[EventQueue] = set()
+
+    def send(self, make: MakeEvent) -> BaseException | None:
+        """Return the fatal error of a handler, if there was one. See `SendResult`."""
+        with self.lock:
+            self._waiting.append(make)
+            if self._sending.locked():
+                return None
+            self._thread = threading.get_ident()
+            with self._sending:
+                return self._send_waiting()
+
+    @property
+    def publishing_thread(self) -> int | None:
+        """The id of the thread that is sending, and may be in a handler."""
+        return self._thread if self._sending.locked() else None
+
+    def wait_for_room(self, cancelled: Latch) -> None:
+        """Wait for the subscribers that have fallen behind, but never block an event loop."""
+        if self._full and self.publishing_thread != threading.get_ident():
+            full, self._full = self._full, set()
+            for queue in () if running_loop() else list(full):
+                queue.wait(queue.room_position(), None, cancelled)
+
+    def _send_waiting(self) -> BaseException | None:
+        fatal = None
+        while self._waiting:
+            if self._made[0] is not (make := self._waiting[0]):
+                self._made = make, self._make(make)
+            if event := self._made[1]:
+                self.fold.add(event)
+                if result := self.channel.send(event):
+                    self._full.update(result.full)
+                    fatal = fatal or result.fatal
+            self._waiting.popleft()
+        self._made = None, None
+        return fatal
+
+    def _make(self, make: MakeEvent) -> Event | None:
+        last = self.fold.last
+        seq, now = (last.seq + 1, max(last.time, time())) if last else (0, time())
+        event = make(self.channel.stream_id, seq, now)
+        return event if event and self.fold.fits(event) else None

@@ -1,0 +1,163 @@
+"""Which run or tool run a new stream or run belongs to.
+
+The inside of each `with Run()` and `with run.tool()` block is a `Parent`, and a context variable
+names the innermost one. What is made there is its child. A parent holds its children until they
+end, so that it can cancel them and wait for them. `run/block.py` does the waiting.
+
+One lock is held while a child is being made, and while a parent closes. So a child either has been
+adopted before its parent looks for the last time, or finds the parent closed and looks further up.
+`cancel` takes no lock, because a signal handler may call it.
+"""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator, Mapping
+from types import EllipsisType
+from typing import Any, Literal, Protocol
+
+from llmevents.bus.bus import Bus
+from llmevents.bus.channel import Channel
+from llmevents.bus.queues import enclosing_handlers
+from llmevents.grammar.runs import RunFold
+from llmevents.jsonvalue import plain_copy
+from llmevents.message import Message
+from llmevents.process import new_lock
+from llmevents.threads import Latch
+
+_lock = new_lock()
+# The value is the parent, and the queued handlers that its block was entered in.
+_current: contextvars.ContextVar["tuple[Parent, object] | None"] = contextvars.ContextVar(
+    "parent", default=None
+)
+
+
+class Child(Protocol):
+    """A stream's driver, or the block of a run or a tool run."""
+
+    ended: Latch
+
+    @property
+    def publishing_thread(self) -> int | None:
+        """The id of the thread that is in one of its handlers, if any is."""
+
+    def cancel(self) -> None: ...
+
+    def can_end_itself(self, waited: float, awaiting: bool) -> bool:
+        """Whether waiting longer is of use. `awaiting` says that this thread's tasks go on."""
+
+    def end_if_idle(self) -> None:
+        """Publish its ending on this thread, unless it is publishing at this moment."""
+
+
+class Parent:
+    """The inside of one block. A tool run's has the `bus`, `channel` and `fold` of its run.
+
+    Attributes:
+        tool: The tool run's index, or `None` for the run's own block.
+        above: The parent of this block.
+        state: A block that is "closing" has been left, and cancels each new child.
+        last_reply: That of the last stream to end directly in this block.
+    """
+
+    def __init__(self, bus: Bus, channel: Channel, fold: RunFold, metadata: dict[str, Any]) -> None:
+        self.bus, self.channel, self.fold, self.metadata = bus, channel, fold, metadata
+        self.tool: int | None = None
+        self.above: Parent | None = None
+        self.state: Literal["new", "open", "closing", "closed"] = "new"
+        self.cancelled = Latch()
+        self.children: dict[Child, None] = {}
+        self.last_reply: Message | None = None
+        self.outer: Parent | None = None  # The context had this one before the block.
+
+    def open(self) -> None:
+        self.outer = current_parent()
+        if self.state == "new":
+            self.state = "open"
+        _current.set((self, enclosing_handlers()))
+
+    def leave(self) -> None:
+        """A generator may leave its block in another context, so no token can be used."""
+        if self.state != "closed":
+            self.state = "closing"
+        if (held := _current.get()) and held[0] is self:
+            _current.set((self.outer, held[1]) if self.outer else None)
+
+    def close_if_childless(self) -> bool:
+        with _lock:
+            if not self.children:
+                self.state = "closed"
+            return not self.children
+
+    def adopt(self, child: Child) -> None:
+        """Call this inside `choosing_parent`."""
+        self.children[child] = None
+        if self.cancelled.is_set or self.state == "closing":
+            child.cancel()
+
+    def release(self, child: Child) -> None:
+        self.children.pop(child, None)
+
+    def count(self, reply: Message) -> None:
+        """Note the reply of a stream that has ended in this block."""
+        self.last_reply = reply
+        parent: Parent | None = self
+        with _lock:
+            while parent:
+                if parent.tool is None:
+                    parent.fold.count(reply)
+                parent = parent.above
+
+    def cancel(self) -> None:
+        self.cancelled.set()
+        for child in list(self.children):
+            child.cancel()
+
+
+class HasChildren:
+    """The base of `Run` and `ToolRun`, which users pass as `parent=`."""
+
+    _inside: Parent
+
+
+GivenParent = HasChildren | EllipsisType | None
+
+
+def current_parent() -> Parent | None:
+    """The innermost block that is open here.
+
+    A queued handler has the context of whichever event first scheduled its queue, and that may be
+    another conversation's. So a block counts only inside the handlers that it was entered in.
+    """
+    held = _current.get()
+    return _nearest_open(held[0]) if held and held[1] == enclosing_handlers() else None
+
+
+def parent_for(given: GivenParent) -> Parent | None:
+    """The meaning of a `parent=` argument."""
+    if given is ...:
+        return current_parent()
+    if given is None:
+        return None
+    if not isinstance(given, HasChildren):
+        raise TypeError(f"parent= is a Run, a tool run or None, not {type(given).__name__}")
+    parent = given._inside  # noqa: SLF001
+    if parent.state == "new":
+        raise RuntimeError("the parent has not begun: enter its `with` block first")
+    return _nearest_open(parent)
+
+
+@contextlib.contextmanager
+def choosing_parent(wanted: Parent | None) -> Iterator[Parent | None]:
+    """Gives `wanted`, or what stands for it if it has closed. That stays open during the block."""
+    with _lock if wanted else contextlib.nullcontext():
+        yield _nearest_open(wanted)
+
+
+def inherited_metadata(parent: Parent | None, own: Mapping[str, Any] | None) -> dict[str, Any]:
+    return plain_copy("metadata", (parent.metadata if parent else {}) | plain_copy("metadata", own))
+
+
+def _nearest_open(parent: Parent | None) -> Parent | None:
+    while parent and parent.state == "closed":
+        parent = parent.above or parent.outer
+    return parent

@@ -1,0 +1,188 @@
+"""Stopping a run: by `cancel`, by cancelling its task, by a fork and at exit."""
+
+import asyncio
+import subprocess
+import sys
+import threading
+
+import pytest
+from helpers import WAIT, run_python
+
+from llmevents import Run, RunCancelled, ToolCall
+from llmevents.testing import Fault, Reply, check_grammar
+
+SLEEPER = [sys.executable, "-c", "import time; print('up', flush=True); time.sleep(60)"]
+CALL = ToolCall("c1", "shell")
+
+
+@pytest.fixture(autouse=True)
+def _grammar_holds(event_recorder):
+    yield
+    if event_recorder.events:
+        check_grammar(event_recorder.events)
+
+
+def outcomes(recorder):
+    return [event.outcome for event in recorder.events if hasattr(event, "outcome")]
+
+
+def test_stop_kills_a_tools_process_and_nothing_later_is_sent(llm_server, bus, event_recorder):
+    with Run(bus=bus) as run:
+        run.on_tool_run_progress(lambda event: threading.Thread(target=run.cancel).start())
+        with run.tool(CALL) as tool, subprocess.Popen(SLEEPER, stdout=subprocess.PIPE) as process:
+            tool.on_cancel(process.kill)
+            for line in process.stdout:
+                tool.progress(line.decode())
+        assert run.cancelled and tool.cancelled and process.returncode != 0
+        assert llm_server.client().chat("Go on").stop_reason == "cancelled"
+        with run.tool(CALL, catch=Exception):
+            pytest.fail("a later tool ran")
+    assert outcomes(event_recorder) == ["cancelled"] * 2 and not llm_server.requests
+    assert "stopped" in tool.message.parts[0].text
+
+
+def test_cancel_runs_no_handler_and_keeps_a_result(bus, event_recorder, caplog):
+    calls = []
+    with Run(bus=bus) as run, run.tool(CALL) as tool:
+        tool.on_cancel(lambda: 1 / 0)
+        tool.on_cancel(lambda: calls.append("before"))
+        tool.result("Done")
+        run.cancel()
+        run.cancel()
+        tool.on_cancel(lambda: calls.append("after"))
+        assert event_recorder.types == ["run_start", "tool_run_start"]
+    assert (calls, outcomes(event_recorder)) == (["before", "after"], ["ok", "cancelled"])
+    assert "ZeroDivisionError" in caplog.text
+
+
+def test_ctrl_c_calls_on_cancel_and_a_normal_end_does_not(bus):
+    calls = []
+    with pytest.raises(KeyboardInterrupt), Run(bus=bus) as run:
+        with run.tool(CALL) as tool:
+            tool.on_cancel(lambda: calls.append("finished"))
+        with run.tool(CALL) as tool:
+            tool.on_cancel(lambda: calls.append("interrupted"))
+            raise KeyboardInterrupt
+    assert calls == ["interrupted"]
+
+
+def test_stop_reaches_a_sub_agents_stream(llm_server, bus, event_recorder):
+    llm_server.add(Reply("Hello there", fault=Fault.stall()))
+    with Run(bus=bus) as run, run.tool(CALL, catch=Exception), Run():
+        run.on_text_delta(lambda event: run.cancel())
+        assert llm_server.client().stream("Hi").run().stop_reason == "cancelled"
+        run.tool(CALL)
+        pytest.fail("the outer run's RunCancelled was not raised")
+    assert outcomes(event_recorder) == ["cancelled"] * 3
+
+
+def test_cancelling_a_sub_agent_leaves_its_parent_running(bus, event_recorder):
+    with Run(bus=bus) as run, run.tool(CALL), Run() as inner:
+        inner.cancel()
+        inner.tool(CALL)
+    assert outcomes(event_recorder) == ["cancelled", "ok", "ok"]
+
+
+def test_another_runs_refusal_is_an_error(bus, event_recorder):
+    with Run(bus=bus) as ended:
+        ended.cancel()
+    with pytest.raises(RunCancelled), Run(bus=bus):
+        ended.tool(CALL)
+    assert outcomes(event_recorder) == ["cancelled", "error"]
+
+
+async def waiting_tool(run):
+    async with run.tool(CALL) as tool:
+        tool.progress("Waiting")
+        await asyncio.sleep(WAIT)
+    assert not asyncio.current_task().cancelling()
+    return tool.message
+
+
+def test_stop_interrupts_awaits_and_the_task_goes_on(bus, event_recorder):
+    async def main():
+        async with Run(bus=bus) as run:
+            stop = threading.Thread(target=run.cancel)
+            run.on_tool_run_progress(lambda event: event.index == 2 and stop.start())
+            answers.extend(await asyncio.gather(*(waiting_tool(run) for _ in range(3))))
+            async with asyncio.TaskGroup() as group:
+                group.create_task(waiting_tool(run))
+
+    answers = []
+    asyncio.run(main())
+    assert len(answers) == 3 and outcomes(event_recorder) == ["cancelled"] * 4
+
+
+def test_cancelling_the_task_ends_its_tools_and_propagates(bus, event_recorder):
+    async def turn():
+        async with Run(bus=bus) as run:
+            others.append(asyncio.create_task(waiting_tool(run)))
+            await waiting_tool(run)
+
+    async def main():
+        task = asyncio.create_task(turn())
+        bus.on_tool_run_progress(lambda event: event.index == 1 and task.cancel())
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        assert others[0].result().parts[0].is_error
+
+    others = []
+    asyncio.run(main())
+    assert outcomes(event_recorder) == ["cancelled"] * 3
+
+
+def test_an_abandoned_async_generator_does_not_cancel_its_reader(bus, event_recorder):
+    async def lines(run):
+        async with run.tool(CALL):
+            yield "line"
+
+    async def main():
+        async with Run(bus=bus) as run:
+            await anext(generator := lines(run))
+        await asyncio.sleep(0)
+        await generator.aclose()
+
+    asyncio.run(main())
+    assert outcomes(event_recorder) == ["cancelled", "ok"]
+
+
+PROGRAM = """
+import os, sys, threading
+from llmevents import Run, ToolCall
+
+run = Run()
+run.on_any(lambda event: print(event.type, getattr(event, "outcome", ""), flush=True))
+call = ToolCall("c", "f")
+"""
+
+
+@pytest.mark.parametrize(
+    ("code", "outcome"),
+    [
+        (
+            """
+def turn():
+    with run, run.tool(call):
+        inside.set()
+        threading.Event().wait()
+inside = threading.Event()
+threading.Thread(target=turn, daemon=True).start()
+inside.wait()
+""",
+            "cancelled",
+        ),
+        (
+            """
+with run, run.tool(call):
+    if not os.fork():
+        sys.exit()
+    os.wait()
+""",
+            "ok",
+        ),
+    ],
+    ids=["exit", "fork"],
+)
+def test_each_end_comes_once_in_a_real_process(code, outcome):
+    printed = run_python("-c", PROGRAM + code).stdout.split()
+    assert printed == ["run_start", "tool_run_start", "tool_run_end", outcome, "run_end", outcome]
