@@ -122,6 +122,11 @@ class HasChildren:
 GivenParent = HasChildren | EllipsisType | None
 
 
+def has_begun(block: HasChildren) -> bool:
+    """Whether a run or a tool run has been entered."""
+    return block._inside.state != "new"  # noqa: SLF001
+
+
 def current_parent() -> Parent | None:
     """The innermost block that is open here.
 

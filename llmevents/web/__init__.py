@@ -1,4 +1,4 @@
-"""Streams to browsers, as Server-Sent Events, under any WSGI or ASGI framework."""
+"""Streams and runs to browsers, as Server-Sent Events, under any WSGI or ASGI framework."""
 
 from llmevents.web.body import SSEBody
 

@@ -1,9 +1,9 @@
-"""The response body: it starts the stream, sends keep-alives, and cancels when it is left."""
+"""The response body: it starts a stream or run, sends keep-alives, and cancels when it is left."""
 
 import contextvars
 import threading
 import typing
-from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable
 from time import monotonic
 from typing import Literal
 
@@ -11,11 +11,13 @@ from llmevents.delivery import forget_finished_sync_thread
 from llmevents.errors import ConfigError, Failure, unknown_name
 from llmevents.events import Event
 from llmevents.grammar.content import Private
+from llmevents.run.run import Run
 from llmevents.stream.stream import Stream, driver_of
 from llmevents.web.ag_ui import AgUi
 from llmevents.web.ai_sdk import AiSdk
 from llmevents.web.encoder import Encoder
 from llmevents.web.feeds import Batch, TaskFeed, ThreadFeed
+from llmevents.web.loop import RunLoop
 from llmevents.web.privacy import PrivacyFilter
 from llmevents.web.protocol import OwnProtocol, Protocol
 
@@ -41,23 +43,27 @@ class _AsyncEvents(typing.Protocol):
 
 
 class SSEBody:
-    """One stream as a Server-Sent Events body: an iterable, and an async iterable, of bytes.
+    """A stream or a run as a Server-Sent Events body: an iterable and async iterable of bytes.
 
     Give it and its `headers` to your framework's streaming response. Nothing happens until it is
     iterated, which it can be once. If it is closed or dropped before its end, as when the browser
-    goes away, the stream is cancelled. A failure is reported in the body, and never raised.
+    goes away, the stream or run is cancelled. A failure is reported in the body, and never raised.
 
     Args:
-        stream: A `Stream` that has not been started, or any iterable or async iterable of one
-            stream's events that has a thread-safe `cancel()`. They may begin mid-stream.
-        protocol: `"llmevents"` (the events as JSON, with `seq` as the SSE id), `"ag-ui"`, or
-            `"ai-sdk"` (the Vercel AI SDK's UI message stream).
+        stream: A `Stream` that has not been started, a `Run` that has not been entered, or any
+            iterable or async iterable that has a thread-safe `cancel()`, and gives the events of
+            one stream or of one run's tree. A stream's may begin anywhere. A run's may begin after
+            `run_start` only if the source has the run's `id`, and the last SSE id as `after`.
+        protocol: `"llmevents"` (the events as JSON, with SSE ids), `"ag-ui"`, or `"ai-sdk"` (the
+            Vercel AI SDK's UI message stream).
+        loop: For a `Run`: your loop, plain or async. The body enters the run, and calls this
+            with it.
         reveal: What to send that is otherwise emptied: any of `"request"`, `"metadata"`,
             `"provider_data"`, `"raw_frames"` and `"errors"`.
         keep_alive: Seconds of silence before a comment is sent. A WSGI server learns that the
             browser has gone only when a write fails, which takes up to two of these.
-        thread_id: AG-UI's `threadId`. By default, the stream's id.
-        run_id: AG-UI's `runId`. By default, the stream's id.
+        thread_id: AG-UI's `threadId`. By default, the stream's or run's id.
+        run_id: AG-UI's `runId`. By default, the stream's or run's id.
 
     Attributes:
         headers: The response headers, by lower-case name.
@@ -67,26 +73,32 @@ class SSEBody:
 
     def __init__(
         self,
-        stream: _Events | _AsyncEvents,
+        stream: Run | _Events | _AsyncEvents,
         protocol: ProtocolName = "llmevents",
         *,
+        loop: Callable[[Run], object] | None = None,
         reveal: Iterable[Private] = (),
         keep_alive: float = 2.0,
         thread_id: str | None = None,
         run_id: str | None = None,
     ) -> None:
+        own_run_id = None
+        if isinstance(stream, Run):
+            own_run_id, stream = stream.id, RunLoop(stream, loop)
+        elif loop is not None:
+            raise TypeError(f"loop= goes with a Run, not with {type(stream).__name__}")
         iterable = isinstance(stream, Iterable | AsyncIterable)
         if not (iterable and callable(getattr(stream, "cancel", None))):
             kind = type(stream).__name__
             raise TypeError(
-                f"expected a Stream, or an iterable of events with cancel(), not {kind}"
+                f"expected a Stream, a Run, or an iterable of events with cancel(), not {kind}"
             )
         if not (isinstance(keep_alive, int | float) and 0 < keep_alive <= threading.TIMEOUT_MAX):
             raise ConfigError(f"keep_alive is a number of seconds above 0, not {keep_alive!r}")
         chosen = _protocol_named(protocol, thread_id, run_id)
         self.headers: dict[str, str] = {**_HEADERS, **chosen.headers}
         self._stream = stream
-        self._encoder = Encoder(chosen, PrivacyFilter(reveal))
+        self._encoder = Encoder(chosen, PrivacyFilter(reveal), _resumed_at(stream), own_run_id)
         self._keep_alive = keep_alive
         self._quiet_until = 0.0
         # This is the view's context, in which handlers can see its request and its trace.
@@ -105,6 +117,8 @@ class SSEBody:
         except Failure as failure:
             if isinstance(self._stream, Stream) and (driver := driver_of(self._stream)).claim():
                 driver.end_and_close(failure)
+            elif isinstance(self._stream, RunLoop):
+                self._stream.end_unstarted()
             yield self._chunk(Batch(last=True, raised=failure))
             self.close()
             return
@@ -133,16 +147,20 @@ class SSEBody:
             self.close()
 
     def close(self) -> None:
-        """Cancel the stream, unless it has ended. WSGI servers call this. Safe to repeat."""
+        """Cancel the stream or run, unless it has ended. WSGI servers call this. Safe to repeat."""
         self._closed = True
         try:
             self._cancel()
         finally:
             if self._feed:
                 self._feed.release()
-        if self._claim.acquire(blocking=False) and isinstance(self._stream, Stream):
+        if not self._claim.acquire(blocking=False):
+            return
+        if isinstance(self._stream, Stream):
             with self._stream:  # Closes its source, and sends no request.
                 pass
+        elif isinstance(self._stream, RunLoop):
+            self._stream.end_unstarted()
 
     def __del__(self) -> None:
         # ASGI frameworks drop, without a word, a body whose browser left before the first chunk.
@@ -160,6 +178,8 @@ class SSEBody:
     def _chunk(self, batch: Batch) -> bytes:
         """Silence counts from the last bytes sent, since some events cause none."""
         chunk = self._encoder.encode(batch.events)
+        if self._encoder.refused:
+            self._cancel()
         if batch.last:
             if self._encoder.ended:
                 self._needs_cancel = False
@@ -169,6 +189,12 @@ class SSEBody:
             self._quiet_until = now + self._keep_alive
             return chunk or _KEEP_ALIVE
         return b""
+
+
+def _resumed_at(source: object) -> tuple[str, int] | None:
+    """From the middle of a tree, the events alone show neither their run nor their place in it."""
+    id, after = getattr(source, "id", None), getattr(source, "after", None)
+    return (id, after) if isinstance(id, str) and isinstance(after, int) and after >= 0 else None
 
 
 def _protocol_named(name: str, thread_id: str | None, run_id: str | None) -> Protocol:

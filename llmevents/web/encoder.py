@@ -1,4 +1,4 @@
-"""One stream's events to the bytes of a body, which is closed however the events end."""
+"""A stream's or a run's events to the bytes of a body, which is closed however the events end."""
 
 import logging
 from collections.abc import Iterable
@@ -7,6 +7,7 @@ from time import time
 from llmevents import events as ev
 from llmevents.errors import Failure, StreamError
 from llmevents.grammar.fold import Fold
+from llmevents.grammar.runs import TreeFold
 from llmevents.outcome import ErrorInfo, ErrorKind
 from llmevents.parser.engine import new_stream_id
 from llmevents.web.privacy import PrivacyFilter
@@ -16,7 +17,69 @@ _log = logging.getLogger("llmevents.web")
 
 
 class Encoder:
-    """It does no I/O, and has no thread of its own."""
+    """It does no I/O, and has no thread of its own. The first event tells a run from a stream.
+
+    Args:
+        resumed: The id that the source follows, and the SSE id after which its events begin.
+        run_id: The run's id, if the events are known to be those of a run.
+    """
+
+    def __init__(
+        self,
+        protocol: Protocol,
+        privacy: PrivacyFilter,
+        resumed: tuple[str, int] | None = None,
+        run_id: str | None = None,
+    ) -> None:
+        self._protocol = protocol
+        self._privacy = privacy
+        self._resumed = resumed
+        self._run_id = run_id
+        self._framer: _StreamFramer | _RunFramer | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self._framer is not None and self._framer.ended
+
+    @property
+    def refused(self) -> bool:
+        """Whether the events could not be served, so that the body has ended without them."""
+        return isinstance(self._framer, _RunFramer) and self._framer.refused
+
+    def encode(self, events: Iterable[ev.Event]) -> bytes:
+        frames = []
+        for event in events:
+            self._framer = self._framer or self._framer_for(event)
+            if self._framer.ended:
+                break
+            frames.append(self._framer.add(event))
+        return "".join(frames).encode()
+
+    def close(self, raised: BaseException | None, *, cancelled: bool) -> bytes:
+        """Closing events, if none came. They get no SSE ids, since the source never made them."""
+        if isinstance(raised, Exception) and not isinstance(raised, StreamError | Failure):
+            what = "the loop" if self._run_id else "reading the events"
+            _log.error("%s of an SSEBody failed", what, exc_info=raised)
+        if self._framer is None and self._protocol.resumes and not (raised or cancelled):
+            return b""  # The browser has resumed after the last event.
+        framer = self._framer = self._framer or self._framer_for(None)
+        error = None if cancelled else _error_of(raised, framer.last_event)
+        outcome = "cancelled" if cancelled else "read_error" if raised else "clean_eof"
+        return framer.close(error, outcome).encode()
+
+    def _framer_for(self, first: ev.Event | None) -> "_StreamFramer | _RunFramer":
+        id, after = self._resumed or (self._run_id, None)
+        if first and (isinstance(first, ev.RunEvent) or id not in (None, first.stream_id)):
+            return _RunFramer(self._protocol, self._privacy, id or first.stream_id, after)
+        if self._run_id:
+            return _RunFramer(self._protocol, self._privacy, self._run_id, None)
+        return _StreamFramer(self._protocol, self._privacy)
+
+
+class _StreamFramer:
+    """The frames of one stream, whose SSE ids are its `seq`."""
+
+    last_event = "message_end"
 
     def __init__(self, protocol: Protocol, privacy: PrivacyFilter) -> None:
         self._protocol = protocol
@@ -27,35 +90,74 @@ class Encoder:
     def ended(self) -> bool:
         return self._fold.end is not None
 
-    def encode(self, events: Iterable[ev.Event]) -> bytes:
-        frames = []
-        for event in events:
-            if self.ended:
-                break
-            self._fold.add(event)
-            if self._protocol.resumes:
-                frames.append(f"id: {event.seq}\n")
-            frames.append(self._frames(event))
-        return "".join(frames).encode()
+    def add(self, event: ev.Event) -> str:
+        self._fold.add(event)
+        return f"id: {event.seq}\n" * self._protocol.resumes + self._frames(event)
 
-    def close(self, raised: BaseException | None, *, cancelled: bool) -> bytes:
-        """Closing events, if none came. They get no SSE ids, since the stream never made them."""
-        if isinstance(raised, Exception) and not isinstance(raised, StreamError | Failure):
-            _log.error("reading the events of an SSEBody failed", exc_info=raised)
-        if self._fold.last is None and self._protocol.resumes and not (raised or cancelled):
-            return b""  # The browser has resumed after the last event.
-        error = None if cancelled else _error_of(raised)
-        outcome = "cancelled" if cancelled else "read_error" if raised else "clean_eof"
+    def close(self, error: ErrorInfo | None, outcome: str) -> str:
         closing = self._fold.close(error, outcome, ev.MessageStart(new_stream_id(), 0, time()))
-        return "".join(map(self._frames, closing)).encode()
+        return "".join(map(self._frames, closing))
 
     def _frames(self, event: ev.Event) -> str:
         return self._protocol.encode(self._privacy.event(event))
 
 
-def _error_of(raised: BaseException | None) -> ErrorInfo:
+class _RunFramer:
+    """The frames of a run's tree, whose SSE ids count all its events from 0."""
+
+    last_event = "run_end"
+
+    def __init__(
+        self, protocol: Protocol, privacy: PrivacyFilter, run_id: str, after: int | None
+    ) -> None:
+        self.ended = self.refused = False
+        self._protocol = protocol.for_run()
+        self._privacy = privacy
+        self._run_id = run_id
+        self._tree = TreeFold()
+        self._next_id = 0
+        if after is not None and protocol.resumes:
+            self._next_id = after + 1
+            self._tree.add(ev.RunStart(run_id, 0, time()))  # The browser has had the real one.
+
+    def add(self, event: ev.Event) -> str:
+        is_own = event.stream_id == self._run_id
+        if not (self._tree.open or (is_own and isinstance(event, ev.RunStart))):
+            return self._refuse()
+        self._tree.add(event)
+        owed = ""
+        if is_own and isinstance(event, ev.RunEnd):
+            # A child can outlive its run, if the run was left from inside one of its handlers.
+            self.ended, owed = True, "".join(map(self._frames, self._tree.close(None, "cancelled")))
+        id, self._next_id = self._next_id, self._next_id + 1
+        return owed + f"id: {id}\n" * self._protocol.resumes + self._frames(event)
+
+    def close(self, error: ErrorInfo | None, outcome: str) -> str:
+        if self.ended:
+            return ""
+        self.ended = True
+        opening: list[ev.Event] = []
+        if not self._tree.open:
+            opening.append(ev.RunStart(self._run_id, 0, time()))
+            self._tree.add(opening[0])
+        return "".join(map(self._frames, opening + self._tree.close(error, outcome)))
+
+    def _refuse(self) -> str:
+        self.refused = True
+        detail = (
+            "the events begin in mid-run: only the protocol 'llmevents' can resume a run, "
+            "from a source that has `id` and `after`"
+        )
+        _log.error("an SSEBody cannot be served, because %s", detail)
+        return self.close(ErrorInfo(ErrorKind.TRUNCATED, detail), "read_error")
+
+    def _frames(self, event: ev.Event) -> str:
+        return self._protocol.encode(self._privacy.event(event))
+
+
+def _error_of(raised: BaseException | None, last_event: str) -> ErrorInfo:
     if isinstance(raised, StreamError | Failure):
         return raised.error
     if raised:  # Its text has not been masked, so only the log gets that.
         return ErrorInfo(ErrorKind.CONNECTION, f"reading the events raised {type(raised).__name__}")
-    return ErrorInfo(ErrorKind.TRUNCATED, "the events ended before message_end")
+    return ErrorInfo(ErrorKind.TRUNCATED, f"the events ended before {last_event}")

@@ -10,7 +10,7 @@ out of time. It then takes what is left, which is no more than the stream has al
 import asyncio
 import contextvars
 import threading
-from collections.abc import AsyncGenerator, AsyncIterable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, Coroutine, Iterable
 
 import attrs
 
@@ -86,9 +86,7 @@ class TaskFeed:
         loop = asyncio.get_running_loop()
         self.release = threadsafe(loop, self._release)
         events = source if isinstance(source, AsyncIterable) else _in_thread(source)
-        task = loop.create_task(self._read(events, source), name="llmevents-web", context=context)
-        _tasks.add(task)
-        task.add_done_callback(_tasks.discard)
+        start_task(self._read(events, source), context)
 
     async def take(self, timeout: float) -> Batch:
         await wait_for(self._ready, timeout)
@@ -117,6 +115,14 @@ class TaskFeed:
         finally:
             self._batch.last = True
             self._ready.set()
+
+
+def start_task(
+    work: Coroutine[object, object, None], context: contextvars.Context | None = None
+) -> None:
+    task = asyncio.create_task(work, name="llmevents-web", context=context)
+    _tasks.add(task)
+    task.add_done_callback(_tasks.discard)
 
 
 def _holds_back(batch: Batch, source: object) -> bool:

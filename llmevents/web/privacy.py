@@ -6,7 +6,7 @@ from typing import Any, get_args
 import attrs
 
 from llmevents.errors import unknown_name
-from llmevents.events import Event
+from llmevents.events import Event, ToolRunEnd
 from llmevents.grammar.content import EMPTY, Private, Rule, rewrite
 
 
@@ -18,6 +18,10 @@ class PrivacyFilter:
                 raise unknown_name("thing to reveal", name, get_args(Private))
 
     def event(self, event: Event) -> Event:
+        # The content table goes by field, but only its outcome says that a result is an error's.
+        hides_errors = "errors" not in self._revealed
+        if isinstance(event, ToolRunEnd) and event.outcome == "error" and hides_errors:
+            event = attrs.evolve(event, result=attrs.evolve(event.result, content=()))
         return rewrite(event, self._filter)
 
     def _filter(self, rule: Rule, value: Any) -> Any:

@@ -26,7 +26,7 @@ def present(**members: Any) -> Json:
 
 
 class Protocol:
-    """Encodes the events of one stream as server-sent events. Each stream needs a new one.
+    """Encodes the events of one stream or run as server-sent events. Each needs a new one.
 
     Attributes:
         headers: The extra HTTP response headers that the protocol needs.
@@ -39,6 +39,10 @@ class Protocol:
     def encode(self, event: ev.Event) -> str:
         """Return the frames to send for `event`, which may be the empty string."""
         raise NotImplementedError
+
+    def for_run(self) -> "Protocol":
+        """Return what to use instead, if the events turn out to be those of a run's tree."""
+        return self
 
 
 class OwnProtocol(Protocol):
@@ -86,14 +90,17 @@ def ending_code(message: Message) -> str:
     return str(message.error.kind if message.error else message.stop_reason)
 
 
+def is_hidden_frame(event: ev.Event) -> bool:
+    return isinstance(event, ev.RawFrame) and not (event.name or event.data)
+
+
 def _should_skip(event: ev.Event) -> bool:
     """Return whether `event` should be skipped.
 
     That is so for a raw frame whose content was hidden, and for `message_start`, because
     `Translation.encode` supplies one of its own.
     """
-    emptied = isinstance(event, ev.RawFrame) and not (event.name or event.data)
-    return emptied or isinstance(event, ev.MessageStart)
+    return is_hidden_frame(event) or isinstance(event, ev.MessageStart)
 
 
 def _events_from_message(end: ev.MessageEnd) -> Iterator[ev.Event]:
