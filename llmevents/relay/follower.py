@@ -64,6 +64,7 @@ class RedisFollower(Driven):
         prefix: str = "llmevents",
         timeout: float = 15,
     ) -> None:
+        self._after = _as_seq(after)
         self._server = Server(url)
         self._id = check_name("stream_id", stream_id)
         self._driver = Driver(
@@ -84,6 +85,16 @@ class RedisFollower(Driven):
     def cancel(self) -> None:
         """End this follower as `cancelled`, from any thread. The model call itself goes on."""
         self._driver.cancel()
+
+    @property
+    def id(self) -> str:
+        """The id that it follows."""
+        return self._id
+
+    @property
+    def after(self) -> int | None:
+        """Where it resumes, or `None`. `SSEBody` numbers a run's events on from there."""
+        return self._after if self._after >= 0 else None
 
     def __iter__(self) -> Generator[Event, None, None]:
         yield from self._driver.iterate(self)
