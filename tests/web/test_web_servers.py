@@ -1,5 +1,6 @@
 """`SSEBody` under real WSGI and ASGI servers."""
 
+import asyncio
 import logging
 import socket
 import threading
@@ -9,6 +10,7 @@ import requests
 from helpers import WAIT, parse, rich_reply, run_python
 from web_helpers import SyncEvents, events_in, with_fastapi, with_flask, with_wsgiref
 
+from llmevents import Run, ToolCall
 from llmevents.testing import Fault, Reply, check_grammar
 from llmevents.web import SSEBody
 
@@ -81,6 +83,37 @@ def test_leaving_cancels_a_stalled_call(serve, fault, unread, llm_server, bus, e
         assert call.hung_up.wait(WAIT) and ended.wait(WAIT)
     check_grammar(event_recorder.events)
     assert event_recorder.events[-1].message.stop_reason == "cancelled"
+
+
+@pytest.mark.parametrize("is_async", [False, True], ids=["plain", "async"])
+@pytest.mark.parametrize("during", ["text_delta", "tool_run_start"])
+def test_leaving_cancels_a_run(serve, during, is_async, llm_server, bus, event_recorder):
+    fault = Fault.stall(at="Hello") if during == "text_delta" else None
+    llm_server.add(Reply("Hello", ToolCall("call_a", "wait", {}), fault=fault))
+    client = llm_server.client(bus=bus)
+
+    def plain(run):
+        while calls := client.stream("hi").run().tool_calls:
+            with run.tool(calls[0]) as tool:
+                tool.on_cancel((stop := threading.Event()).set)
+                stop.wait(WAIT)
+
+    async def awaiting(run):
+        while calls := (await client.stream("hi")).tool_calls:
+            async with run.tool(calls[0]):
+                await asyncio.Event().wait()
+
+    def view(path):
+        keep_alive = 1000 if serve is with_fastapi else 0.02
+        return SSEBody(Run(bus=bus), loop=awaiting if is_async else plain, keep_alive=keep_alive)
+
+    with serve(view) as url:
+        with get(url) as tab:
+            read_until(tab, during.encode())
+        event_recorder.wait_for("run_end")
+    check_grammar(event_recorder.events)
+    assert {e.outcome for e in event_recorder.events if hasattr(e, "outcome")} == {"cancelled"}
+    assert len(llm_server.requests) == 1
 
 
 def test_leaving_before_the_first_byte_cancels_any_source(serve):

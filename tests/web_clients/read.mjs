@@ -1,5 +1,6 @@
 // Usage: node read.mjs CLIENT URL SCENE...  Prints, as JSON, what the client made of each scene.
 // In the scene "stopped", the user presses Stop once the last call has begun.
+// In "run-stopped", the user presses Stop at a tool's first progress.
 const [client, url, ...scenes] = process.argv.slice(2);
 let warnings;
 console.warn = console.error = (...words) => warnings.push(words.join(" "));
@@ -7,12 +8,18 @@ console.warn = console.error = (...words) => warnings.push(words.join(" "));
 async function agUi(scene) {
   const { HttpAgent } = await import("@ag-ui/client");
   const agent = new HttpAgent({ url: `${url}/ag-ui/${scene}`, threadId: "thread" });
-  const seen = { offered: [], custom: [], endings: [] };
+  const seen = { offered: [], custom: [], data: [], endings: [], steps: [], subagents: [] };
   await agent.runAgent({ runId: "run" }, {
     onToolCallEndEvent: ({ event, toolCallArgs }) => void seen.offered.push([event.toolCallId, toolCallArgs]),
     onCustomEvent({ event }) {
       seen.custom.push(event.name);
+      seen.data.push([event.name, event.value]);
       if (scene === "stopped" && event.value.id === "call_c") agent.abortRun();
+      if (scene === "run-stopped" && event.name === "tool_run_progress") agent.abortRun();
+    },
+    onStepFinishedEvent: ({ event }) => void seen.steps.push(event.stepName),
+    onEvent({ event }) {
+      if (event.type.startsWith("SUBAGENT")) seen.subagents.push([event.type, event.parentToolCallId ?? event.code]);
     },
     onRunFinishedEvent({ event, outcome, pendingToolCallIds }) {
       seen.endings.push(outcome);
@@ -28,7 +35,7 @@ async function agUi(scene) {
 
 async function aiSdk(scene) {
   const ai = await import(client);
-  const seen = { offered: [], custom: [], requests: 0 };
+  const seen = { offered: [], custom: [], data: [], requests: 0 };
   // What useChat keeps, without React.
   const state = {
     status: "ready",
@@ -49,7 +56,11 @@ async function aiSdk(scene) {
     }),
     sendAutomaticallyWhen: (options) => seen.requests < 2 && ai.lastAssistantMessageIsCompleteWithToolCalls(options),
     onToolCall: ({ toolCall }) => void seen.offered.push([toolCall.toolCallId, toolCall.input]),
-    onData: ({ type }) => void seen.custom.push(type),
+    onData({ type, data }) {
+      seen.custom.push(type);
+      seen.data.push([type.replace("data-", ""), data]);
+      if (scene === "run-stopped" && type === "data-tool_run_progress") chat.stop();
+    },
     onFinish: ({ finishReason, isAbort }) => Object.assign(seen, { finishReason, isAbort }),
   });
   await chat.sendMessage({ text: "hi" });
