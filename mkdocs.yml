@@ -31,7 +31,7 @@ plugins:
             show_source: false
 nav:
   - index.md
-  - Basics: [events.md, bus.md, client.md, providers.md, endings.md, processes.md, migrating.md]
+  - Basics: [events.md, bus.md, client.md, runs.md, providers.md, endings.md, processes.md, migrating.md]
   - Building on it: [front-ends.md, web.md, audit.md, observers.md, scaling.md, testing.md, cli.md]
   - The project: [guarantees.md, performance.md, compatibility.md, architecture.md]
   - Reference:

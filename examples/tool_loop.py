@@ -1,15 +1,16 @@
-"""A tool-calling loop, printed as it streams.
+"""A turn with tools, as a run, printed as it streams.
 
 usage: python examples/tool_loop.py PROVIDER MODEL [BASE_URL]
 """
 
 import sys
 
-from llmevents import Client, Message, Tool
+from llmevents import Client, Message, Run, Tool
 from llmevents.subscribers import ConsoleRenderer
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOLS = [Tool("get_weather", "The weather in a city", CITY)]
+MAX_STEPS = 4  # A small model may go on calling tools for ever.
 
 
 def get_weather(city: str) -> dict[str, object]:
@@ -17,13 +18,19 @@ def get_weather(city: str) -> dict[str, object]:
 
 
 def main(provider: str, model: str, base_url: str | None = None) -> None:
+    history = [Message.user("What is the weather in Oslo?")]
     with Client(provider, model=model, base_url=base_url) as client:
         client.bus.subscribe(ConsoleRenderer())
-        history = [Message.user("What is the weather in Oslo?")]
-        while (reply := client.stream(history, tools=TOOLS).run()).tool_calls:
-            history.append(reply)
-            for call in reply.tool_calls:
-                history.append(Message.tool_result(call, get_weather(**call.arguments)))
+        with Run("weather", bus=client.bus) as run:
+            for _ in range(MAX_STEPS):
+                reply = client.stream(history, tools=TOOLS, max_tokens=500).run()
+                history.append(reply)
+                if not reply.tool_calls:
+                    break
+                for call in reply.tool_calls:
+                    with run.tool(call, catch=Exception) as tool:
+                        tool.result(get_weather(**call.arguments))
+                    history.append(tool.message)
 
 
 if __name__ == "__main__":

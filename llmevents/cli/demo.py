@@ -3,10 +3,11 @@
 import argparse
 import logging
 import sys
+import time
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from llmevents import Bus, Message, MessageEnd, StreamError, Thinking, Tool, ToolCall, Usage
+from llmevents import Bus, Message, MessageEnd, Run, StreamError, Thinking, Tool, ToolCall, Usage
 from llmevents.cli.common import Commands
 from llmevents.subscribers import ConsoleRenderer
 
@@ -18,6 +19,7 @@ PACE = 0.06
 QUESTION = "Should I cycle or take the tram to the harbour this evening?"
 TOOLS = [Tool("get_weather", "The forecast."), Tool("next_tram", "The next departure.")]
 RESULTS = {"get_weather": "rain from 18:30, 9 C", "next_tram": "line 4 at 18:12"}
+OUTPUT = {"get_weather": ["17:00 dry", "18:00 cloudy", "19:00 rain"], "next_tram": []}
 
 
 def register(commands: Commands) -> None:
@@ -73,22 +75,33 @@ def run(args: argparse.Namespace) -> int:
 
     print("This is a recording, not a live model. It is served over loopback HTTP to the real")
     print("Client, and a renderer, a logger and a counter each subscribe on their own.\n")
-    with FakeServer(*recording(0 if args.fast else PACE)) as server:
+    pace = 0 if args.fast else PACE
+    with FakeServer(*recording(pace)) as server:
         client = server.client("anthropic", bus=bus)
         print(f"You: {QUESTION}\n")
         history = [Message.user(QUESTION)]
-        reply = client.stream(history, tools=TOOLS).run()
-        history += [reply, *tool_results(reply)]
-        print("\nThe tools' results go back. This time the connection drops in mid-sentence.\n")
         try:
-            client.stream(history, tools=TOOLS).run()
+            with Run("directions", bus=bus) as turn:
+                reply = client.stream(history, tools=TOOLS).run()
+                history += [reply, *(_run_tool(turn, call, pace) for call in reply.tool_calls)]
+                print("\nThe results go back. This time the connection drops in mid-sentence.\n")
+                client.stream(history, tools=TOOLS).run()
         except StreamError as error:
             print(f"\nrun() raised StreamError, and partial.complete is {error.partial.complete}.")
     print("counter: every start got its end")
-    for kind in ("message", "thinking", "text", "tool_call"):
+    for kind in ("run", "message", "thinking", "text", "tool_call", "tool_run"):
         started, ended = counts[f"{kind}_start"], counts[f"{kind}_end"]
         print(f"  {kind:<10} {started} started, {ended} ended")
     return 0
+
+
+def _run_tool(turn: Run, call: ToolCall, pace: float) -> Message:
+    with turn.tool(call) as tool:
+        for line in OUTPUT[call.name]:
+            time.sleep(5 * pace)
+            tool.progress(f"{line}\n")
+        tool.result(RESULTS[call.name])
+    return tool.message
 
 
 def _log_ending(event: MessageEnd) -> None:

@@ -15,7 +15,6 @@ import contextlib
 import logging
 import sys
 import threading
-import traceback
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -346,7 +345,10 @@ def _only(error: BaseException, is_wanted: Callable[[RunCancelled], bool]) -> bo
 
 
 def _described(error: Exception) -> str:
-    return fix_surrogates("".join(traceback.format_exception_only(error)).strip())
+    text = ""
+    with contextlib.suppress(Exception):  # A broken `__str__` must not cost the run its end.
+        text = str(error)
+    return fix_surrogates(f"{type(error).__name__}: {text}" if text else type(error).__name__)
 
 
 def _current_task() -> Any:

@@ -29,6 +29,7 @@ def test_demo():
     assert (done.returncode, done.stderr) == (0, "")
     for words in ("recording", "thinking:", "-> get_weather", "-> next_tram", "Failed: connection"):
         assert words in done.stdout
+    assert "▶ get_weather running\n  | 17:00 dry" in done.stdout
     assert "text       2 started, 2 ended" in done.stdout
 
 

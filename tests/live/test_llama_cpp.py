@@ -1,7 +1,7 @@
 """Against a real llama.cpp server. These assert structure, not wording."""
 
 import pytest
-from helpers import failure_of, outcome_of
+from helpers import ROOT, failure_of, outcome_of, run_python
 
 from llmevents import Client, Message, Tool
 from llmevents.testing import check_grammar
@@ -80,3 +80,8 @@ def test_cancel_frees_the_only_slot_and_the_reply_can_go_back(client):
     assert stopped.stop_reason == "cancelled" and stopped.text
     history += [stopped, Message.user(CAPITAL)]
     assert client.stream(history, max_tokens=4, **NO_THINKING).run().text
+
+
+def test_the_tool_loop_example(llama_url):
+    done = run_python(ROOT / "examples/tool_loop.py", "llama-cpp", "smol", f"{llama_url}/v1")
+    assert done.returncode == 0 and "✓ get_weather done" in done.stdout, done.stdout + done.stderr

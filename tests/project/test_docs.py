@@ -71,7 +71,7 @@ def test_the_tool_loop_example(llm_server, environment):
     example = ROOT / "examples/tool_loop.py"
     done = run_python(example, "anthropic", "m", llm_server.url, env=environment)
     assert '-> get_weather {"city":"Oslo"}' in done.stdout
-    assert "[stop |" in done.stdout
+    assert "✓ get_weather done" in done.stdout and "[stop |" in done.stdout
 
 
 def test_the_tests_that_the_guarantees_name_exist():

@@ -4,7 +4,7 @@ import re
 import pytest
 from helpers import DONE, chunk, fragment, outcome_of, rich_reply
 
-from llmevents import Stream, Thinking, ToolCall
+from llmevents import Run, Stream, Thinking, ToolCall
 from llmevents.subscribers import ConsoleRenderer
 from llmevents.testing import Fault, Reply
 
@@ -77,3 +77,26 @@ def test_a_narrow_encoding_does_not_fail():
     stream.subscribe(ConsoleRenderer(file), critical=True)
     stream.run()
     assert file.buffer.getvalue().startswith(b"caf?\n")
+
+
+def test_each_tools_state_output_and_result():
+    file, call = io.StringIO(), ToolCall("c", "shell")
+    run = Run()
+    run.subscribe(ConsoleRenderer(file), critical=True)
+    with run:
+        with run.tool(call) as tool:
+            tool.progress("one\ntw")
+            tool.progress("o\x1b[2J\n")
+            tool.result("one\ntwo\x1b[2J\n")
+        with run.tool(call) as tool:
+            tool.fail("\n".join(map(str, range(12))))
+        with run.tool(call) as tool:
+            tool.deny("Not allowed")
+        with run.tool(call):
+            run.cancel()
+    assert re.sub(r" \| \d+\.\d s", "", file.getvalue()).split("▶ shell running\n")[1:] == [
+        "  | one\n  | two␛[2J\n✓ shell done\n",
+        "✗ shell failed\n" + "".join(f"  {n}\n" for n in range(10)) + "  … and 2 more lines\n",
+        "⊘ shell denied\n  Not allowed\n",
+        "■ shell stopped\n  The tool was stopped before it finished.\n[Run stopped]\n",
+    ]
