@@ -18,7 +18,7 @@ def get_weather(city: str) -> dict[str, object]:
 
 
 def main(provider: str, model: str, base_url: str | None = None) -> None:
-    history = [Message.user("What is the weather in Oslo?")]
+    history = [Message.user("Weather in Oslo?")]
     with Client(provider, model=model, base_url=base_url) as client:
         client.bus.subscribe(ConsoleRenderer())
         with Run("weather", bus=client.bus) as run:

@@ -40,7 +40,7 @@ def is_up(url):
 def llama_url(tmp_path_factory):
     url, template = closed_port_url(), Path(__file__).with_name("chat.jinja")
     args = ["-m", "smol.gguf", "--host", "127.0.0.1", "--port", url.rpartition(":")[2]]
-    args += ["-t", "1", "-np", "1", "-c", "2048", "--offline", "--no-ui"]
+    args += ["-t", "1", "-np", "1", "-c", "2048", "--offline", "--no-ui", "--temp", "0"]
     args += ["--chat-template-file", template, "--reasoning-budget", "16"]
     with serving(
         "llama/bin/llama-server", args, f"{url}/health", tmp_path_factory.mktemp("llama") / "log"
