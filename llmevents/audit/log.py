@@ -18,19 +18,21 @@ from llmevents.serialize import to_dict
 Level = Literal["events", "blocks", "metadata"]
 
 _WORD = re.compile(r"[\w.:-]{1,64}", re.ASCII)
+_SYNCED = get_args(ev.End)
+_IN_METADATA = ev.MessageStart | ev.Retry | ev.MessageEnd | ev.RunEvent
 
 
 class AuditLog:
     """A subscriber that appends events to a hash-chained JSON Lines file. Threads may share it.
 
-    Subscribe it with `critical=True`, so that a call which cannot be logged is stopped.
+    Subscribe it with `critical=True`, so that a call or a tool that cannot be logged is stopped.
 
     Args:
         path: The file. It is created with mode 0600, or continued.
-        level: `"events"` keeps everything. `"blocks"` leaves out deltas and raw frames.
+        level: `"events"` keeps everything. `"blocks"` leaves out a reply's deltas and raw frames.
             `"metadata"` keeps no content.
         redact: Regular expressions to replace with `[REDACTED]`, or a function from text to
-            text. A block's deltas are then held back until it ends.
+            text. A block's deltas and a tool's output are then held back until they end.
         key: Chain with HMAC, so that only a holder of the key can rewrite the log.
         max_bytes: Begin a new file once this one has reached this size. None is ever deleted.
 
@@ -113,7 +115,7 @@ class AuditLog:
         failure = None
         for event in events:
             try:
-                self._writer.append(to_dict(event), sync=type(event) is ev.MessageEnd, again=again)
+                self._writer.append(to_dict(event), sync=type(event) in _SYNCED, again=again)
             except AuditError as error:  # The rest are tried, so that each loss is counted.
                 failure = error
         if failure:
@@ -123,9 +125,9 @@ class AuditLog:
 def _at_level(event: ev.Event, level: Level) -> ev.Event | None:
     if level == "events":
         return event
-    if level == "blocks":
+    if level == "blocks":  # A tool's output stays, because no later event repeats it.
         return None if isinstance(event, ev.Delta | ev.RawFrame) else event
-    is_kept = isinstance(event, ev.MessageStart | ev.Retry | ev.MessageEnd)
+    is_kept = isinstance(event, _IN_METADATA) and not isinstance(event, ev.ToolRunProgress)
     return rewrite(event, _without_content) if is_kept else None
 
 

@@ -16,6 +16,8 @@ from llmevents.jsonvalue import encoding_of
 from llmevents.serialize import event_from_dict
 
 Progress = Callable[[int, int], None]  # It is given the bytes read, and the total.
+START_TYPES = ("message_start", "run_start")
+END_TYPES = ("message_end", "run_end")
 
 
 @attrs.define
@@ -92,6 +94,27 @@ def scan(path: StrPath, progress: Progress | None = None) -> Iterator[Line]:
         if ended:
             raise BadLine(torn, "it is not a whole record, and no crash accounts for it")
         yield torn
+
+
+def scan_under(
+    path: StrPath, stream_id: str | None, progress: Progress | None = None
+) -> Iterator[Line]:
+    """As `scan`, with only the events of one stream, or of one run and all that is under it."""
+    under: set[str] = set()
+    for line in scan(path, progress):
+        event = line.record.event if line.record else None
+        if event is None or stream_id in (None, event.get("stream_id")):
+            yield line
+            continue
+        id, parent = str(event.get("stream_id")), event.get("parent_id")
+        if event.get("type") in START_TYPES:
+            under.discard(id)  # The id may have been used before.
+            if isinstance(parent, str) and (parent == stream_id or parent in under):
+                under.add(id)
+        if id in under:
+            yield line
+        if event.get("type") in END_TYPES:
+            under.discard(id)
 
 
 def _lines(path: Path, progress: Progress | None) -> Iterator[tuple[Line, bool]]:

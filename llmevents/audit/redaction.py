@@ -4,6 +4,10 @@ A secret may be split over any number of deltas, so a block's deltas are held ba
 ends. Its whole text is then redacted, and cut into deltas again. Later events wait behind them, so
 that the log keeps the stream's order. The content table says which fields are redacted, and
 `matching.py` finds the secrets in them.
+
+A tool's output is held back in the same way, until its tool run ends. But a tool may run for hours,
+so the run's other events do not wait behind it. The output is written just before `tool_run_end`,
+with the `seq` and the time that it had.
 """
 
 import contextlib
@@ -11,7 +15,7 @@ import functools
 import json
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 
@@ -23,45 +27,58 @@ from llmevents.message import ToolCall
 from llmevents.process import on_fork
 from llmevents.serialize import to_plain
 
+_K = TypeVar("_K")
+_HELD = ev.Delta | ev.ToolRunProgress
+_LAST_IN_QUEUE = ev.MessageEnd | ev.ToolRunEnd
+
 
 class Redactor:
-    """Streams may run on many threads. Each has a queue of its own, so no lock is needed."""
+    """It needs no lock, since each stream or run has its own queues and sends its events singly."""
 
     def __init__(self, matcher: Matcher) -> None:
         self._matcher = matcher
         self._streams: dict[str, _Queue] = {}
+        self._tools: dict[str, dict[int, _Queue]] = {}  # By the run's id, then by index.
         on_fork(self, Redactor._after_fork)
 
     def _after_fork(self) -> None:
         self._streams.clear()  # The parent writes what is held.
+        self._tools.clear()
 
     def feed(self, event: ev.Event) -> Iterator[ev.Event]:
         """The events that can now be written, redacted and in their stream's order.
 
         If this is interrupted, feed the same event again. The one being written is given again.
         """
-        queue = self._streams.get(event.stream_id)
+        if isinstance(event, ev.ToolRunProgress | ev.ToolRunEnd):
+            return self._enqueue(self._tools.setdefault(event.stream_id, {}), event.index, event)
+        if isinstance(event, ev.RunStart | ev.RunEnd):
+            self._tools.pop(event.stream_id, None)
+        if isinstance(event, ev.RunEvent):
+            return iter([_ValueRedactor(self._matcher).redact(event)])
+        return self._enqueue(self._streams, event.stream_id, event)
+
+    def _enqueue(self, queues: dict[_K, "_Queue"], key: _K, event: ev.Event) -> Iterator[ev.Event]:
+        queue = queues.get(key)
         if queue is None or isinstance(event, ev.MessageStart):
-            queue = self._streams[event.stream_id] = _Queue(_ValueRedactor(self._matcher))
-        ends = isinstance(event, ev.MessageEnd)
+            queue = queues[key] = _Queue(_ValueRedactor(self._matcher))
+        ends = isinstance(event, _LAST_IN_QUEUE)
         try:
             queue.add(event)
         except Exception:
             if ends:
-                self._streams.pop(event.stream_id, None)
+                queues.pop(key, None)
             raise
-        return (
-            self._release_stream(event.stream_id, queue)
-            if ends
-            else queue.release(everything=False)
-        )
+        return self._release_queue(queues, key) if ends else queue.release(everything=False)
 
-    def _release_stream(self, stream_id: str, queue: "_Queue") -> Iterator[ev.Event]:
-        yield from queue.release(everything=True)
-        self._streams.pop(stream_id, None)
+    def _release_queue(self, queues: dict[_K, "_Queue"], key: _K) -> Iterator[ev.Event]:
+        if queue := queues.get(key):
+            yield from queue.release(everything=True)
+        queues.pop(key, None)
 
     def release_all(self) -> list[ev.Event]:
-        """What is held, less the deltas of open blocks, which may stop in mid-secret."""
+        """What is held, less the text of open blocks and tools, which may stop in mid-secret."""
+        self._tools = {}
         queues, self._streams = list(self._streams.values()), {}
         return [event for queue in queues for event in queue.release(everything=True)]
 
@@ -79,11 +96,12 @@ class _Queue:
     def __init__(self, values: "_ValueRedactor") -> None:
         self._values = values
         self._slots: deque[_Slot] = deque()
-        self._deltas: dict[int, dict[int, _Slot]] = {}  # By block, then by `seq`.
+        self._deltas: dict[int, dict[int, _Slot]] = {}  # By block or tool run, then by `seq`.
 
     def add(self, event: ev.Event) -> None:
-        if isinstance(event, ev.Delta):
-            slot = self._deltas.setdefault(event.block, {})[event.seq] = _Slot(event, ready=False)
+        if isinstance(event, _HELD):
+            number = event.index if isinstance(event, ev.ToolRunProgress) else event.block
+            slot = self._deltas.setdefault(number, {})[event.seq] = _Slot(event, ready=False)
             self._slots.append(slot)
             return
         # After Ctrl-C, the same event is fed again.
@@ -94,6 +112,10 @@ class _Queue:
             self._cut_into_deltas(redacted.block, redacted.text)
         elif isinstance(redacted, ev.ToolCallEnd):
             self._cut_into_deltas(redacted.block, redacted.call.raw_arguments)
+        elif isinstance(redacted, ev.ToolRunEnd):
+            held = (slot.event for slot in self._deltas.get(redacted.index, {}).values())
+            output = "".join(each.delta for each in held if isinstance(each, _HELD))
+            self._cut_into_deltas(redacted.index, self._values.redact(output))
         self._slots.append(_Slot(event, True, redacted))
 
     def release(self, *, everything: bool) -> Iterator[ev.Event]:
@@ -108,7 +130,7 @@ class _Queue:
         """Cut the redacted text to the deltas' lengths, so that it replays at the same pace."""
         slots, start = list(self._deltas.get(block, {}).values()), 0
         for slot in slots:
-            assert isinstance(slot.event, ev.Delta)
+            assert isinstance(slot.event, _HELD)
             end = len(text) if slot is slots[-1] else start + len(slot.event.delta)
             piece, start = text[start:end], end
             slot.redacted = attrs.evolve(slot.event, delta=piece) if piece else None

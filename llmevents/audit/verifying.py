@@ -21,7 +21,7 @@ from pathlib import Path
 import attrs
 
 from llmevents.audit import records
-from llmevents.audit.reading import BadLine, Line, Progress, scan
+from llmevents.audit.reading import END_TYPES, START_TYPES, BadLine, Line, Progress, scan
 from llmevents.audit.records import Key, Record, StrPath
 from llmevents.errors import ConfigError
 
@@ -39,7 +39,7 @@ class Report:
         bad_file: The file that holds the first bad line.
         bad_line: That line's number, from 1. `None` if no one line is to blame.
         torn: The file and line number of each write that a crash cut short.
-        unfinished: The ids of the streams that have no `message_end`, before any bad line.
+        unfinished: The ids of the streams and runs that have no end, before any bad line.
         lost: The number of events that the log says it could not write.
     """
 
@@ -124,8 +124,8 @@ class _Chain:
         records: The number of good records so far.
         lost: The number of events that the log says it could not write.
         torn: The file and line number of each write that was cut short.
-        live: An ordered set of the ids of the streams that have not ended.
-        superseded: The ids of streams that had not ended when a new stream reused the id.
+        live: An ordered set of the ids of the streams and runs that have not ended.
+        superseded: The ids of those that had not ended when a new one reused the id.
         follows_torn: Whether the previous line was torn.
     """
 
@@ -175,8 +175,8 @@ class _Chain:
         return None
 
     def _track(self, stream_id: str, type: object) -> None:
-        if type == "message_start" and stream_id in self.live:
+        if type in START_TYPES and stream_id in self.live:
             self.superseded.append(stream_id)
         self.live[stream_id] = None
-        if type == "message_end":
+        if type in END_TYPES:
             del self.live[stream_id]

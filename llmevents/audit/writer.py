@@ -3,7 +3,7 @@
 Two locks are involved. A lock on `<name>.lock` keeps other processes out for as long as the log is
 open. It is a file of its own, so that it stays held while the log's file is renamed. Within the
 process, `_mutex` lets one thread write at a time. Records are written on the threads that publish
-the events. The `fsync` after a `message_end` is done outside the mutex, so others need not wait.
+the events. The `fsync` at the end of a call or a run is outside the mutex, so others need not wait.
 
 A writer is in one of these states:
 

@@ -53,8 +53,8 @@ def register(commands: Commands) -> None:
     verify = add("verify", "check the hash chain", f"A key is read from ${KEY_VARIABLE}.")
     verify.add_argument("--expect-head", metavar="HASH", help="a head that the chain must reach")
     verify.add_argument("--after", metavar="HASH", help="the head of the files that were archived")
-    add("list", "list the calls")
-    show = add("show", "print each call's request and reply")
+    add("list", "list the calls and runs")
+    show = add("show", "print requests, replies and tool runs")
     replay = add("replay", "play the replies again")
     for action in (show, replay):
         action.add_argument("stream", nargs="?", metavar="STREAM", help="an id, or its beginning")

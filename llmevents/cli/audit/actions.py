@@ -1,16 +1,24 @@
 """What `llmevents audit` does: verify, list, show, replay and stats."""
 
 import sys
-import time
-from collections.abc import Iterator
+from collections import Counter
 from pathlib import Path
 
-from llmevents import Bus, Citation, Message, Text, Thinking, ToolCall, ToolResult, audit
-from llmevents.cli.audit.calls import Call, calls_in, find_stream
+from llmevents import Bus, Usage, audit
+from llmevents.cli.audit.calls import (
+    Call,
+    Emitted,
+    Entry,
+    LoggedRun,
+    LoggedTool,
+    find_stream,
+    trees_in,
+    walk,
+)
 from llmevents.cli.audit.progress import ProgressBar
+from llmevents.cli.audit.transcript import NESTING, clock, transcript
 from llmevents.cli.common import KEY_VARIABLE, print_json
-from llmevents.jsonvalue import dumps
-from llmevents.subscribers import CallRecorder, ConsoleRenderer, Totals, wording
+from llmevents.subscribers import ConsoleRenderer, Totals
 from llmevents.subscribers.calls import add_up
 from llmevents.subscribers.wording import one_line
 
@@ -44,19 +52,10 @@ def verify(path: Path, key: str | None, expect_head: str | None, after: str | No
 def list_calls(path: Path) -> None:
     header = _LIST_ROW.format("STREAM", "STARTED", "SECONDS", "IN", "OUT", "ENDING", "MODEL")
     with ProgressBar() as bar:
-        for call in calls_in(path, bar):
-            record = call.record()
-            row = _LIST_ROW.format(
-                one_line(record.stream_id),
-                _clock(call.time),
-                f"{record.duration:.1f}" if call.finished and record.duration is not None else "-",
-                _count(record.usage.input_tokens),
-                _count(record.usage.output_tokens),
-                _ending(call),
-                one_line(record.model or "-"),
-            )
+        for root in trees_in(path, bar, brief=True):
+            rows = "\n".join(_row(entry, depth) for depth, entry in walk(root))
             bar.clear()
-            print(f"{header}\n{row}" if header else row)
+            print(f"{header}\n{rows}" if header else rows)
             header = ""
     if header:
         _note_empty()
@@ -65,35 +64,41 @@ def list_calls(path: Path) -> None:
 def show(path: Path, stream: str | None) -> None:
     number = None
     with ProgressBar() as bar:
-        for number, call in enumerate(calls_in(path, bar, find_stream(path, stream, bar))):
+        for number, root in enumerate(trees_in(path, bar, find_stream(path, stream, bar))):
             bar.clear()
-            print("\n" * bool(number) + "\n".join(_transcript(call)))
+            print("\n" * bool(number) + "\n".join(transcript(root)))
     if number is None:
         _note_empty()
 
 
 def replay(path: Path, stream: str | None, speed: float, *, as_json: bool) -> None:
     bus = Bus()
-    bus.subscribe(played := CallRecorder())
+    played: set[str] = set()
+    bus.subscribe(lambda event: played.add(event.type))
     with ProgressBar() as bar:
         bus.subscribe(lambda event: bar.clear(), critical=True)
         # It is critical, so that a closed pipe ends the replay.
         bus.subscribe(print_json if as_json else ConsoleRenderer(), critical=True)
         audit.replay(path, bus, find_stream(path, stream, bar), speed, progress=bar)
-    if not played.totals:
+    if not played:
         _note_empty()
 
 
 def stats(path: Path) -> None:
     by_model: dict[str, Totals] = {}
     overall, unfinished = Totals(), 0
+    runs: Counter[str] = Counter()
+    tools: Counter[str] = Counter()
     with ProgressBar() as bar:
-        for call in calls_in(path, bar):
-            record = call.record()
-            model = one_line(record.model or "-")
-            by_model[model] = add_up(by_model.get(model, Totals()), record)
-            overall = add_up(overall, record)
-            unfinished += not call.finished
+        for entry in (each for root in trees_in(path, bar, brief=True) for _, each in walk(root)):
+            if isinstance(entry, Call):
+                record = entry.record()
+                model = one_line(record.model or "-")
+                by_model[model] = add_up(by_model.get(model, Totals()), record)
+                overall = add_up(overall, record)
+                unfinished += not entry.finished
+            elif not isinstance(entry, Emitted):
+                (runs if isinstance(entry, LoggedRun) else tools)[_ending(entry)] += 1
     width = max(map(len, ["MODEL", *by_model]))
     row = f"{{:{width}}}  {{:>7}}  {{:>7}}  {{:>9}}  {{:>13}}  {{:>13}}  {{:>9}}"
     print(row.format("MODEL", "CALLS", "FAILED", "CANCELLED", "TOKENS IN", "TOKENS OUT", "SECONDS"))
@@ -103,62 +108,45 @@ def stats(path: Path) -> None:
         print(row.format(model, *counts, f"{totals.duration:,.1f}"))
     if unfinished:
         print(f"Unfinished, and counted as failed: {unfinished:,}")
+    for label, endings in (("Runs", runs), ("Tool runs", tools)):
+        if endings:
+            each = ", ".join(f"{count:,} {ending}" for ending, count in sorted(endings.items()))
+            print(f"{label}: {endings.total():,} ({each})")
 
 
-def _transcript(call: Call) -> Iterator[str]:
-    record, start = call.record(), call.fold.start
-    title = [record.stream_id, _clock(call.time), record.provider, record.model]
-    yield one_line("== " + " | ".join(filter(None, title)))
-    if record.metadata:
-        yield one_line(f"metadata: {dumps(record.metadata)}")
-    if not call.has_content:
-        yield "(logged without content)"
-    if start and start.request:
-        if start.request.system:
-            yield _labelled("system", start.request.system)
-        for message in start.request.messages:
-            yield from _turn(message)
-    yield from _turn(call.fold.message())
-    yield f"[{wording.closing_line(call.fold.message(), record.duration)}]"
+def _row(entry: Entry, depth: int) -> str:
+    """The tree is drawn in the last column, so that the others stay aligned."""
+    id, seconds, usage = "-", None, Usage()
+    match entry:
+        case Call():
+            record = entry.record()
+            id, usage, label = record.stream_id, record.usage, record.model or "-"
+            seconds = record.duration if entry.finished else None
+        case LoggedRun():
+            id, usage, label = entry.id, entry.usage(), f"run {entry.name or ''}"
+            seconds = entry.duration
+        case LoggedTool():
+            seconds, label = entry.duration, f"tool {entry.name}"
+        case Emitted():
+            label = f"event {entry.event.name}"
+    return _LIST_ROW.format(
+        one_line(id),
+        clock(entry.event.time if isinstance(entry, Emitted) else entry.time),
+        "-" if seconds is None else f"{seconds:.1f}",
+        _count(usage.input_tokens),
+        _count(usage.output_tokens),
+        "-" if isinstance(entry, Emitted) else _ending(entry),
+        NESTING * depth + one_line(label),
+    )
 
 
-def _turn(message: Message) -> Iterator[str]:
-    citations: list[Citation] = []
-    for part in message.parts:
-        match part:
-            case Text():
-                citations += part.citations
-                yield _labelled(message.role, part.text)
-            case Thinking():
-                yield _labelled("thinking", part.text)
-            case ToolCall():
-                text = f"{part.name} {part.raw_arguments or dumps(part.arguments)}"
-                yield _labelled("call" if part.complete else "incomplete call", text)
-            case ToolResult():
-                yield _labelled("error result" if part.is_error else "result", part.text)
-            case _:
-                yield _labelled(message.role, f"[{getattr(part, 'kind', part.type)}]")
-    for citation in (*citations, *message.sources):
-        yield f"source: {wording.citation_label(citation)}"
-
-
-def _labelled(label: str, text: str) -> str:
-    """Further lines are indented, so that content cannot pass for another turn."""
-    return f"{label}: " + wording.printable(text).replace("\n", "\n    ")
-
-
-def _ending(call: Call) -> str:
-    message = call.fold.message()
-    if not call.finished:
+def _ending(entry: Call | LoggedRun | LoggedTool) -> str:
+    if not isinstance(entry, Call):
+        return one_line(entry.end.outcome) if entry.end else "unfinished"
+    message = entry.fold.message()
+    if not entry.finished:
         return "unfinished"
     return str(message.error.kind if message.error else message.stop_reason)
-
-
-def _clock(seconds: float) -> str:
-    try:
-        return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
-    except (OverflowError, OSError, ValueError):  # No calendar goes that far.
-        return f"{seconds:g}"
 
 
 def _count(count: int | None) -> str:

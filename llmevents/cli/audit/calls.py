@@ -1,5 +1,6 @@
-"""A log as a run of calls, for the actions that list, show and count them."""
+"""A log as calls and trees of runs, for the actions that list, show and count them."""
 
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -7,10 +8,12 @@ import attrs
 
 from llmevents import events as ev
 from llmevents.audit import AuditError
-from llmevents.audit.reading import Progress, refuse_pipe, scan
+from llmevents.audit.reading import Progress, refuse_pipe, scan, scan_under
 from llmevents.errors import ConfigError
 from llmevents.grammar.fold import Fold
 from llmevents.grammar.repair import UNFINISHED
+from llmevents.message import ToolCall
+from llmevents.outcome import Usage, add_usage
 from llmevents.subscribers.calls import CallRecord, Stopwatch
 
 
@@ -26,32 +29,167 @@ class Call:
         assert self.fold.end is not None
         return self.stopwatch.record(self.fold.end)
 
-    def as_unfinished(self) -> "Call":
+    def add(self, event: ev.Event) -> None:
+        self.stopwatch.note(event)
+        self.fold.add(event)
+
+    def mark_unfinished(self) -> None:
         self.finished = False
         self.fold.close(UNFINISHED, "unfinished")
-        return self
 
 
-def calls_in(path: Path, progress: Progress, stream_id: str | None = None) -> Iterator[Call]:
-    """A log's calls in the order in which they ended, and then those that never did."""
-    live: dict[str, Call] = {}
+@attrs.define
+class Emitted:
+    """A `custom` event, and the indexes of the tool runs that were open when it came."""
+
+    event: ev.Custom
+    during: list[int]
+
+
+@attrs.define
+class LoggedTool:
+    """A tool run. It has no `call` if the log lacks its start, and no `end` if it is unfinished."""
+
+    index: int
+    time: float
+    call: ToolCall | None = None
+    end: ev.ToolRunEnd | None = None
+    output: list[str] = attrs.Factory(list)
+    children: "list[Entry]" = attrs.Factory(list)
+
+    @property
+    def name(self) -> str:
+        return self.call.name if self.call else self.end.result.name if self.end else "-"
+
+    @property
+    def duration(self) -> float | None:
+        return self.end.time - self.time if self.call and self.end else None
+
+
+@attrs.define
+class LoggedRun:
+    """A run. Its `children` are in the order in which they began."""
+
+    id: str
+    time: float
+    has_content: bool
+    start: ev.RunStart | None = None
+    end: ev.RunEnd | None = None
+    children: "list[Entry]" = attrs.Factory(list)
+    open_tools: dict[int, LoggedTool] = attrs.Factory(dict)
+
+    @property
+    def name(self) -> str | None:
+        return self.start.name if self.start else None
+
+    @property
+    def duration(self) -> float | None:
+        return self.end.time - self.time if self.start and self.end else None
+
+    def usage(self) -> Usage:
+        if self.end:
+            return self.end.usage
+        usages = (entry.record().usage for _, entry in walk(self) if isinstance(entry, Call))
+        return functools.reduce(add_usage, usages, Usage())
+
+    def add(self, event: ev.Event) -> None:
+        match event:
+            case ev.RunStart():
+                self.start = event
+            case ev.ToolRunStart():
+                self._tool(event).call = event.call
+            case ev.ToolRunProgress():
+                self._tool(event).output.append(event.delta)
+            case ev.ToolRunEnd():
+                self._tool(event).end = event
+                del self.open_tools[event.index]
+            case ev.Custom():
+                self.children.append(Emitted(event, list(self.open_tools)))
+            case ev.RunEnd():
+                self.end = event
+
+    def adopt(self, child: "Entry", tool: int | None) -> None:
+        (self if tool is None else self.open_tools.get(tool, self)).children.append(child)
+
+    def _tool(self, event: ev.ToolRunStart | ev.ToolRunProgress | ev.ToolRunEnd) -> LoggedTool:
+        if event.index not in self.open_tools:
+            self.open_tools[event.index] = LoggedTool(event.index, event.time)
+            self.children.append(self.open_tools[event.index])
+        return self.open_tools[event.index]
+
+
+Entry = Call | LoggedRun | LoggedTool | Emitted
+
+
+def walk(root: Entry) -> Iterator[tuple[int, Entry]]:
+    """An entry and all under it, parents first, each with its depth."""
+    stack = [(0, root)]
+    while stack:
+        depth, entry = stack.pop()
+        yield depth, entry
+        if isinstance(entry, LoggedRun | LoggedTool):
+            stack += [(depth + 1, child) for child in reversed(entry.children)]
+
+
+@attrs.define
+class _Tree:
+    root: Call | LoggedRun
+    open: int = 0  # A child can end after its parent, so the tree is whole only when this is 0.
+
+
+def trees_in(
+    path: Path, progress: Progress, stream_id: str | None = None, *, brief: bool = False
+) -> Iterator[Call | LoggedRun]:
+    """The calls and runs that have no parent, in the order of their ends, then those with none.
+
+    A tree is held in memory until it ends. With `brief`, it lacks requests and tools' output.
+    """
+    live: dict[str, tuple[Call | LoggedRun, _Tree]] = {}
     has_content = True
-    for line in scan(path, progress):
+
+    def remove(id: str, *, finished: bool) -> list[Call | LoggedRun]:
+        entry, tree = live.pop(id)
+        if isinstance(entry, Call) and not finished:
+            entry.mark_unfinished()
+        tree.open -= 1
+        return [] if tree.open else [tree.root]
+
+    for line in scan_under(path, stream_id, progress):
         if line.record and line.record.open:
             has_content = line.record.open.get("level") != "metadata"
         event = line.event()
-        if event is None or stream_id not in (None, event.stream_id):
+        if event is None or (brief and isinstance(event, ev.ToolRunProgress)):
             continue
-        if isinstance(event, ev.MessageStart) and event.stream_id in live:
-            yield live.pop(event.stream_id).as_unfinished()
-        if event.stream_id not in live:
-            live[event.stream_id] = Call(event.time, has_content, Stopwatch(event))
-        call = live[event.stream_id]
-        call.stopwatch.note(event)
-        call.fold.add(event)
-        if isinstance(event, ev.MessageEnd):
-            yield live.pop(event.stream_id)
-    yield from (call.as_unfinished() for call in live.values())
+        if brief and isinstance(event, ev.MessageStart):
+            event = attrs.evolve(event, request=None)
+        id, is_run = event.stream_id, isinstance(event, ev.RunEvent)
+        if id in live and (isinstance(event, ev.Start) or is_run == isinstance(live[id][0], Call)):
+            yield from remove(id, finished=False)
+        if id not in live:
+            live[id] = _begin(event, has_content, live)
+        live[id][0].add(event)
+        if isinstance(event, ev.End):
+            yield from remove(id, finished=True)
+    for id in list(live):
+        yield from remove(id, finished=False)
+
+
+def _begin(
+    first: ev.Event, has_content: bool, live: dict[str, tuple[Call | LoggedRun, _Tree]]
+) -> tuple[Call | LoggedRun, _Tree]:
+    entry: Call | LoggedRun
+    if isinstance(first, ev.RunEvent):
+        entry = LoggedRun(first.stream_id, first.time, has_content)
+    else:
+        entry = Call(first.time, has_content, Stopwatch(first))
+    tree = _Tree(entry)
+    if isinstance(first, ev.Start) and first.parent_id in live:
+        parent, parents_tree = live[first.parent_id]
+        if isinstance(parent, LoggedRun):
+            parent.adopt(entry, first.parent_tool)
+            tree = parents_tree
+    tree.open += 1
+    return entry, tree
 
 
 def find_stream(path: Path, beginning: str | None, progress: Progress) -> str | None:
