@@ -9,9 +9,9 @@ from helpers import (
     rich_reply,
 )
 
-from llmevents import Bus, Stream
+from llmevents import Bus, Run, Stream, ToolCall
 from llmevents.audit import AuditLog, replay
-from llmevents.testing import EventRecorder, check_grammar
+from llmevents.testing import EventRecorder, Reply, check_grammar
 
 
 def events_of(stream):
@@ -50,6 +50,30 @@ def cited_events(word="tides"):
     )
     body += claude_call(3, '{"q": "' + head, tail + '"}') + claude_end("tool_use")
     return events_of(Stream(body, "anthropic", stream_id="cited", raw_frames=True))
+
+
+def play_turn(bus, word="tides"):
+    """A turn with a sub-agent and tools that overlap. `word` is in all content, and split up."""
+    shell, delete, fetch = (ToolCall(name, name, {"q": word}) for name in ("shell", "rm", "fetch"))
+    with Run("answer", bus=bus, run_id="turn", metadata={"user": "u1"}) as run:
+        Reply(word, shell).stream(stream_id="first").run()
+        with run.tool(shell) as tool:
+            tool.progress(f"found {word[:4]}")
+            run.emit("approved", {"by": word})
+            with run.tool(delete) as denied:
+                denied.deny(f"Not {word}")
+            tool.progress(f"{word[4:]}\nand more\n")
+            with Run("helper", run_id="helper"):
+                Reply(word, stop_reason="length").stream(stream_id="inner").run()
+            tool.result(f"Exit 0, {word}")
+        with run.tool(fetch, catch=OSError):
+            raise OSError(word)
+
+
+def turn_events(word="tides"):
+    (bus := Bus()).subscribe(recorder := EventRecorder())
+    play_turn(bus, word)
+    return recorder.events
 
 
 def write(path, events, **options):

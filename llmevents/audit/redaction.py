@@ -50,13 +50,13 @@ class Redactor:
 
         If this is interrupted, feed the same event again. The one being written is given again.
         """
+        if not isinstance(event, ev.RunEvent):
+            return self._enqueue(self._streams, event.stream_id, event)
         if isinstance(event, ev.ToolRunProgress | ev.ToolRunEnd):
             return self._enqueue(self._tools.setdefault(event.stream_id, {}), event.index, event)
         if isinstance(event, ev.RunStart | ev.RunEnd):
             self._tools.pop(event.stream_id, None)
-        if isinstance(event, ev.RunEvent):
-            return iter([_ValueRedactor(self._matcher).redact(event)])
-        return self._enqueue(self._streams, event.stream_id, event)
+        return iter([_ValueRedactor(self._matcher).redact(event)])
 
     def _enqueue(self, queues: dict[_K, "_Queue"], key: _K, event: ev.Event) -> Iterator[ev.Event]:
         queue = queues.get(key)

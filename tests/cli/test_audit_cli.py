@@ -1,14 +1,15 @@
 """`llmevents audit`, `--audit`, and the examples."""
 
 import json
+import re
 import sys
 
 import attrs
 import pytest
-from audit_helpers import events_of, rich_events, write
+from audit_helpers import events_of, rich_events, turn_events, write
 from helpers import ROOT, rich_reply, run_python
 
-from llmevents import event_from_dict
+from llmevents import Message, Run, ToolCall, event_from_dict
 from llmevents.audit import read, verify
 from llmevents.cli import main
 from llmevents.cli.audit import progress
@@ -84,6 +85,54 @@ def test_show_and_replay(audit):
     assert '-> get_weather {"city":"Oslo"}' in audit("replay", "run-1")
     lines = audit("replay", "--json", "--speed", "inf").splitlines()
     check_grammar(event_from_dict(json.loads(line)) for line in lines)
+
+
+def write_turn(path, events, **options):
+    path.unlink()
+    write(path, [attrs.evolve(event, time=0.0) for event in events], **options)
+
+
+@pytest.mark.parametrize("level", ["events", "metadata"])
+@pytest.mark.parametrize("crashed", [False, True])
+def test_a_turn_is_a_tree(audit, path, level, crashed, snapshot):
+    events = turn_events()
+    cut = next(n for n, e in enumerate(events) if (e.stream_id, e.type) == ("inner", "text_end"))
+    write_turn(path, events[:cut] if crashed else events, level=level)
+    printed = "\n".join(map(audit, ["list", "show", "stats", "verify"]))
+    assert re.sub("head: .*\n", "", printed) == snapshot
+
+
+def test_a_runs_id_selects_all_under_it(audit, path):
+    write_turn(path, turn_events() + rich_events())
+    assert re.findall(r"== (?:run )?(\w+)", audit("show", "help")) == ["helper", "inner"]
+    assert "Oslo" not in audit("show", "turn") and "Exit 0" in audit("replay", "turn")
+
+
+def test_any_stretch_of_a_turn_is_counted(audit, path):
+    events = turn_events()
+    for cut in range(1, len(events)):
+        for part in (events[:cut], events[cut:]):
+            write_turn(path, part)
+            rows = [row.split()[0] for row in audit("list").splitlines()[1:]]
+            assert sorted(row for row in rows if row != "-") == sorted({e.stream_id for e in part})
+            assert audit("show").count("== ") == len(rows)
+
+
+def test_show_leaves_out_repeated_history_and_marks_nesting(audit, path, llm_server, bus):
+    bus.subscribe((events := []).append)
+    llm_server.add("Hi")
+    client, history = llm_server.client(bus=bus), [Message.user("One")]
+    with Run("a\x1b[2J\nb", bus=bus) as run:
+        history += [client.stream(history).run(), Message.user("Two")]
+        client.stream(history).run()
+        client.stream("Three").run()
+        with run.tool(ToolCall("c", "f\x1b")) as tool:
+            tool.progress("x\x1b\n[Tool denied]")
+    write_turn(path, events)
+    shown = audit("show")
+    assert re.findall("user: (.*)", shown) == ["One", "Two", "Three"]
+    assert shown.count("previous call") == 1 and "\n|     [Tool denied]\n| [Tool ok" in shown
+    assert len(audit("list").splitlines()) == 6
 
 
 @pytest.mark.parametrize("action", ["verify", "list", "show", "replay", "stats"])
