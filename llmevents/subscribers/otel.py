@@ -1,17 +1,20 @@
-"""Records a span and metrics for each call, by the OpenTelemetry GenAI semantic conventions.
+"""Records spans and metrics, by the OpenTelemetry GenAI semantic conventions.
 
-The first event that is seen of a stream starts its span. Each `retry` adds an event to the span.
-`message_end` sets the response's attributes, records the histograms and ends the span. All times
-come from the events, and not from the clock. If `LiveStreams` drops a stream before its
-`message_end`, the span is ended with no response attributes.
+The first event that is seen of a stream or a run starts its span, and its end event ends it. A tool
+run has a span under its run's. Each `retry` and `custom` event adds an event to a span, and
+`message_end` also records the histograms. All times come from the events, and not from the clock.
+So do the parents: only a span that is in no open run takes the current span as its parent. If
+`LiveStreams` drops a stream or a run before its end, the span is ended with no outcome.
 
 Subscribed inline, the handler runs on the thread that publishes each event, so several streams may
 call it at once. The lock guards only the table of live streams, which includes starting a span and
-ending a dropped one. A `_Call` is used outside the lock, because the events of one stream arrive
-one at a time.
+ending a dropped one. A `_Call` or a `_Run` is changed outside the lock, because the events of one
+stream or run arrive one at a time.
 """
 
+from collections.abc import Callable, Mapping
 from typing import Any
+from urllib.parse import urlsplit
 
 import attrs
 
@@ -21,8 +24,9 @@ from llmevents.errors import describe, needs
 from llmevents.jsonvalue import dumps, fix_surrogates
 from llmevents.message import Message, Part, Text, Thinking, ToolCall, ToolResult
 from llmevents.process import new_lock
-from llmevents.subscribers.calls import CallRecord, Stopwatch
-from llmevents.subscribers.live import LiveStreams
+from llmevents.subscribers.calls import Stopwatch
+from llmevents.subscribers.live import LiveStreams, check_callback
+from llmevents.subscribers.wording import result_text
 
 with needs("opentelemetry-api", "llmevents.subscribers.otel"):
     import opentelemetry.metrics as metrics
@@ -45,19 +49,37 @@ _NAMES = {
     "input_tokens": "gen_ai.usage.input_tokens",
     "output_tokens": "gen_ai.usage.output_tokens",
     "cache_read_tokens": "gen_ai.usage.cache_read.input_tokens",
-    "cache_write_tokens": "gen_ai.usage.cache_creation.input_tokens",
+    "cache_write_tokens": "gen_ai.usage.cache_write.input_tokens",
     "reasoning_tokens": "gen_ai.usage.reasoning.output_tokens",
-    "token_type": "gen_ai.token.type",
     "system": "gen_ai.system_instructions",
     "input": "gen_ai.input.messages",
     "output": "gen_ai.output.messages",
+    "agent": "gen_ai.agent.name",
+    "tool": "gen_ai.tool.name",
+    "tool_type": "gen_ai.tool.type",
+    "call_id": "gen_ai.tool.call.id",
+    "arguments": "gen_ai.tool.call.arguments",
+    "result": "gen_ai.tool.call.result",
+    "address": "server.address",
+    "port": "server.port",
     "error": "error.type",
-    "duration_metric": "gen_ai.client.operation.duration",
-    "first_chunk_metric": "gen_ai.client.operation.time_to_first_chunk",
-    "tokens_metric": "gen_ai.client.token.usage",
+    "duration_metric": "gen_ai.client.inference.duration",
+    "first_chunk_metric": "gen_ai.client.inference.time_to_first_chunk",
+    "input_metric": "gen_ai.client.inference.operation.input_tokens",
+    "output_metric": "gen_ai.client.inference.operation.output_tokens",
     "stream_id": "llmevents.stream_id",
     "attempt": "llmevents.attempt",
     "delay": "llmevents.delay",
+    "outcome": "llmevents.outcome",
+    "data": "llmevents.data",
+}
+# The conventions have replaced these names. They are sent too, since users' dashboards read them.
+_OLDER_NAMES = {
+    "cache_write_tokens": "gen_ai.usage.cache_creation.input_tokens",
+    "token_type": "gen_ai.token.type",
+    "duration_metric": "gen_ai.client.operation.duration",
+    "first_chunk_metric": "gen_ai.client.operation.time_to_first_chunk",
+    "tokens_metric": "gen_ai.client.token.usage",
 }
 # The conventions' names for the providers that this library names differently.
 _PROVIDERS = {
@@ -70,32 +92,57 @@ _PROVIDERS = {
     "mistral": "mistral_ai",
     "xai": "x_ai",
 }
-_OPERATION = "chat"
+_CHAT, _AGENT, _TOOL = "chat", "invoke_agent", "execute_tool"
+# This is the `error.type` of each outcome that is a failure. A denial or a cancel was intended.
+_RUN_ERRORS = {"error": "run_error", "incomplete": "incomplete"}
+_TOOL_ERRORS = {"error": "tool_error"}
 # These are the histograms' bucket boundaries. The SDK's defaults suit milliseconds, so with
 # durations in seconds nearly every call would fall in the first two buckets.
 _SECONDS = [0.01 * 2**power for power in range(14)]
 _TOKENS = [4**power for power in range(14)]
 
 
-@attrs.frozen
-class _Call:
-    """The state that is kept for one stream until it ends."""
+@attrs.define
+class _Spanned:
+    """The state that is kept for a stream or a run until it ends. `labels` are the user's own."""
 
     span: trace.Span
+    labels: dict[str, Any] | None = attrs.field(default=None, kw_only=True)
+
+    def end(self, time: int | None = None) -> None:
+        self.span.end(time)
+
+
+@attrs.define
+class _Call(_Spanned):
     stopwatch: Stopwatch
     streamed: bool
 
 
-class OpenTelemetry:
-    """Records a client span for each call, and histograms of duration, first chunk and tokens.
+@attrs.define
+class _Run(_Spanned):
+    name: str | None
+    tools: dict[int, trace.Span] = attrs.Factory(dict)
 
-    Subscribe it inline, without `via=`, so that the span's parent is the span that is current where
-    the stream was run or started.
+    def end(self, time: int | None = None) -> None:
+        for span in list(self.tools.values()):  # There are some only if their ends were lost.
+            span.end(time)
+        self.span.end(time)
+
+
+class OpenTelemetry:
+    """Records a span for each call, run and tool run, and histograms of the calls.
+
+    Subscribe it inline, without `via=`, so that the outermost span's parent is the span that is
+    current where the stream was run or started, or where the run was entered.
 
     Args:
         tracer_provider: By default, the global one.
         meter_provider: By default, the global one.
-        content: Also record the prompt, the reply and error details on the span.
+        content: Also record prompts, replies, tools' arguments and results, the data of `custom`
+            events, and error details.
+        attributes: A function from the `metadata` of a call or a run to your own attributes for its
+            span. A tool run has its run's. They are not put on metrics.
     """
 
     def __init__(
@@ -104,44 +151,150 @@ class OpenTelemetry:
         tracer_provider: trace.TracerProvider | None = None,
         meter_provider: metrics.MeterProvider | None = None,
         content: bool = False,
+        attributes: Callable[[dict[str, Any]], Mapping[str, Any] | None] | None = None,
     ) -> None:
+        check_callback(attributes, name="attributes")
         self._content = content
+        self._attributes = attributes
         self._lock = new_lock()
-        self._live = LiveStreams(self._begin, dropped=lambda call: call.span.end())
+        self._live = LiveStreams(self._begin, dropped=lambda state: state.end())
         self._tracer = trace.get_tracer("llmevents", llmevents.__version__, tracer_provider)
         meter = metrics.get_meter("llmevents", llmevents.__version__, meter_provider)
 
-        def histogram(name: str, unit: str, about: str) -> metrics.Histogram:
+        def histograms(name: str, unit: str, about: str) -> list[metrics.Histogram]:
             buckets = _SECONDS if unit == "s" else _TOKENS
-            return meter.create_histogram(
-                _NAMES[name], unit, about, explicit_bucket_boundaries_advisory=buckets
-            )
+            return [
+                meter.create_histogram(
+                    each, unit, about, explicit_bucket_boundaries_advisory=buckets
+                )
+                for each in _names_of(name)
+            ]
 
-        self._duration = histogram("duration_metric", "s", "How long a call took")
-        self._first_chunk = histogram("first_chunk_metric", "s", "The wait for a call's output")
-        self._tokens = histogram("tokens_metric", "{token}", "The tokens that a call used")
+        self._histograms = {
+            name: histograms(name, unit, about)
+            for name, unit, about in (
+                ("duration_metric", "s", "How long a call took"),
+                ("first_chunk_metric", "s", "The wait for a call's output"),
+                ("input_metric", "{token}", "The input tokens that a call used"),
+                ("output_metric", "{token}", "The output tokens that a call used"),
+                ("tokens_metric", "{token}", "The tokens that a call used"),
+            )
+        }
 
     def on_any(self, event: ev.Event) -> None:
-        if isinstance(event, ev.RunEvent):
-            return
         with self._lock:
-            call = self._live.state_for(event)
+            state = self._live.state_for(event)
+        try:
+            # The end also has the metadata, in case the start came before this was subscribed.
+            if self._attributes and state.labels is None and isinstance(event, ev.Start | ev.End):
+                state.labels = {}  # If the function raises, it is not called again.
+                state.labels = _labels(self._attributes(event.metadata))
+                state.span.set_attributes(state.labels)
+        finally:
+            self._add(state, event)
+
+    def _add(self, state: _Call | _Run, event: ev.Event) -> None:
+        try:
+            if isinstance(state, _Call):
+                self._add_to_call(state, event)
+            else:
+                self._add_to_run(state, event)
+        finally:
+            if isinstance(event, ev.End):
+                state.end(_nanoseconds(event))
+
+    def _begin(self, event: ev.Event) -> _Call | _Run:
+        if not isinstance(event, ev.RunEvent):
+            return self._begin_call(event)
+        name = event.name if isinstance(event, ev.RunStart) else None
+        attributes = _named(operation=_AGENT, stream_id=event.stream_id, agent=name)
+        span = self._start_span(_span_name(_AGENT, name), attributes, event, self._parent(event))
+        return _Run(span, name)
+
+    def _parent(self, event: ev.Event) -> trace.Span | None:
+        if not isinstance(event, ev.Start) or event.parent_id is None:
+            return None
+        run = self._live.states.get(event.parent_id)
+        if not isinstance(run, _Run):
+            return None
+        return run.span if event.parent_tool is None else run.tools.get(event.parent_tool, run.span)
+
+    def _start_span(
+        self,
+        name: str,
+        attributes: dict[str, Any],
+        event: ev.Event,
+        parent: trace.Span | None,
+    ) -> trace.Span:
+        is_local = isinstance(event, ev.RunEvent)
+        return self._tracer.start_span(
+            name,
+            context=None if parent is None else trace.set_span_in_context(parent),
+            kind=trace.SpanKind.INTERNAL if is_local else trace.SpanKind.CLIENT,
+            attributes=attributes,
+            start_time=_nanoseconds(event),
+        )
+
+    def _add_to_run(self, run: _Run, event: ev.Event) -> None:
+        match event:
+            case ev.ToolRunStart():
+                run.tools[event.index] = self._begin_tool(run, event, event.call)
+            case ev.ToolRunEnd():
+                self._finish_tool(run, event)
+            case ev.Custom():
+                has_data = self._content and event.data is not None
+                data = _named(data=_json(event.data) if has_data else None)
+                run.span.add_event(event.name, data, _nanoseconds(event))
+            case ev.RunEnd():
+                run.span.set_attributes(
+                    _named(
+                        input_tokens=event.usage.input_tokens,
+                        output_tokens=event.usage.output_tokens,
+                    )
+                )
+                self._set_outcome(run.span, event.outcome, _RUN_ERRORS, event.detail)
+
+    def _begin_tool(self, run: _Run, event: ev.Event, call: ToolCall) -> trace.Span:
+        attributes = (run.labels or {}) | _named(
+            operation=_TOOL, agent=run.name, tool=call.name, tool_type="function", call_id=call.id
+        )
+        if self._content and isinstance(event, ev.ToolRunStart):
+            attributes |= _named(
+                arguments=fix_surrogates(call.raw_arguments or dumps(call.arguments))
+            )
+        return self._start_span(_span_name(_TOOL, call.name), attributes, event, run.span)
+
+    def _finish_tool(self, run: _Run, end: ev.ToolRunEnd) -> None:
+        span = run.tools.pop(end.index, None)
+        if span is None:  # Its start came before this was subscribed.
+            span = self._begin_tool(run, end, ToolCall(end.result.call_id, end.result.name))
+        text = result_text(end.result) if self._content else ""
+        span.set_attributes(_named(result=text or None))
+        self._set_outcome(span, end.outcome, _TOOL_ERRORS, text)
+        span.end(_nanoseconds(end))
+
+    def _set_outcome(
+        self, span: trace.Span, outcome: str, errors: dict[str, str], detail: str
+    ) -> None:
+        span.set_attributes(_named(outcome=outcome, error=errors.get(outcome)))
+        if outcome in errors:
+            span.set_status(trace.StatusCode.ERROR, (self._content and detail) or errors[outcome])
+
+    def _add_to_call(self, call: _Call, event: ev.Event) -> None:
         call.stopwatch.note(event)
         if isinstance(event, ev.Retry):
             retry = _named(attempt=event.attempt, delay=event.delay, error=event.error.kind.value)
             call.span.add_event("retry", retry, _nanoseconds(event))
         elif isinstance(event, ev.MessageEnd):
-            try:
-                self._finish(call, event)
-            finally:
-                call.span.end(_nanoseconds(event))
+            self._finish_call(call, event)
 
-    def _begin(self, event: ev.Event) -> _Call:
-        attributes = _named(operation=_OPERATION, stream_id=event.stream_id)
+    def _begin_call(self, event: ev.Event) -> _Call:
+        attributes = _named(operation=_CHAT, stream_id=event.stream_id)
         model, streamed = None, True
         if isinstance(event, ev.MessageStart):
             model = event.model
             attributes |= _named(provider=_provider(event.provider), model=model)
+            attributes |= _server(event.server)
             if request := event.request:
                 streamed = not request.buffered
                 attributes |= _named(
@@ -154,27 +307,22 @@ class OpenTelemetry:
                     system=request.system and _json([_part(Text(request.system))]),
                     input=_json([_message(message) for message in request.messages]),
                 )
-        span = self._tracer.start_span(
-            _span_name(model),
-            kind=trace.SpanKind.CLIENT,
-            attributes=attributes,
-            start_time=_nanoseconds(event),
-        )
+        span = self._start_span(_span_name(_CHAT, model), attributes, event, self._parent(event))
         return _Call(span, Stopwatch(event), streamed)
 
-    def _finish(self, call: _Call, end: ev.MessageEnd) -> None:
+    def _finish_call(self, call: _Call, end: ev.MessageEnd) -> None:
         span, message, record = call.span, end.message, call.stopwatch.record(end)
         error, reason = record.error, str(record.stop_reason)
         first_chunk = record.time_to_first_token if call.streamed else None
         shared = _named(
-            operation=_OPERATION,
+            operation=_CHAT,
             provider=_provider(record.provider),
             model=record.model,
             response_model=record.response_model,
         )
         failure = _named(error=error and error.kind.value)
         counts = {k: v for k, v in attrs.asdict(record.usage).items() if k in _NAMES}
-        span.update_name(_span_name(record.model))
+        span.update_name(_span_name(_CHAT, record.model))
         span.set_attributes(
             shared
             | failure
@@ -187,30 +335,56 @@ class OpenTelemetry:
         if error:
             shown = error if self._content else attrs.evolve(error, detail="")
             span.set_status(trace.StatusCode.ERROR, describe(shown))
-        if record.duration is not None:
-            self._duration.record(record.duration, shared | failure)
-        if first_chunk is not None:
-            self._first_chunk.record(first_chunk, shared)
-        self._count_tokens(record, shared)
-
-    def _count_tokens(self, record: CallRecord, attributes: dict[str, Any]) -> None:
+        self._record("duration_metric", record.duration, shared | failure)
+        self._record("first_chunk_metric", first_chunk, shared)
         usage = record.usage
         for kind, count in (("input", usage.input_tokens), ("output", usage.output_tokens)):
-            if count is not None:
-                self._tokens.record(count, attributes | _named(token_type=kind))
+            self._record(f"{kind}_metric", count, shared)
+            self._record("tokens_metric", count, shared | _named(token_type=kind))
+
+    def _record(self, name: str, value: float | None, attributes: dict[str, Any]) -> None:
+        if value is not None:
+            for histogram in self._histograms[name]:
+                histogram.record(value, attributes)
+
+
+def _names_of(name: str) -> list[str]:
+    return [table[name] for table in (_NAMES, _OLDER_NAMES) if name in table]
 
 
 def _named(**values: Any) -> dict[str, Any]:
-    """Return `values` under their attribute names from `_NAMES`, leaving out any `None`."""
-    return {_NAMES[name]: value for name, value in values.items() if value is not None}
+    """Return `values` under their current and older attribute names, leaving out any `None`."""
+    return {
+        each: value
+        for name, value in values.items()
+        if value is not None
+        for each in _names_of(name)
+    }
+
+
+def _labels(given: object) -> dict[str, Any]:
+    """Return the user's attributes, leaving out any `None` and the names that are set here."""
+    if not isinstance(given, Mapping | None):
+        raise TypeError(f"attributes= must return a dict, not {type(given).__name__}")
+    ours = {*_NAMES.values(), *_OLDER_NAMES.values()}
+    return {k: v for k, v in (given or {}).items() if v is not None and k not in ours}
 
 
 def _provider(name: str | None) -> str | None:
     return name and _PROVIDERS.get(name, name)
 
 
-def _span_name(model: str | None) -> str:
-    return f"{_OPERATION} {model}" if model else _OPERATION
+def _span_name(operation: str, subject: str | None) -> str:
+    return f"{operation} {subject}" if subject else operation
+
+
+def _server(server: str | None) -> dict[str, Any]:
+    """The event does not say the URL's scheme, so a default port is left out."""
+    try:
+        parts = urlsplit(f"//{server or ''}")
+        return _named(address=parts.hostname, port=parts.port)
+    except ValueError:
+        return {}
 
 
 def _nanoseconds(event: ev.Event) -> int:

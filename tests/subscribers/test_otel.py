@@ -5,7 +5,7 @@ import json
 from types import SimpleNamespace
 
 import pytest
-from audit_helpers import rich_events
+from audit_helpers import play_turn, replayed, rich_events, turn_events, write
 from helpers import WAIT, outcome_of, rich_reply, run_python
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
@@ -16,6 +16,8 @@ from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 from opentelemetry.semconv._incubating.metrics import gen_ai_metrics
 from opentelemetry.trace import SpanKind, StatusCode
 
+from llmevents import Bus, MessageStart, Run, ToolCall, Usage
+from llmevents.delivery import ThreadDelivery
 from llmevents.subscribers import otel
 from llmevents.testing import Fault, Reply
 
@@ -59,6 +61,15 @@ def test_span_and_metrics(sdk, llm_server, bus):
     assert tokens == {"input": 10, "output": 5}
     (duration,) = points["gen_ai.client.operation.duration"]
     (first,) = points["gen_ai.client.operation.time_to_first_chunk"]
+    for name, total in {
+        "duration": duration.sum,
+        "time_to_first_chunk": first.sum,
+        "operation.input_tokens": 10,
+        "operation.output_tokens": 5,
+    }.items():
+        assert [point.sum for point in points[f"gen_ai.client.inference.{name}"]] == [total]
+    server = f"http://{span.attributes['server.address']}:{span.attributes['server.port']}"
+    assert server == llm_server.url
     assert 0 < first.sum <= duration.sum
     assert duration.sum == pytest.approx((span.end_time - span.start_time) / 1e9, abs=1e-5)
 
@@ -113,7 +124,128 @@ def test_attached_mid_stream(sdk):
     for event in rich_events()[4:]:
         subscriber.on_any(event)
     assert [span.name for span in sdk.spans()] == ["chat fake-model"]
-    assert list(sdk.points()) == ["gen_ai.client.token.usage"]
+    assert len(sdk.points()) == 3 and all("token" in name for name in sdk.points())
+
+
+def tree_of(spans):
+    """Each span's name, parent's name, outcome and error type, in the order of their ends."""
+    names = {span.context.span_id: span.name for span in spans}
+    for span in spans:
+        assert span.status.is_ok == ("error.type" not in span.attributes)
+        ending = map(span.attributes.get, ("llmevents.outcome", "error.type"))
+        yield span.name, span.parent and names[span.parent.span_id], *ending
+
+
+@pytest.mark.parametrize("how", ["inline", "via", "replay"])
+def test_a_turn_is_a_tree_of_spans(sdk, bus, how, tmp_path):
+    subscriber = otel.OpenTelemetry(**sdk.providers)
+    if how == "replay":
+        write(tmp_path / "log", turn_events())
+        for event in replayed(tmp_path / "log"):
+            subscriber.on_any(event)
+    else:
+        subscription = bus.subscribe(subscriber, via=ThreadDelivery() if how == "via" else None)
+        play_turn(bus)
+        assert subscription.flush(WAIT)
+    assert list(tree_of(spans := sdk.spans())) == [
+        ("chat fake-model", "invoke_agent answer", None, None),
+        ("execute_tool rm", "invoke_agent answer", "denied", None),
+        ("chat fake-model", "invoke_agent helper", None, None),
+        ("invoke_agent helper", "execute_tool shell", "incomplete", "incomplete"),
+        ("execute_tool shell", "invoke_agent answer", "ok", None),
+        ("execute_tool fetch", "invoke_agent answer", "error", "tool_error"),
+        ("invoke_agent answer", None, "ok", None),
+    ]
+    assert spans[-1].kind == spans[-2].kind == SpanKind.INTERNAL
+    assert spans[-1].attributes["gen_ai.usage.input_tokens"] == 20
+    assert [event.name for event in spans[-1].events] == ["approved"]
+    assert not any("tides" in span.to_json() for span in spans)
+    assert not subscriber._live.states
+
+
+@pytest.mark.parametrize("content", [False, True])
+def test_a_failed_and_a_stopped_run_under_the_callers_span(sdk, bus, content):
+    bus.subscribe(otel.OpenTelemetry(**sdk.providers, content=content))
+    with sdk.tracer.start_as_current_span("job"):
+        with pytest.raises(OSError, match="Oslo"), Run(bus=bus):
+            raise OSError("Oslo")
+        with Run("b", bus=bus) as run, run.tool(ToolCall("c", "f")):
+            run.cancel()
+    assert list(tree_of(sdk.spans()))[:3] == [
+        ("invoke_agent", "job", "error", "run_error"),
+        ("execute_tool f", "invoke_agent b", "cancelled", None),
+        ("invoke_agent b", "job", "cancelled", None),
+    ]
+    assert sdk.spans()[0].status.description == ("OSError: Oslo" if content else "run_error")
+
+
+def test_a_turns_content(sdk, bus):
+    bus.subscribe(otel.OpenTelemetry(**sdk.providers, content=True))
+    play_turn(bus)
+    *_, shell, fetch, run = sdk.spans()
+    assert json.loads(shell.attributes["gen_ai.tool.call.arguments"]) == {"q": "tides"}
+    assert shell.attributes["gen_ai.tool.call.result"] == "Exit 0, tides"
+    assert fetch.status.description == "OSError: tides"
+    assert json.loads(run.events[0].attributes["llmevents.data"]) == {"by": "tides"}
+
+
+def test_attached_anywhere_in_a_turn(sdk):
+    events = turn_events()
+    for cut in range(len(events)):
+        subscriber = otel.OpenTelemetry(**sdk.providers, attributes=dict)
+        before = len(sdk.spans())
+        for event in events[cut:]:
+            subscriber.on_any(event)
+        ends = [e for e in events[cut:] if e.type in ("message_end", "tool_run_end", "run_end")]
+        assert len(sdk.spans()) - before == len(ends)
+        assert sdk.spans()[-1].attributes["user"] == "u1"
+
+
+def test_attributes_go_on_every_span_and_no_metric(sdk, bus):
+    def labels(metadata):
+        return {"app.user": metadata["user"], "app.none": None, "gen_ai.operation.name": "mine"}
+
+    bus.subscribe(otel.OpenTelemetry(**sdk.providers, attributes=labels))
+    play_turn(bus)
+    for span in sdk.spans():
+        assert span.attributes["app.user"] == "u1" and "app.none" not in span.attributes
+        assert span.name.startswith(span.attributes["gen_ai.operation.name"])
+    assert not any("app.user" in p.attributes for each in sdk.points().values() for p in each)
+    with pytest.raises(TypeError, match="attributes must be a plain function"):
+        otel.OpenTelemetry(attributes={"app": "a"})
+
+
+@pytest.mark.parametrize("labels", [lambda metadata: metadata["missing"], lambda metadata: "a"])
+def test_attributes_that_fail_cost_no_span(sdk, labels):
+    errors = []
+    bus = Bus(on_error=lambda *report: errors.append(report))
+    bus.subscribe(otel.OpenTelemetry(**sdk.providers, attributes=labels))
+    play_turn(bus)
+    assert (len(sdk.spans()), len(errors)) == (7, 4)
+
+
+@pytest.mark.parametrize(
+    ("server", "expected"),
+    [
+        ("example.org", ["example.org", None]),
+        ("[::1]:8080", ["::1", 8080]),
+        ("example.org:port", [None, None]),
+        (None, [None, None]),
+    ],
+)
+def test_the_server(sdk, server, expected):
+    subscriber = otel.OpenTelemetry(**sdk.providers)
+    for event in (MessageStart("s", 0, 0.0, server=server), rich_events()[-1]):
+        subscriber.on_any(event)
+    assert list(map(sdk.spans()[0].attributes.get, ["server.address", "server.port"])) == expected
+
+
+def test_cache_writes_have_both_names(sdk, bus):
+    bus.subscribe(otel.OpenTelemetry(**sdk.providers))
+    usage = Usage(input_tokens=9, output_tokens=1, cache_write_tokens=4)
+    Reply("Hi", usage=usage).stream("anthropic", bus=bus).run()
+    for name in ("cache_write", "cache_creation"):
+        assert sdk.spans()[0].attributes[f"gen_ai.usage.{name}.input_tokens"] == 4
 
 
 def test_the_names_are_the_conventions():
@@ -121,7 +253,12 @@ def test_the_names_are_the_conventions():
     known = {
         str(v) for module in (gen_ai_attributes, gen_ai_metrics) for v in vars(module).values()
     }
-    assert {name for name in otel._NAMES.values() if name.startswith("gen_ai")} <= known
+    # The package stops at the names from before the conventions moved to their own repository.
+    names = (otel._NAMES | otel._OLDER_NAMES).values()
+    assert {name for name in names if name.startswith("gen_ai")} - known <= {
+        "gen_ai.client.inference.operation.input_tokens",
+        "gen_ai.client.inference.operation.output_tokens",
+    }
     providers = {member.value for member in gen_ai_attributes.GenAiProviderNameValues}
     assert set(otel._PROVIDERS.values()) <= providers
 
