@@ -34,6 +34,7 @@ from llmevents.events import (
     ToolRunProgress,
     ToolRunStart,
 )
+from llmevents.formats.reading import from_wire
 from llmevents.message import (
     Citation,
     File,
@@ -114,6 +115,7 @@ __all__ = [
     "ToolRunStart",
     "Usage",
     "event_from_dict",
+    "from_wire",
     "message_from_dict",
     "to_dict",
     "to_wire",
