@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeVar
 
 import blinker
 
-from llmevents.bus.channel import Channel
+from llmevents.bus.channel import Channel, TreeChannel
 from llmevents.bus.queues import EventQueue
 from llmevents.bus.router import Router
 from llmevents.bus.subscriber import Registrar, find_handlers
@@ -89,6 +89,10 @@ class Bus(Registrar):
 def open_channel(bus: Bus, stream_id: str, masker: Masker | None = None) -> Channel:
     """This is a function, and not a method, because channels are not part of the public API."""
     return Channel(bus._router, stream_id, masker)  # noqa: SLF001
+
+
+def open_tree_channel(bus: Bus, stream_id: str) -> Channel:
+    return TreeChannel(bus._router, stream_id)  # noqa: SLF001
 
 
 def queues_of(bus: Bus) -> list[EventQueue]:

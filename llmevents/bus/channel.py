@@ -154,6 +154,11 @@ class Channel:
         return Subscription(added)
 
     @property
+    def ending(self) -> End | None:
+        """If the latest event was an end, that event as the last subscriber got it."""
+        return self._last
+
+    @property
     def raises_errors(self) -> bool:
         """Whether the bus was made with `on_error="raise"`."""
         return self._router.on_error == "raise"
@@ -211,6 +216,44 @@ class Channel:
             self.end = self._last = with_cancellation(self.end, error)
         elif isinstance(self._last, RunEnd) and self._last.outcome != "error":
             self._last = attrs.evolve(self._last, outcome="error", detail=error.detail)
+
+
+class TreeChannel(Channel):
+    """For a producer that repeats a run's events: it takes those of the run's children too.
+
+    Each of those ids has a channel of its own while it is open.
+    """
+
+    def __init__(self, router: Router, stream_id: str) -> None:
+        super().__init__(router, stream_id)
+        self._others: dict[str, Channel] = {}
+        self._other: Channel | None = None  # The latest event went to this one, if to any of them.
+        self._sent: Event | None = None
+
+    def send(self, event: Event) -> SendResult | None:
+        if event is not self._sent:
+            # A channel is kept until the next event, since its end may have to be sent again.
+            if self._other and self._other.ending:
+                self._others.pop(self._other.stream_id, None)
+                self._other.close()
+            self._other, self._sent = self._other_for(event.stream_id), event
+        return self._other.send(event) if self._other else super().send(event)
+
+    @property
+    def ending(self) -> End | None:
+        return self._other.ending if self._other else self._last
+
+    def disconnect(self) -> None:
+        super().disconnect()
+        for other in self._others.values():
+            other.disconnect()
+
+    def _other_for(self, id: str) -> Channel | None:
+        if id != self.stream_id and id not in self._others:
+            self._others[id] = Channel(self._router, id)
+            if cancel := self._router.on_late_error.get(self.stream_id):
+                self._router.on_late_error[id] = cancel
+        return self._others.get(id)
 
 
 def _came_before_the_handler_began(error: BaseException) -> bool:

@@ -1,4 +1,4 @@
-"""Follows every stream, durably.
+"""Follows every stream and run, durably.
 
 The index in Redis has one entry for each stream, and a Redis consumer group hands each entry to one
 consumer. For that consumer a stream is then in one of three states:
@@ -10,6 +10,9 @@ consumer. For that consumer a stream is then in one of three states:
 
 An entry that has been idle for `timeout` belongs to a dead consumer. Another takes it over, and
 publishes that stream from its start.
+
+Runs have an index of their own. A run that has no parent is claimed as one stream is, with all that
+is under it, since its log has those events too. Their own entries are acknowledged unread.
 
 Everything runs on the thread that calls `run`, in rounds: take new entries, read all claimed
 streams with one command, publish, acknowledge. There is no lock. `stop` only sets a deadline.
@@ -23,9 +26,10 @@ from time import monotonic, sleep
 
 import attrs
 
-from llmevents.bus.bus import Bus, open_channel, queues_of
+from llmevents.bus.bus import Bus, open_tree_channel, queues_of
 from llmevents.bus.channel import Channel
 from llmevents.errors import ConfigError, check_seconds
+from llmevents.events import End, Start
 from llmevents.process import on_fork
 from llmevents.relay import entries
 from llmevents.relay.connection import (
@@ -48,22 +52,25 @@ from llmevents.threads import Latch
 _PAUSE = 0.01  # Each read names every open stream, so reads are kept this far apart.
 _WAIT = 0.1  # A read waits this long for events. Then new streams, and `stop`, get their turn.
 _ROUND = 5000  # A read asks for this many entries, shared out among the open streams.
-# A Redis that restarts from a snapshot offers finished runs again, so this many are remembered.
+# A Redis that restarts from a snapshot offers finished logs again, so this many are remembered.
 _REMEMBERED = 100_000
 _STOPPED = "the consumer stopped. The stream will be published again from its start"
 
 
 @attrs.define(eq=False)
 class _Claim:
-    """A stream that this consumer has taken."""
+    """A stream or a run that this consumer has taken."""
 
     announcement: Announcement
+    group: Group
     reader: EntryReader
     channel: Channel
     silence: Timer
     expiry: int  # Its events cannot expire before this time, in milliseconds by Redis's clock.
     cursor: bytes = BEGINNING
     ids: set[bytes] = attrs.Factory(set)  # These are its entries in the index.
+    held_back: Start | None = None  # Another claim has this event's id open on the bus.
+    is_given_up: bool = False
 
     @property
     def has_begun(self) -> bool:
@@ -71,10 +78,11 @@ class _Claim:
 
 
 class RedisConsumer:
-    """Publishes every relayed stream on a bus, and remembers in Redis which ones it has finished.
+    """Publishes every relayed stream and run on a bus, and remembers in Redis which are finished.
 
     A stream is acknowledged once the bus's subscribers have handled its `message_end`. One that
-    was not, as after a crash, is published again from its `message_start`.
+    was not, as after a crash, is published again from its `message_start`. A run and all that
+    is under it count as one stream.
 
     Args:
         url: As for `RedisPublisher`.
@@ -97,11 +105,15 @@ class RedisConsumer:
         self._bus = bus
         self._keys = Keys(prefix)
         self._redis = Connection(self._server)
-        self._group = Group(self._redis, self._keys.index, self._name)
+        self._streams = Group(self._redis, self._keys, self._name, of_runs=False)
+        self._runs = Group(self._redis, self._keys, self._name, of_runs=True)
+        self._groups = self._runs, self._streams
         self._started = threading.Lock()
-        self._claims: dict[str, _Claim] = {}  # By run.
-        self._handled: set[bytes] = set()  # These entries of the index are to be acknowledged.
-        self._published_runs: OrderedDict[str, None] = OrderedDict()
+        self._claims: dict[str, _Claim] = {}  # By token.
+        self._open: dict[str, _Claim] = {}  # By the id of each stream and run open on the bus.
+        # These entries of each index are to be acknowledged.
+        self._handled: dict[Group, set[bytes]] = {group: set() for group in self._groups}
+        self._published: OrderedDict[str, None] = OrderedDict()
         self._deadline = math.inf  # Once `stop` has set it, no more streams are begun.
         self._overdue = Latch()
         self._joined = False
@@ -143,7 +155,8 @@ class RedisConsumer:
     def _after_fork(self) -> None:
         """A child, which a subscriber may have forked, must not close or release our streams."""
         if self._started.locked():
-            self._claims, self._handled, self._deadline = {}, set(), 0.0
+            self._claims, self._deadline = {}, 0.0
+            self._handled = {group: set() for group in self._groups}
             self._redis.close()  # In a child, redis-py closes only its own copy of the socket.
 
     def _consume(self) -> None:
@@ -166,7 +179,8 @@ class RedisConsumer:
                 sleep(0 if more else _PAUSE)
 
     def _has_work(self) -> bool:
-        return bool(self._handled) or any(claim.has_begun for claim in self._claims.values())
+        begun = (claim.has_begun for claim in self._claims.values())
+        return any(self._handled.values()) or any(begun)
 
     def _do_round(self) -> bool:
         """True if there is more to do at once. It can be repeated after a `CommandError`."""
@@ -176,8 +190,11 @@ class RedisConsumer:
         taking, checking = self._deadline == math.inf, monotonic() >= self._next_check
         if checking:
             self._next_check = monotonic() + self._interval
-            self._group.report_losses()
+            for group in self._groups:
+                group.report_losses()
         taken = self._take(adopting=checking) if taking and not self._behind else 0
+        for claim in [claim for claim in self._claims.values() if claim.held_back]:
+            self._publish(claim)
         claims = self._readable(taking)
         quiet = self._read(claims, wait=0 if taken else _WAIT) if claims else []
         if checking and quiet:
@@ -186,7 +203,7 @@ class RedisConsumer:
         return self._behind or taken >= TAKE
 
     def _leave(self) -> None:
-        for claim in self._claims.values():
+        for claim in sorted(self._claims.values(), key=lambda claim: bool(claim.held_back)):
             if last := claim.reader.last:
                 claim.channel.send(last)  # An exception may have interrupted that.
                 claim.reader.fail(unfinished(_STOPPED))
@@ -196,14 +213,16 @@ class RedisConsumer:
                         raise result.fatal
         with contextlib.suppress(CommandError):  # The next consumer then repeats more, or later.
             self._acknowledge()
-            self._group.release(self._ids())
+            for group in self._groups:
+                group.release(self._ids(group))
 
     def _acknowledge(self) -> None:
-        if self._handled:
+        if any(self._handled.values()):
             for queue in queues_of(self._bus):
                 queue.wait(queue.end_position(), on_progress=self._check_in)
-            self._group.acknowledge(self._handled)
-            self._handled.clear()
+            for group, ids in self._handled.items():
+                group.acknowledge(ids)
+                ids.clear()
 
     def _check_in(self) -> None:
         """Show the group that this consumer is alive, so that no other takes its streams over.
@@ -216,22 +235,40 @@ class RedisConsumer:
             self._overdue.set()
         if now >= self._next_hold:
             self._next_hold = now + self._interval
-            self._group.hold(self._ids() | self._handled)
+            for group in self._groups:
+                group.hold(self._ids(group) | self._handled[group])
 
     def _publish(self, claim: _Claim) -> None:
-        while event := claim.reader.next_event():
+        while event := claim.held_back or claim.reader.next_event():
+            if isinstance(event, Start):
+                claim.held_back = event if self._must_wait(claim, event.stream_id) else None
+                if claim.held_back:
+                    return
+                self._open[event.stream_id] = claim
+            elif isinstance(event, End):
+                self._open.pop(event.stream_id, None)
             if result := claim.channel.send(event):
                 if result.fatal:
                     raise result.fatal
                 for queue in result.full:
                     queue.wait(queue.room_position(), None, self._overdue, self._check_in)
             self._check_in()
+        if claim.reader.end:
+            self._mark_handled(claim)
 
-    def _ids(self) -> set[bytes]:
-        return {entry_id for claim in self._claims.values() for entry_id in claim.ids}
+    def _must_wait(self, claim: _Claim, id: str) -> bool:
+        """Two uses of an id must not mingle. Nor may two runs wait for each other for ever."""
+        holder = waited_for = self._open.get(id)
+        while waited_for and waited_for is not claim and waited_for.held_back:
+            waited_for = self._open.get(waited_for.held_back.stream_id)
+        return holder is not None and waited_for is not claim
+
+    def _ids(self, group: Group) -> set[bytes]:
+        return {id for claim in self._claims.values() if claim.group is group for id in claim.ids}
 
     def _join(self) -> None:
-        self._group.join()
+        for group in self._groups:
+            group.join()
         self._joined, self._next_check, self._next_hold = True, 0.0, 0.0
         # In an outage every entry goes idle, and its owner must get the chance to hold it again.
         if self._recovering:
@@ -239,47 +276,51 @@ class RedisConsumer:
 
     def _take(self, adopting: bool) -> int:
         """Claim new streams, and with `adopting` those of dead consumers. Counts the new."""
-        if adopting and monotonic() >= self._adopt_from:
-            for entry in self._group.take_abandoned(self._timeout):
-                self._add_claim(entry)
-        taken = self._group.take_new(wait=0 if self._claims else _WAIT)
-        for entry in taken:
-            self._add_claim(entry)
-        return len(taken)
+        count = 0
+        for group in self._groups:
+            if adopting and monotonic() >= self._adopt_from:
+                for entry in group.take_abandoned(self._timeout):
+                    self._add_claim(group, entry)
+            is_idle = group is self._streams and not self._claims
+            for entry in group.take_new(wait=_WAIT if is_idle else 0):
+                self._add_claim(group, entry)
+                count += 1
+        return count
 
-    def _add_claim(self, entry: Entry) -> None:
+    def _add_claim(self, group: Group, entry: Entry) -> None:
         entry_id = entry[0]
         try:
-            announcement = entries.read_announcement(entry)
+            announcement = entries.read_announcement(entry, group.of_runs)
         except ValueError as error:
             log.warning("passed over entry %s of the index: %s", entry_id.decode(), error)
             if not isinstance(error, entries.LaterVersionError):  # That is left for an upgrade.
-                self._handled.add(entry_id)
+                self._handled[group].add(entry_id)
             return
-        if announcement.run in self._published_runs:
-            self._handled.add(entry_id)
+        if announcement.is_within_run or announcement.token in self._published:
+            self._handled[group].add(entry_id)
             return
-        if announcement.run not in self._claims:
-            self._claims[announcement.run] = _Claim(
+        if announcement.token not in self._claims:
+            self._claims[announcement.token] = _Claim(
                 announcement,
-                EntryReader(announcement.stream_id),
-                open_channel(self._bus, announcement.stream_id),
+                group,
+                EntryReader(announcement.stream_id, is_run=announcement.is_run),
+                open_tree_channel(self._bus, announcement.stream_id),
                 Timer(self._timeout),
                 expiry=entries.id_order(entry_id)[0] + announcement.keep,
             )
-        self._claims[announcement.run].ids.add(entry_id)
+        self._claims[announcement.token].ids.add(entry_id)
 
     def _readable(self, taking: bool) -> list[_Claim]:
-        """The claims to read now. Of runs that share a stream id, only the first may publish."""
+        """The claims to read now. Of logs that share an id, only the first may publish."""
         first: dict[str, _Claim] = {}
         for claim in self._claims.values():
             if taking or claim.has_begun:
                 first.setdefault(claim.announcement.stream_id, claim)
-        return list(first.values())
+        return [claim for claim in first.values() if not claim.held_back]
 
     def _read(self, claims: list[_Claim], wait: float) -> list[_Claim]:
         """Publish what has come. Returns the claims for which nothing had."""
-        by_key = {self._keys.events(claim.announcement.run).encode(): claim for claim in claims}
+        by_key = {self._keys.events(claim.announcement.token).encode(): claim for claim in claims}
         cursors = [claim.cursor for claim in claims]
         read = ("XREAD", "COUNT", max(10, _ROUND // len(claims)))
         reply = self._redis.ask(*read, *blocking(wait), "STREAMS", *by_key, *cursors)
@@ -294,16 +335,13 @@ class RedisConsumer:
                 claim.cursor = entry[0]
                 claim.reader.receive([entry])
                 self._publish(claim)
-            if claim.reader.end:
-                self._mark_handled(claim)
-                self._published_runs[claim.announcement.run] = None
-                if len(self._published_runs) > _REMEMBERED:
-                    self._published_runs.popitem(last=False)
+                if claim.held_back or claim.reader.end:
+                    break
         self._behind = count >= _ROUND // 2 and len(self._claims) >= TAKE
         return list(by_key.values())
 
     def _check_producers(self, quiet: list[_Claim]) -> None:
-        keys = [self._keys.heartbeat(claim.announcement.run) for claim in quiet]
+        keys = [self._keys.heartbeat(claim.announcement.token) for claim in quiet]
         (seconds, _), heartbeats = succeeded(self._redis.exchange([("TIME",), ("MGET", *keys)]))
         for claim, heartbeat in zip(quiet, heartbeats, strict=True):
             if heartbeat == entries.ALIVE:
@@ -316,15 +354,19 @@ class RedisConsumer:
     def _give_up(self, claim: _Claim, reason: str) -> None:
         """End a stream, and note that in Redis: a producer that comes back then offers it again."""
         heartbeat, keep = (
-            self._keys.heartbeat(claim.announcement.run),
+            self._keys.heartbeat(claim.announcement.token),
             max(1, claim.announcement.keep),
         )
         mark = ("SET", heartbeat, entries.GIVEN_UP, "NX", "PX", keep)
         if succeeded(self._redis.exchange([mark, ("GET", heartbeat)]))[1] != entries.ALIVE:
+            claim.is_given_up = True
             claim.reader.fail(unfinished(reason))
             self._publish(claim)
-            self._mark_handled(claim)
 
     def _mark_handled(self, claim: _Claim) -> None:
-        self._handled |= claim.ids
-        del self._claims[claim.announcement.run]
+        self._handled[claim.group] |= claim.ids
+        self._claims.pop(claim.announcement.token, None)
+        if not claim.is_given_up:
+            self._published[claim.announcement.token] = None
+            if len(self._published) > _REMEMBERED:
+                self._published.popitem(last=False)

@@ -1,4 +1,9 @@
-"""Version 1 of what the relay keeps in Redis: its keys and entries. See docs/scaling.md."""
+"""Version 1 of what the relay keeps in Redis: its keys and entries. See docs/scaling.md.
+
+A log is what Redis holds for one use of an id, and a random token names it. A stream's log has the
+stream's events. A run's log has the run's events and those of everything under it, in the order of
+their publishing. In Redis, the field that holds a token is called `run`, whichever kind the log is.
+"""
 
 import hashlib
 import re
@@ -7,25 +12,29 @@ import attrs
 import msgspec
 
 from llmevents.errors import ConfigError
-from llmevents.events import EVENT_CLASSES, Event, MessageStart
+from llmevents.events import EVENT_CLASSES, Event, MessageStart, RunStart
 from llmevents.jsonvalue import fix_surrogates
+from llmevents.relay.connection import log
 from llmevents.serialize import event_from_dict
 
 ALIVE, GIVEN_UP = b"alive", b"given-up"  # These are the values of a heartbeat key.
 BEGINNING = b"0-0"  # This entry id comes before all others.
+ANY_LOG = b""  # A cancel key holds this until its id has begun, and then the token of that log.
 
-# Appends to one run. It skips what Redis has already, so a write can be repeated safely. It returns
+# Appends to one log. It skips what Redis has already, so a write can be repeated safely. It returns
 # the seq that it wants next, which is an earlier one if Redis has lost some that the publisher has.
 #
-# KEYS: the run's events, its heartbeat ("pulse"), the stream id's latest run, and the index.
-# ARGV: the run, the stream id, the retention ("keep") and the heartbeat's lifetime ("lease") in
-# milliseconds, the oldest seq that the publisher still has, the seq of the first entry given, and
-# then the entries. One that begins with "{" is an event, and any other says why the run was cut.
+# KEYS: the log, its heartbeat ("pulse"), the id's latest log, the index, and the id's cancel key.
+# ARGV: the token, the id, the retention ("keep") and the heartbeat's lifetime ("lease") in
+# milliseconds, the oldest seq that the publisher still has, the seq of the first entry given, the
+# token of the log that takes these events to consumers if that is another ("within"), and then the
+# entries. One that begins with "{" is an event, and any other says why the log was cut.
 WRITE = """
-local events, pulse, latest, index = unpack(KEYS)
-local run, stream_id, keep, lease = unpack(ARGV, 1, 4)
-local oldest, first, count = tonumber(ARGV[5]), tonumber(ARGV[6]), #ARGV - 6
-local function data_of(seq) return ARGV[7 + seq - first] end
+local events, pulse, latest, index, cancel = unpack(KEYS)
+local token, stream_id, keep, lease = unpack(ARGV, 1, 4)
+local oldest, first, count = tonumber(ARGV[5]), tonumber(ARGV[6]), #ARGV - 7
+local within = ARGV[7] == '' and {} or {'within', ARGV[7]}
+local function data_of(seq) return ARGV[8 + seq - first] end
 
 local function next_seq(depth)
   for _, entry in ipairs(redis.call('XREVRANGE', events, '+', '-', 'COUNT', depth)) do
@@ -39,11 +48,11 @@ end
 -- many entries after `from` are gone, this trims the index up to the last of those. With `now`,
 -- events that have simply expired do not count.
 local function trim_evicted(from, now, count)
-  local prefix, gone, last = string.sub(events, 1, #events - #run), 0, nil
+  local prefix, gone, last = string.sub(events, 1, #events - #token), 0, nil
   for _, entry in ipairs(redis.call('XRANGE', index, from, '+', 'COUNT', count)) do
-    local _, _, _, its_run, _, _, _, its_keep = unpack(entry[2], 1, 8)
+    local _, _, _, its_token, _, _, _, its_keep = unpack(entry[2], 1, 8)
     local expired = now and string.match(entry[1], '%d+') + (tonumber(its_keep) or 0) < now
-    if not expired and redis.call('EXISTS', prefix .. (its_run or '')) == 0 then
+    if not expired and redis.call('EXISTS', prefix .. (its_token or '')) == 0 then
       gone, last = gone + 1, entry[1]
     end
   end
@@ -62,18 +71,19 @@ local refused = type(before) == 'table'
 if refused then
   if string.find(before.err, '^OOM') then trim_evicted('-', nil, 1000) end
   before = redis.call('SET', pulse, 'alive', 'PX', lease, 'GET')
-elseif new and string.byte(run) == string.byte('0') then
-  -- One new run in sixteen looks for evicted runs. An older ACL may refuse that, hence pcall.
+elseif new and string.byte(token) == string.byte('0') then
+  -- One new log in sixteen looks for evicted logs. An older ACL may refuse that, hence pcall.
   pcall(trim_evicted, string.format('%.0f', math.max(0, now - keep)), now, 200)
 end
 if new or before == 'given-up' then
   local horizon = math.max(0, now - 24 * keep)
-  redis.call('XADD', index, 'MINID', string.format('%.0f', horizon), '*', 'v', 1, 'run', run,
-    'stream_id', stream_id, 'keep', keep, 'prev', last and last[1] or '0-0')
+  redis.call('XADD', index, 'MINID', string.format('%.0f', horizon), '*', 'v', 1, 'run', token,
+    'stream_id', stream_id, 'keep', keep, 'prev', last and last[1] or '0-0', unpack(within))
 end
 if new then
-  redis.call('XADD', latest, 'MAXLEN', 1, '*', 'v', 1, 'run', run, 'stream_id', stream_id,
+  redis.call('XADD', latest, 'MAXLEN', 1, '*', 'v', 1, 'run', token, 'stream_id', stream_id,
     'keep', keep)
+  if redis.pcall('GET', cancel) == '' then redis.call('SET', cancel, token, 'PX', keep) end
 end
 for seq = math.max(stored, first), first + count - 1 do
   local data = data_of(seq)
@@ -96,32 +106,41 @@ class LaterVersionError(ValueError):
 
 
 class Keys:
+    """Runs are announced under keys of their own, which earlier releases do not read."""
+
     def __init__(self, prefix: str) -> None:
         self._prefix = check_name("prefix", prefix)
-        self.index = f"{self._prefix}:index"
 
-    def latest(self, stream_id: str) -> str:
-        return f"{self._prefix}:stream:{stream_id}"
+    def index(self, is_run: bool) -> str:
+        return f"{self._prefix}:{'run-index' if is_run else 'index'}"
 
-    def events(self, run: str) -> str:
-        return f"{self._prefix}:events:{run}"
+    def latest(self, id: str, is_run: bool) -> str:
+        return f"{self._prefix}:{'run' if is_run else 'stream'}:{id}"
 
-    def heartbeat(self, run: str) -> str:
-        return f"{self._prefix}:pulse:{run}"
+    def events(self, token: str) -> str:
+        return f"{self._prefix}:events:{token}"
+
+    def heartbeat(self, token: str) -> str:
+        return f"{self._prefix}:pulse:{token}"
+
+    def cancel(self, id: str) -> str:
+        return f"{self._prefix}:cancel:{id}"
 
 
 @attrs.frozen
 class Announcement:
-    """An entry which says that a stream has begun. A `run` is one use of a stream id."""
+    """An entry which says that a log has begun."""
 
-    run: str
+    token: str
     stream_id: str
     keep: int  # This is the retention, in milliseconds.
+    is_run: bool
+    is_within_run: bool  # Consumers get its events from the log of a run.
 
 
 @attrs.define
 class EventEntry:
-    """One `seq` of a run: an event, or the reason why the publisher `cut` the stream off there.
+    """One `seq` of a log: an event, or the reason why the publisher `cut` the log off there.
 
     It has neither if the event's type was added by a later release.
     """
@@ -148,16 +167,28 @@ def previous_id(entry: Entry) -> tuple[int, int]:
     return id_order(_as_dict(entry).get(b"prev", b""))
 
 
-def read_announcement(entry: Entry) -> Announcement:
+def read_announcement(entry: Entry, is_run: bool) -> Announcement:
     """Raises `ValueError`, in words that quote nothing of the entry."""
     fields = _fields(entry)
-    run, stream_id = fields.get(b"run", b""), fields.get(b"stream_id")
-    if not (run.isalnum() and stream_id):
+    token, stream_id = fields.get(b"run", b""), fields.get(b"stream_id")
+    if not (token.isalnum() and stream_id):
         raise ValueError("it names no run and stream")
-    return Announcement(run.decode(), stream_id.decode(errors="replace"), _number(fields, b"keep"))
+    names = token.decode(), stream_id.decode(errors="replace")
+    return Announcement(*names, _number(fields, b"keep"), is_run, b"within" in fields)
 
 
-def read_event_entry(entry: Entry, stream_id: str) -> EventEntry:
+def latest_announcement(stream_id: str, found: list[tuple[Entry, bool]]) -> Announcement | None:
+    """`found` has the entries of an id's two `latest` keys, each with whether it is a run's."""
+    latest = None
+    for entry, is_run in sorted(found, key=lambda each: id_order(each[0][0])):
+        try:
+            latest = read_announcement(entry, is_run)
+        except ValueError as error:
+            log.warning("passed over a notice of stream %r: %s", stream_id, error)
+    return latest
+
+
+def read_event_entry(entry: Entry, stream_id: str, is_run: bool) -> EventEntry:
     """Raises `ValueError`, in words that quote nothing of the entry."""
     fields = _fields(entry)
     seq = _number(fields, b"seq")
@@ -169,8 +200,12 @@ def read_event_entry(entry: Entry, stream_id: str) -> EventEntry:
         event = None if is_new else event_from_dict(data)
     except (msgspec.DecodeError, ValueError, RecursionError):
         raise ValueError("it holds no event in JSON") from None
-    in_place = (data.get("stream_id"), data.get("seq")) == (stream_id, seq)
-    if not in_place or isinstance(event, MessageStart) != (seq == 0):
+    if is_run:  # The log's seq is not the event's, and the later events may be a child's.
+        in_place = seq > 0 or (isinstance(event, RunStart) and event.stream_id == stream_id)
+    else:
+        in_place = (data.get("stream_id"), data.get("seq")) == (stream_id, seq)
+        in_place &= isinstance(event, MessageStart) == (seq == 0)
+    if not in_place:
         raise ValueError("its event belongs elsewhere")
     return EventEntry(seq, event)
 

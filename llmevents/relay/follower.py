@@ -1,9 +1,10 @@
-"""Follows one stream from another process.
+"""Follows one stream, or one run and all under it, from another process.
 
-A follower is driven exactly as a `Stream` is, by the same `Driver`. Only two parts differ: its
-source reads entries from Redis, and an `EntryReader` takes the place of the engine.
+A follower is driven exactly as a `Stream` is, by the same `Driver`. Three parts differ: its source
+reads entries from Redis, an `EntryReader` takes the place of the engine, and its channel takes the
+events of a run's children too.
 
-The source first waits for the key that says which run has the stream's id. It then reads that run's
+The source first waits for a key that says which log has the id. It then reads that log's
 entries, and with them the producer's heartbeat, which tells a silent model from a dead producer.
 """
 
@@ -11,7 +12,7 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
 from typing import Any
 
-from llmevents.bus.bus import Bus, open_channel
+from llmevents.bus.bus import Bus, open_tree_channel
 from llmevents.errors import ConfigError, check_seconds
 from llmevents.events import Event
 from llmevents.message import Message
@@ -26,10 +27,9 @@ from llmevents.relay.connection import (
     Server,
     Timer,
     blocking,
-    log,
     succeeded,
 )
-from llmevents.relay.entries import ALIVE, BEGINNING, Entry, Keys, check_name, read_announcement
+from llmevents.relay.entries import ALIVE, BEGINNING, Entry, Keys, check_name, latest_announcement
 from llmevents.relay.reader import PRODUCER_GONE, EntryReader, unfinished
 from llmevents.stream.source import AsyncSource, SyncSource
 from llmevents.stream.stream import Driven, Driver
@@ -38,16 +38,19 @@ _ENTRIES_PER_READ = 500
 
 
 class RedisFollower(Driven):
-    """One relayed stream, from its start or after a `seq`. It runs once, and only when driven.
+    """One relayed stream or run, from its start or a later place. It runs once, when driven.
 
     Drive it as you would a `Stream`: with `run()`, `for`, `async for` or `await`. Each publishes
     the events, and raises `StreamError` after the `message_end` of a stream that failed, whether
     at the provider or on its way here. It has one connection, and takes no thread.
 
+    A follower of a run publishes everything under it too, and raises after a failed `run_end`.
+
     Args:
         url: As for `RedisPublisher`.
-        stream_id: The stream, which need not have begun.
+        stream_id: The stream or the run, which need not have begun.
         after: The last `seq` that the reader has had. A `Last-Event-ID` header will do as it is.
+            For a run it is the number of events that the reader has had, of any id, minus one.
         bus: Where to publish.
         prefix: The publisher's.
         timeout: Seconds to wait for a stream to appear, for a producer whose heartbeats have
@@ -66,10 +69,11 @@ class RedisFollower(Driven):
     ) -> None:
         self._server = Server(url)
         self._id = check_name("stream_id", stream_id)
+        reader = EntryReader(self._id, _as_seq(after))
         self._driver = Driver(
-            _RedisSource(self._server, self._id, Keys(prefix), check_seconds("timeout", timeout)),
-            EntryReader(self._id, _as_seq(after)),
-            open_channel(bus or Bus(), self._id),
+            _RedisSource(self._server, reader, Keys(prefix), check_seconds("timeout", timeout)),
+            reader,
+            open_tree_channel(bus or Bus(), self._id),
             used_up="a RedisFollower runs once: make another, with after= to resume",
             raises_fatal=True,
         )
@@ -78,11 +82,14 @@ class RedisFollower(Driven):
         return f"<RedisFollower of {self._id!r} from {self._server.name}>"
 
     def run(self) -> Message:
-        """Follow in this thread. Returns the whole message, even with `after`."""
+        """Follow in this thread. Returns the whole message, even with `after`.
+
+        For a run, that is its own last reply. It is `complete` only if the run ended as `ok`.
+        """
         return self._driver.run()
 
     def cancel(self) -> None:
-        """End this follower as `cancelled`, from any thread. The model call itself goes on."""
+        """End this follower as `cancelled`, from any thread. The call or run itself goes on."""
         self._driver.cancel()
 
     def __iter__(self) -> Generator[Event, None, None]:
@@ -103,14 +110,16 @@ class RedisFollower(Driven):
 class _RedisSource(SyncSource, AsyncSource):
     """Its chunks are lists of entries. It raises `Failure` when it gives up."""
 
-    def __init__(self, server: Server, stream_id: str, keys: Keys, timeout: float) -> None:
+    def __init__(self, server: Server, reader: EntryReader, keys: Keys, timeout: float) -> None:
         super().__init__()
         self._server = server
-        self._stream_id = stream_id
+        self._reader = reader
+        self._stream_id = reader.stream_id
         self._keys = keys
         self._timeout = timeout
-        self._run: str | None = None
+        self._token: str | None = None
         self._cursor = BEGINNING
+        self._notice_cursors = {False: BEGINNING, True: BEGINNING}  # By `is_run`.
         self._silence, self._outage = Timer(timeout), Timer(timeout)
         self._async_connection: AsyncConnection | None = None
 
@@ -144,32 +153,36 @@ class _RedisSource(SyncSource, AsyncSource):
     def _commands(self) -> list[Command]:
         block = blocking(min(MAX_BLOCK, self._timeout / 4))
         read, keys = ("XREAD", "COUNT", _ENTRIES_PER_READ, *block, "STREAMS"), self._keys
-        if self._run is None:
-            return [(*read, keys.latest(self._stream_id), self._cursor)]
-        return [(*read, keys.events(self._run), self._cursor), ("GET", keys.heartbeat(self._run))]
+        if self._token is None:
+            latest = [keys.latest(self._stream_id, is_run) for is_run in self._notice_cursors]
+            return [(*read, *latest, *self._notice_cursors.values())]
+        return [
+            (*read, keys.events(self._token), self._cursor),
+            ("GET", keys.heartbeat(self._token)),
+        ]
 
     def _read(self, replies: list[Any]) -> list[Entry]:
         self._outage.reset()
+        if self._token is None:
+            self._find_log(dict(replies[0] or ()))
+            return []
         entries: list[Entry] = replies[0][0][1] if replies[0] else []
         if entries:
             self._cursor = entries[-1][0]
-        if self._run is None:
-            self._find_run(entries)
-            return []
         if entries or replies[1] == ALIVE:
             self._silence.reset()
         elif self._silence.has_run_out():
             raise unfinished(PRODUCER_GONE)
         return entries
 
-    def _find_run(self, entries: list[Entry]) -> None:
-        for entry in entries:
-            try:
-                self._run = read_announcement(entry).run
-            except ValueError as error:
-                log.warning("passed over a notice of stream %r: %s", self._stream_id, error)
-        if self._run:
-            self._cursor = BEGINNING
+    def _find_log(self, notices: dict[bytes, list[Entry]]) -> None:
+        found = []
+        for is_run in self._notice_cursors:
+            for entry in notices.get(self._keys.latest(self._stream_id, is_run).encode(), ()):
+                self._notice_cursors[is_run] = entry[0]
+                found.append((entry, is_run))
+        if announcement := latest_announcement(self._stream_id, found):
+            self._token, self._reader.is_run = announcement.token, announcement.is_run
             self._silence.reset()
         elif self._silence.has_run_out():
             detail = (
@@ -182,6 +195,7 @@ class _RedisSource(SyncSource, AsyncSource):
         # The producer needs time to reconnect too, and Redis may come back with other entry ids.
         self._silence.reset()
         self._cursor = BEGINNING
+        self._notice_cursors = dict.fromkeys(self._notice_cursors, BEGINNING)
         if error.permanent or self._outage.has_run_out():
             raise unfinished(str(error), ErrorKind.AUTH if error.denied else ErrorKind.CONNECTION)
 

@@ -1,9 +1,9 @@
-"""The commands for a Redis consumer group on the index, whose entries are whole streams."""
+"""The commands for a Redis consumer group on an index, whose entries are whole streams or runs."""
 
 from collections.abc import Collection
 
 from llmevents.relay.connection import CommandError, Connection, blocking, log
-from llmevents.relay.entries import Entry, id_order, previous_id
+from llmevents.relay.entries import Entry, Keys, id_order, previous_id
 
 TAKE = 100
 # All members share one name. What shows that an entry has an owner is that it is kept from going
@@ -13,9 +13,11 @@ _LONG_AGO = 10**10  # An entry that has been idle for this many milliseconds is 
 
 
 class Group:
-    def __init__(self, connection: Connection, index: str, name: str) -> None:
+    def __init__(self, connection: Connection, keys: Keys, name: str, *, of_runs: bool) -> None:
+        self.of_runs = of_runs
+        self._noun = "run" if of_runs else "stream"
         self._redis = connection
-        self._index = index
+        self._index = keys.index(of_runs)
         self._name = name
         self._joined = False
         self._scanned = b"0-0"
@@ -33,11 +35,13 @@ class Group:
             self._furthest = (0, 0)
             if self._joined:
                 log.error(
-                    "Redis has lost group %r. Any streams that it had not read are lost",
-                    self._name,
+                    "Redis has lost group %r. Any %ss that it had not read are lost",
+                    *(self._name, self._noun),
                 )
             else:
-                log.warning("group %r is new to Redis: it begins at the oldest stream", self._name)
+                log.warning(
+                    "group %r is new to Redis: it begins at the oldest %s", self._name, self._noun
+                )
         self._joined = True
 
     def report_losses(self) -> None:
@@ -47,15 +51,15 @@ class Group:
             self._furthest = place
             log.error(
                 "Redis has gone back to an earlier state. "
-                "Any later streams that group %r had not read are lost",
-                self._name,
+                "Any later %ss that group %r had not read are lost",
+                *(self._noun, self._name),
             )
         if max(place, self._reported) < trimmed:
             self._reported = trimmed
             log.error(
-                "group %r fell so far behind that the streams after entry %d-%d, up to %d-%d, "
+                "group %r fell so far behind that the %ss after entry %d-%d, up to %d-%d, "
                 "were trimmed away unread",
-                *(self._name, *place, *trimmed),
+                *(self._name, self._noun, *place, *trimmed),
             )
 
     def take_new(self, wait: float) -> list[Entry]:
@@ -73,8 +77,8 @@ class Group:
         )
         if any(trimmed):
             log.error(
-                "%d stream(s) were trimmed away before group %r had finished them",
-                *(len(trimmed[0]), self._name),
+                "%d %s(s) were trimmed away before group %r had finished them",
+                *(len(trimmed[0]), self._noun, self._name),
             )
         return [entry for entry in entries if entry]
 
@@ -85,7 +89,8 @@ class Group:
         self._set_idle(ids, _LONG_AGO)
 
     def acknowledge(self, ids: Collection[bytes]) -> None:
-        self._redis.ask("XACK", self._index, self._name, *ids)
+        if ids:
+            self._redis.ask("XACK", self._index, self._name, *ids)
 
     def _last_trimmed(self) -> tuple[int, int]:
         first = self._redis.ask("XRANGE", self._index, "-", "+", "COUNT", 1)

@@ -48,8 +48,8 @@ class RedisPublisher:
         """Queue an event.
 
         Raises:
-            RelayError: Once for a stream that cannot be relayed whole, as when the buffer is full.
-                Its followers get closing events and an error.
+            RelayError: Once for a stream or run that cannot be relayed whole, as when the buffer
+                is full. Its followers get closing events and an error.
         """
         self._sender.add(event)
 

@@ -1,8 +1,11 @@
-"""Turns the Redis entries of one stream into events: with no repeat, no gap, and an end.
+"""Turns the Redis entries of one log into events: with no repeat, no gap, and an end.
 
 This is to the relay what the engine is to a provider's bytes, and it is used in the same way. It
 does no I/O. An entry that comes twice is skipped, so after an outage its user can simply read the
-stream again from its beginning. A missing entry ends the stream as `truncated`.
+log again from its beginning. A missing entry ends all that is open as `truncated`, children first.
+
+A child can outlive its run or tool run, as when a handler of its events leaves the block. The run's
+log ends with the run, so there the child is closed before its parent, and the rest of it left out.
 """
 
 import time
@@ -11,15 +14,19 @@ from collections.abc import Iterable
 
 import attrs
 
+from llmevents import events as ev
 from llmevents.errors import Failure, subscriber_error
-from llmevents.events import CitationAdded, Delta, Event, MessageEnd, MessageStart
+from llmevents.events import Event
 from llmevents.grammar.fold import Fold
+from llmevents.grammar.runs import RunFold, TreeFold
 from llmevents.masking import Masker
 from llmevents.outcome import ErrorInfo, ErrorKind
 from llmevents.relay.connection import log
 from llmevents.relay.entries import Entry, read_event_entry
+from llmevents.relay.result import Result
 
 PRODUCER_GONE = "its producer is gone, or Redis has lost the rest"
+_OUTLIVED = ErrorInfo(ErrorKind.TRUNCATED, "its run or tool run ended before it did")
 
 
 def unfinished(detail: str, kind: ErrorKind = ErrorKind.TRUNCATED) -> Failure:
@@ -27,13 +34,22 @@ def unfinished(detail: str, kind: ErrorKind = ErrorKind.TRUNCATED) -> Failure:
 
 
 class EntryReader:
-    """Events up to the seq `after` count towards the message, but are not handed out."""
+    """Events up to the place `after` count towards the result, but are not handed out.
 
-    def __init__(self, stream_id: str, after: int = -1) -> None:
+    In a stream, an event's place is its `seq`. In a run, it is the number of events before it.
+
+    Attributes:
+        is_run: Whether the log is a run's. It may be set until the first entry is received.
+    """
+
+    def __init__(self, stream_id: str, after: int = -1, *, is_run: bool = False) -> None:
         self.stream_id = stream_id
+        self.is_run = is_run
         self.last: Event | None = None  # This is the event that `next_event` gave last.
         self._after = after
-        self._fold = Fold()
+        self._tree = TreeFold()
+        self._result = Result(stream_id)
+        self._counted: tuple[Event | None, int] = None, -1  # The latest event, and its place.
         self._unread: deque[Entry] = deque()
         self._ready: deque[Event] = deque()
         self._next_seq = 0
@@ -41,8 +57,9 @@ class EntryReader:
         self._adding: Event | None = None  # If Ctrl-C interrupts `_add`, `_close` finishes it.
 
     @property
-    def end(self) -> MessageEnd | None:
-        return self._fold.end
+    def end(self) -> ev.MessageEnd | None:
+        """See `Result.end`."""
+        return self._result.end
 
     def receive(self, entries: Iterable[Entry]) -> None:
         self._unread += entries
@@ -74,7 +91,7 @@ class EntryReader:
 
     def _read(self, entry: Entry) -> None:
         try:
-            found = read_event_entry(entry, self.stream_id)
+            found = read_event_entry(entry, self.stream_id, self.is_run)
         except ValueError as error:
             if self._problem is None:
                 log.warning(
@@ -89,26 +106,71 @@ class EntryReader:
             self.fail(unfinished(f"Redis no longer has event {self._next_seq}"))
         elif found.cut is not None:
             self.fail(unfinished(found.cut))
-        elif found.event:
-            self._add(found.event)
+        elif (event := found.event) and self._fits(event):
+            if isinstance(event, ev.RunEnd | ev.ToolRunEnd):
+                self._close_children(event)
+            self._add(event)
         self._next_seq += 1
+
+    def _fits(self, event: Event) -> bool:
+        if self._next_seq == 0:
+            return True
+        fold = self._tree.open.get(event.stream_id)
+        if isinstance(fold, RunFold):
+            return isinstance(event, ev.RunEvent) and fold.fits(event)
+        if isinstance(event, ev.Start):
+            parent, tool = self._tree.open.get(event.parent_id or ""), event.parent_tool
+            return not fold and isinstance(parent, RunFold) and tool in (None, *parent.open)
+        return fold is not None and not isinstance(event, ev.RunEvent)
+
+    def _close_children(self, end: ev.RunEnd | ev.ToolRunEnd) -> None:
+        """Close what is still open under the run or tool run that `end` belongs to."""
+        under: dict[str | None, Fold | RunFold] = {}
+        for id, fold in self._tree.open.items():
+            if start := fold.start:
+                inside = isinstance(end, ev.RunEnd) or start.parent_tool == end.index
+                is_child = inside and start.parent_id == end.stream_id != id
+                if is_child or start.parent_id in under:
+                    under[id] = fold
+        for fold in reversed(under.values()):
+            closing = (
+                fold.close(_OUTLIVED, "unfinished")
+                if isinstance(fold, Fold)
+                else fold.close(_OUTLIVED)
+            )
+            self._tree.add(closing[-1])
+            for event in closing:
+                self._hand_out(event)
 
     def _add(self, event: Event) -> None:
         """This may be repeated for one event. Only deltas and citations would count twice."""
         self._adding = event
-        if self._fold.last is not event or not isinstance(event, Delta | CitationAdded):
-            self._fold.add(event)
-        if event.seq > self._after and not (self._ready and self._ready[-1] is event):
-            self._ready.append(event)
+        fold = self._tree.open.get(event.stream_id)
+        if not (fold and fold.last is event and isinstance(event, ev.Delta | ev.CitationAdded)):
+            self._tree.add(event)
+        self._hand_out(event)
         self._adding = None
+
+    def _hand_out(self, event: Event, *, always: bool = False) -> None:
+        if self._counted[0] is not event:
+            self._counted = event, self._counted[1] + 1 if self.is_run else event.seq
+        is_wanted = always or self._counted[1] > self._after
+        if is_wanted and not (self._ready and self._ready[-1] is event):
+            self._ready.append(event)
+        self._result.add(event)
 
     def _close(self, error: ErrorInfo | None, outcome: str) -> None:
         if self._adding:
             self._add(self._adding)
-        start = MessageStart(self.stream_id, 0, time.time())
-        for event in self._fold.close(error, outcome, start):
-            if isinstance(event, MessageEnd):
-                # A browser that has had more events than Redis now holds must still get the end.
-                event = attrs.evolve(event, seq=max(event.seq, self._after + 1))
-            if event.seq > self._after:
-                self._ready.append(event)
+        if self._counted[0] is None:
+            start = ev.RunStart if self.is_run else ev.MessageStart
+            self._add(start(self.stream_id, 0, time.time()))
+        if not self._tree.open:
+            return
+        *closing, end = self._tree.close(error, outcome)
+        self._result.error = error
+        for event in closing:
+            self._hand_out(event)
+        # A browser that has had more events than Redis now holds must still get the end.
+        seq = end.seq if self.is_run else max(end.seq, self._after + 1)
+        self._hand_out(attrs.evolve(end, seq=seq), always=True)

@@ -4,6 +4,7 @@ The threads that drive streams only add to the outbox, and never wait for Redis.
 takes what is due, writes it in one pipeline, and tells the outbox what Redis has confirmed. A write
 that fails is put back and tried again, which is safe because the script skips what Redis has.
 Once every `heartbeat` all streams count as due, so that silent ones are seen to be alive.
+While any stream or run is open, the same thread also asks Redis whether one is to be cancelled.
 
 One lock guards the outbox and the flags, and is not held during I/O. The sender thread and `close`
 wait on `_changed`, which is a condition of that lock.
@@ -16,9 +17,10 @@ import attrs
 
 from llmevents.errors import Failure
 from llmevents.events import Event
-from llmevents.jsonvalue import encode
+from llmevents.jsonvalue import encode, fix_surrogates
 from llmevents.process import ExitStep, at_exit, on_fork
 from llmevents.relay import entries
+from llmevents.relay.cancelling import cancel_here, requested
 from llmevents.relay.connection import (
     RETRY_DELAY,
     Command,
@@ -29,12 +31,13 @@ from llmevents.relay.connection import (
     Server,
     log,
 )
-from llmevents.relay.outbox import Outbox, Run, Write
+from llmevents.relay.outbox import Log, Outbox, Write
 from llmevents.serialize import to_dict
 from llmevents.threads import WAKE_INTERVAL, start_thread
 
 CLOSE_TIMEOUT = 5.0
 _PAUSE = 0.005  # Writes are kept this far apart, so that a busy process sends few and large ones.
+_CANCEL_INTERVAL = 0.05  # Redis is asked for cancels this often.
 _BEATS_MISSED = 3  # A heartbeat key expires after this many heartbeats have failed to come.
 _open: set["Sender"] = set()
 
@@ -58,7 +61,8 @@ class Sender:
         self._changed = threading.Condition(self._lock)
         self._thread: threading.Thread | None = None
         self._outage = Outage()
-        self._refused: set[Run] = set()  # Redis has refused these with a permanent error.
+        self._cancel_refusal_logged = False
+        self._refused: set[Log] = set()  # Redis has refused these with a permanent error.
         self._stopped = False
 
     def add(self, event: Event) -> None:
@@ -66,12 +70,12 @@ class Sender:
         with self._lock:
             was_idle = not self._outbox.due
             problem = self._outbox.add(event, data)
-            if self._thread is None and self._outbox.runs:
+            if self._thread is None and self._outbox.logs:
                 self._start()
             if was_idle:
                 self._changed.notify_all()
         if problem:
-            raise RelayError(f"stream {event.stream_id!r} is not relayed further: {problem}")
+            raise RelayError(problem)
 
     def close(self, timeout: float) -> None:
         outbox, deadline = self._outbox, monotonic() + timeout
@@ -79,7 +83,7 @@ class Sender:
             if self._stopped:
                 return
             outbox.close()
-            outbox.due.update(dict.fromkeys(self._refused & outbox.runs))  # They get a last try.
+            outbox.due.update(dict.fromkeys(self._refused & outbox.logs))  # They get a last try.
             self._refused.clear()
             self._changed.notify_all()
             while outbox.undelivered() - self._refused and (left := deadline - monotonic()) > 0:
@@ -103,10 +107,11 @@ class Sender:
 
     def _run(self) -> None:
         connection, outbox = Connection(self._settings.server), self._outbox
-        next_beat = 0.0
+        next_beat = next_look = 0.0
         while True:
             with self._changed:
-                wait = next_beat - monotonic() if outbox.runs else None
+                wake = min(next_beat, next_look) if outbox.is_publishing else next_beat
+                wait = wake - monotonic() if outbox.logs else None
                 self._changed.wait_for(lambda: outbox.due or self._stopped, wait)
                 if self._stopped:
                     break
@@ -116,7 +121,28 @@ class Sender:
                 writes = outbox.take()
             if writes:
                 sleep(_PAUSE if self._send(connection, writes) else RETRY_DELAY)
+            if monotonic() >= next_look:
+                answered = self._look_for_cancels(connection)
+                next_look = monotonic() + (_CANCEL_INTERVAL if answered else RETRY_DELAY)
         connection.close()
+
+    def _look_for_cancels(self, connection: Connection) -> bool:
+        """False if Redis did not answer. An outage is left for the writes to report."""
+        with self._lock:
+            logs = self._outbox.cancellable()
+        try:
+            wanted = requested(connection, self._settings.keys, logs)
+        except CommandError as error:
+            if error.permanent and not (self._outage.error or self._cancel_refusal_logged):
+                self._cancel_refusal_logged = True
+                log.error("%s (cancel() has no effect until that is put right)", error)
+            return False
+        for each in wanted:
+            with self._lock:
+                is_open = self._outbox.note_cancel(each)
+            if is_open:
+                cancel_here(each)
+        return True
 
     def _send(self, connection: Connection, writes: list[Write]) -> bool:
         commands = [("SCRIPT", "LOAD", entries.WRITE), *map(self._command, writes)]
@@ -137,10 +163,10 @@ class Sender:
             failed = []
             for write, reply in zip(writes, replies[1:], strict=True):
                 if not isinstance(reply, CommandError):
-                    self._refused.discard(write.run)
-                    self._outbox.confirm(write.run, reply)
+                    self._refused.discard(write.log)
+                    self._outbox.confirm(write.log, reply)
                 elif reply.permanent:  # It waits for a heartbeat, and holds up no other.
-                    self._refused.add(write.run)
+                    self._refused.add(write.log)
                 else:
                     failed.append(write)
             self._outbox.put_back(failed)
@@ -148,11 +174,13 @@ class Sender:
         return not failed
 
     def _command(self, write: Write) -> Command:
-        settings, run, token = self._settings, write.run, write.run.token
+        settings, token, is_run = self._settings, write.log.token, write.log.is_run
         keys, lease = settings.keys, settings.heartbeat * _BEATS_MISSED
-        names = keys.events(token), keys.heartbeat(token), keys.latest(run.stream_id), keys.index
-        about = token, run.stream_id, round(settings.retention * 1000), round(lease * 1000)
-        place = write.oldest, write.first
+        id = fix_surrogates(write.log.stream_id)
+        announced = keys.latest(id, is_run), keys.index(is_run)
+        names = keys.events(token), keys.heartbeat(token), *announced, keys.cancel(id)
+        about = token, id, round(settings.retention * 1000), round(lease * 1000)
+        place = write.oldest, write.first, write.log.within
         return ("EVALSHA", entries.WRITE_SHA, len(names), *names, *about, *place, *write.entries)
 
 

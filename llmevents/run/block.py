@@ -44,6 +44,11 @@ _log = logging.getLogger("llmevents")
 _open_blocks: dict["Block", None] = {}
 
 
+def open_runs(run_id: str) -> list["RunBlock"]:
+    runs = (block for block in list(_open_blocks) if isinstance(block, RunBlock))
+    return [run for run in runs if run.sender.channel.stream_id == run_id]
+
+
 class Block(ABC):
     """What runs and tool runs share.
 

@@ -69,6 +69,12 @@ running: "weakref.WeakValueDictionary[int, Driver]" = weakref.WeakValueDictionar
 threads_cancelled_at_exit: set[threading.Thread | None] = set()
 
 
+def running_streams(stream_id: str) -> list["Driver"]:
+    """The drivers that are making a stream with this id, which a follower's is not."""
+    drivers = (driver for held in running.valuerefs() if (driver := held()))
+    return [each for each in drivers if each.channel.stream_id == stream_id and each.is_original]
+
+
 class Driven:
     """The base of `Stream` and `RedisFollower`, which are public faces of a `Driver`."""
 
@@ -248,6 +254,7 @@ class Driver:
         raises_fatal: Raise a critical subscriber's own exception, and not a `StreamError`.
 
     Attributes:
+        is_original: It parses a reply, and does not repeat the events of another driver.
         parent: The block that holds it until it ends.
         thread: The thread that drives it, once it has begun.
         publishing_thread: The id of the thread that holds `_lock`, and may be in a handler.
@@ -264,6 +271,7 @@ class Driver:
     ) -> None:
         self.source, self.channel = source, channel
         self.cancelled, self.ended = Latch(), Latch()
+        self.is_original = isinstance(engine, Engine)
         self.parent: Parent | None = None
         self.thread: threading.Thread | None = None
         self.publishing_thread: int | None = None
@@ -336,7 +344,7 @@ class Driver:
                     if result.fatal:
                         self.cancel(result.fatal)
                 if one_by_one or self._full:
-                    event = channel.end or event  # A critical subscriber may change the ending.
+                    event = channel.ending or event  # A critical subscriber may change that.
                     break
             self.publishing_thread = None
         return event

@@ -201,11 +201,11 @@ def test_the_buffer_is_bounded_however_many_streams_come_and_empties_again():
     for number in range(5000):
         for event in renamed(events, str(number)):
             outbox.add(event, b"{" * 100)
-    assert len(outbox.runs) < 2000 and not outbox._publishing
-    while outbox.runs:
+    assert len(outbox.logs) < 2000 and not outbox._publishing
+    while outbox.logs:
         outbox.make_all_due()
         for write in outbox.take():
-            outbox.confirm(write.run, write.first + len(write.entries))
+            outbox.confirm(write.log, write.first + len(write.entries))
     assert (outbox._bytes, outbox.due, outbox._evictable) == (0, {}, set())
 
 
