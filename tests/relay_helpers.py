@@ -5,6 +5,7 @@ Set RELAY_TEST_SERVER to the path of another server, such as Valkey, to test aga
 
 import contextlib
 import os
+import re
 import select
 import socket
 import subprocess
@@ -19,12 +20,24 @@ import redis
 from audit_helpers import events_of
 from helpers import ROOT, WAIT, closed_port_url, need_program
 
-from llmevents import Bus, StreamError
+from llmevents import Bus, Run, StreamError, ToolCall
 from llmevents.relay import RedisConsumer, RedisFollower, RedisPublisher
+from llmevents.relay.connection import COMMANDS
 from llmevents.testing import EventRecorder, Reply, check_grammar
 
 BEAT = 0.05
 SOON = 0.3  # A timeout that a test means to run out.
+CALL = ToolCall("call_a", "research", {})
+STALLED_TURN = f"""
+import os
+from llmevents import Bus, Run, ToolCall
+from llmevents.relay import RedisPublisher
+from llmevents.testing import Fault, Reply
+bus = Bus()
+bus.subscribe(RedisPublisher(os.environ["REDIS_URL"], heartbeat={BEAT}))
+with Run(bus=bus, run_id="r") as run, run.tool(ToolCall("c", "f", dict())), Run(run_id="sub"):
+    Reply("Half and half", fault=Fault.stall("Half"), delta_size=4).stream(stream_id="inner").run()
+"""
 
 
 def until(condition):
@@ -40,6 +53,29 @@ def words(stream_id="s", count=20):
     """Deltas have the seqs from 2 to `count` + 1."""
     text = "".join(f"{number:04} " for number in range(count))
     return events_of(Reply(text, delta_size=5).stream(stream_id=stream_id))
+
+
+def turn(run_id="r"):
+    """A run with the calls "first" and "last", and between them a tool with "sub" and "inner"."""
+    heard = Heard()
+    with Run("answer", bus=heard.bus, run_id=run_id, metadata={"user": 7}) as run:
+        Reply("Looking.", CALL).stream(stream_id="first").run()
+        run.emit("approved", {"by": "Ann ☕"})
+        with run.tool(CALL) as tool:
+            tool.progress("Asking")
+            with Run("researcher", run_id="sub"):
+                tool.result(Reply("Found it.").stream(stream_id="inner").run().text)
+        Reply("Done.").stream(stream_id="last").run()
+    return heard.events
+
+
+def under(events, id):
+    """The events of a run or a stream, and of all under it."""
+    ids = {id}
+    for event in events:
+        if getattr(event, "parent_id", None) in ids:
+            ids.add(event.stream_id)
+    return [event for event in events if event.stream_id in ids]
 
 
 def renamed(events, stream_id):
@@ -111,8 +147,8 @@ class Relay:
             self._server = None
             self.admin.connection_pool.disconnect()
 
-    def events_key(self, stream_id="s"):
-        notices = until(lambda: self.admin.xrange(f"llmevents:stream:{stream_id}"))
+    def events_key(self, stream_id="s", kind="stream"):
+        notices = until(lambda: self.admin.xrange(f"llmevents:{kind}:{stream_id}"))
         return b"llmevents:events:" + notices[-1][1][b"run"]
 
     def wait_for_entries(self, count, stream_id="s"):
@@ -122,6 +158,14 @@ class Relay:
 
     def pending(self, group="g"):
         return self.admin.xpending("llmevents:index", group)["pending"]
+
+    def is_settled(self):
+        """Whether the one group has taken and acknowledged every stream and run."""
+        groups = map(self.admin.xinfo_groups, ("llmevents:index", "llmevents:run-index"))
+        return all(group["pending"] == group["lag"] == 0 for (group,) in groups)
+
+    def at_end(self, function):
+        self._stack.callback(function)
 
     def followers(self):
         return [client for client in self.admin.client_list() if client["cmd"] in ("xread", "get")]
@@ -176,6 +220,14 @@ def unstarted_fixture(tmp_path):
 def relay_fixture(unstarted):
     unstarted.start()
     return unstarted
+
+
+def user_with(relay, *rules):
+    page = (ROOT / "docs/scaling.md").read_text("utf-8")
+    documented = re.search(r"^ACL SETUSER (.*?)```", page, re.MULTILINE | re.DOTALL)[1].split()
+    assert [rule[1:] for rule in documented if rule[0] == "+"] == COMMANDS.split()
+    relay.admin.execute_command("ACL", "SETUSER", *documented, *rules)
+    return relay.url.replace("//", f"//{documented[0]}:PASSWORD@")
 
 
 def drained(follower):

@@ -69,7 +69,8 @@ class RedisFollower(Driven):
     ) -> None:
         self._server = Server(url)
         self._id = check_name("stream_id", stream_id)
-        reader = EntryReader(self._id, _as_seq(after))
+        self._after = _as_seq(after)
+        reader = EntryReader(self._id, self._after)
         self._driver = Driver(
             _RedisSource(self._server, reader, Keys(prefix), check_seconds("timeout", timeout)),
             reader,
@@ -80,6 +81,16 @@ class RedisFollower(Driven):
 
     def __repr__(self) -> str:
         return f"<RedisFollower of {self._id!r} from {self._server.name}>"
+
+    @property
+    def id(self) -> str:
+        """The id of the stream or run that it follows."""
+        return self._id
+
+    @property
+    def after(self) -> int | None:
+        """The place after which it begins. `SSEBody` numbers a resumed run's events from there."""
+        return None if self._after < 0 else self._after
 
     def run(self) -> Message:
         """Follow in this thread. Returns the whole message, even with `after`.

@@ -2,18 +2,16 @@
 
 import contextlib
 import itertools
-import re
 import threading
 import time
 
 import pytest
-from helpers import DROPPED_IN_FINALIZERS, ROOT, WAIT, closed_port_url, raising_at
-from relay_helpers import Heard, drained, renamed, send, until, words
+from helpers import DROPPED_IN_FINALIZERS, WAIT, closed_port_url, raising_at
+from relay_helpers import Heard, drained, renamed, send, until, user_with, words
 
 from llmevents import Bus
 from llmevents.delivery import ThreadDelivery
 from llmevents.relay import RedisConsumer, RedisFollower, RedisPublisher, RelayError
-from llmevents.relay.connection import COMMANDS
 from llmevents.testing import check_grammar
 
 from relay_helpers import relay_fixture, unstarted_fixture  # noqa: F401  # isort: skip
@@ -87,14 +85,6 @@ def test_an_index_that_has_filled_redis_is_trimmed(relay):
         send(publisher, words())
     relay.publish(words())
     assert drained(RedisFollower(relay.url, "s")) == words()
-
-
-def user_with(relay, *rules):
-    page = (ROOT / "docs/scaling.md").read_text("utf-8")
-    documented = re.search(r"^ACL SETUSER (.*?)```", page, re.MULTILINE | re.DOTALL)[1].split()
-    assert [rule[1:] for rule in documented if rule[0] == "+"] == COMMANDS.split()
-    relay.admin.execute_command("ACL", "SETUSER", *documented, *rules)
-    return relay.url.replace("//", f"//{documented[0]}:PASSWORD@")
 
 
 def test_the_documented_acl_is_enough(relay):
