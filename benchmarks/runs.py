@@ -36,7 +36,7 @@ def stop_milliseconds() -> float:
 def peak_mib_after(runs: int, bus: Bus) -> float:
     for _ in range(runs):
         with Run(bus=bus, metadata={"user": "a"}) as run:
-            run.on_run_end(id)
+            run.on_run_end(lambda event: None)
             with run.tool(CALL) as tool:
                 tool.progress("Output")
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024

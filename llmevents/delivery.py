@@ -7,7 +7,7 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from llmevents.process import new_lock, on_fork
 
@@ -170,6 +170,11 @@ def running_loop() -> "AbstractEventLoop | None":
         return asyncio.get_running_loop()
     except RuntimeError:
         return None
+
+
+def current_task() -> Any:
+    asyncio = sys.modules.get("asyncio")  # It is slow to import, and without it there is no task.
+    return asyncio.current_task() if asyncio and running_loop() else None
 
 
 def forget_finished_sync_thread() -> None:

@@ -217,9 +217,9 @@ class _Turn:
         if answers:
             closed.append(Message("tool", answers))
         # The provider would reject a result whose call is absent, so it is sent as a user message.
-        closed += [
-            Message.user(f"Result of {r.name or 'a tool'}: ", *r.content) for r in self.results
-        ]
+        for result in self.results:
+            said = [part for part in result.content if not isinstance(part, Text) or part.text]
+            closed.append(Message.user(f"Result of {result.name or 'a tool'}: ", *said))
         return closed + self.rest
 
     def _take_result(self, call: ToolCall) -> ToolResult:

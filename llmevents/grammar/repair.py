@@ -283,7 +283,8 @@ class TreeRepairer:
     def _begin_tool_late(self, run: _Run, end: ev.ToolRunEnd) -> None:
         output = run.early_output.pop(end.index, [])
         call, time = ToolCall(end.result.call_id, end.result.name), [*output, end][0].time
-        for event in (ev.ToolRunStart(run.id, 0, time, end.index, call), *output):
+        self._add_to_run(ev.ToolRunStart(run.id, 0, time, end.index, call))
+        for event in output:
             self._add_to_run(event)
 
     def _send_waiting_ends(self, run: _Run) -> None:

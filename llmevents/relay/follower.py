@@ -104,16 +104,6 @@ class RedisFollower(Driven):
         """End this follower as `cancelled`, from any thread. The call or run itself goes on."""
         self._driver.cancel()
 
-    @property
-    def id(self) -> str:
-        """The id that it follows."""
-        return self._id
-
-    @property
-    def after(self) -> int | None:
-        """Where it resumes, or `None`. `SSEBody` numbers a run's events on from there."""
-        return self._after if self._after >= 0 else None
-
     def __iter__(self) -> Generator[Event, None, None]:
         yield from self._driver.iterate(self)
 

@@ -13,7 +13,6 @@ it again. Every part of it may be repeated, so whatever an exception such as Ctr
 
 import contextlib
 import logging
-import sys
 import threading
 import weakref
 from abc import ABC, abstractmethod
@@ -23,7 +22,7 @@ from typing import Any
 
 from llmevents import events as ev
 from llmevents.bus.queues import Backlog
-from llmevents.delivery import WorkerThread, running_loop
+from llmevents.delivery import WorkerThread, current_task
 from llmevents.errors import RunCancelled, describe, subscriber_error
 from llmevents.grammar.runs import STOPPED, error_result
 from llmevents.jsonvalue import fix_surrogates
@@ -83,7 +82,7 @@ class Block(ABC):
     def enter(self) -> None:
         check_for_fork()
         self.thread = threading.current_thread()
-        if task := _current_task():
+        if task := current_task():
             self._task = weakref.ref(task)
         _open_blocks[self] = None
         if fatal := self._begin():
@@ -136,7 +135,7 @@ class Block(ABC):
     def can_end_itself(self, waited: float, awaiting: bool) -> bool:
         if self.thread is threading.current_thread():
             task = self._task()
-            is_running = awaiting and task and task is not _current_task() and not task.done()
+            is_running = awaiting and task and task is not current_task() and not task.done()
         else:
             is_running = self.thread and self.thread.is_alive()
         if is_running and waited >= PATIENCE:
@@ -144,7 +143,7 @@ class Block(ABC):
         return bool(is_running) and waited < PATIENCE
 
     def end_if_idle(self) -> None:
-        self.is_abandoned = self.is_abandoned or self._task() is _current_task()
+        self.is_abandoned = self.is_abandoned or self._task() is current_task()
         self.cancel()
         if self.inside.state != "closed":
             self.inside.state = "closing"
@@ -190,7 +189,7 @@ class RunBlock(Block):
 
     def publish(self, make: MakeEvent, cancelled: Latch) -> None:
         """Send an event from inside the run. A handler's fatal error stops it, and is raised."""
-        if fatal := self.sender.send(make):
+        if fatal := self.sender.send_or_defer(make):
             self.fail(fatal)
             raise fatal
         self.sender.wait_for_room(cancelled)
@@ -354,11 +353,6 @@ def _described(error: Exception) -> str:
     with contextlib.suppress(Exception):  # A broken `__str__` must not cost the run its end.
         text = str(error)
     return fix_surrogates(f"{type(error).__name__}: {text}" if text else type(error).__name__)
-
-
-def _current_task() -> Any:
-    asyncio = sys.modules.get("asyncio")  # It is slow to import, and without it there is no task.
-    return asyncio.current_task() if asyncio and running_loop() else None
 
 
 def _end_at_exit() -> None:

@@ -265,8 +265,9 @@ class ToolRun(_ContextManager):
         from llmevents.stream.on_loop import Interrupter
 
         self._interrupter = Interrupter(lambda: not self._block.is_abandoned)
+        self.__enter__()
         self._block.on_cancel(self._interrupter.request)
-        return self.__enter__()
+        return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         """The `CancelledError` that a cancel caused ends this block, and goes no further."""

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from time import time
 
 from llmevents.bus.channel import Channel
-from llmevents.bus.queues import EventQueue
+from llmevents.bus.queues import EventQueue, running_handlers
 from llmevents.delivery import running_loop
 from llmevents.events import Event
 from llmevents.grammar.runs import RunFold
@@ -24,6 +24,7 @@ from llmevents.process import new_lock
 from llmevents.threads import Latch
 
 MakeEvent = Callable[[str, int, float], Event | None]  # It is given the id, `seq` and the time.
+_this_thread = threading.local()
 
 
 class Sender:
@@ -44,11 +45,27 @@ class Sender:
         """Return the fatal error of a handler, if there was one. See `SendResult`."""
         with self.lock:
             self._waiting.append(make)
-            if self._sending.locked():
-                return None
-            self._thread = threading.get_ident()
-            with self._sending:
-                return self._send_waiting()
+            fatal = self._send_waiting()
+        return self._send_deferred() or fatal
+
+    def send_or_defer(self, make: MakeEvent) -> BaseException | None:
+        """As `send`, but a handler leaves the event to any thread that is sending already.
+
+        That thread may be waiting for this handler's queue, or for the run that it is handling.
+        """
+        if not (getattr(_this_thread, "is_sending", False) or running_handlers()):
+            return self.send(make)
+        self._waiting.append(make)
+        return self._send_deferred()
+
+    def _send_deferred(self) -> BaseException | None:
+        fatal = None
+        while self._waiting and not self._sending.locked() and self.lock.acquire(blocking=False):
+            try:
+                fatal = self._send_waiting() or fatal
+            finally:
+                self.lock.release()
+        return fatal
 
     @property
     def publishing_thread(self) -> int | None:
@@ -63,18 +80,31 @@ class Sender:
                 queue.wait(queue.room_position(), None, cancelled)
 
     def _send_waiting(self) -> BaseException | None:
-        fatal = None
-        while self._waiting:
-            if self._made[0] is not (make := self._waiting[0]):
-                self._made = make, self._make(make)
-            if event := self._made[1]:
-                self.fold.add(event)
-                if result := self.channel.send(event):
-                    self._full.update(result.full)
-                    fatal = fatal or result.fatal
-            self._waiting.popleft()
+        """Hold `lock`. Inside one of this run's own handlers it does nothing."""
+        if self._sending.locked():
+            return None
+        self._thread, fatal = threading.get_ident(), None
+        was_sending = getattr(_this_thread, "is_sending", False)
+        try:
+            _this_thread.is_sending = True
+            with self._sending:
+                while self._waiting:
+                    fatal = self._send_first() or fatal
+        finally:
+            _this_thread.is_sending = was_sending
         self._made = None, None
         return fatal
+
+    def _send_first(self) -> BaseException | None:
+        if self._made[0] is not (make := self._waiting[0]):
+            self._made = make, self._make(make)
+        result = None
+        if event := self._made[1]:
+            self.fold.add(event)
+            if result := self.channel.send(event):
+                self._full.update(result.full)
+        self._waiting.popleft()
+        return result.fatal if result else None
 
     def _make(self, make: MakeEvent) -> Event | None:
         last = self.fold.last

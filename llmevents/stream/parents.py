@@ -11,13 +11,16 @@ adopted before its parent looks for the last time, or finds the parent closed an
 
 import contextlib
 import contextvars
+import inspect
+import threading
 from collections.abc import Iterator, Mapping
-from types import EllipsisType
+from types import EllipsisType, FrameType
 from typing import Any, Literal, Protocol
 
 from llmevents.bus.bus import Bus
 from llmevents.bus.channel import Channel
 from llmevents.bus.queues import enclosing_handlers
+from llmevents.delivery import current_task
 from llmevents.grammar.runs import RunFold
 from llmevents.jsonvalue import plain_copy
 from llmevents.message import Message
@@ -68,9 +71,12 @@ class Parent:
         self.children: dict[Child, None] = {}
         self.last_reply: Message | None = None
         self.outer: Parent | None = None  # The context had this one before the block.
+        self._generator: tuple[FrameType, object] | None = None  # Its frame, and who runs that.
 
     def open(self) -> None:
-        self.outer = current_parent()
+        self.outer = _skip_closed(_in_context())
+        if frame := _generator_with_the_block():
+            self._generator = frame, _thread_and_task()
         if self.state == "new":
             self.state = "open"
         _current.set((self, enclosing_handlers()))
@@ -79,8 +85,18 @@ class Parent:
         """A generator may leave its block in another context, so no token can be used."""
         if self.state != "closed":
             self.state = "closing"
+        self.outer, self._generator = _skip_closed(self.outer), None
         if (held := _current.get()) and held[0] is self:
             _current.set((self.outer, held[1]) if self.outer else None)
+
+    def is_suspended(self) -> bool:
+        """Whether the block is in a generator that has yielded to the code that is asking.
+
+        A generator has no context of its own, so its reader sees what it has set. The tasks and
+        threads that it has started run while it is suspended, and are still inside the block.
+        """
+        frame, runner = self._generator or (None, None)
+        return frame is not None and frame.f_back is None and runner == _thread_and_task()
 
     def close_if_childless(self) -> bool:
         with _lock:
@@ -128,13 +144,21 @@ def has_begun(block: HasChildren) -> bool:
 
 
 def current_parent() -> Parent | None:
-    """The innermost block that is open here.
+    """The innermost block that is open here."""
+    parent = _in_context()
+    while parent and (parent.state == "closed" or parent.is_suspended()):
+        parent = parent.outer or parent.above
+    return parent
+
+
+def _in_context() -> Parent | None:
+    """The block that was last entered in this context. It may have ended since.
 
     A queued handler has the context of whichever event first scheduled its queue, and that may be
     another conversation's. So a block counts only inside the handlers that it was entered in.
     """
     held = _current.get()
-    return _nearest_open(held[0]) if held and held[1] == enclosing_handlers() else None
+    return held[0] if held and held[1] == enclosing_handlers() else None
 
 
 def parent_for(given: GivenParent) -> Parent | None:
@@ -164,5 +188,34 @@ def inherited_metadata(parent: Parent | None, own: Mapping[str, Any] | None) -> 
 
 def _nearest_open(parent: Parent | None) -> Parent | None:
     while parent and parent.state == "closed":
-        parent = parent.above or parent.outer
+        parent = parent.above
     return parent
+
+
+def _skip_closed(parent: Parent | None) -> Parent | None:
+    while parent and parent.state == "closed":
+        parent = parent.outer or parent.above
+    return parent
+
+
+def _generator_with_the_block() -> FrameType | None:
+    """The frame of the code that is entering a block, if that is a generator.
+
+    A context manager's generator, or a fixture's, yields so that other code runs inside the block.
+    So those do not count.
+    """
+    frame = inspect.currentframe()
+    while frame and _module_of(frame).startswith(("llmevents.run", __name__, "contextlib")):
+        frame = frame.f_back
+    if not (frame and frame.f_code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR)):
+        return None
+    wraps = frame.f_back and _module_of(frame.f_back).startswith(("contextlib", "_pytest"))
+    return None if wraps else frame
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _thread_and_task() -> tuple[int, int]:
+    return threading.get_ident(), id(current_task())

@@ -280,3 +280,8 @@ def test_that_refusal_fails_a_call_that_has_no_thinking_to_leave_out(llm_server)
     with pytest.raises(StreamError, match="different conversation"):
         llm_server.client("anthropic").chat("Hi")
     assert len(llm_server.requests) == 1
+
+
+def test_an_empty_result_whose_call_is_gone_sends_no_empty_text():
+    (turn,) = to_wire([Message.tool_result(CLOCK, "")], "gemini")["contents"]
+    assert turn["parts"] == [{"text": "Result of clock: "}]

@@ -1,9 +1,11 @@
 """A run's events, outcomes and children."""
 
 import asyncio
+import contextlib
 import dataclasses
 import datetime
 import gc
+import itertools
 import json
 import logging
 import threading
@@ -428,3 +430,65 @@ def test_the_observers_take_runs(bus, caplog):
     assert (aggregator.messages(), len(calls)) == ({}, 3)
     assert f'parent_id="{run.id}" parent_tool=0' in caplog.text and 'name="shell"' in caplog.text
     assert not any(content in caplog.text for content in ("operator", "a.txt", "files", "command"))
+
+
+def test_a_suspended_generators_run_is_not_its_readers(bus, events):
+    def turn(name):
+        with Run(name, bus=bus):
+            yield
+            Reply(name).stream().run()
+
+    @contextlib.contextmanager
+    def wrapped():
+        with Run("wrapped", bus=bus):
+            yield
+
+    async def streamed(name):
+        async with Run(name, bus=bus):
+            yield
+            await asyncio.create_task(in_a_task(name))
+
+    async def in_a_task(name):
+        await Reply(name).stream()
+
+    async def main():
+        await anext(first := streamed("c"))
+        async for _ in streamed("d"):
+            pass
+        await first.aclose()
+
+    list(itertools.zip_longest(turn("a"), turn("b")))
+    asyncio.run(main())
+    with wrapped():
+        Reply("wrapped").stream().run()
+    names = {e.stream_id: e.name for e in of_type(events, "run_start") if not e.parent_id}
+    parents = [names[e.parent_id] for e in of_type(events, "message_start")]
+    assert len(names) == 5 and parents == ["a", "b", "d", "wrapped"]
+    assert parents == [e.message.text for e in of_type(events, "message_end")]
+
+
+def test_handlers_that_emit_on_each_others_runs_do_not_deadlock(bus, events):
+    def on_custom(event):
+        if event.name == "ping":
+            both_inside.wait(WAIT)
+            (b if event.stream_id == a.id else a).emit("pong")
+
+    both_inside = threading.Barrier(2)
+    bus.on_custom(on_custom)
+    with Run(bus=bus) as a, Run(parent=None, bus=bus) as b, ThreadPoolExecutor() as pool:
+        list(pool.map(lambda run: run.emit("ping"), [a, b], timeout=WAIT))
+        assert [e.name for e in of_type(events, "custom")] == ["ping", "ping", "pong", "pong"]
+
+
+def test_a_queued_handler_may_emit_while_a_stream_waits_for_it(bus, events):
+    def echo(event):
+        if event.type == "text_delta":
+            run.emit("echo")
+
+    with Run(bus=bus) as run:
+        slow = run.subscribe(echo, via=ThreadDelivery(max_pending=2))
+        run.on_tool_run_end(lambda event: Reply("x" * 20, delta_size=1).stream().run())
+        with run.tool(CALL):
+            pass
+        slow.flush()
+    assert len(of_type(events, "custom")) == 20

@@ -186,3 +186,16 @@ with run, run.tool(call):
 def test_each_end_comes_once_in_a_real_process(code, outcome):
     printed = run_python("-c", PROGRAM + code).stdout.split()
     assert printed == ["run_start", "tool_run_start", "tool_run_end", outcome, "run_end", outcome]
+
+
+def test_a_tool_that_was_refused_interrupts_nothing_later(bus):
+    async def main():
+        async with Run(bus=bus) as run:
+            tool = run.tool(CALL)
+            run.cancel()
+            async with tool:
+                pytest.fail("it ran")
+        await asyncio.sleep(0)
+        return asyncio.current_task().cancelling()
+
+    assert asyncio.run(main()) == 0
