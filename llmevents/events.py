@@ -26,6 +26,7 @@ class MessageStart(_Event):
         parent_id: The run that the call was made in.
         parent_tool: The `index` of that run's tool run, if the call was made in one.
         server: The host and port that it is sent to. `==` and the JSON form leave it out.
+        tapped: Another client makes the call. Its run does not wait for it, so it may end later.
     """
 
     type: ClassVar[Literal["message_start"]] = "message_start"
@@ -36,6 +37,7 @@ class MessageStart(_Event):
     parent_id: str | None = attrs.field(default=None, kw_only=True)
     parent_tool: int | None = attrs.field(default=None, kw_only=True)
     server: str | None = attrs.field(default=None, kw_only=True, eq=False, repr=False)
+    tapped: bool = attrs.field(default=False, kw_only=True)
 
 
 @attrs.frozen

@@ -12,11 +12,13 @@ import attrs
 
 from llmevents.jsonvalue import fix_surrogates
 from llmevents.outcome import ErrorInfo
+from llmevents.request import Request
 
 MASK = "***"
 # `Masker.error` truncates an error's `detail` to this many characters.
 MAX_DETAIL = 2000
 _SECRET_NAME = re.compile(r"authorization|(^|[-_]|api)key$|token$|secret|password|cookie", re.I)
+_NO_SECRET = "prompt_cache_key"
 # In a query, Azure Functions calls its key "code", and signed URLs have a "sig" or a "signature".
 _SECRET_IN_QUERY = re.compile(r"^(code|auth)$|(key|sig|signature|credential)$", re.I)
 
@@ -125,15 +127,29 @@ class Masker:
         if isinstance(value, list):
             return [self.value(item, name) for item in value]
         if isinstance(value, str):
-            secret = is_secret_name(name) and name != "prompt_cache_key"
+            secret = is_secret_name(name) and name != _NO_SECRET
             return MASK if secret else self.text(value)
         return value
+
+    def request(self, request: Request) -> Request:
+        """`extra_body` and a provider's own tools may hold tokens for other services."""
+        tools = tuple(self.value(t) if isinstance(t, dict) else t for t in request.tools)
+        return attrs.evolve(request, tools=tools, extra_body=self.value(request.extra_body))
 
 
 def header_secrets(headers: Iterable[tuple[str, object]]) -> list[str]:
     """Return the credentials in request headers, with and without a scheme such as "Bearer"."""
     values = [value for name, value in headers if is_secret_name(name) and isinstance(value, str)]
     return [*values, *(value.split()[-1] for value in values if value.split())]
+
+
+def body_secrets(value: Any, name: str = "") -> list[str]:
+    """The strings that `Masker.value` hides because of their keys."""
+    if isinstance(value, dict):
+        return [secret for key, item in value.items() for secret in body_secrets(item, key)]
+    if isinstance(value, list):
+        return [secret for item in value for secret in body_secrets(item, name)]
+    return header_secrets([(name, value)]) if name != _NO_SECRET else []
 
 
 def url_secrets(url: str) -> list[str]:

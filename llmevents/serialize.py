@@ -28,7 +28,7 @@ _NEVER_DROPPED = ("parts", "tools")  # They have defaults, but taking those woul
 # they have these values.
 _ADDED: dict[type, dict[str, object]] = {
     Request: {"output": None, "stop": [], "cache": False},
-    MessageStart: {"parent_id": None, "parent_tool": None},
+    MessageStart: {"parent_id": None, "parent_tool": None, "tapped": False},
 }
 _Loader = Callable[[Any], Any]
 

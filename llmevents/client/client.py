@@ -17,7 +17,6 @@ from llmevents.delivery import ThreadDelivery
 from llmevents.errors import ConfigError, check_seconds
 from llmevents.formats.registry import check_format, encoder_for
 from llmevents.jsonvalue import plain_copy
-from llmevents.masking import Masker
 from llmevents.message import Message
 from llmevents.output import schema_of
 from llmevents.policy import Policy
@@ -213,7 +212,7 @@ class Client:
         target = target_for(endpoint.provider, endpoint.format, model)
         source = CallSource(
             self._transport,
-            _without_credentials(request, endpoint.masker),
+            endpoint.masker.request(request),
             endpoint.url(encoder_for(endpoint.format).path(request, target), model),
             endpoint.headers,
             Body(request, target),
@@ -270,9 +269,3 @@ class Client:
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
-
-
-def _without_credentials(request: Request, masker: Masker) -> Request:
-    """`extra_body` and a provider's own tools may hold tokens for other services."""
-    tools = tuple(masker.value(t) if isinstance(t, dict) else t for t in request.tools)
-    return attrs.evolve(request, tools=tools, extra_body=masker.value(request.extra_body))

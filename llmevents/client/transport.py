@@ -25,6 +25,7 @@ from requests.adapters import HTTPAdapter
 from llmevents.client.connections import prepare_adapters
 from llmevents.client.failures import describe_failure
 from llmevents.client.opening import Opening
+from llmevents.client.publishing import Publishing
 from llmevents.client.wire import Body
 from llmevents.errors import Failure
 from llmevents.masking import Masker, header_secrets
@@ -73,6 +74,8 @@ def overrides_request(session: requests.Session | None) -> bool:
 
 class CallSource(SyncSource):
     """`request` is for `message_start`. If `record` is set, the last attempt's body goes to it."""
+
+    sends_request = True
 
     def __init__(
         self,
@@ -183,9 +186,10 @@ class CallSource(SyncSource):
         prepare_adapters(*session.adapters.values(), session.get_adapter(self._url))
         self.call_info.masker.add(header_secrets(session.headers.items()))
         try:
-            return session.request(
-                "POST", self._url, data=body, headers=dict(self._headers), **options
-            )
+            with Publishing():
+                return session.request(
+                    "POST", self._url, data=body, headers=dict(self._headers), **options
+                )
         except Exception:
             # A hook such as `raise_for_status` knows less about the error than the response does.
             last = opening.responses[-1] if opening.responses else None

@@ -63,7 +63,7 @@ def _event(structure: str, content: str = "", **others: Rule) -> dict[str, Rule]
 # Each row names the fields that are structure, then those that are content, then any others.
 TABLE: dict[type, dict[str, Rule]] = {
     ev.MessageStart: _event(
-        "provider model parent_id parent_tool",
+        "provider model parent_id parent_tool tapped",
         request=Rule(Kind.CONTENT, "request"),
         server=Rule(Kind.STRUCTURE, "request"),
         metadata=_TAGS,

@@ -76,6 +76,7 @@ class CallInfo:
         keep_alive_timeout: Seconds for which bytes may keep coming without causing an event.
         request_id: The provider's id for the attempt. Whoever reads the headers sets it.
         server: For `message_start`.
+        tapped: For `message_start`.
         reply_data: What the client adds to the reply's provider data.
     """
 
@@ -85,6 +86,7 @@ class CallInfo:
     keep_alive_timeout: float | None = None
     request_id: str | None = None
     server: str | None = None
+    tapped: bool = False
     reply_data: dict[str, Any] = attrs.Factory(dict)
 
 
@@ -177,6 +179,10 @@ class Engine:
         self._frames = iter(frames[1:2] if whole else [])
         self._after_frames = lambda: self._end_with(failure)
 
+    def receive_close(self) -> None:
+        """Another client has stopped reading. After the finish reason, the reply is whole."""
+        self._frames, self._after_frames = iter(()), self._conclude_early
+
     def next_event(self) -> ev.Event | None:
         """The next event. `None` if more input is needed, or after `message_end`.
 
@@ -265,6 +271,7 @@ class Engine:
             parent_id=self._parent_id,
             parent_tool=self._parent_tool,
             server=self._call.server,
+            tapped=self._call.tapped,
         )
 
     def _emit_start(self) -> None:
@@ -442,8 +449,7 @@ class Engine:
             if failure:
                 self._end_with(failure)
             else:
-                self._assembler.end_blocks(broken=True)
-                self._emit_end("cancelled", StopReason.CANCELLED, None)
+                self._emit_cancelled()
         self._mid_step = False
 
     def _end_from_notes(self, failure: Failure | None) -> None:
@@ -498,6 +504,18 @@ class Engine:
             detail = f"the reply has text only in {self._unread_field!r:.200}, which we do not read"
             raise Failure(ErrorInfo(ErrorKind.MALFORMED, detail), outcome)
         self._emit_end(outcome, reason, None)
+
+    def _conclude_early(self) -> None:
+        self._assembler.body_ended()
+        if self._attempt.finish is None:
+            self._emit_cancelled()
+        else:
+            self._from_sdk = True
+            self._conclude("closed")
+
+    def _emit_cancelled(self) -> None:
+        self._assembler.end_blocks(broken=True)
+        self._emit_end("cancelled", StopReason.CANCELLED, None)
 
     def _ended_properly(self, decoder: Decoder[Any]) -> bool:
         attempt = self._attempt

@@ -1,4 +1,4 @@
-"""Reads the error in an HTTP response whose status is not a success."""
+"""Reads the error in an HTTP response that is no success, and the id of its request."""
 
 import contextlib
 import email.utils
@@ -12,6 +12,13 @@ import attrs
 from llmevents.formats.failures import error_from_body
 from llmevents.jsonvalue import loads_frame
 from llmevents.outcome import ErrorInfo, ErrorKind
+
+MAX_ERROR_BODY = 65536
+_REQUEST_ID_HEADERS = ("x-request-id", "request-id", "x-amzn-requestid", "x-generation-id")
+
+
+def request_id_of(headers: Mapping[str, str]) -> str | None:
+    return next(filter(None, map(headers.get, _REQUEST_ID_HEADERS)), None)
 
 
 def error_without_body(status: int, headers: Mapping[str, str]) -> ErrorInfo:

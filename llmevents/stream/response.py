@@ -29,7 +29,12 @@ import urllib3
 from llmevents.errors import Failure
 from llmevents.masking import header_secrets, url_secrets
 from llmevents.outcome import ErrorInfo
-from llmevents.stream.http_errors import error_without_body, http_error
+from llmevents.stream.http_errors import (
+    MAX_ERROR_BODY,
+    error_without_body,
+    http_error,
+    request_id_of,
+)
 from llmevents.stream.source import READ_SIZE, SyncSource
 from llmevents.threads import WAKE_INTERVAL, CleanUp
 
@@ -38,10 +43,12 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 
+# A urllib3 response has this attribute if the tap is watching its reads, so they must go through
+# it.
+TAP_MARK = "llmevents_tap"
+
 _DRAIN_SECONDS = 0.1
-_MAX_ERROR_BODY = 65536
 _ERROR_BODY_SECONDS = 5.0
-_REQUEST_ID_HEADERS = ("x-request-id", "request-id", "x-amzn-requestid", "x-generation-id")
 
 _SIZE_LINE = re.compile(rb"\r?\n([0-9a-fA-F]{1,16})[ \t]*(?:;[^\n]*)?\r?\n")
 _TRAILER_END = re.compile(rb"(?:^|\n)\r?\n")
@@ -69,8 +76,7 @@ class ResponseSource(SyncSource):
         self._lock = threading.RLock()
         self._released = False
         self._reusable = True
-        headers = response.headers
-        self.call_info.request_id = next(filter(None, map(headers.get, _REQUEST_ID_HEADERS)), None)
+        self.call_info.request_id = request_id_of(response.headers)
         if (request := response.request) is not None:
             in_url = url_secrets(request.url or "")
             self.call_info.masker.add([*header_secrets(request.headers.items()), *in_url])
@@ -171,10 +177,10 @@ class ResponseSource(SyncSource):
             self._set_timeout(_ERROR_BODY_SECONDS)
             for data in self._body():
                 body += data
-                if len(body) >= _MAX_ERROR_BODY or time.monotonic() > deadline:
+                if len(body) >= MAX_ERROR_BODY or time.monotonic() > deadline:
                     break
         status, reason = response.status_code, response.reason or ""
-        return http_error(status, reason, response.headers, body[:_MAX_ERROR_BODY])
+        return http_error(status, reason, response.headers, body[:MAX_ERROR_BODY])
 
 
 def unread_chunked_socket(raw: Any) -> Any:
@@ -186,7 +192,7 @@ def unread_chunked_socket(raw: Any) -> Any:
     plain = raw.headers.get("content-encoding", "identity") == "identity"
     untouched = getattr(raw, "chunk_left", 0) is None and getattr(inner, "chunk_left", 0) is None
     socket_file = getattr(inner, "fp", None)
-    usable = plain and untouched and getattr(inner, "chunked", False)
+    usable = plain and untouched and getattr(inner, "chunked", False) and not hasattr(raw, TAP_MARK)
     return socket_file if usable and hasattr(socket_file, "read1") else None
 
 

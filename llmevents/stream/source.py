@@ -22,7 +22,10 @@ class Source:
         call_info: What the engine should know of the call.
         interrupted: Any thread may set it. A source that can do so then ends a blocked read.
         deadline: When the call times out, by the monotonic clock.
+        sends_request: Nothing is sent until it is opened, so dropping it unopened is a mistake.
     """
+
+    sends_request = False
 
     def __init__(self) -> None:
         self.call_info = CallInfo()

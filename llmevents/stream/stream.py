@@ -46,6 +46,7 @@ from llmevents.outcome import ErrorKind
 from llmevents.parser.engine import Engine
 from llmevents.policy import Policy
 from llmevents.process import check_for_fork
+from llmevents.request import Request
 from llmevents.stream.foreign import as_source
 from llmevents.stream.parents import (
     GivenParent,
@@ -105,6 +106,7 @@ class Stream(Driven, Registrar):
         model: Reported on `message_start`.
         raw_frames: Publish a `raw_frame` event for each frame too.
         parent: A run, a tool run or `None`, in place of the block that the stream is made in.
+        request: What you sent, reported on `message_start`. `from_wire` makes one from its JSON.
     """
 
     def __init__(
@@ -120,8 +122,14 @@ class Stream(Driven, Registrar):
         model: str | None = None,
         raw_frames: bool = False,
         parent: GivenParent = ...,
+        request: Request | None = None,
     ) -> None:
+        if not isinstance(request, Request | None):
+            raise TypeError("request= is a Request. For a body, pass from_wire(body, format)")
         opened = as_source(source)
+        if request:
+            opened.call_info.request = opened.call_info.masker.request(request)
+            model = model or request.model or None
         with choosing_parent(parent_for(parent)) as above:
             self._engine = Engine(
                 format,
@@ -303,9 +311,7 @@ class Driver:
         if self._loop and self._loop.is_closed() and not self.ended.is_set:
             # The loop was closed before it had closed our generator, so nothing else will.
             self._clean_up.run(self.end_if_idle)
-        elif self.source.call_info.request and not (
-            self._claimed.locked() or self.cancelled.is_set
-        ):
+        elif self.source.sends_request and not (self._claimed.locked() or self.cancelled.is_set):
             advice = "a Stream was never driven, so nothing was sent: call run() or start()"
             warnings.warn(advice, RuntimeWarning, stacklevel=2)
 

@@ -27,7 +27,8 @@ class GrammarError(LLMEventsError, AssertionError):
 def check_grammar(events: Iterable[ev.Event], *, coalesced: bool = False) -> None:
     """Raise `GrammarError` unless each stream and run among `events` is whole and well-formed.
 
-    Where a parent is among them, its children must begin and end inside it.
+    Where a parent is among them, its children must begin and end inside it. Tapped calls are
+    exempt, since a run does not wait for them.
 
     Args:
         events: The events of any number of streams and runs, in the order of their publishing.
@@ -44,6 +45,8 @@ def check_grammar(events: Iterable[ev.Event], *, coalesced: bool = False) -> Non
         if isinstance(event, ev.Start):
             checker.require(event.stream_id not in orphans, "a parent begins before its children")
             checker.require(event.parent_id or event.parent_tool is None, "a tool is in a run")
+            if isinstance(event, ev.MessageStart) and event.tapped:
+                continue
             if event.parent_id in checkers:
                 checker.join(checkers[event.parent_id], event)
             elif event.parent_id:

@@ -21,7 +21,7 @@ LAYERS = [
     "parser",
     "delivery bus",
     "stream",
-    "client run",
+    "client run tap",
     "subscribers audit ui web relay testing",
     "cli __main__",
 ]

@@ -24,9 +24,16 @@ PUBLIC_MODULES = sorted(
     if "\n__all__ = " in path.read_text("utf-8")
 )
 PROTOCOLS = ("__enter__", "__aenter__", "__iter__", "__aiter__", "__await__", "__call__")
-PRIVATE_BASES = ("Driven", "Registrar", "_Event")
+PRIVATE_BASES = ("Driven", "Registrar", "_Event", "_ContextManager")
 # Users receive these, and never call their constructors.
-NEVER_CALLED = ("Subscription", "Fault", "RecordedRequest", "ArgumentsUpdate", "JsonUpdate")
+NEVER_CALLED = (
+    "Subscription",
+    "Fault",
+    "RecordedRequest",
+    "ArgumentsUpdate",
+    "JsonUpdate",
+    "ToolRun",
+)
 
 
 class PlainText(SingleFileSnapshotExtension):

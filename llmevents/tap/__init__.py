@@ -1,0 +1,5 @@
+"""Puts the model calls that other clients make on a bus."""
+
+from llmevents.tap.tap import Tap
+
+__all__ = ["Tap"]

@@ -1,0 +1,39 @@
+"""The hook for botocore, and so for boto3. It wraps `URLLib3Session.send`, which is not public."""
+
+from typing import Any
+
+from llmevents.tap.hooks import urllib3
+from llmevents.tap.patching import Method, patch, require, warning_if_unknown
+from llmevents.tap.recognise import may_be_model_call
+from llmevents.tap.recorder import begin
+
+
+def install(library: str) -> None:
+    from botocore.httpsession import URLLib3Session
+
+    require(URLLib3Session.send, "request")
+    urllib3.install()
+    patch(URLLib3Session, "send", _wrap)
+
+
+def _wrap(send: Method) -> Method:
+    def tapped(session: Any, request: Any, *args: Any, **options: Any) -> Any:
+        may_be = request.method == "POST" and may_be_model_call(request.url)
+        recorder = begin(request.url, request.headers.items(), request.body) if may_be else None
+        if not recorder:
+            return send(session, request, *args, **options)
+        with recorder.sending():
+            response = send(session, request, *args, **options)
+        content = None
+        with warning_if_unknown("botocore"):
+            recorder.response(response.status_code, None, response.headers)
+            if request.stream_output:
+                urllib3.watch(response.raw, recorder)
+            else:  # botocore has read the body already.
+                content = response.content
+        if content is not None:
+            recorder.data(content, inflated=False)
+            recorder.end()
+        return response
+
+    return tapped

@@ -1,0 +1,117 @@
+"""The hook for httpx and httpx2, which are built alike.
+
+It wraps the clients' private `_send_single_request`, which every request passes, whatever its
+transport. The body's bytes are still compressed there.
+"""
+
+import functools
+import importlib
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from typing import Any
+
+from llmevents.tap.patching import Method, patch, require, warning_if_unknown
+from llmevents.tap.recognise import may_be_model_call
+from llmevents.tap.recorder import Recorder, begin
+
+_SEND = "_send_single_request"
+
+
+def install(library: str) -> None:
+    httpx = importlib.import_module(library)
+    for client, wrap in ((httpx.Client, _wrap_sync), (httpx.AsyncClient, _wrap_async)):
+        require(getattr(client, _SEND), "request")
+        patch(client, _SEND, functools.partial(wrap, httpx))
+
+
+def _wrap_sync(httpx: Any, send: Method) -> Method:
+    body_class = type("TappedStream", (_SyncBody, httpx.SyncByteStream), {})
+
+    def tapped(client: Any, request: Any, *args: Any, **options: Any) -> Any:
+        if not (recorder := _begin(httpx, request)):
+            return send(client, request, *args, **options)
+        with recorder.sending():
+            response = send(client, request, *args, **options)
+        _watch(httpx, response, recorder, body_class)
+        return response
+
+    return tapped
+
+
+def _wrap_async(httpx: Any, send: Method) -> Method:
+    body_class = type("TappedStream", (_AsyncBody, httpx.AsyncByteStream), {})
+
+    async def tapped(client: Any, request: Any, *args: Any, **options: Any) -> Any:
+        if not (recorder := _begin(httpx, request)):
+            return await send(client, request, *args, **options)
+        with recorder.sending():
+            response = await send(client, request, *args, **options)
+        _watch(httpx, response, recorder, body_class)
+        return response
+
+    return tapped
+
+
+def _begin(httpx: Any, request: Any) -> Recorder | None:
+    if request.method != "POST" or not may_be_model_call(request.url.path):
+        return None
+    try:
+        body = request.content
+    except httpx.RequestNotRead:  # It is a streamed upload.
+        return None
+    return begin(str(request.url), request.headers.items(), body)
+
+
+def _watch(httpx: Any, response: Any, recorder: Recorder, body_class: type) -> None:
+    with warning_if_unknown(httpx.__name__):
+        recorder.response(response.status_code, response.reason_phrase, response.headers)
+        if not response.is_closed:
+            response.stream = body_class(response.stream, recorder)
+            return
+    if response.is_closed:  # A mock's or a cache's response has been read already.
+        recorder.data(b"".join(response.iter_bytes()), inflated=True)
+        recorder.end()
+
+
+class _Body:
+    def __init__(self, stream: Any, recorder: Recorder) -> None:
+        self._stream = stream
+        self._recorder = recorder
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_stream"), name)
+
+
+class _SyncBody(_Body):
+    def __iter__(self) -> Iterator[bytes]:
+        try:
+            for data in self._stream:
+                self._recorder.data(data, inflated=False)
+                yield data
+        except BaseException as error:
+            self._recorder.failed(error)
+            raise
+        self._recorder.end()
+
+    def close(self) -> None:
+        self._recorder.closed()
+        self._stream.close()
+
+
+class _AsyncBody(_Body):
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        chunks = aiter(self._stream)
+        try:
+            async for data in chunks:
+                self._recorder.data(data, inflated=False)
+                yield data
+        except BaseException as error:
+            self._recorder.failed(error)
+            raise
+        finally:
+            if isinstance(chunks, AsyncGenerator):
+                await chunks.aclose()
+        self._recorder.end()
+
+    async def aclose(self) -> None:
+        self._recorder.closed()
+        await self._stream.aclose()

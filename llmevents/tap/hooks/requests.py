@@ -1,0 +1,32 @@
+"""The hook for requests. It wraps `HTTPAdapter.send`, which each request and redirect passes."""
+
+from typing import Any
+
+from requests.adapters import HTTPAdapter
+
+from llmevents.tap.hooks import urllib3
+from llmevents.tap.patching import Method, patch, require, warning_if_unknown
+from llmevents.tap.recognise import may_be_model_call
+from llmevents.tap.recorder import begin
+
+
+def install(library: str) -> None:
+    require(HTTPAdapter.send, "request")
+    urllib3.install()
+    patch(HTTPAdapter, "send", _wrap)
+
+
+def _wrap(send: Method) -> Method:
+    def tapped(adapter: Any, request: Any, *args: Any, **options: Any) -> Any:
+        may_be = request.method == "POST" and may_be_model_call(request.url)
+        recorder = begin(request.url, request.headers.items(), request.body) if may_be else None
+        if not recorder:
+            return send(adapter, request, *args, **options)
+        with recorder.sending():
+            response = send(adapter, request, *args, **options)
+        with warning_if_unknown("requests"):
+            recorder.response(response.status_code, response.reason, response.headers)
+            urllib3.watch(response.raw, recorder)
+        return response
+
+    return tapped

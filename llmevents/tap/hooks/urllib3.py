@@ -1,0 +1,98 @@
+"""Watches the reads of a urllib3 response, for the hooks of requests and botocore.
+
+The response's class is patched, and a response that is to be watched holds its recorder. Wrappers
+on the response itself would make a reference cycle, and a dropped response would then stay
+connected.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import urllib3
+
+from llmevents.stream.response import TAP_MARK
+from llmevents.tap.patching import Method, UnknownVersionError, patch, require
+from llmevents.tap.recorder import Recorder
+
+
+def install() -> None:
+    cls = urllib3.HTTPResponse
+    for name in ("read", "read1", "read_chunked"):
+        require(getattr(cls, name), "amt", "decode_content")
+    patch(cls, "read", functools.partial(_wrap_read, reads_all=True))
+    patch(cls, "read1", functools.partial(_wrap_read, reads_all=False))
+    patch(cls, "read_chunked", _wrap_read_chunked)
+    patch(cls, "stream", _wrap_stream)
+    patch(cls, "close", _wrap_close)
+
+
+def watch(raw: Any, recorder: Recorder) -> None:
+    if not isinstance(raw, urllib3.HTTPResponse):
+        raise UnknownVersionError(f"a response's body is a {type(raw).__name__}")
+    setattr(raw, TAP_MARK, recorder)
+
+
+def _wrap_read(read: Method, *, reads_all: bool) -> Method:
+    def tapped(
+        raw: Any,
+        amt: int | None = None,
+        decode_content: bool | None = None,
+        *args: Any,
+        **options: Any,
+    ) -> Any:
+        if not (recorder := getattr(raw, TAP_MARK, None)):
+            return read(raw, amt, decode_content, *args, **options)
+        with recorder.reading():
+            data = read(raw, amt, decode_content, *args, **options)
+        recorder.data(
+            data, inflated=raw.decode_content if decode_content is None else decode_content
+        )
+        if (amt != 0 and not data) or (reads_all and (amt is None or amt < 0)):
+            recorder.end()
+        return data
+
+    return tapped
+
+
+def _wrap_read_chunked(read_chunked: Method) -> Method:
+    def tapped(raw: Any, amt: int | None = None, decode_content: bool | None = None) -> Any:
+        chunks = read_chunked(raw, amt, decode_content)
+        recorder = getattr(raw, TAP_MARK, None)
+        return _watched(chunks, recorder, bool(decode_content)) if recorder else chunks
+
+    return tapped
+
+
+def _watched(chunks: Iterator[bytes], recorder: Recorder, inflated: bool) -> Iterator[bytes]:
+    while True:
+        with recorder.reading():
+            data = next(chunks, None)
+        if data is None:
+            break
+        recorder.data(data, inflated=inflated)
+        yield data
+    recorder.end()
+
+
+def _wrap_stream(stream: Method) -> Method:
+    """Its bytes come through the methods above, but it may stop without an empty read."""
+
+    def to_the_end(chunks: Iterator[bytes], recorder: Recorder) -> Iterator[bytes]:
+        yield from chunks
+        recorder.end()
+
+    def tapped(raw: Any, *args: Any, **options: Any) -> Any:
+        chunks, recorder = stream(raw, *args, **options), getattr(raw, TAP_MARK, None)
+        return to_the_end(chunks, recorder) if recorder else chunks
+
+    return tapped
+
+
+def _wrap_close(close: Method) -> Method:
+    def tapped(raw: Any) -> None:
+        if recorder := getattr(raw, TAP_MARK, None):
+            recorder.closed()
+        close(raw)
+
+    return tapped

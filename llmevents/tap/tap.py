@@ -1,0 +1,82 @@
+"""The tap as users hold it."""
+
+import importlib
+import importlib.util
+from collections.abc import Iterable
+from typing import Self
+
+from llmevents.bus.bus import Bus
+from llmevents.errors import ConfigError
+from llmevents.policy import Policy
+from llmevents.process import new_lock
+from llmevents.stream.shutdown import cancel_and_wait
+from llmevents.tap.patching import restore_all, warning_if_unknown
+from llmevents.tap.recorder import Listener, listeners
+
+# The module in `hooks/` for each library. Its `install` is given the library's name.
+_HOOKS = {
+    "httpx": "httpx",
+    "httpx2": "httpx",
+    "requests": "requests",
+    "aiohttp": "aiohttp",
+    "botocore": "botocore",
+}
+_UNINSTALL_TIMEOUT = 5.0
+_lock = new_lock()
+
+
+class Tap:
+    """Publishes the model calls that the whole process makes through any SDK or framework.
+
+    It listens in httpx, httpx2, requests, aiohttp and botocore, and changes nothing that the
+    application sees. Use it in `with`, or call `install`.
+
+    Args:
+        bus: Where to publish.
+        hosts: Hear only these servers, such as `"api.openai.com"`, `"*.azure.com"` or
+            `"localhost:8080"`. By default, all.
+        policy: How strictly replies are read. It affects only the events.
+    """
+
+    def __init__(
+        self, bus: Bus, *, hosts: str | Iterable[str] | None = None, policy: Policy = Policy.DEFAULT
+    ) -> None:
+        if not isinstance(bus, Bus):
+            raise TypeError(f"a Tap takes the Bus to publish on, not {type(bus).__name__}")
+        if not isinstance(policy, Policy):
+            raise TypeError("policy must be a Policy, such as Policy.STRICT")
+        self._listener = Listener(bus, None if hosts is None else _checked(hosts), policy)
+
+    def install(self) -> Self:
+        """Begin to listen, also to clients that exist already. Calling it again does nothing."""
+        with _lock:
+            for library, hook in _HOOKS.items():
+                if importlib.util.find_spec(library):
+                    with warning_if_unknown(library):
+                        importlib.import_module(f"llmevents.tap.hooks.{hook}").install(library)
+            if self._listener not in listeners:
+                listeners.append(self._listener)
+        return self
+
+    def uninstall(self) -> None:
+        """Stop listening. Open calls end as `cancelled` on the bus, but themselves go on."""
+        with _lock:
+            if self._listener in listeners:
+                listeners.remove(self._listener)
+            if not listeners:
+                restore_all()
+        calls = [call for held in self._listener.calls.valuerefs() if (call := held())]
+        cancel_and_wait(calls, _UNINSTALL_TIMEOUT)
+
+    def __enter__(self) -> Self:
+        return self.install()
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.uninstall()
+
+
+def _checked(hosts: str | Iterable[str]) -> tuple[str, ...]:
+    names = [hosts] if isinstance(hosts, str) else list(hosts)
+    if not all(isinstance(name, str) and name and "/" not in name for name in names):
+        raise ConfigError('hosts are names such as "api.openai.com" or "localhost:8080", not URLs')
+    return tuple(name.lower() for name in names)
