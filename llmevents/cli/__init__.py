@@ -37,7 +37,16 @@ def _prepare_stdout() -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     """Exits with 1 if a stream or a check failed, 2 for a mistake in the call, 130 on Ctrl-C."""
     args = build_parser().parse_args(argv)
-    _prepare_stdout()
+    if "then" not in args:
+        _prepare_stdout()
+        return _run_command(args)
+    # `then` runs a user's program, whose output and exceptions are its own.
+    if (status := _run_command(args)) == 0:
+        args.then(args)
+    return status
+
+
+def _run_command(args: argparse.Namespace) -> int:
     # The commands' subscribers are critical, so their errors end up below, as one line.
     logging.getLogger("llmevents").addHandler(logging.NullHandler())
     try:

@@ -51,9 +51,8 @@ def over_botocore(url, body, headers):
 
 async def async_httpx(url, body, headers):
     async with httpx2.AsyncClient() as c, c.stream("POST", url, json=body, headers=headers) as r:
-        async with contextlib.aclosing(r.aiter_bytes()) as chunks:
-            async for data in chunks:
-                yield data
+        async for data in r.aiter_bytes():
+            yield data
 
 
 async def async_aiohttp(url, body, headers):
@@ -179,7 +178,7 @@ def test_forms_uploads_and_our_own_calls_pass(llm_server, events):
     requests.post(url, data={"messages": "Hi"})
     httpx.post(url, content=iter([data]), headers={"content-length": str(len(data))})
     llm_server.client().chat("Hi")
-    assert [request.body for request in llm_server.requests[:2]] == [b"messages=Hi", data]
+    assert [request.json for request in llm_server.requests[:2]] == [None, ASK]
     assert not events
 
 

@@ -1,0 +1,76 @@
+"""`llmevents watch`: runs a Python program unchanged, with the tap on."""
+
+import argparse
+import atexit
+import importlib.util
+import os
+import sys
+
+from llmevents import Bus, ConfigError, Event
+from llmevents.audit import AuditError, AuditLog
+from llmevents.cli.common import KEY_VARIABLE, Commands
+from llmevents.cli.watch.display import CallDisplay, summary
+from llmevents.cli.watch.program import run_program
+from llmevents.subscribers import CallRecorder
+from llmevents.subscribers.wording import one_line
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "watch",
+        usage="%(prog)s [--audit FILE] [--quiet] (SCRIPT | -m MODULE) [ARGS]",
+        help="run a Python program, and show its model calls",
+        description="Run a Python program unchanged, and show its model calls on standard error.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--audit", metavar="FILE", help="also append the calls to this audit log")
+    parser.add_argument("--quiet", action="store_true", help="show only the totals at the end")
+    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module")
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="the program and its arguments")
+    parser.set_defaults(run=prepare, then=_run)
+
+
+def prepare(args: argparse.Namespace) -> int:
+    """Install the tap. It is taken down at exit, after the program's threads and exit handlers."""
+    from llmevents.tap import Tap
+
+    if args.command[:1] == ["--"]:
+        del args.command[0]
+    if not args.command:
+        raise ConfigError("give a script to run, or -m and a module")
+    if not (args.is_module or os.path.exists(args.command[0])):
+        raise ConfigError(f"there is no script {args.command[0]}")
+    stderr, pid, reported = sys.stderr, os.getpid(), set[type]()
+
+    def report(error: Exception, event: Event | None = None, subscriber: object = None) -> None:
+        """A full disk or a closed pipe must not stop the program, so it is only reported, once."""
+        if type(error) not in reported:
+            reported.add(type(error))
+            print(f"llmevents: {one_line(str(error))}", file=stderr)
+
+    bus = Bus(on_error=report)
+    log = AuditLog(args.audit, key=os.environ.get(KEY_VARIABLE) or None) if args.audit else None
+    has_prices = importlib.util.find_spec("genai_prices") is not None
+    calls = CallRecorder(prices=has_prices)
+    for subscriber in filter(None, (log, calls, None if args.quiet else CallDisplay(stderr))):
+        bus.subscribe(subscriber)
+    tap = Tap(bus).install()
+
+    @atexit.register
+    def finish() -> None:
+        tap.uninstall()
+        if os.getpid() != pid:  # A forked child inherits this handler.
+            return
+        try:
+            if log:
+                log.close()
+        except AuditError as error:
+            report(error)
+        if not stderr.closed:
+            print(f"llmevents: {summary(calls.totals.values(), has_prices)}", file=stderr)
+
+    return 0
+
+
+def _run(args: argparse.Namespace) -> None:
+    run_program(args.command, is_module=args.is_module)
