@@ -100,6 +100,7 @@ class ExitStep(enum.Enum):
 
     END_STREAMS = enum.auto()
     END_RUNS = enum.auto()
+    RELEASE_PACED = enum.auto()
     EMPTY_QUEUES = enum.auto()
     CLOSE_PUBLISHERS = enum.auto()
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
 from llmevents import events as ev
-from llmevents.audit.matching import Redact, matcher_for
 from llmevents.audit.records import AuditError, Key, StrPath, key_bytes
 from llmevents.audit.redaction import Redactor
 from llmevents.errors import ConfigError, unknown_name
 from llmevents.grammar.content import EMPTY, Kind, Rule, rewrite
 from llmevents.process import check_for_fork
+from llmevents.redaction.matching import Redact, matcher_for
 from llmevents.serialize import to_dict
 
 Level = Literal["events", "blocks", "metadata"]

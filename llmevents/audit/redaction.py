@@ -2,30 +2,23 @@
 
 A secret may be split over any number of deltas, so a block's deltas are held back until the block
 ends. Its whole text is then redacted, and cut into deltas again. Later events wait behind them, so
-that the log keeps the stream's order. The content table says which fields are redacted, and
-`matching.py` finds the secrets in them.
+that the log keeps the stream's order. `redaction/` does the redacting itself.
 
 A tool's output is held back in the same way, until its tool run ends. But a tool may run for hours,
 so the run's other events do not wait behind it. The output is written just before `tool_run_end`,
 with the `seq` and the time that it had.
 """
 
-import contextlib
-import functools
-import json
-from collections import Counter, deque
-from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from collections import deque
+from collections.abc import Iterator
+from typing import TypeVar
 
 import attrs
 
 from llmevents import events as ev
-from llmevents.audit.matching import MARK, Matcher
-from llmevents.grammar.content import Kind, Rule, rewrite
-from llmevents.jsonvalue import dumps
-from llmevents.message import ToolCall
 from llmevents.process import on_fork
-from llmevents.serialize import to_plain
+from llmevents.redaction.matching import Matcher
+from llmevents.redaction.values import ValueRedactor
 
 _K = TypeVar("_K")
 _HELD = ev.Delta | ev.ToolRunProgress
@@ -56,12 +49,12 @@ class Redactor:
             return self._enqueue(self._tools.setdefault(event.stream_id, {}), event.index, event)
         if isinstance(event, ev.RunStart | ev.RunEnd):
             self._tools.pop(event.stream_id, None)
-        return iter([_ValueRedactor(self._matcher).redact(event)])
+        return iter([ValueRedactor(self._matcher).redact(event)])
 
     def _enqueue(self, queues: dict[_K, "_Queue"], key: _K, event: ev.Event) -> Iterator[ev.Event]:
         queue = queues.get(key)
         if queue is None or isinstance(event, ev.MessageStart):
-            queue = queues[key] = _Queue(_ValueRedactor(self._matcher))
+            queue = queues[key] = _Queue(ValueRedactor(self._matcher))
         ends = isinstance(event, _LAST_IN_QUEUE)
         try:
             queue.add(event)
@@ -93,7 +86,7 @@ class _Slot:
 
 
 class _Queue:
-    def __init__(self, values: "_ValueRedactor") -> None:
+    def __init__(self, values: ValueRedactor) -> None:
         self._values = values
         self._slots: deque[_Slot] = deque()
         self._deltas: dict[int, dict[int, _Slot]] = {}  # By block or tool run, then by `seq`.
@@ -136,83 +129,3 @@ class _Queue:
             slot.redacted = attrs.evolve(slot.event, delta=piece) if piece else None
             slot.ready = True
         self._deltas.pop(block, None)
-
-
-class _ValueRedactor:
-    """Redacts the fields of one stream's events. It caches, so that repeated text reads alike."""
-
-    def __init__(self, matcher: Matcher) -> None:
-        self._redact = functools.cache(matcher.redact)
-        self._redact_json = functools.cache(matcher.redact_json)
-
-    def redact(self, value: Any) -> Any:
-        """The same kind of value, redacted."""
-        match value:
-            case str():
-                return self._text(value)
-            case list() | tuple():
-                return type(value)(map(self.redact, value))
-            case ToolCall():  # Its two forms of the arguments must go on agreeing.
-                bare = attrs.evolve(value, arguments={}, raw_arguments="")
-                return attrs.evolve(rewrite(bare, self._field), **self._arguments(value))
-            case _ if attrs.has(type(value)):
-                return rewrite(value, self._field)
-        return self._json(to_plain(value))  # It is a caller's own value, as it would be written.
-
-    def _field(self, rule: Rule, value: Any) -> Any:
-        if rule.kind is Kind.STRUCTURE:
-            return value
-        if isinstance(value, bytes):  # No pattern reads an image, but a file may hold any text.
-            return MARK.encode() if rule.kind is Kind.OPAQUE else value
-        if rule.kind is not Kind.OPAQUE:
-            return self.redact(value)
-        # It cannot be searched, and a signature would no longer fit its text. Only flags are kept.
-        is_dict = isinstance(value, dict)
-        return {k: v for k, v in value.items() if isinstance(v, bool)} if is_dict else MARK
-
-    def _json(self, value: Any) -> Any:
-        """A number that matches becomes a string."""
-        match value:
-            case None | bool():
-                return value
-            case int() | float():
-                redacted = self._redact(str(value))
-                return value if redacted == str(value) else redacted
-            case list():
-                return list(map(self._json, value))
-            case dict():
-                return _distinct((self._text(key), self._json(item)) for key, item in value.items())
-        return self._text(value)
-
-    def _text(self, text: str) -> str:
-        return (self._redact(text) or MARK) if text else text
-
-    def _arguments(self, call: ToolCall) -> dict[str, Any]:
-        if call.kind == "custom":
-            return {
-                "raw_arguments": self._text(call.raw_arguments),
-                "arguments": self.redact(call.arguments),
-            }
-        given = call.raw_arguments or dumps(to_plain(call.arguments))
-        raw = self._redact_json(given) or MARK
-        if raw == given or not call.arguments:
-            arguments = self.redact(call.arguments)
-        else:  # Only the text shows a match that spans values, or that holds a backslash.
-            arguments = {MARK: raw}
-            with contextlib.suppress(ValueError):
-                parsed = json.loads(raw, object_pairs_hook=_distinct, strict=False)
-                arguments = parsed if isinstance(parsed, dict) else arguments
-        return {"raw_arguments": raw if call.raw_arguments else "", "arguments": arguments}
-
-
-def _distinct(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """Keys that redaction has made equal become `key`, `key'`, `key''`, `key'3`, `key'4`, ..."""
-    mapping: dict[str, Any] = {}
-    repeats: Counter[str] = Counter()
-    for key, value in items:
-        name = key
-        while name in mapping:
-            repeats[key] += 1
-            name = key + "'" * repeats[key] if repeats[key] < 3 else f"{key}'{repeats[key]}"
-        mapping[name] = value
-    return mapping

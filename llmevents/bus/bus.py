@@ -1,11 +1,12 @@
 """The bus as users see it. Its state is in a `Router`, and events reach it through a `Channel`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar
 
 import blinker
 
 from llmevents.bus.channel import Channel, TreeChannel
+from llmevents.bus.pipeline import Step
 from llmevents.bus.queues import EventQueue
 from llmevents.bus.router import Router
 from llmevents.bus.subscriber import Registrar, find_handlers
@@ -47,6 +48,7 @@ class Bus(Registrar):
         via: Delivery | None = None,
         critical: bool = False,
         where: Where = None,
+        through: Iterable[Step] = (),
     ) -> Subscription:
         """Subscribe a callable to all events, or an object to those it has `on_<type>` methods for.
 
@@ -57,9 +59,10 @@ class Bus(Registrar):
                 with a `subscriber` error.
             where: Hear only the streams and runs whose metadata has these items, or for whose
                 metadata this function is true. Those that have already begun are not heard.
+            through: Transforms, such as `Smooth()`, that are applied to this subscriber's events.
         """
         handlers = find_handlers(subscriber, critical)
-        return self._router.subscribe(subscriber, handlers, via, critical, where)
+        return self._router.subscribe(subscriber, handlers, via, critical, where, through)
 
     def off(self, subscriber: object) -> None:
         """Undo every `on_<type>` and `subscribe` of this function or object."""

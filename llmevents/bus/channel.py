@@ -20,10 +20,11 @@ import dis
 import itertools
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import attrs
 
+from llmevents.bus.pipeline import Step
 from llmevents.bus.queues import Backlog, EventQueue, Handler, backlog_of
 from llmevents.bus.router import Receivers, Registrations, Router, call_plain
 from llmevents.bus.subscription import Receiver, Registration, Subscription
@@ -145,9 +146,12 @@ class Channel:
         via: Delivery | None = None,
         critical: bool = False,
         where: Where = None,
+        through: Iterable[Step] = (),
     ) -> Subscription:
         report = self._router.report_late
-        added = Registration(subscriber, handlers, via, critical, where, report, self._remove)
+        added = Registration(
+            subscriber, handlers, via, critical, where, through, report, self._remove
+        )
         with self._router.lock, _tree_lock:
             if self._last is None:
                 self._set_registrations((*self.registrations, added), self._inherited)

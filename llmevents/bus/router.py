@@ -16,11 +16,12 @@ import functools
 import inspect
 import logging
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 import attrs
 
+from llmevents.bus.pipeline import Step
 from llmevents.bus.queues import Handler
 from llmevents.bus.signals import EventSignal
 from llmevents.bus.subscription import Receiver, Registration, Subscription
@@ -61,7 +62,7 @@ class Router:
         self.signals = {n: EventSignal(n, self.lock, self.cache.clear) for n in EVENT_CLASSES}
         self.on_late_error: dict[str, weakref.WeakMethod[Callable[[BaseException], None]]] = {}
         # Plain receivers have no registration, so this one counts the errors of them all.
-        self._plain = Registration(None, [], None, False, None, self.report_late, self._remove)
+        self._plain = Registration(None, [], None, False, None, (), self.report_late, self._remove)
 
     def subscribe(
         self,
@@ -70,9 +71,12 @@ class Router:
         via: Delivery | None = None,
         critical: bool = False,
         where: Where = None,
+        through: Iterable[Step] = (),
     ) -> Subscription:
         report = self.report_late
-        added = Registration(subscriber, handlers, via, critical, where, report, self._remove)
+        added = Registration(
+            subscriber, handlers, via, critical, where, through, report, self._remove
+        )
         with self.lock:
             self.registrations += (added,)
             for receiver in added.receivers:

@@ -10,10 +10,11 @@ from typing import Any, Self
 
 import attrs
 
+from llmevents.bus.pipeline import Pacer, Pipeline, Step
 from llmevents.bus.queues import EventQueue, Handler, QueueItem, flush
 from llmevents.bus.subscriber import ANY, check_handler, is_async
 from llmevents.bus.where import Filter, Where
-from llmevents.delivery import AsyncioDelivery, Delivery, running_loop
+from llmevents.delivery import AsyncioDelivery, Delivery, ThreadDelivery, running_loop
 from llmevents.events import EVENT_CLASSES, Event
 from llmevents.process import on_fork
 
@@ -28,10 +29,14 @@ class Subscription:
 
     def flush(self, timeout: float | None = None) -> bool:
         """Wait until what is queued has been handled. False if that did not happen in time."""
+        if self._registration.pacer:
+            self._registration.pacer.release_all()
         return flush(self._registration.queues(), timeout)
 
     def close(self) -> None:
         """Unsubscribe, and wait for what is already queued. Safe from inside a handler."""
+        if self._registration.pacer:
+            self._registration.pacer.release_all()
         self._registration.remove()
         self.flush()
 
@@ -79,6 +84,7 @@ class Registration:
         via: Delivery | None,
         critical: bool,
         where: Where,
+        through: Iterable[Step],
         report: Callable[[Exception, Event, "Registration"], None],
         on_remove: Callable[["Registration"], None],
     ) -> None:
@@ -88,6 +94,12 @@ class Registration:
         for _, handler in handlers:
             check_handler(handler)
         self.is_async = any(is_async(handler) for _, handler in handlers)
+        pipeline = Pipeline(through) if through else None
+        is_paced = pipeline is not None and pipeline.is_paced
+        if critical and is_paced:
+            raise ValueError("a critical subscriber runs inline, so it cannot be paced by Smooth")
+        if is_paced and not (via or self.is_async):
+            via = ThreadDelivery()
         if critical and (via or self.is_async):
             raise ValueError(
                 "a critical subscriber runs inline: it takes no via=, default_via or async def"
@@ -103,18 +115,58 @@ class Registration:
         if self.is_async:
             self._home_loop: Any = running_loop()  # Async handlers run here, while it lasts.
             on_fork(self, Registration._forget_loops)
+        self.pacer: Pacer | None = None
         self.receivers: list[Receiver] = []
         chosen = None if where is None else Filter(where)
         if chosen:
             self._add_filter(chosen.note_start, "message_start", "run_start")
-        for wanted, handler in handlers:
-            is_queued = bool(via) or is_async(handler)
-            call = functools.partial(self._enqueue, handler) if is_queued else handler
+        calls = [
+            (wanted, functools.partial(self._enqueue, handler), True)
+            if via or is_async(handler)
+            else (wanted, handler, False)
+            for wanted, handler in handlers
+        ]
+        if pipeline:
+            # A pipeline needs every event, and a paced one never makes its stream wait.
+            may_wait = not is_paced and any(is_queued for *_, is_queued in calls)
+            calls = [(ANY, self._through(pipeline, [call[:2] for call in calls]), may_wait)]
+        for wanted, call, is_queued in calls:
             call = functools.partial(chosen.call, call) if chosen else call
             names = EVENT_CLASSES if wanted == ANY else [wanted]
             self.receivers += [Receiver(name, call, self, is_queued) for name in names]
         if chosen:
             self._add_filter(chosen.note_end, "message_end", "run_end")
+
+    def _through(self, pipeline: Pipeline, calls: list[tuple[str, Handler]]) -> Handler:
+        """Return the one handler that feeds the pipeline, and gives what comes out to `calls`."""
+
+        def deliver(events: list[Event], errors: list[BaseException]) -> None:
+            for event, (wanted, call) in itertools.product(events, calls):
+                try:
+                    if wanted in (ANY, event.type) and not self._removed:
+                        call(event)
+                except BaseException as error:  # The later events must still be delivered.
+                    errors.append(error)
+            if errors:
+                raise next((e for e in errors if not isinstance(e, Exception)), errors[0])
+
+        def feed(event: Event) -> None:
+            errors: list[BaseException] = []
+            deliver(pipeline.push(event, errors.append), errors)
+
+        def feed_paced(event: Event) -> None:
+            if self.is_async:  # The pacer's thread has no event loop.
+                self._home_loop = self._loop()
+            pacer.push(event)
+
+        if not pipeline.is_paced:
+            return feed
+        pacer = self.pacer = Pacer(
+            pipeline,
+            lambda event: deliver([event], []),
+            lambda error, event: self._report(error, event, self),
+        )
+        return feed_paced
 
     def _add_filter(self, call: Handler, *names: str) -> None:
         self.receivers += [Receiver(name, call, self, is_filter=True) for name in names]

@@ -1,12 +1,13 @@
 """`Run` and `ToolRun`, which users hold. Their work is done by the blocks of `block.py`."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, Self, TypeVar
 
 from llmevents import events as ev
 from llmevents.bus.bus import Bus, open_channel
+from llmevents.bus.pipeline import Step
 from llmevents.bus.subscriber import Registrar, find_handlers
 from llmevents.bus.subscription import Subscription, unsubscribe
 from llmevents.bus.where import Where
@@ -186,10 +187,11 @@ class Run(_ContextManager, Registrar):
         via: Delivery | None = None,
         critical: bool = False,
         where: Where = None,
+        through: Iterable[Step] = (),
     ) -> Subscription:
         """As `Bus.subscribe`, for this run and all under it, on whichever bus."""
         handlers = find_handlers(subscriber, critical)
-        return self._channel.subscribe(subscriber, handlers, via, critical, where)
+        return self._channel.subscribe(subscriber, handlers, via, critical, where, through)
 
     def off(self, subscriber: object) -> None:
         """Undo every `on_<type>` and `subscribe` of this function or object on this run."""

@@ -28,12 +28,21 @@ import threading
 import warnings
 import weakref
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator, Mapping
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Callable,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+)
 from time import monotonic
 from typing import Any, Protocol, Self, TypeVar
 
 from llmevents.bus.bus import Bus, open_channel
 from llmevents.bus.channel import Channel
+from llmevents.bus.pipeline import Step
 from llmevents.bus.queues import Backlog, EventQueue
 from llmevents.bus.subscriber import Registrar, find_handlers
 from llmevents.bus.subscription import Subscription, unsubscribe
@@ -56,6 +65,7 @@ from llmevents.stream.parents import (
     parent_for,
 )
 from llmevents.stream.source import Source, SyncSource
+from llmevents.stream.text import TextDeltas
 from llmevents.threads import CleanUp, Latch, start_thread
 
 _R = TypeVar("_R")
@@ -171,10 +181,11 @@ class Stream(Driven, Registrar):
         via: Delivery | None = None,
         critical: bool = False,
         where: Where = None,
+        through: Iterable[Step] = (),
     ) -> Subscription:
         """As `Bus.subscribe`, for this stream alone. The subscriber is let go at its end."""
         handlers = find_handlers(subscriber, critical)
-        return self._channel.subscribe(subscriber, handlers, via, critical, where)
+        return self._channel.subscribe(subscriber, handlers, via, critical, where, through)
 
     def off(self, subscriber: object) -> None:
         """Undo every `on_<type>` and `subscribe` of this function or object on this stream."""
@@ -204,6 +215,10 @@ class Stream(Driven, Registrar):
     def cancel(self) -> None:
         """Stop the stream. Safe from any thread or handler, at any time; it never blocks."""
         self._driver.cancel()
+
+    def text_deltas(self) -> TextDeltas:
+        """The text alone, as an iterable and async iterable. Closing that cancels the stream."""
+        return TextDeltas(self._driver, self)
 
     def __iter__(self) -> Iterator[Event]:
         return self._driver.iterate(self)

@@ -1,12 +1,14 @@
 """The response body: it starts a stream or run, sends keep-alives, and cancels when it is left."""
 
 import contextvars
+import logging
 import threading
 import typing
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable
 from time import monotonic
 from typing import Literal
 
+from llmevents.bus.pipeline import TICK, Pipeline, Step
 from llmevents.delivery import forget_finished_sync_thread
 from llmevents.errors import ConfigError, Failure, unknown_name
 from llmevents.events import Event
@@ -58,6 +60,7 @@ class SSEBody:
             Vercel AI SDK's UI message stream).
         loop: For a `Run`: your loop, plain or async. The body enters the run, and calls this
             with it.
+        through: Transforms, as for `Bus.subscribe`. The body then has no SSE ids to resume from.
         reveal: What to send that is otherwise emptied: any of `"request"`, `"metadata"`,
             `"provider_data"`, `"raw_frames"` and `"errors"`.
         keep_alive: Seconds of silence before a comment is sent. A WSGI server learns that the
@@ -77,6 +80,7 @@ class SSEBody:
         protocol: ProtocolName = "llmevents",
         *,
         loop: Callable[[Run], object] | None = None,
+        through: Iterable[Step] = (),
         reveal: Iterable[Private] = (),
         keep_alive: float = 2.0,
         thread_id: str | None = None,
@@ -96,6 +100,12 @@ class SSEBody:
         if not (isinstance(keep_alive, int | float) and 0 < keep_alive <= threading.TIMEOUT_MAX):
             raise ConfigError(f"keep_alive is a number of seconds above 0, not {keep_alive!r}")
         chosen = _protocol_named(protocol, thread_id, run_id)
+        self._pipeline = Pipeline(through) if through else None
+        if self._pipeline:
+            if _resumed_at(stream):
+                raise ConfigError("a transform needs the whole text, so through= cannot resume")
+            chosen.resumes = False
+        self._last: Batch | None = None  # This ended the source, while transforms still held text.
         self.headers: dict[str, str] = {**_HEADERS, **chosen.headers}
         self._stream = stream
         self._encoder = Encoder(chosen, PrivacyFilter(reveal), _resumed_at(stream), own_run_id)
@@ -126,7 +136,7 @@ class SSEBody:
             batch = Batch()
             yield self._chunk(batch)  # A keep-alive, which makes the server send the headers.
             while not batch.last:
-                batch = feed.take(self._quiet_until - monotonic())
+                batch = self._transformed(feed.take(self._timeout()))
                 if chunk := self._chunk(batch):
                     yield chunk
         finally:
@@ -140,7 +150,7 @@ class SSEBody:
             batch = Batch()
             yield self._chunk(batch)
             while not batch.last:
-                batch = await feed.take(self._quiet_until - monotonic())
+                batch = self._transformed(await feed.take(self._timeout()))
                 if chunk := self._chunk(batch):
                     yield chunk
         finally:
@@ -175,6 +185,21 @@ class SSEBody:
             self._needs_cancel = False
             self._stream.cancel()
 
+    def _timeout(self) -> float:
+        left = self._quiet_until - monotonic()
+        return min(left, TICK) if self._pipeline and self._pipeline.is_holding() else left
+
+    def _transformed(self, batch: Batch) -> Batch:
+        if not (pipeline := self._pipeline):
+            return batch
+        last = self._last = self._last or (batch if batch.last else None)
+        events = [made for event in batch.events for made in pipeline.push(event, _log_error)]
+        is_cut = self._closed or bool(last and pipeline.has_open_streams())
+        events += pipeline.poll(_log_error, everything=is_cut)
+        if last and not pipeline.is_holding():
+            return Batch(events, last=True, raised=last.raised)
+        return Batch(events)
+
     def _chunk(self, batch: Batch) -> bytes:
         """Silence counts from the last bytes sent, since some events cause none."""
         chunk = self._encoder.encode(batch.events)
@@ -189,6 +214,10 @@ class SSEBody:
             self._quiet_until = now + self._keep_alive
             return chunk or _KEEP_ALIVE
         return b""
+
+
+def _log_error(error: Exception) -> None:
+    logging.getLogger("llmevents.web").error("a transform of an SSEBody raised", exc_info=error)
 
 
 def _resumed_at(source: object) -> tuple[str, int] | None:

@@ -34,7 +34,7 @@ class Protocol:
     """
 
     headers: ClassVar[Mapping[str, str]] = {}
-    resumes: ClassVar[bool] = False
+    resumes = False
 
     def encode(self, event: ev.Event) -> str:
         """Return the frames to send for `event`, which may be the empty string."""

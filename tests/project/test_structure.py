@@ -22,13 +22,13 @@ LAYERS = [
     "delivery bus",
     "stream",
     "client run tap",
-    "subscribers audit ui web relay testing",
+    "redaction transforms subscribers audit ui web relay testing",
     "cli __main__",
 ]
 LAYER_OF = {name: number for number, line in enumerate(LAYERS) for name in line.split()}
 SOURCES = {module_name(path): path for path in (ROOT / "llmevents").rglob("*.py")}
 OPTIONAL = {"requests", "urllib3", "asyncio", "tkinter", "PySide6", "textual", "rich", "redis"}
-OPTIONAL |= {"botocore", "opentelemetry", "pytest", "syrupy", "filelock", "genai_prices"}
+OPTIONAL |= {"botocore", "opentelemetry", "pytest", "syrupy", "filelock", "genai_prices", "regex"}
 
 
 def imported_by(module):

@@ -5,10 +5,10 @@ may be plain text, in which `\\t` is two characters of a password. Nothing says 
 is searched as written and again after unescaping, and a match in either form is replaced. JSON can
 hold JSON in a string, so unescaping is repeated up to `_MAX_DEPTH` times.
 
-There are two matchers. `_Patterns` takes regular expressions. It maps the position of each match
-back to the original text, and replaces only those spans. `_Function` takes a user's function, which
-returns a new text but no positions. It calls the function on each form of the text, and compares
-the results.
+There are two matchers. `PatternMatcher` takes regular expressions. It maps the position of each
+match back to the original text, and replaces only those spans. `_Function` takes a user's function,
+which returns a new text but no positions. It calls the function on each form of the text, and
+compares the results.
 
 `redact_json` is for text that should still parse afterwards, such as tool arguments. It redacts
 each token (a string or a number) separately, and then the whole text, to catch matches that span
@@ -53,6 +53,8 @@ def _unescape(text: str) -> str:
 class Matcher(ABC):
     """Replaces the secrets in a text. `matcher_for` builds one."""
 
+    mark = MARK
+
     @abstractmethod
     def redact(self, text: str) -> str:
         """Return `text` redacted of whatever matches, as written or after unescaping."""
@@ -77,22 +79,23 @@ class Matcher(ABC):
         redacted = self._redact_and_unescape(written) if written else ""
         if redacted == _unescape(written):
             return token[0]
-        quoted = dumps(redacted or MARK)
+        quoted = dumps(redacted or self.mark)
         return quoted[:-1] if token[2] == "" else quoted
 
 
-class _Patterns(Matcher):
+class PatternMatcher(Matcher):
     """Redacts the matches of regular expressions.
 
     Every pattern is searched before anything is replaced, so that replacing one pattern's match
     cannot break up another's.
     """
 
-    def __init__(self, patterns: list[re.Pattern[str]]) -> None:
+    def __init__(self, patterns: list[re.Pattern[str]], mark: str = MARK) -> None:
         self._patterns = patterns
+        self.mark = mark
 
     def redact(self, text: str) -> str:
-        return _replace(text, _find(self._patterns, text))
+        return _replace(text, _find(self._patterns, text), self.mark)
 
     def redact_json(self, text: str) -> str:
         """Replace the matches that reach beyond single tokens, and then redact as usual.
@@ -110,7 +113,7 @@ class _Patterns(Matcher):
                 beyond += _beyond_tokens(match, tokens, own)
         if beyond:
             numbers = {token.span() for token in tokens if token[1] is None}
-            text = _replace(text, inside + beyond, quoted=numbers)
+            text = _replace(text, inside + beyond, self.mark, quoted=numbers)
         return super().redact_json(text)
 
     def _redact_and_unescape(self, text: str) -> str:
@@ -208,15 +211,15 @@ class _OffsetMap:
         return max(place, self._ends[last])
 
 
-def _replace(text: str, spans: Iterable[_Span], quoted: Container[_Span] = ()) -> str:
-    """Replace each span with `MARK`, using one mark for spans that overlap.
+def _replace(text: str, spans: Iterable[_Span], mark: str, quoted: Container[_Span] = ()) -> str:
+    """Replace each span with `mark`, using one mark for spans that overlap.
 
     A span in `quoted` is a JSON number. Its mark is put in quotes, so that the text stays JSON.
     """
     pieces, done = [], 0
     for start, end in sorted(spans):
         if start >= done:
-            pieces += [text[done:start], dumps(MARK) if (start, end) in quoted else MARK]
+            pieces += [text[done:start], dumps(mark) if (start, end) in quoted else mark]
         done = max(done, end)
     return "".join(pieces) + text[done:]
 
@@ -280,7 +283,7 @@ def matcher_for(redact: Redact | None) -> Matcher | None:
     if isinstance(redact, str | bytes) or not isinstance(redact, Iterable):
         redact = [redact]
     patterns = [_compile(pattern) for pattern in redact]
-    return _Patterns(patterns) if patterns else None
+    return PatternMatcher(patterns) if patterns else None
 
 
 def _compile(pattern: object) -> re.Pattern[str]:

@@ -1,0 +1,1 @@
+"""Finding and replacing secrets, for the audit log and for the `Redact` transform."""

@@ -1,0 +1,97 @@
+"""Redacts the fields of an event or a message. The content table says which."""
+
+import contextlib
+import functools
+import json
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import attrs
+
+from llmevents.grammar.content import Kind, Rule, rewrite
+from llmevents.jsonvalue import dumps
+from llmevents.message import ToolCall
+from llmevents.redaction.matching import Matcher
+from llmevents.serialize import to_plain
+
+
+class ValueRedactor:
+    """Redacts the fields of one stream's events. It caches, so that repeated text reads alike."""
+
+    def __init__(self, matcher: Matcher) -> None:
+        self._mark = matcher.mark
+        self._redact = functools.cache(matcher.redact)
+        self._redact_json = functools.cache(matcher.redact_json)
+
+    def redact(self, value: Any) -> Any:
+        """The same kind of value, redacted."""
+        match value:
+            case str():
+                return self._text(value)
+            case list() | tuple():
+                return type(value)(map(self.redact, value))
+            case ToolCall():  # Its two forms of the arguments must go on agreeing.
+                bare = attrs.evolve(value, arguments={}, raw_arguments="")
+                return attrs.evolve(rewrite(bare, self._field), **self._arguments(value))
+            case _ if attrs.has(type(value)):
+                return rewrite(value, self._field)
+        return self._json(to_plain(value))  # It is a caller's own value, as it would be written.
+
+    def _field(self, rule: Rule, value: Any) -> Any:
+        if rule.kind is Kind.STRUCTURE:
+            return value
+        if isinstance(value, bytes):  # No pattern reads an image, but a file may hold any text.
+            return self._mark.encode() if rule.kind is Kind.OPAQUE else value
+        if rule.kind is not Kind.OPAQUE:
+            return self.redact(value)
+        # It cannot be searched, and a signature would no longer fit its text. Only flags are kept.
+        is_dict = isinstance(value, dict)
+        return {k: v for k, v in value.items() if isinstance(v, bool)} if is_dict else self._mark
+
+    def _json(self, value: Any) -> Any:
+        """A number that matches becomes a string."""
+        match value:
+            case None | bool():
+                return value
+            case int() | float():
+                redacted = self._redact(str(value))
+                return value if redacted == str(value) else redacted
+            case list():
+                return list(map(self._json, value))
+            case dict():
+                return _distinct((self._text(key), self._json(item)) for key, item in value.items())
+        return self._text(value)
+
+    def _text(self, text: str) -> str:
+        return (self._redact(text) or self._mark) if text else text
+
+    def _arguments(self, call: ToolCall) -> dict[str, Any]:
+        if call.kind == "custom":
+            return {
+                "raw_arguments": self._text(call.raw_arguments),
+                "arguments": self.redact(call.arguments),
+            }
+        given = call.raw_arguments or dumps(to_plain(call.arguments))
+        raw = self._redact_json(given) or self._mark
+        if raw == given or not call.arguments:
+            arguments = self.redact(call.arguments)
+        else:  # Only the text shows a match that spans values, or that holds a backslash.
+            arguments = {self._mark: raw}
+            with contextlib.suppress(ValueError):
+                parsed = json.loads(raw, object_pairs_hook=_distinct, strict=False)
+                arguments = parsed if isinstance(parsed, dict) else arguments
+        return {"raw_arguments": raw if call.raw_arguments else "", "arguments": arguments}
+
+
+def _distinct(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Keys that redaction has made equal become `key`, `key'`, `key''`, `key'3`, `key'4`, ..."""
+    mapping: dict[str, Any] = {}
+    repeats: Counter[str] = Counter()
+    for key, value in items:
+        name = key
+        while name in mapping:
+            repeats[key] += 1
+            name = key + "'" * repeats[key] if repeats[key] < 3 else f"{key}'{repeats[key]}"
+        mapping[name] = value
+    return mapping

@@ -1,0 +1,8 @@
+"""Transforms change the events that one subscriber gets. Pass them as `through=[...]`."""
+
+from llmevents.transforms.redact import Redact
+from llmevents.transforms.sentences import Sentences
+from llmevents.transforms.smooth import Smooth
+from llmevents.transforms.text import Transform
+
+__all__ = ["Redact", "Sentences", "Smooth", "Transform"]

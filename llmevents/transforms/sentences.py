@@ -1,0 +1,86 @@
+"""`Sentences`: one sentence a delta."""
+
+import re
+
+from llmevents.transforms.text import Transform
+
+_CLOSERS = "\"'”’»)\\]*_」』）】"
+# The group `stop` is for scripts with spaces, and `wide` for those without.
+_BOUNDARY = re.compile(
+    rf"(?P<stop>[.!?…؟।]{{1,9}})[{_CLOSERS}]{{0,9}}\s|(?P<wide>[。｡！？]{{1,9}}[{_CLOSERS}]{{0,9}})|\n"
+)
+_WORD_BEFORE = re.compile(r"(\w+(?:\.\w+)*)$")
+# These are followed by a name, so they never end a sentence.
+_TITLES = re.compile(r"mrs?|ms|dr|prof|[sj]r|[sm]t|rev|gen|col|capt|lt|sgt|vs|cf|mme", re.I)
+# These end a sentence only if a capital letter follows.
+_ABBREVIATIONS = re.compile(
+    r"etc|[ap]\.m|inc|ltd|co|corp|nos?|fig|vol|pp?|al|approx|est|dept|ave|min|max"
+    r"|jan|feb|mar|apr|jun|jul|aug|sept?|oct|nov|dec",
+    re.I,
+)
+# This matches an initial, and the likes of "U.S" and "e.g". None of them ends a sentence.
+_INITIALS = re.compile(r"[A-HJ-Z]|(?:[A-Za-z]{1,2}\.)+[A-Za-z]")
+_OPENERS, _WIDE_CLOSERS = "「『（【“", "」』）】”"
+_TAIL = 64  # A boundary, and the word before it, are within this many characters.
+
+
+class Sentences(Transform):
+    """Delivers the answer one sentence a delta, each as soon as it is known to have ended.
+
+    It knows common abbreviations, initials, decimals, numbered lists and CJK punctuation. A line
+    break ends a sentence too. The rest comes at the block's end, so the text as a whole is
+    unchanged.
+    """
+
+    def __init__(self) -> None:
+        self._head: list[str] = []  # This part of a long sentence is not searched again.
+        self._text = ""
+        self._searched = 0  # No boundary in `_text` ends before this.
+
+    def feed(self, text: str) -> list[str]:
+        text, start = self._text + text, 0
+        sentences: list[str] = []
+        for found in _BOUNDARY.finditer(text):
+            if found.end() < self._searched:
+                continue
+            ends = self._ends_sentence(
+                found, text[max(start, found.start() - _TAIL) : found.start()]
+            )
+            if ends is None:
+                self._text, self._searched = text[start:], found.end() - start
+                return sentences
+            if ends:
+                sentences.append("".join(self._head) + text[start : found.end()])
+                self._head, start = [], found.end()
+        keep = max(start, len(text) - 2 * _TAIL)
+        self._head += [text[start:keep]] if keep > start else []
+        self._text, self._searched = text[keep:], len(text) - keep + 1
+        return sentences
+
+    def flush(self) -> str:
+        return "".join(self._head) + self._text
+
+    def _ends_sentence(self, found: re.Match[str], before: str) -> bool | None:
+        """`before` is the sentence's end so far. `None` means that more text must tell."""
+        if found["wide"]:
+            said = before + found[0]
+            in_quote = sum(map(said.count, _OPENERS)) > sum(map(said.count, _WIDE_CLOSERS))
+            if found.end() == len(found.string) and (in_quote or found[0][-1] in "！？"):
+                return None
+            return True
+        if not found["stop"] or found[0].endswith("\n"):
+            return bool(before.strip() or self._head or found["stop"])
+        word = match[1] if (match := _WORD_BEFORE.search(before)) else ""
+        is_plain = len(found[0]) == 2 and found["stop"] != "…"
+        if found["stop"] == "." and is_plain:
+            is_list_number = word.isdigit() and before.strip(" \t\n#*") == word
+            if not _ABBREVIATIONS.fullmatch(word):
+                return not (_TITLES.fullmatch(word) or _INITIALS.fullmatch(word) or is_list_number)
+        elif is_plain:
+            return True
+        # After an abbreviation, an ellipsis or a quotation, the sentence may go on.
+        rest = found.string[found.end() : found.end() + _TAIL]
+        if not rest.strip() and len(rest) < _TAIL:
+            return None
+        letter = rest.lstrip()[:1]
+        return not (letter.islower() or letter.isdigit())
