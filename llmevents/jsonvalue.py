@@ -84,6 +84,17 @@ def encode(value: Any, *, keep_halves: bool = False) -> bytes:
         return text.encode()
 
 
+def is_deeper(value: Any, max_depth: int) -> bool:
+    """Whether a parsed value is nested more deeply than this. It is much faster than `clean`."""
+    level: list[Any] = [[value]]
+    for _ in range(max_depth + 1):
+        members = [m for c in level for m in (c.values() if type(c) is dict else c)]
+        level = [m for m in members if type(m) is dict or type(m) is list]
+        if not level:
+            return False
+    return True
+
+
 def clean(value: Any, max_depth: int) -> tuple[Any, int]:
     """A copy that is plain JSON and encodes as UTF-8, and about how many bytes it retains."""
     size = 0

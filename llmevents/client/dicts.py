@@ -1,22 +1,21 @@
 """Reads a caller's messages and tools, which may be OpenAI-style dicts, as `Message` and `Tool`.
 
-What such a dict holds beyond our own fields goes into provider data. See `formats/hints.py`.
+`formats/openai_chat/messages.py` reads each dict. Here, one that could not be sent is refused.
 """
 
-import base64
 import binascii
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import attrs
 
-from llmevents import media
 from llmevents.converters import as_text
 from llmevents.errors import ConfigError
-from llmevents.formats.encoding import given, name_of_tool
-from llmevents.formats.hints import with_mark
-from llmevents.jsonvalue import dumps, loads, plain_copy
-from llmevents.message import Content, File, Image, Message, Text, Thinking, ToolCall, ToolResult
+from llmevents.formats.encoding import name_of_tool
+from llmevents.formats.openai_chat.messages import hints_of, read_call, read_part, read_turn
+from llmevents.jsonvalue import plain_copy
+from llmevents.message import Content, Message, Text, ToolCall
 from llmevents.request import Tool
 from llmevents.serialize import message_from_dict
 
@@ -52,39 +51,11 @@ def _read_message(message: object) -> Message:
         raise TypeError(f"expected a Message or a dict, not {type(message).__name__}{hint}")
     if "parts" in message and "content" not in message:
         return message_from_dict(message)
-    read = _read_turn(message)
-    if mark := _hints(message).get("cache_control"):
-        return attrs.evolve(read, parts=with_mark(read.parts, mark))
-    return read
-
-
-def _read_turn(message: Mapping[str, Any]) -> Message:
     role = message["role"]
-    if role == "assistant":
-        field = next((f for f in ("reasoning_content", "reasoning") if message.get(f)), None)
-        reply = Message.assistant(
-            *([Thinking(message[field])] if field else []),
-            *_read_content(message.get("content") or message.get("refusal") or []),
-            *map(_read_call, message.get("tool_calls") or ()),
-        )
-        data = _hints(message, "name", "reasoning_details", "thinking_blocks")
-        return attrs.evolve(reply, provider_data=data | given(thinking_field=field))
-    content = _read_content(message["content"])
-    if role == "tool":
-        result = ToolResult(message["tool_call_id"], message.get("name", ""), tuple(content))
-        return Message("tool", [result])
-    if role not in ("system", "developer", "user"):
-        raise ValueError(f"unknown role {role!r}: use system, user, assistant or tool")
-    data = _hints(message, "name")
-    return Message("user" if role == "user" else "system", content, provider_data=data)
-
-
-def _hints(source: Mapping[str, Any], *names: str) -> dict[str, Any]:
-    """The named fields that are set, or else the `cache_control`, as JSON values."""
-    hints = given(**{name: source.get(name) for name in names or ["cache_control"]})
-    if hints.get("cache_control") and not isinstance(hints["cache_control"], Mapping):
-        hints["cache_control"] = {"type": "ephemeral"}
-    return plain_copy(" or ".join(hints), hints)
+    if role != "assistant":
+        return read_turn(message, _read_content(message["content"]), ())
+    content = _read_content(message.get("content") or message.get("refusal") or [])
+    return read_turn(message, content, [_read_call(c) for c in message.get("tool_calls") or ()])
 
 
 def _read_content(content: object) -> list[Content]:
@@ -96,61 +67,16 @@ def _read_content(content: object) -> list[Content]:
 
 
 def _read_part(part: Any) -> Content:
-    if isinstance(part, Content | str):
-        return Text(part) if isinstance(part, str) else part
-    kind, data = part["type"], _hints(part)
-    if kind == "text":
-        return Text(part["text"], provider_data=data)
-    if kind == "image_url":
-        image = {"url": part[kind]} if isinstance(part[kind], str) else part[kind]
-        data |= _hints(image, "detail")
-        if inline := media.read_data_url(image["url"]):
-            return Image(data=inline[0], media_type=inline[1], provider_data=data)
-        return Image(url=image["url"], provider_data=data)
-    if kind == "input_audio":
-        audio = part[kind]
-        media_type = media.type_of_name(f"audio.{audio['format']}")
-        if media.kind_of(media_type) != "audio":
-            media_type = f"audio/{audio['format']}"
-        return _read_file(audio["data"], media_type=media_type, provider_data=data)
-    if kind == "file":
-        file = part[kind]
-        fields = {"name": file.get("filename"), "provider_data": data}
-        if file.get("file_id"):
-            return File(id=file["file_id"], **fields)
-        return _read_file(file["file_data"], **fields)
-    raise ValueError(
-        f"a part of type {kind!r} is not supported: use text, image_url, file or input_audio"
-    )
-
-
-def _read_file(source: str, **fields: Any) -> File:
-    """`source` is a `data:` URL, another URL, or bare base64."""
-    if inline := media.read_data_url(source):
-        return File(data=inline[0], **fields | {"media_type": inline[1]})
-    if "://" in source:
-        return File(url=source, **fields)
-    return File(data=base64.b64decode(source), **fields)
+    if isinstance(part, Content):
+        return part
+    return Text(part) if isinstance(part, str) else read_part(part)
 
 
 def _read_call(call: Mapping[str, Any]) -> ToolCall:
-    if custom := call.get("custom"):
-        text, data = custom["input"], {"custom": True} | _hints(call)
-        return ToolCall(
-            call["id"], custom["name"], kind="custom", raw_arguments=text, provider_data=data
-        )
-    given = call["function"].get("arguments") or "{}"
-    raw = given if isinstance(given, str) else dumps(given)
-    try:
-        arguments = loads(raw)
-    except ValueError:
-        arguments = None
-    if not isinstance(arguments, dict):
+    read = read_call(call, max_depth=sys.maxsize)
+    if not read.complete:
         raise ValueError(f"the arguments of call {call['id']!r} are not a JSON object")
-    data = {key: call[key] for key in ("extra_content",) if key in call} | _hints(call)
-    return ToolCall(
-        call["id"], call["function"]["name"], arguments, raw_arguments=raw, provider_data=data
-    )
+    return read
 
 
 def read_tools(tools: Tools | None) -> tuple[Tool | dict[str, Any], ...]:
@@ -183,7 +109,7 @@ def _read_tool(tool: object) -> Tool | dict[str, Any]:
         raise ConfigError("a function tool needs a name")
     schema = {"parameters": function["parameters"]} if function.get("parameters") else {}
     description = as_text(function.get("description") or None)
-    data = _hints(function) | _hints(plain)
+    data = hints_of(function) | hints_of(plain)
     return _read_tool(
         Tool(
             function["name"],

@@ -1,4 +1,4 @@
-"""The wire formats. Each has a package with a `decode` module and an `encode` module.
+"""The wire formats. Each has a package with the modules `decode`, `encode` and `request`.
 
 `registry.py` lists the formats, and `framing/` splits a response's bytes into frames.
 """

@@ -24,6 +24,7 @@ _LABELS = {
     "reasoning_details": "reasoning_details",
     "thinking_blocks": "thinking_blocks",
 }
+SIGNED = ("thinking_blocks", "reasoning_details")
 # Claude refuses a request with more marks than this, on any host.
 _MOST_MARKS = 4
 _MARK = {"type": "ephemeral"}
@@ -43,10 +44,14 @@ def place(request: Request, target: Target, taken: Collection[str]) -> Request:
                 target.leave_out(_LABELS[name])
         return _without(item, lost)
 
+    def keep_in(message: Message) -> Message:
+        # A reply's signed thinking is the provider's own record, and not a hint from the caller.
+        names = {*taken, *SIGNED} if message.format else taken
+        return _map_parts(keep(message, names), lambda part: keep(part, names))
+
     for_tools = ["cache_control"] if "tool_cache_control" in taken else []
     tools = tuple(keep(t, for_tools) if isinstance(t, Tool) else t for t in request.tools)
-    # A reply's provider data is the provider's own record, so only the caller's messages are read.
-    messages = [m if m.format else _map_parts(keep(m), keep) for m in request.messages]
+    messages = list(map(keep_in, request.messages))
     if request.cache and "cache" in taken:
         messages = _marked(messages, tools)
     room = _MOST_MARKS - _count_tool_marks(tools)

@@ -22,6 +22,7 @@ import attrs
 
 from llmevents.formats.encoding import name_of_tool
 from llmevents.formats.files import regular
+from llmevents.formats.hints import SIGNED
 from llmevents.formats.registry import encoder_for
 from llmevents.formats.target import Target
 from llmevents.message import (
@@ -43,7 +44,6 @@ OPENING = "(The conversation so far follows.)"
 # A reply has this flag in its provider data if it was made without the thinking of earlier ones.
 WITHOUT_EARLIER_THINKING = "without_earlier_thinking"
 
-_SIGNED = ("thinking_blocks", "reasoning_details")
 _ANY_ID = re.compile(r".+", re.DOTALL)
 
 
@@ -82,7 +82,7 @@ def without_thinking(messages: Iterable[Message]) -> tuple[Message, ...]:
         attrs.evolve(
             message,
             parts=[part for part in message.parts if not isinstance(part, Thinking)],
-            provider_data={k: v for k, v in message.provider_data.items() if k not in _SIGNED},
+            provider_data={k: v for k, v in message.provider_data.items() if k not in SIGNED},
         )
         for message in messages
     )
@@ -139,11 +139,13 @@ class _Names:
     Attributes:
         declared: The names of the request's tools. The caller chose them, so they never change.
         taken: The ids that earlier calls have.
+        replaced: The last id that was made from each id, so that many repeats take linear time.
     """
 
     target: Target
     declared: list[str]
     taken: set[str] = attrs.Factory(set)
+    replaced: dict[str, str] = attrs.Factory(dict)
 
     def acceptable(self, call: ToolCall, reply: Message) -> ToolCall:
         """A new id is nine letters or digits, which every provider accepts.
@@ -152,7 +154,8 @@ class _Names:
         """
         id, name, pattern = call.id, call.name, self._id_pattern(reply)
         while id in self.taken or not pattern.fullmatch(id):
-            id = hashlib.sha256(id.encode(errors="replace")).hexdigest()[:9]
+            seed = self.replaced.get(call.id, call.id).encode(errors="replace")
+            id = self.replaced[call.id] = hashlib.sha256(seed).hexdigest()[:9]
         self.taken.add(id)
         # A model may make up a name such as "files.read", which would spoil every later request.
         if self.target.dialect.checks_history and name not in self.declared:
@@ -208,11 +211,17 @@ class _Turn:
         if self.message is None:
             answers, self.results = self.results, []
         elif self.parts:
+            positions: dict[str, list[int]] = {}
+            for position, result in reversed(list(enumerate(self.results))):
+                positions.setdefault(result.call_id, []).append(position)
+            unmatched = dict(enumerate(self.results))
             for position, part in enumerate(self.parts):
                 if isinstance(part, ToolCall):
                     call = self.parts[position] = names.acceptable(part, self.message)
-                    result = self._take_result(part)
+                    found = positions.get(part.id)
+                    result = unmatched.pop(found.pop()) if found else _not_run(part)
                     answers.append(attrs.evolve(result, call_id=call.id, name=call.name))
+            self.results = list(unmatched.values())
             closed.append(attrs.evolve(self.message, parts=self.parts))
         if answers:
             closed.append(Message("tool", answers))
@@ -222,9 +231,6 @@ class _Turn:
         ]
         return closed + self.rest
 
-    def _take_result(self, call: ToolCall) -> ToolResult:
-        """Remove and return the call's result, or return an error result if it has none."""
-        for position, result in enumerate(self.results):
-            if result.call_id == call.id:
-                return self.results.pop(position)
-        return ToolResult(call.id, call.name, (Text(NO_RESULT),), is_error=True)
+
+def _not_run(call: ToolCall) -> ToolResult:
+    return ToolResult(call.id, call.name, (Text(NO_RESULT),), is_error=True)

@@ -1,20 +1,51 @@
-"""Reads the JSON body of a request as a `Request`."""
+"""Reads the JSON body of a request as a `Request`. This is the inverse of the encoders.
+
+Each format has a reader, `read(body, turns)`. It adds the history to `turns`, and returns the other
+fields of the `Request`. Whatever it has not taken from the body becomes `extra_body`. A reader
+whose format has several spellings also has `Body`, a subclass of `Fields`.
+
+A history that has the wrong shape is an error. An option that has the wrong shape is not: it stays
+in `extra_body`, because the hosts of one format differ in what they accept.
+"""
 
 from collections.abc import Mapping
 from typing import Any
 
-from llmevents.formats.registry import check_format
-from llmevents.jsonvalue import loads_frame
+from llmevents.formats.fields import Fields, load_body
+from llmevents.formats.registry import BROWSER_FORMATS, reader_for
+from llmevents.formats.turns import Turns
 from llmevents.request import Request
 
 
 def from_wire(
     body: Mapping[str, Any] | str | bytes, format: str, *, model: str | None = None
 ) -> Request:
-    """Read the JSON body of a request. Bad input raises `ValueError`."""
-    check_format(format)
-    if isinstance(body, str | bytes):
-        body = loads_frame(body.encode() if isinstance(body, str) else body)
-    if not isinstance(body, Mapping):
-        raise ValueError("the body is not a JSON object")
-    return Request(model=model or str(body.get("model", "")), messages=(), extra_body=dict(body))
+    """Read the body of a request to a model, or the history that a browser has posted.
+
+    The result's `messages` begin with the system prompt, and can be sent to any provider. What has
+    no field of its own is kept in `extra_body`, in `provider_data` or in a `ProviderPart`.
+
+    Args:
+        body: A dict, or JSON text. The result shares nothing with it.
+        format: A wire format, or `"ai-sdk"` or `"ag-ui"`. Those two are untrusted: they may hold no
+            system turn, no file id, and no URL other than `http:`, `https:` and `data:`.
+        model: In place of the body's. Gemini and Bedrock name the model in the URL.
+
+    Raises:
+        ValueError: The body is not a request in this format. The message names the place.
+    """
+    reader, turns = reader_for(format), Turns(format)
+    try:
+        fields = getattr(reader, "Body", Fields)(load_body(body), "")
+        options = reader.read(fields, turns)
+    except RecursionError:
+        raise ValueError("the body is nested too deeply") from None
+    if format in BROWSER_FORMATS:
+        # An application may pass `extra_body` on, so a browser's fields are kept one level down,
+        # where they cannot replace the model or the system prompt.
+        extra = {format: rest} if (rest := fields.rest()) else {}
+    else:
+        if not model or fields.peek("model") == model:
+            model = fields.take("model", str)
+        extra = fields.rest()
+    return Request(model=model or "", messages=turns.messages(), extra_body=extra, **options)

@@ -4,6 +4,7 @@ import functools
 import importlib
 import re
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any, Protocol, cast
 
 from llmevents.errors import unknown_name
@@ -23,6 +24,8 @@ _DECODERS = {
     "bedrock": "BedrockDecoder",
 }
 FORMATS = tuple(_DECODERS)
+# These are what chat pages post. They can only be read, by `from_wire`.
+BROWSER_FORMATS = ("ai-sdk", "ag-ui")
 
 
 class Encoder(Protocol):
@@ -70,6 +73,15 @@ def decoder_for(format: str) -> type[Decoder[Any]]:
 
 def encoder_for(format: str) -> Encoder:
     return cast(Encoder, _module(format, "encode"))
+
+
+def reader_for(format: str) -> ModuleType:
+    """The module that reads the format's requests. See `reading.py`."""
+    if format in BROWSER_FORMATS:
+        return cast(ModuleType, _module("browser", format.replace("-", "_")))
+    if format not in FORMATS:
+        raise unknown_name("format", format, FORMATS + BROWSER_FORMATS)
+    return cast(ModuleType, _module(format, "request"))
 
 
 def sniff(name: str, frame: Json) -> str | None:

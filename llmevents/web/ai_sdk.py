@@ -138,7 +138,9 @@ class AiSdkRun(RunTranslation):
             yield {"type": "tool-output-available", "toolCallId": call_id, "output": text}
         elif outcome == "denied":
             yield {"type": "tool-output-denied", "toolCallId": call_id}
-            yield self._data("tool_run_denied", {"toolCallId": call_id, "reason": text})
+            # The SDK's own place for a reason is `approval`, but `ai` 6 fails on the chunk that
+            # fills it. This part is not transient, so that the reason comes back with the history.
+            yield {"type": "data-tool_run_denied", "data": {"toolCallId": call_id, "reason": text}}
         else:
             yield {"type": "tool-output-error", "toolCallId": call_id, "errorText": text}
 

@@ -96,7 +96,7 @@ def history(messages: Sequence[Message], target: Target) -> Json:
     _complete_documents(wire)
     if wire and wire[-1]["role"] == "assistant":
         # The model continues a final assistant message, which must not end in whitespace.
-        last = next(block for block in reversed(wire[-1]["content"]) if "cachePoint" not in block)
+        last: Json = next((b for b in reversed(wire[-1]["content"]) if "cachePoint" not in b), {})
         last |= given(text=last.get("text", "").rstrip())
     system = [block for m in messages if m.role == "system" for block in _blocks(m, target)]
     return given(system=system) | {"messages": wire}

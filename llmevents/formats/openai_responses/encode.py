@@ -21,7 +21,7 @@ from llmevents.formats.encoding import (
     result_text,
 )
 from llmevents.formats.models import family_of, thinking_for
-from llmevents.formats.openai_responses.items import BUILT_IN_CALLS
+from llmevents.formats.openai_responses.items import BUILT_IN_CALLS, USER_ITEMS
 from llmevents.formats.target import Target
 from llmevents.jsonvalue import dumps, loads
 from llmevents.message import (
@@ -39,8 +39,6 @@ from llmevents.request import Request, Tool
 
 CALL_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
 _CONTENT_TYPES = ("input_text", "input_image", "input_file")
-# These are not content. Each is an item of the input, beside the messages.
-_USER_ITEMS = re.compile(r"mcp_approval_response|item_reference|\w+_call_output")
 
 
 def path(request: Request, target: Target) -> str:
@@ -56,7 +54,7 @@ def takes(part: ProviderPart) -> bool:
 
 
 def _is_item(part: Part) -> bool:
-    return isinstance(part, ProviderPart) and bool(_USER_ITEMS.fullmatch(part.kind))
+    return isinstance(part, ProviderPart) and bool(USER_ITEMS.fullmatch(part.kind))
 
 
 def needs_user_first(target: Target) -> bool:
@@ -222,7 +220,11 @@ def _call(call: ToolCall, item: Json) -> Json:
 
 def _result(result: ToolResult, call: Json, target: Target) -> Json:
     """Encode a tool result in the shape that the type of `call`, the call's item, requires."""
-    kind, text = call.get("type", "function_call"), result_text(result)
+    # A result that `from_wire` has read keeps its item, which matters if the server holds the call.
+    kept = result.content[0].provider_data.get("item", {}) if result.content else {}
+    is_custom = kept.get("type") == "custom_tool_call_output"
+    kind = call.get("type", "custom_tool_call" if is_custom else "function_call")
+    text = result_text(result)
     images = [part for part in result.content if isinstance(part, Image)]
     content = [*([Text(text)] if text else []), *attachments([result])]
     fields: Json = {"output": _content(content, target) or text}
@@ -234,7 +236,10 @@ def _result(result: ToolResult, call: Json, target: Target) -> Json:
         fields = {"output": _json_list(result) or [_shell_output(result)]}
     elif kind == "computer_call":
         shot = given(image_url=files.url_of(images[0]) if images else None)
+        uploads = (part.id for part in result.content if isinstance(part, File))
+        shot = shot or given(file_id=next(uploads, None))
         fields = {"output": {"type": "computer_screenshot", **shot}}
+        fields |= given(acknowledged_safety_checks=kept.get("acknowledged_safety_checks"))
     elif kind == "tool_search_call":
         kind, fields = "tool_search", {"execution": "client", "tools": _json_list(result)}
     caller = given(caller=call.get("caller"))

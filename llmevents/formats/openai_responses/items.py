@@ -1,5 +1,7 @@
 """The kinds of output item in the Responses API, and the decoder's record of each item."""
 
+import re
+
 import attrs
 
 from llmevents.formats.decoder import Json, string
@@ -15,6 +17,11 @@ BUILT_IN_CALLS = {
     "computer_call": "action",
     "tool_search_call": "arguments",
 }
+# In a user's message these are not content. Each is an item of the input, beside the messages.
+USER_ITEMS = re.compile(
+    r"mcp_approval_response|item_reference|\w+_call_output|tool_search_output"
+    r"|compaction|compaction_trigger|additional_tools|configuration_update"
+)
 _OTHER_KINDS = {
     *("compaction", "program", "additional_tools", "configuration_update"),
     *("mcp_list_tools", "mcp_approval_request", "mcp_approval_response"),
