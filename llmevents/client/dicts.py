@@ -51,11 +51,13 @@ def _read_message(message: object) -> Message:
         raise TypeError(f"expected a Message or a dict, not {type(message).__name__}{hint}")
     if "parts" in message and "content" not in message:
         return message_from_dict(message)
-    role = message["role"]
-    if role != "assistant":
-        return read_turn(message, _read_content(message["content"]), ())
+    if message["role"] != "assistant":
+        role, parts, data = read_turn(message, _read_content(message["content"]), ())
+        return Message(role, parts, provider_data=data)
     content = _read_content(message.get("content") or message.get("refusal") or [])
-    return read_turn(message, content, [_read_call(c) for c in message.get("tool_calls") or ()])
+    calls = [_read_call(call) for call in message.get("tool_calls") or ()]
+    _, parts, data = read_turn(message, content, calls)
+    return attrs.evolve(Message.assistant(*parts), provider_data=data)
 
 
 def _read_content(content: object) -> list[Content]:

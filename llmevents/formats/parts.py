@@ -89,6 +89,18 @@ def read_image(url: str, data: Json) -> Image:
     return Image(url=url, provider_data=data)
 
 
+def checked(source: str) -> str:
+    """The source for `read_file` or `read_image`, unless they would lose some of it.
+
+    They skip characters that are not base64, which callers' dicts have always been allowed.
+    """
+    is_link = "://" in source[:20] and not source.startswith("data:")
+    encoded = "" if is_link else source.partition(";base64,")[2] or source
+    if any(character in encoded for character in " -_<"):
+        raise ValueError("it is not base64")
+    return source
+
+
 def decode_base64(text: str) -> bytes:
     """Google's SDK uses the URL-safe alphabet, and other clients wrap lines or omit the padding."""
     try:

@@ -8,7 +8,7 @@ from llmevents.formats.fields import Fields
 from llmevents.message import File, Image
 
 # The host is matched strictly, so that every URL parser finds the same one.
-_WEB_URL = re.compile(r"https?://([\w.-]+|\[[0-9a-f:.]+\])(:\d+)?([/?#].*)?", re.ASCII | re.I)
+_WEB_URL = re.compile(r"https?://([\w.-]++|\[[0-9a-f:.]+\])(:\d+)?([/?#].*)?", re.ASCII | re.I)
 # Gemini names an upload by a URL on this host, and reads it with the application's key.
 _UPLOADS_HOST = "generativelanguage.googleapis.com"
 
@@ -31,6 +31,7 @@ def attachment(
     try:
         data = None if encoded is None else parts.decode_base64(encoded)
         if inline := media.read_data_url(url or ""):
+            parts.checked(url or "")
             (data, media_type), url = inline, None
         elif url is not None:
             _check_url(url)

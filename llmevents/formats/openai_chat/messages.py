@@ -12,15 +12,15 @@ from llmevents.formats.fields import MAX_DEPTH
 from llmevents.formats.hints import with_mark
 from llmevents.formats.parts import function_call, read_file, read_image
 from llmevents.jsonvalue import dumps, plain_copy
-from llmevents.message import Content, File, Message, Part, Text, Thinking, ToolCall, ToolResult
+from llmevents.message import Content, File, Part, Role, Text, Thinking, ToolCall, ToolResult
 
 THINKING_FIELDS = ("reasoning_content", "reasoning")
 
 
 def read_turn(
     message: Mapping[str, Any], content: Sequence[Any], calls: Sequence[ToolCall]
-) -> Message:
-    """Make a message from its dict, and from its content and calls, which have been read."""
+) -> tuple[Role, tuple[Part, ...], Json]:
+    """A message's role, parts and provider data. Its content and calls have been read."""
     role = message["role"]
     parts: tuple[Part, ...] = tuple(content)
     data: Json = {}
@@ -37,8 +37,7 @@ def read_turn(
         raise ValueError(f"unknown role {role!r}: use system, user, assistant or tool")
     if mark := hints_of(message).get("cache_control"):
         parts = with_mark(parts, mark)
-    reason = Message.assistant(*calls).stop_reason if role == "assistant" else None
-    return Message(role, parts, stop_reason=reason, provider_data=data)
+    return role, parts, data
 
 
 def hints_of(source: Mapping[str, Any], *names: str) -> Json:

@@ -70,8 +70,8 @@ def _read_message(message: Fields, turns: Turns) -> None:
     elif role == "tool":
         answered = turns.result(message.get("tool_call_id", str), known["name"], ())
         known |= {"tool_call_id": answered.call_id, "name": answered.name}
-    turn = read_turn(known, content, calls)
-    turns.add(turn.role, turn.parts, turn.provider_data | message.data())
+    speaker, said, data = read_turn(known, content, calls)
+    turns.add(speaker, said, data | message.data())
 
 
 def _part(part: Fields) -> Part:
@@ -106,16 +106,19 @@ def _media(part: Fields, kind: str) -> Part | None:
     if kind == "file" and (id := part.take("file_id", str)):
         return File(id=id, provider_data=part.data(cache_control=mark))
     if kind in _HOSTS_FILES and (is_text or kind != "input_audio"):
-        source = part.take(kind, str) or part.child(kind).need("url", str)
+        source = parts.checked(part.take(kind, str) or part.child(kind).need("url", str))
         name = part.take("document_name", str)
         file = parts.read_file(source, name=name, provider_data=part.data(cache_control=mark))
         return file if media.kind_of(file.media_type) == _HOSTS_FILES[kind] else None
     if kind not in _MEDIA_FIELDS:
         return None
-    value: Any = part.take(kind, str) if kind == "image_url" else None
-    if value is None:
+    if kind == "image_url" and is_text:
+        value = {"url": part.need(kind, str)}
+    else:
         inner = part.child(kind)
         value = {name: text for name in _MEDIA_FIELDS[kind] if (text := inner.take(name, str))}
+    for name in value.keys() & {"url", "data", "file_data"}:
+        parts.checked(value[name])
     return _with_rest(read_part({"type": kind, kind: value, "cache_control": mark}), part)
 
 

@@ -95,7 +95,7 @@ def _media(part: Fields, kind: str) -> Content | None:
     if kind in ("input_image", "computer_screenshot"):
         detail = part.take("detail", str)
         if url := part.take("image_url", str):
-            return parts.read_image(url, part.data(detail=detail))
+            return parts.read_image(parts.checked(url), part.data(detail=detail))
         # The encoder needs to know only that an upload is an image, and not of which type.
         id = part.take("file_id", str)
         return File(id=id, media_type="image/*", provider_data=part.data(detail=detail))
@@ -105,7 +105,9 @@ def _media(part: Fields, kind: str) -> Content | None:
     if id := part.take("file_id", str):
         return File(id=id, name=name, provider_data=part.data())
     source = part.take("file_data", str) or part.take("file_url", str)
-    return parts.read_file(source, name=name, provider_data=part.data()) if source else None
+    if not source:
+        return None
+    return parts.read_file(parts.checked(source), name=name, provider_data=part.data())
 
 
 def _reasoning(item: Fields) -> Thinking:
