@@ -10,7 +10,7 @@ from wsgiref import simple_server
 
 import flask
 import uvicorn
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 from fastapi.responses import StreamingResponse
 from helpers import ROOT, WAIT
 from werkzeug.serving import make_server
@@ -109,12 +109,12 @@ def with_wsgiref(make_body):
 
 
 @contextlib.contextmanager
-def with_fastapi(make_body):
+def with_fastapi(make_body, *, pass_request=False):
     app = FastAPI()
 
     @app.api_route("/{path:path}", methods=["GET", "POST"])
-    async def view(path: str):
-        body = make_body(path)
+    async def view(path: str, request: Request):
+        body = make_body(path, await request.body()) if pass_request else make_body(path)
         return StreamingResponse(body, headers=body.headers)
 
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", ws="none"))

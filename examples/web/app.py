@@ -6,23 +6,17 @@ It needs fastapi and uvicorn, and listens on 127.0.0.1, at port 8000 or $PORT.
 import os
 import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Any
 
 import uvicorn
-from fastapi import Body, FastAPI
+from fastapi import FastAPI, HTTPException
 from fastapi.responses import FileResponse, StreamingResponse
-from pydantic import BaseModel, Field
 
-from llmevents import Client, ConfigError, Message
+from llmevents import Client, ConfigError, from_wire
 from llmevents.subscribers import EventLogger
 from llmevents.web import SSEBody
 
 SYSTEM = "Answer briefly, in plain text."
-
-
-class Turn(BaseModel):
-    role: Literal["user", "assistant"]  # Never "system": that is not the browser's to write.
-    text: str = Field(min_length=1)
 
 
 def create_app(provider: str, model: str, base_url: str | None = None) -> FastAPI:
@@ -35,9 +29,13 @@ def create_app(provider: str, model: str, base_url: str | None = None) -> FastAP
         return FileResponse(Path(__file__).with_name("index.html"))
 
     @app.post("/chat")
-    async def chat(turns: Annotated[list[Turn], Body(min_length=1)]) -> StreamingResponse:
-        history = [Message(turn.role, [turn.text]) for turn in turns]
-        body = SSEBody(client.stream(history, system=SYSTEM))
+    async def chat(posted: dict[str, Any]) -> StreamingResponse:
+        try:
+            # The page posts its turns as AG-UI's messages. A system turn among them is refused.
+            stream = client.stream(from_wire(posted, "ag-ui").messages, system=SYSTEM)
+        except ValueError as error:
+            raise HTTPException(400, str(error)) from None
+        body = SSEBody(stream)
         return StreamingResponse(body, headers=body.headers)
 
     return app

@@ -99,7 +99,7 @@ class _StreamFramer:
         return "".join(map(self._frames, closing))
 
     def _frames(self, event: ev.Event) -> str:
-        return self._protocol.encode(self._privacy.event(event))
+        return _encode(event, self._protocol, self._privacy)
 
 
 class _RunFramer:
@@ -152,7 +152,13 @@ class _RunFramer:
         return self.close(ErrorInfo(ErrorKind.TRUNCATED, detail), "read_error")
 
     def _frames(self, event: ev.Event) -> str:
-        return self._protocol.encode(self._privacy.event(event))
+        return _encode(event, self._protocol, self._privacy)
+
+
+def _encode(event: ev.Event, protocol: Protocol, privacy: PrivacyFilter) -> str:
+    if isinstance(event, ev.MessageStart) and event.request:
+        protocol.note_request(event.request)
+    return protocol.encode(privacy.event(event))
 
 
 def _error_of(raised: BaseException | None, last_event: str) -> ErrorInfo:

@@ -1,11 +1,15 @@
 """The base classes and helpers of the three web protocols, and the library's own protocol."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
+import attrs
+
 from llmevents import events as ev
+from llmevents.formats.registry import BROWSER_FORMATS
 from llmevents.message import Message, ProviderPart, Text, Thinking, ToolCall
+from llmevents.request import Request
 from llmevents.serialize import to_dict
 
 Json = dict[str, Any]
@@ -25,6 +29,38 @@ def present(**members: Any) -> Json:
     return {name: value for name, value in members.items() if value is not None}
 
 
+def unused_id(wanted: str, used: set[str]) -> str:
+    """Some servers use one call id in every reply, and a client would merge those calls."""
+    id, uses = wanted, 1
+    while id in used:
+        uses += 1
+        id = f"{wanted}-{uses}"
+    used.add(id)
+    return id
+
+
+def posted_ids(request: Request) -> set[str]:
+    """The ids of the calls in a history that came from the browser, which still holds them."""
+    posted = (message for message in request.messages if message.format in BROWSER_FORMATS)
+    return {part.id for message in posted for part in message.parts if isinstance(part, ToolCall)}
+
+
+def with_call_ids(event: ev.Event, new_id: Callable[[str], str]) -> ev.Event:
+    """The event of a stream, with the id of each tool call replaced."""
+
+    def renamed(part: Any) -> Any:
+        return attrs.evolve(part, id=new_id(part.id)) if isinstance(part, ToolCall) else part
+
+    changes: Json = {}
+    if isinstance(event, ev.ToolCallStart | ev.ToolCallDelta):
+        changes["id"] = new_id(event.id)
+    elif isinstance(event, ev.ToolCallEnd):
+        changes["call"] = renamed(event.call)
+    elif isinstance(event, ev.MessageEnd):
+        changes["message"] = attrs.evolve(event.message, parts=map(renamed, event.message.parts))
+    return attrs.evolve(event, **changes) if changes else event
+
+
 class Protocol:
     """Encodes the events of one stream or run as server-sent events. Each needs a new one.
 
@@ -39,6 +75,9 @@ class Protocol:
     def encode(self, event: ev.Event) -> str:
         """Return the frames to send for `event`, which may be the empty string."""
         raise NotImplementedError
+
+    def note_request(self, request: Request) -> None:
+        """Look at a model call's request, which `encode` is not shown unless it is revealed."""
 
     def for_run(self) -> "Protocol":
         """Return what to use instead, if the events turn out to be those of a run's tree."""
@@ -64,8 +103,20 @@ class Translation(Protocol):
 
     def __init__(self) -> None:
         self._from_start: bool | None = None
+        self._used_ids: set[str] = set()
+        self._call_ids: dict[str, str] = {}  # The client's id for each call, by the model's id.
+
+    def note_request(self, request: Request) -> None:
+        self._used_ids |= posted_ids(request)
+
+    def _client_id(self, model_id: str) -> str:
+        if model_id not in self._call_ids:
+            self._call_ids[model_id] = unused_id(model_id, self._used_ids)
+        return self._call_ids[model_id]
 
     def encode(self, event: ev.Event) -> str:
+        if self._used_ids:
+            event = with_call_ids(event, self._client_id)
         events: list[ev.Event] = []
         if self._from_start is None:
             self._from_start = isinstance(event, ev.MessageStart)

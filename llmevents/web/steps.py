@@ -14,9 +14,19 @@ import attrs
 
 from llmevents import events as ev
 from llmevents.message import Message, ToolCall
+from llmevents.request import Request
 from llmevents.serialize import to_dict
 from llmevents.subscribers.wording import ending_mark, result_text, run_mark
-from llmevents.web.protocol import Json, Protocol, ending_code, frame, is_hidden_frame
+from llmevents.web.protocol import (
+    Json,
+    Protocol,
+    ending_code,
+    frame,
+    is_hidden_frame,
+    posted_ids,
+    unused_id,
+    with_call_ids,
+)
 
 
 @attrs.define
@@ -84,6 +94,9 @@ class RunTranslation(Protocol, ABC):
     def _data(self, name: str, value: object) -> Json:
         """The chunk for something that is no part of the message."""
 
+    def note_request(self, request: Request) -> None:
+        self._used_ids |= posted_ids(request)
+
     def encode(self, event: ev.Event) -> str:
         return "" if is_hidden_frame(event) else "".join(map(frame, self._translate(event)))
 
@@ -144,15 +157,10 @@ class RunTranslation(Protocol, ABC):
                 yield from self._run_end(event)
 
     def _of_step(self, step: Step, event: ev.Event) -> Iterator[Json]:
-        match event:
-            case ev.ToolCallStart() | ev.ToolCallDelta():
-                event = attrs.evolve(event, id=self._client_id(step, event.id))
-            case ev.ToolCallEnd():
-                event = attrs.evolve(event, call=self._client_call(step, event.call))
-            case ev.MessageEnd():
-                yield from self._end_step(step, event.message)
-                return
-        yield from self._in_step(event)
+        if isinstance(event, ev.MessageEnd):
+            yield from self._end_step(step, event.message)
+        else:
+            yield from self._in_step(with_call_ids(event, lambda id: self._client_id(step, id)))
 
     def _end_step(self, step: Step, reply: Message) -> Iterator[Json]:
         del self._open_steps[step.stream_id]
@@ -180,13 +188,7 @@ class RunTranslation(Protocol, ABC):
         return step.call_ids[model_id]
 
     def _unused_id(self, wanted: str) -> str:
-        """Some servers use one call id in every reply, and a client would merge those calls."""
-        id, uses = wanted, 1
-        while id in self._used_ids:
-            uses += 1
-            id = f"{wanted}-{uses}"
-        self._used_ids.add(id)
-        return id
+        return unused_id(wanted, self._used_ids)
 
     def _failure(self, end: ev.RunEnd) -> tuple[str, str]:
         """The code and the notice for a run that is not `ok`. Its last reply may say why."""

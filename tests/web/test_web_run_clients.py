@@ -257,7 +257,7 @@ def test_ag_ui_has_steps_and_usage():
 @each_sdk
 def test_the_ai_sdk_has_one_message_of_steps_and_runs_no_tool(client):
     seen = seen_by(client)["whole"]
-    first = ["step-start", "reasoning", "text", *["tool-weather"] * 3]
+    first = ["step-start", "reasoning", "text", *["tool-weather"] * 3, "data-tool_run_denied"]
     assert [part["type"] for part in seen["message"]["parts"]] == [*first, "step-start", "text"]
     assert (seen["offered"], seen["finishReason"]) == ([], "stop")
     assert seen["message"]["metadata"]["usage"]["inputTokens"] == 20
