@@ -37,6 +37,7 @@ docs: $(VENV)/.docs
 # The last two need redis-server and a display.
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/many_streams.py
 	$(BIN)/python benchmarks/faults.py
 	$(BIN)/python benchmarks/partial_json.py
 	$(BIN)/python benchmarks/runs.py

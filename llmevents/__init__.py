@@ -7,6 +7,7 @@ last, and a cut-off answer is never passed off as whole.
 from llmevents.bus.bus import Bus
 from llmevents.bus.subscriber import Subscriber
 from llmevents.bus.subscription import Subscription
+from llmevents.client.async_client import AsyncClient
 from llmevents.client.client import Client
 from llmevents.client.wire import to_wire
 from llmevents.errors import ConfigError, LLMEventsError, OutputError, RunCancelled, StreamError
@@ -59,6 +60,7 @@ from llmevents.stream.stream import Stream
 __version__ = "0.1.0"
 
 __all__ = [
+    "AsyncClient",
     "Bus",
     "Citation",
     "CitationAdded",

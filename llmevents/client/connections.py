@@ -11,15 +11,19 @@ import contextlib
 import functools
 import http.client
 import inspect
+import socket
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import requests
+import urllib3
 from requests.adapters import BaseAdapter, HTTPAdapter
 
-from llmevents.client.opening import Phase, current_opening
+from llmevents.client.connecting import connect
+from llmevents.client.failures import Phase
+from llmevents.client.opening import Opening, current_opening
 from llmevents.process import on_fork
 
 _UPLOAD_PIECE = 65536  # `sendall` has one timeout for all that it is given.
@@ -113,8 +117,42 @@ class _Pool:
         return self._new_conn()
 
 
+def _is_urllib3s_own(new_conn: Any) -> bool:
+    """A SOCKS proxy connects in its own way, and some applications patch how urllib3 does."""
+    functions = new_conn.__func__, urllib3.util.connection.create_connection
+    modules = [getattr(function, "__globals__", {}).get("__name__") for function in functions]
+    return modules == ["urllib3.connection", "urllib3.util.connection"]
+
+
+def _read_in_time(opening: Opening, sock: Any, buffer: Any) -> Any:
+    sock.settimeout(opening.timeouts()[1])
+    try:
+        return sock.recv_into(buffer)
+    except TimeoutError:
+        opening.timeouts()  # If a deadline has cut the wait short, this says which.
+        raise
+
+
 class _FinalResponse(http.client.HTTPResponse):
+    def __init__(self, sock: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(sock, *args, **kwargs)
+        self._sock = sock
+
     def begin(self) -> None:
+        """Read the headers, within the deadlines however slowly they come."""
+        opening, reader = current_opening(), getattr(self.fp, "raw", None)
+        sock, self._sock = self._sock, None
+        if not (opening and isinstance(reader, socket.SocketIO)):
+            self._read_final_headers()
+            return
+        vars(reader)["readinto"] = functools.partial(_read_in_time, opening, sock)
+        try:
+            self._read_final_headers()
+        finally:
+            del vars(reader)["readinto"]
+        sock.settimeout(opening.progress.idle_timeout)
+
+    def _read_final_headers(self) -> None:
         """`http.client` passes over 100 alone. It takes a 102 or a 103 for the response."""
         super().begin()
         while http.client.SWITCHING_PROTOCOLS < self.status < http.client.OK:
@@ -141,10 +179,27 @@ class _Connection:
         if sock is not None and (opening := current_opening()):
             opening.watch(sock)
 
+    def _new_conn(self: Any) -> socket.socket:
+        """This method is private to urllib3. The tests of cancelling guard it."""
+        own_way: Callable[[], socket.socket] = super()._new_conn  # type: ignore[misc]
+        opening = current_opening()
+        if not (opening and opening.is_inline):
+            return own_way()
+        if not _is_urllib3s_own(own_way):
+            if sock := opening.on_a_thread(own_way):
+                return sock
+            raise ConnectionAbortedError("the request was called off")
+        try:
+            return connect(opening, self._dns_host, self.port, self.socket_options or ())
+        except TimeoutError as error:
+            raise urllib3.exceptions.ConnectTimeoutError(self, "timed out") from error
+        except OSError as error:
+            raise urllib3.exceptions.NewConnectionError(self, str(error)) from error
+
     def connect(self) -> None:
         if opening := current_opening():
             opening.enter(Phase.CONNECTING)
-            opening.proxy = self.proxy and self.proxy.netloc
+            opening.progress.proxy = self.proxy and self.proxy.netloc
         super().connect()  # type: ignore[misc]
         if opening:
             opening.enter(Phase.SENDING)
@@ -159,13 +214,17 @@ class _Connection:
     def send(self, data: Any) -> None:
         """urllib3 sends under `connect_timeout`, which would cut a large upload short."""
         send, opening = super().send, current_opening()  # type: ignore[misc]
-        if opening is None or opening.phase is not Phase.SENDING or not isinstance(data, bytes):
+        if (
+            opening is None
+            or opening.progress.phase is not Phase.SENDING
+            or not isinstance(data, bytes)
+        ):
             send(data)
             return
         if self.sock is None:
             self.connect()
-        self.sock.settimeout(opening.idle_timeout)
         for start in range(0, len(data), _UPLOAD_PIECE):
+            self.sock.settimeout(opening.timeouts()[1])
             send(data[start : start + _UPLOAD_PIECE])
 
     def getresponse(self) -> Any:

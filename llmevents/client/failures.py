@@ -1,65 +1,97 @@
-"""Says what went wrong with a connection, and which setting or machine to look at."""
+"""Says what went wrong with a connection, and which setting or machine to look at.
 
+Each transport tells the `Cause` from its own library's exceptions. The words are the same for both.
+"""
+
+import enum
+import os
 import re
 from collections.abc import Iterator
 
-import requests
-import urllib3
+import attrs
 
-from llmevents.client.opening import NoFinalReplyError, Opening, Phase
 from llmevents.outcome import ErrorInfo, ErrorKind
 
-_NETWORK_ERRORS = (OSError, urllib3.exceptions.HTTPError)
-_PROXY_WORDS = re.compile("Tunnel connection failed|^SOCKS")  # These come with no ProxyError.
+
+class Phase(enum.Enum):
+    """How far a request has come, which says what a failure is to be called."""
+
+    PREPARING = enum.auto()  # An adapter that is not urllib3's reports no other.
+    CONNECTING = enum.auto()
+    SENDING = enum.auto()
+    WAITING = enum.auto()
+    READING = enum.auto()
 
 
-def describe_failure(
-    error: Exception, server: str, opening: Opening, *, reading: bool
-) -> ErrorInfo:
-    """`reading` says that the response's headers had come."""
-    causes = list(_causes(error))
+class Cause(enum.Enum):
+    TIMEOUT = enum.auto()
+    BROKEN = enum.auto()
+    PROXY = enum.auto()
+    TLS = enum.auto()
+    UNREACHABLE = enum.auto()
+    OTHER = enum.auto()
+
+
+class NoFinalReplyError(Exception):
+    """The server kept sending bytes, such as `100 Continue`, but no response."""
+
+
+@attrs.define(eq=False)
+class Progress:
+    """One attempt's timeouts, and how far it has come.
+
+    Attributes:
+        connect_timeout: Seconds to connect.
+        idle_timeout: Seconds for which the server may take nothing, or send nothing.
+        header_timeout: Seconds from the end of the request to the end of the response's headers.
+        proxy: Its host and port, once a connection is made through one.
+    """
+
+    connect_timeout: float | None
+    idle_timeout: float | None
+    header_timeout: float | None
+    phase: Phase = Phase.PREPARING
+    proxy: str | None = None
+
+
+def describe_failure(error: Exception, cause: Cause, server: str, progress: Progress) -> ErrorInfo:
+    causes, phase = list(causes_of(error)), progress.phase
     reason = re.sub(r"^\[.*?\] ", "", str(causes[-1])) or type(causes[-1]).__name__
-    connecting = opening.phase is Phase.CONNECTING or isinstance(error, requests.ConnectTimeout)
-    through = f" through the proxy {opening.proxy}" if opening.proxy else ""
+    if isinstance(causes[-1], ConnectionError) and causes[-1].errno:
+        reason = os.strerror(causes[-1].errno)  # asyncio says only that its call has failed.
+    through = f" through the proxy {progress.proxy}" if progress.proxy else ""
     if isinstance(error, NoFinalReplyError):
-        detail = f"{server} sent no final reply for {opening.header_timeout:g} s"
+        detail = f"{server} sent no final reply for {progress.header_timeout:g} s"
         return ErrorInfo(ErrorKind.TIMEOUT, detail, retryable=True)
-    if any(_is_network_timeout(cause, is_wrapped=cause is not error) for cause in causes):
-        idle = f"for idle_timeout ({opening.idle_timeout} s)"
-        if connecting:
+    if cause is Cause.TIMEOUT:
+        idle = f"for idle_timeout ({progress.idle_timeout} s)"
+        if phase is Phase.CONNECTING:
             detail = f"no connection to {server}{through} within connect_timeout"
-            detail += f" ({opening.connect_timeout} s)"
-        elif opening.phase is Phase.SENDING:
+            detail += f" ({progress.connect_timeout} s)"
+        elif phase is Phase.SENDING:
             detail = f"{server} took no more of the request {idle}"
         else:
             detail = f"{server} was silent {idle}"
         return ErrorInfo(ErrorKind.TIMEOUT, detail, retryable=True)
     retryable = True
-    if reading and isinstance(error, _NETWORK_ERRORS) and not isinstance(causes[-1], TimeoutError):
+    if cause is Cause.BROKEN:
         detail = f"the connection to {server} broke: {reason}"
-    elif isinstance(error, requests.exceptions.ProxyError) or _PROXY_WORDS.search(str(error)):
-        proxy = " ".join(filter(None, ("the proxy", opening.proxy)))
+    elif cause is Cause.PROXY:
+        proxy = " ".join(filter(None, ("the proxy", progress.proxy)))
         detail = f"{proxy} gave no connection to {server}: {reason}. Check the proxy settings"
-    elif isinstance(error, requests.exceptions.SSLError):
-        retryable = "EOF" in reason or any(isinstance(cause, ConnectionError) for cause in causes)
+    elif cause is Cause.TLS:
+        retryable = "EOF" in reason or any(isinstance(each, ConnectionError) for each in causes)
         detail = f"TLS with {server} failed: {reason}. Check base_url and REQUESTS_CA_BUNDLE"
-    elif isinstance(error, requests.ConnectionError):
+    elif cause is Cause.UNREACHABLE:
         detail = f"cannot reach {server}{through}: {reason}. Is the server up, and base_url right?"
     else:
-        sent = reading or opening.phase is Phase.WAITING
+        sent = phase in (Phase.WAITING, Phase.READING)
         what = "the call failed after a request was sent" if sent else "the request was not sent"
         retryable, detail = False, f"{what}: {type(error).__name__}: {error}"
     return ErrorInfo(ErrorKind.CONNECTION, detail, retryable=retryable)
 
 
-def _is_network_timeout(error: BaseException, *, is_wrapped: bool) -> bool:
-    """A signal handler may raise `TimeoutError` too, and that must not be tried again."""
-    if isinstance(error, TimeoutError):
-        return "timed out" in str(error) or (is_wrapped and not error.args)
-    return isinstance(error, requests.Timeout)
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
+def causes_of(error: BaseException | None) -> Iterator[BaseException]:
     for _ in range(10):
         if error is None:
             return

@@ -1,29 +1,34 @@
 """Sends a request so that another thread can interrupt it, up to the response's headers.
 
-`requests` offers no handle on a request in flight, and a DNS lookup cannot be interrupted at all.
-So the request is sent from a thread of its own, which the caller can stop waiting for. The classes
-in `connections.py` find the `Opening` through a context variable, and tell it their socket and
-phase. `interrupt` shuts that socket down, so the thread ends too, and the server sees us go.
+`requests` offers no handle on a request in flight. So the classes in `connections.py` find the
+`Opening` through a context variable, tell it their socket and phase, and ask it how long they may
+wait. `interrupt` shuts that socket down, so the send ends, and the server sees us go.
+
+Some waits cannot be ended in that way: a name lookup, a user's own session or auth, and any wait on
+Windows. Those happen on a helper thread, which the caller can stop waiting for. The main thread
+always uses one, since a signal handler's exception would be taken for the socket's own.
 
 The lock guards the socket and the outcome, which the sending thread and `interrupt` both touch.
 """
 
 import contextlib
 import contextvars
-import enum
 import math
 import os
 import socket
 import threading
 from collections.abc import Callable
 from time import monotonic
-from typing import Any
+from typing import Any, TypeVar
 
 import requests
 
+from llmevents.client.failures import NoFinalReplyError, Phase, Progress
 from llmevents.masking import Masker, header_secrets
+from llmevents.stream.response import innermost_socket
 from llmevents.threads import WAKE_INTERVAL, Latch, start_thread
 
+_C = TypeVar("_C", requests.Response, socket.socket)
 _current: contextvars.ContextVar["Opening | None"] = contextvars.ContextVar("opening", default=None)
 
 
@@ -31,66 +36,85 @@ def current_opening() -> "Opening | None":
     return _current.get()
 
 
-class Phase(enum.Enum):
-    """How far a request has come, which says what a failure is to be called."""
-
-    PREPARING = enum.auto()  # An adapter that is not urllib3's reports no other.
-    CONNECTING = enum.auto()
-    SENDING = enum.auto()
-    WAITING = enum.auto()
-
-
-class NoFinalReplyError(Exception):
-    """The server kept sending bytes, such as `100 Continue`, but no response."""
-
-
 class Opening:
     """One attempt, until its response has headers.
 
     Args:
         masker: Learns the credentials that the session adds.
-        connect_timeout: Seconds to connect.
-        idle_timeout: Seconds for which the server may take nothing, or send nothing.
-        header_timeout: Seconds from the end of the request to the end of the response's headers.
+        deadline: The end of the call's `total_timeout`.
     """
 
-    def __init__(
-        self,
-        masker: Masker,
-        connect_timeout: float | None,
-        idle_timeout: float | None,
-        header_timeout: float | None,
-    ) -> None:
+    def __init__(self, progress: Progress, masker: Masker, deadline: float | None) -> None:
         self.responses: list[requests.Response] = []  # They are noted before a hook can raise.
-        self.connect_timeout = connect_timeout
-        self.idle_timeout = idle_timeout
-        self.phase = Phase.PREPARING
-        self.proxy: str | None = None  # Its host and port, once a connection is made through one.
-        self.header_timeout = header_timeout or math.inf
+        self.progress = progress
+        self.interrupted = Latch()
+        self.is_inline = False  # The request is sent on the thread that called `run`.
         self._masker = masker
-        self._deadline = math.inf
+        self._deadline = deadline or math.inf
+        self._header_deadline = math.inf
         self._pid = os.getpid()
         self._lock = threading.RLock()
-        self._settled = Latch()
-        self._socket: socket.socket | None = None
-        self._interrupted = False
-        self._outcome: requests.Response | BaseException | None = None
+        self._socket: tuple[socket.socket, int, int] | None = None  # It has its number and inode.
 
-    def run(self, send: Callable[[], requests.Response]) -> requests.Response | None:
+    def run(
+        self, send: Callable[[], requests.Response], is_plain: bool
+    ) -> requests.Response | None:
         """The response, or `None` if this was interrupted."""
+        is_main = threading.current_thread() is threading.main_thread()
+        self.is_inline = is_plain and os.name == "posix" and not is_main
+        if self.is_inline:
+            return contextvars.copy_context().run(self._send, send)
+        return self.on_a_thread(lambda: self._send(send))
+
+    def on_a_thread(self, make: Callable[[], _C]) -> _C | None:
+        """Wait for `make()`. If the wait is given up, what it makes is closed when it comes."""
+        outcome: list[Any] = []
+        settled = Latch()
+
+        def work() -> None:
+            try:
+                made: Any = make()
+            except BaseException as error:
+                made = error
+            with self._lock:
+                if not self.interrupted.is_set:
+                    outcome.append(made)
+                elif not isinstance(made, BaseException):
+                    made.close()
+            settled.set()
+
         try:
-            start_thread("llmevents-open", lambda: self._send(send))
-            while not self._settled.wait(WAKE_INTERVAL):
-                if monotonic() > self._deadline:
-                    raise NoFinalReplyError
+            start_thread("llmevents-open", work)
+            self.wait(settled)
         except BaseException:
             self.interrupt()
             raise
         with self._lock:
-            outcome, self._outcome = self._outcome, None
-        if isinstance(outcome, BaseException):
-            raise outcome
-        return outcome
+            if outcome and isinstance(outcome[0], BaseException):
+                raise outcome.pop()
+            return outcome.pop() if outcome else None
+
+    def wait(self, done: Latch) -> None:
+        """Wait for `done` or an interrupt. Raises if time runs out."""
+        woken = Latch()
+        with done.calling(woken.set), self.interrupted.calling(woken.set):
+            while not woken.wait(self.time_left(WAKE_INTERVAL)):
+                pass
+
+    def time_left(self, timeout: float | None) -> float | None:
+        """The timeout for one wait, cut short to end at any deadline. After that, it raises."""
+        now = monotonic()
+        if now >= self._header_deadline:
+            raise NoFinalReplyError
+        if now >= self._deadline:
+            raise TimeoutError("timed out")
+        left = min(timeout or math.inf, self._deadline - now, self._header_deadline - now)
+        return None if left == math.inf else left
+
+    def timeouts(self) -> tuple[float | None, float | None]:
+        """The timeouts to connect and to read, as `requests` takes them."""
+        progress = self.progress
+        return self.time_left(progress.connect_timeout), self.time_left(progress.idle_timeout)
 
     def exchange(
         self,
@@ -101,7 +125,7 @@ class Opening:
         """Send through an adapter. The session may first make other requests, as for a token."""
         self._masker.add(header_secrets(request.headers.items()))
         if "timeout" in settings:
-            settings["timeout"] = self.connect_timeout, self.idle_timeout
+            settings["timeout"] = self.timeouts()
         response = send(**settings)
         # Even when told not to follow one, `requests` reads a redirect's body with no limit.
         if response.is_redirect and settings.get("stream"):
@@ -110,47 +134,53 @@ class Opening:
         return response
 
     def enter(self, phase: Phase) -> None:
-        self.phase = phase
-        self._deadline = monotonic() + self.header_timeout if phase is Phase.WAITING else math.inf
+        self.progress.phase = phase
+        timeout = self.progress.header_timeout if phase is Phase.WAITING else None
+        self._header_deadline = monotonic() + (timeout or math.inf)
 
     def interrupt(self) -> None:
+        self.interrupted.set()
         if os.getpid() == self._pid:  # A forked child must not end its parent's connection.
-            with self._lock:
-                self._interrupted = True
+            with self._lock, contextlib.suppress(OSError):
                 if self._socket:
-                    with contextlib.suppress(OSError):
-                        self._socket.shutdown(socket.SHUT_RDWR)
-        self._settled.set()
+                    _shut_down(*self._socket)
 
     def watch(self, sock: Any) -> None:
-        """Remember the socket for `interrupt`.
-
-        This keeps a duplicate, because TLS takes over the original object, and because a
-        descriptor that another thread has closed may soon be some other connection's.
-        """
+        """Remember the socket for `interrupt`."""
         with self._lock:
-            if self._interrupted:
+            if self.interrupted.is_set:
                 sock.close()
                 raise ConnectionAbortedError("the request was called off")
-            self.unwatch()
-            self._socket = socket.socket(fileno=socket.dup(sock.fileno()))
+            if isinstance(inner := innermost_socket(sock), socket.socket):
+                self._socket = inner, inner.fileno(), _inode(inner.fileno())
 
     def unwatch(self) -> None:
         with self._lock:
-            if self._socket:
-                self._socket.close()
-                self._socket = None
+            self._socket = None
 
-    def _send(self, send: Callable[[], requests.Response]) -> None:
+    def _send(self, send: Callable[[], requests.Response]) -> requests.Response:
         _current.set(self)
         try:
-            outcome: requests.Response | BaseException = send()
-        except BaseException as error:
-            outcome = error
-        with self._lock:
+            return send()
+        finally:
             self.unwatch()
-            if not self._interrupted:
-                self._outcome = outcome
-            elif isinstance(outcome, requests.Response):
-                outcome.close()
-        self._settled.set()
+
+
+def _inode(descriptor: int) -> int:
+    with contextlib.suppress(OSError):  # On Windows a socket has none.
+        return os.fstat(descriptor).st_ino
+    return 0
+
+
+def _shut_down(sock: socket.socket, descriptor: int, inode: int) -> None:
+    """During a TLS handshake, an object that we cannot reach has taken the descriptor over.
+
+    It may since have been closed, and its number given to another connection. The inode tells, and
+    a duplicate cannot change after that check.
+    """
+    if sock.fileno() != -1:
+        socket.socket.shutdown(sock, socket.SHUT_RDWR)
+    elif inode and _inode(descriptor) == inode:
+        with socket.socket(fileno=socket.dup(descriptor)) as duplicate:
+            if _inode(duplicate.fileno()) == inode:
+                duplicate.shutdown(socket.SHUT_RDWR)

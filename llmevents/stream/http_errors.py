@@ -14,6 +14,7 @@ from llmevents.jsonvalue import loads_frame
 from llmevents.outcome import ErrorInfo, ErrorKind
 
 MAX_ERROR_BODY = 65536
+ERROR_BODY_SECONDS = 5.0
 _REQUEST_ID_HEADERS = ("x-request-id", "request-id", "x-amzn-requestid", "x-generation-id")
 
 

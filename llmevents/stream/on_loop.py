@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from time import monotonic
 
 from llmevents.bus.queues import POLL_INTERVAL, Backlog, EventQueue, running_handlers
@@ -22,31 +22,53 @@ class AsyncReader:
         self._cancelled = cancelled
         self._loop = asyncio.get_running_loop()
         self._chunks: AsyncIterator[object] | None = None
-        self._waiting: asyncio.Timeout | None = None
-        self._turn_ends = monotonic() + _TIME_SLICE
+        self._waiting: asyncio.Task[object] | None = None  # This task is waiting for a chunk.
+        self._has_cancelled_task = False
+        self._earlier_cancels = 0
+        self._busy = 0.0  # These seconds have passed since other tasks were known to have a turn.
+        self._last_read = monotonic()
         self._watching = contextlib.ExitStack()
         self._watching.enter_context(cancelled.calling(threadsafe(self._loop, self._end_wait)))
 
-    async def read(self, *, reopen: bool) -> object:
-        """The next chunk, or no bytes if the stream is cancelled first."""
-        if monotonic() > self._turn_ends:
-            await asyncio.sleep(0)
-            self._turn_ends = monotonic() + _TIME_SLICE
-        if reopen and isinstance(self._chunks, ThreadedRead):
-            self._chunks.close()
-        if self._cancelled.is_set:
-            return b""
-        if reopen or self._chunks is None:
+    async def read(self, reopen: bool) -> object:
+        """The next chunk, or no bytes if the stream is cancelled first. It runs once a token."""
+        if (reopen or self._chunks is None) and not self._cancelled.is_set:
+            if isinstance(self._chunks, ThreadedRead):
+                self._chunks.close()
             self._chunks = None  # The next line may fail to start a thread.
             self._chunks = self._open()
-        return await self._unless_cancelled(anext(self._chunks))
+        if self._cancelled.is_set or self._chunks is None:
+            return b""
+        began = monotonic()
+        self._waiting = task = asyncio.current_task(self._loop)
+        self._earlier_cancels = task.cancelling() if task else 0
+        try:
+            if self._busy > _TIME_SLICE:
+                self._busy = 0.0
+                await asyncio.sleep(0)
+            chunk = await self._chunks.__anext__()
+        except asyncio.CancelledError:
+            if not self._stop_waiting():
+                raise
+            return b""
+        finally:
+            self._stop_waiting()
+        # A read that took this long has waited, and so other tasks have had their turn.
+        now = monotonic()
+        self._busy = 0.0 if now - began > _TIME_SLICE else self._busy + now - self._last_read
+        self._last_read = now
+        return chunk
 
     async def wait_for_room(self, queue: EventQueue, timeout: float | None) -> None:
-        await self._unless_cancelled(_wait_for_position(queue, queue.room_position()), timeout)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await _wait_for_position(queue, queue.room_position(), self._cancelled)
 
     async def drain(self, seconds: Callable[[], float]) -> None:
         if isinstance(self._chunks, ThreadedRead):
             await self._chunks.drain(seconds())
+        elif isinstance(self._source, AsyncSource) and seconds():
+            await self._source.drain()
 
     async def close(self) -> None:
         self._watching.close()
@@ -65,27 +87,15 @@ class AsyncReader:
         assert isinstance(self._source, SyncSource)
         return ThreadedRead(self._source.open)
 
-    async def _unless_cancelled(
-        self, waiting: Awaitable[object], timeout: float | None = None
-    ) -> object:
-        """A timeout can be moved to "now" from outside, which ends the wait but spares the task."""
-        scope = asyncio.timeout(timeout)
-        try:
-            async with scope:
-                self._waiting = scope
-                if self._cancelled.is_set:
-                    self._end_wait()
-                return await waiting
-        except TimeoutError:
-            if not scope.expired():
-                raise
-            return b""
-        finally:
-            self._waiting = None
-
     def _end_wait(self) -> None:
-        if self._waiting and not self._waiting.expired():
-            self._waiting.reschedule(self._loop.time())
+        """End the read as `asyncio.timeout` would. Entering one for each read costs far more."""
+        if self._waiting and not self._has_cancelled_task:
+            self._has_cancelled_task = self._waiting.cancel()
+
+    def _stop_waiting(self) -> bool:
+        """Return whether we have cancelled the task, and nobody else has since."""
+        task, self._waiting = self._waiting, None
+        return bool(task and self._has_cancelled_task and task.uncancel() <= self._earlier_cancels)
 
 
 def threadsafe(
@@ -155,11 +165,15 @@ async def wait_for_backlog(backlog: Backlog, *, briefly: bool) -> None:
         backlog.clear()
 
 
-async def _wait_for_position(queue: EventQueue, position: int) -> None:
-    woken = asyncio.Event()
-    queue.call_at(position, threadsafe(asyncio.get_running_loop(), woken.set))
-    while not queue.has_reached(position):
-        await wait_for(woken, POLL_INTERVAL)
+async def _wait_for_position(
+    queue: EventQueue, position: int, cancelled: Latch | None = None
+) -> None:
+    woken, cancelled = asyncio.Event(), cancelled or Latch()
+    wake = threadsafe(asyncio.get_running_loop(), woken.set)
+    queue.call_at(position, wake)
+    with cancelled.calling(wake):
+        while not (queue.has_reached(position) or cancelled.is_set):
+            await wait_for(woken, POLL_INTERVAL)
 
 
 async def wait_for(event: asyncio.Event, timeout: float | None) -> None:

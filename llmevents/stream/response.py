@@ -30,12 +30,13 @@ from llmevents.errors import Failure
 from llmevents.masking import header_secrets, url_secrets
 from llmevents.outcome import ErrorInfo
 from llmevents.stream.http_errors import (
+    ERROR_BODY_SECONDS,
     MAX_ERROR_BODY,
     error_without_body,
     http_error,
     request_id_of,
 )
-from llmevents.stream.source import READ_SIZE, SyncSource
+from llmevents.stream.source import DRAIN_SECONDS, READ_SIZE, SyncSource
 from llmevents.threads import WAKE_INTERVAL, CleanUp
 
 if TYPE_CHECKING:
@@ -47,8 +48,6 @@ _T = TypeVar("_T")
 # it.
 TAP_MARK = "llmevents_tap"
 
-_DRAIN_SECONDS = 0.1
-_ERROR_BODY_SECONDS = 5.0
 
 _SIZE_LINE = re.compile(rb"\r?\n([0-9a-fA-F]{1,16})[ \t]*(?:;[^\n]*)?\r?\n")
 _TRAILER_END = re.compile(rb"(?:^|\n)\r?\n")
@@ -71,6 +70,7 @@ class ResponseSource(SyncSource):
         super().__init__()
         if within:
             self.call_info, self.interrupted = within.call_info, within.interrupted
+            self.deadline = within.deadline
         self._response = response
         self._raw: Any = response.raw
         self._lock = threading.RLock()
@@ -94,7 +94,8 @@ class ResponseSource(SyncSource):
             with interrupted.calling(self.interrupt):
                 if not 200 <= self._response.status_code < 300:
                     raise Failure(self._http_error(), "http_error")
-                for data in self._body():
+                chunks = self._body()
+                for data in chunks if self.deadline is None else self._in_time(chunks):
                     if interrupted.is_set:
                         break
                     yield data
@@ -112,7 +113,7 @@ class ResponseSource(SyncSource):
                 self._socket.shut_down() if self._socket else self._raw.shutdown()
 
     def begin_drain(self) -> float:
-        return _DRAIN_SECONDS if self._set_timeout(_DRAIN_SECONDS) else 0.0
+        return DRAIN_SECONDS if self._set_timeout(DRAIN_SECONDS) else 0.0
 
     def close(self) -> None:
         with self._lock:
@@ -135,6 +136,15 @@ class ResponseSource(SyncSource):
             return False
         self._socket.shorten_timeout(seconds)
         return True
+
+    def _in_time(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        """Make each read end by the deadline."""
+        while (left := (self.deadline or math.inf) - time.monotonic()) > 0:
+            self._set_timeout(left)
+            if (data := next(chunks, None)) is None:
+                return
+            yield data
+        raise TimeoutError("timed out")
 
     def _body(self) -> Iterator[bytes]:
         raw = self._raw
@@ -172,10 +182,10 @@ class ResponseSource(SyncSource):
         if response.status_code < 400:
             return error_without_body(response.status_code, response.headers)
         body = b""
-        deadline = time.monotonic() + _ERROR_BODY_SECONDS
+        deadline = time.monotonic() + ERROR_BODY_SECONDS
         with contextlib.suppress(Exception):  # The status alone is still worth reporting.
-            self._set_timeout(_ERROR_BODY_SECONDS)
-            for data in self._body():
+            self._set_timeout(ERROR_BODY_SECONDS)
+            for data in self._in_time(self._body()):
                 body += data
                 if len(body) >= MAX_ERROR_BODY or time.monotonic() > deadline:
                     break
@@ -255,6 +265,13 @@ class Dechunker:
         return length
 
 
+def innermost_socket(sock: Any) -> Any:
+    """pyOpenSSL, and TLS through a TLS proxy, wrap the socket."""
+    while hasattr(sock, "socket"):
+        sock = sock.socket
+    return sock
+
+
 class WakeableSocket:
     """Reads a socket so that another thread, or Ctrl-C, can end the wait on any system.
 
@@ -280,9 +297,7 @@ class WakeableSocket:
         """
         socket_io = getattr(getattr(getattr(raw, "_fp", None), "fp", None), "raw", None)
         outer: Any = getattr(socket_io, "_sock", None)
-        inner = outer
-        while hasattr(inner, "socket"):  # pyOpenSSL and TLS through a TLS proxy wrap the socket.
-            inner = inner.socket
+        inner = innermost_socket(outer)
         if not (isinstance(socket_io, socket.SocketIO) and isinstance(inner, socket.socket)):
             return None
         self = cls(outer, inner)

@@ -1,10 +1,11 @@
 """Ends running streams from outside: for `Client.close`, at exit, and in a forked child."""
 
+import contextlib
 import threading
 from collections.abc import Collection, Iterable
 from time import monotonic
 
-from llmevents.bus.queues import EventQueue, flush, on_other_threads, running_handlers
+from llmevents.bus.queues import EventQueue, backlog_of, flush, on_other_threads, running_handlers
 from llmevents.delivery import WorkerThread
 from llmevents.process import ExitStep, at_exit, on_fork
 from llmevents.stream.stream import Driver, running, threads_cancelled_at_exit
@@ -37,6 +38,29 @@ def cancel_and_wait(
         queues = {*more_queues, *(queue for r in registrations for queue in r.queues())}
         flush(on_other_threads(queues), deadline - monotonic())
     return late
+
+
+async def cancel_and_await(
+    drivers: Collection[Driver], timeout: float, more_queues: Iterable[EventQueue]
+) -> int:
+    """As `cancel_and_wait`, in a task. A driver on this thread has its ending published at once."""
+    import asyncio
+
+    from llmevents.stream.on_loop import wait_for_backlog, wait_for_latch
+
+    unfinished = [driver for driver in drivers if id(driver) in running]
+    registrations = [r for driver in unfinished for r in driver.channel.audience()]
+    for driver in drivers:
+        driver.cancel()
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeout):
+            for driver in unfinished:
+                if driver.thread is threading.current_thread():
+                    driver.end_if_idle()
+                await wait_for_latch(driver.ended)
+            queues = {*more_queues, *(queue for r in registrations for queue in r.queues())}
+            await wait_for_backlog(backlog_of(queues), briefly=False)
+    return sum(not driver.ended.is_set for driver in unfinished)
 
 
 def _wait_for_ends(drivers: list[Driver], timeout: float, *, may_publish: bool) -> int:

@@ -13,6 +13,7 @@ from llmevents.parser.engine import CallInfo
 from llmevents.threads import Latch
 
 READ_SIZE = 65536
+DRAIN_SECONDS = 0.1
 
 
 class Source:
@@ -74,7 +75,11 @@ class SyncSource(Source):
 
 class AsyncSource(Source):
     def aopen(self) -> AsyncIterator[object]:
+        """As `SyncSource.open`."""
         raise NotImplementedError
+
+    async def drain(self) -> None:
+        """The reply is whole. Read the rest of the body, if that lets its connection be reused."""
 
     async def aclose(self) -> None:
         self.close()

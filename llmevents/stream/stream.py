@@ -562,7 +562,7 @@ class Driver:
                             await reader.wait_for_room(self._full.pop(), self.time_left())
                     elif not (self._end_published or self.cancelled.is_set):
                         try:
-                            chunk = await reader.read(reopen=self._begins_retry())
+                            chunk = await reader.read(self._begins_retry())
                         except StopAsyncIteration:
                             self._engine.receive_end()
                         except Exception as error:
@@ -670,7 +670,8 @@ class Driver:
 
     def _receive_error(self, error: Exception) -> None:
         if not self.cancelled.is_set:
-            if not self.source.interrupted.is_set:  # Our own interruption is no cause to show.
+            # Our own interruption or deadline is no cause to show.
+            if not (self.source.interrupted.is_set or self.time_left() == 0):
                 self._note_cause(error)
             self._engine.receive_end(self.source.explain(error))
 

@@ -10,6 +10,7 @@ import threading
 import pytest
 import requests
 import trustme
+from both_clients import client_kind, requests_only  # noqa: F401
 from helpers import WAIT, failure_of
 
 from llmevents import Client, Stream, StreamError
@@ -108,9 +109,9 @@ def test_cancel_in_connect_and_the_request_is_never_sent(scheme, full_listener, 
     assert connecting.wait(WAIT)
     assert cancelled(stream)
     full_listener.accept()[0].close()
-    with full_listener.accept()[0] as late:
-        late.settimeout(WAIT)
-        assert late.recv(1) == b""
+    address = full_listener.getsockname()
+    with socket.create_connection(address) as ours, full_listener.accept()[0] as first:
+        assert first.getpeername() == ours.getsockname()  # The cancelled one no longer waits.
 
 
 def test_connect_timeout(full_listener):
@@ -120,6 +121,7 @@ def test_connect_timeout(full_listener):
     assert error.kind == "timeout" and "connect_timeout" in error.detail
 
 
+@requests_only
 def test_cancel_with_a_session_or_a_response_of_ones_own(server):
     server.add(Reply("Hi", fault=Fault.stall_before_headers()), Reply("Hi", fault=Fault.stall()))
     with requests.Session() as session:
@@ -132,6 +134,7 @@ def test_cancel_with_a_session_or_a_response_of_ones_own(server):
 
 
 @pytest.mark.parametrize("own_dechunking", [True, False])
+@requests_only
 def test_a_late_cancel_spares_the_connections_next_user(own_dechunking, server, monkeypatch):
     if not own_dechunking:
         monkeypatch.setattr(response, "unread_chunked_socket", lambda raw: None)
@@ -171,7 +174,7 @@ def test_total_timeout_leaves_no_time_for_a_long_backoff(llm_server):
 
 @pytest.mark.parametrize("provider", ["openai-chat", "anthropic"])
 def test_keep_alives_do_not_hold_a_stream_for_ever(provider, llm_server, monkeypatch):
-    monkeypatch.setattr("llmevents.client.transport.KEEP_ALIVE_FACTOR", 0.1 / WAIT)
+    monkeypatch.setattr("llmevents.client.call.KEEP_ALIVE_FACTOR", 0.1 / WAIT)
     llm_server.add(Reply("Hi", fault=Fault.keep_alive()))
     error = failure_of(
         llm_server.client(provider, idle_timeout=WAIT).stream("Hi", raw_frames=True)
@@ -180,6 +183,7 @@ def test_keep_alives_do_not_hold_a_stream_for_ever(provider, llm_server, monkeyp
 
 
 @pytest.mark.parametrize("awaited", [False, True])
+@requests_only
 def test_total_timeout_ends_a_stream_that_a_stuck_subscriber_holds_back(awaited, llm_server):
     llm_server.add(Reply("Hello there", fault=Fault.stall()))
     stream, released = llm_server.client().stream("Hi", total_timeout=0.1), threading.Event()

@@ -8,6 +8,7 @@ from email.utils import formatdate
 
 import pytest
 import requests
+from both_clients import client_kind, requests_only  # noqa: F401
 from helpers import PROVIDER_OF, WAIT, closed_port_url, failure_of, rich_reply
 
 from llmevents import Client, ConfigError
@@ -19,8 +20,15 @@ KEY = "sk-very-secret-key"
 AT_ONCE = {"retry-after": "0"}
 
 
-@pytest.fixture(params=["own-dechunking", "public-api"])
-def _either_reader(request, monkeypatch):
+EVERY_READER = pytest.mark.parametrize(
+    ("client_kind", "_reader"),
+    [("Client", "own-dechunking"), ("Client", "public-api"), ("AsyncClient", "aiohttp")],
+    indirect=True,
+)
+
+
+@pytest.fixture
+def _reader(request, monkeypatch):
     if request.param == "public-api":
         monkeypatch.setattr(response, "unread_chunked_socket", lambda raw: None)
 
@@ -39,7 +47,8 @@ def test_a_whole_call(format, buffered, llm_server, bus, event_recorder):
     assert (sum(name.endswith("_delta") for name in event_recorder.types) == 4) == buffered
 
 
-@pytest.mark.usefixtures("_either_reader")
+@EVERY_READER
+@pytest.mark.usefixtures("_reader")
 @pytest.mark.parametrize("gzip", [False, True])
 @pytest.mark.parametrize("transfer", ["chunked", "close"])
 def test_a_frame_is_delivered_before_the_next_is_sent(transfer, gzip, llm_server):
@@ -51,13 +60,15 @@ def test_a_frame_is_delivered_before_the_next_is_sent(transfer, gzip, llm_server
     assert stream.run().text == "First \u2028second"
 
 
+@requests_only
 def test_urllib3_still_has_what_our_own_dechunking_uses(llm_server):
     llm_server.add("Hi")
     with requests.post(f"{llm_server.url}/chat/completions", json={}, stream=True) as reply:
         assert response.unread_chunked_socket(reply.raw).read1(2).isalnum()
 
 
-@pytest.mark.usefixtures("_either_reader")
+@EVERY_READER
+@pytest.mark.usefixtures("_reader")
 @pytest.mark.parametrize("format", FORMATS)
 def test_connections_are_reused(format, llm_server):
     llm_server.add("a", Reply.http_error(500, headers=AT_ONCE), Reply("b", gzip=True), "c")
@@ -72,7 +83,8 @@ def test_what_follows_the_end_marker_neither_holds_up_nor_fails_the_call(fault, 
     assert llm_server.client().stream("Hi").start().result(WAIT).complete
 
 
-@pytest.mark.usefixtures("_either_reader")
+@EVERY_READER
+@pytest.mark.usefixtures("_reader")
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(
     ("fault", "transfer", "kind"),
@@ -85,8 +97,10 @@ def test_what_follows_the_end_marker_neither_holds_up_nor_fails_the_call(fault, 
     ],
 )
 def test_no_retry_after_the_first_block(
-    format, fault, transfer, kind, llm_server, bus, event_recorder
+    format, fault, transfer, kind, llm_server, bus, event_recorder, request
 ):
+    if transfer == "close" and request.getfixturevalue("client_kind") == "AsyncClient":
+        kind = "truncated"  # aiohttp takes a reset for the end of such a body.
     llm_server.add(Reply("Half an answer", fault=fault(at="Half"), transfer=transfer))
     error = failure_of(llm_server.client(PROVIDER_OF[format], bus=bus).stream("Hi"))
     assert (error.error.kind, error.partial.text, len(llm_server.requests)) == (kind, "Half an ", 1)
@@ -263,6 +277,7 @@ def test_configuration_mistakes(provider, options, words):
         Client(provider, **{"base_url": closed_port_url()} | options)
 
 
+@requests_only
 def test_a_session_of_ones_own_is_used_and_left_open(llm_server):
     llm_server.add("Hi")
     with requests.Session() as session:
@@ -292,6 +307,7 @@ def test_an_unknown_keyword_is_told_what_to_do(llm_server):
         llm_server.client().stream("Hi", top_p=0.3)
 
 
+@requests_only
 def test_a_stream_that_was_never_driven_warns(llm_server):
     with pytest.warns(RuntimeWarning, match=r"call run\(\)"):
         llm_server.client().stream("Hi")

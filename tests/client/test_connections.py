@@ -7,6 +7,7 @@ import threading
 
 import pytest
 import requests
+from both_clients import client_kind, requests_only  # noqa: F401
 from helpers import WAIT, closed_port_url, failure_of
 from urllib3.contrib import pyopenssl
 from wire_helpers import answer_to, client_for, ignore_everything, piece, read_head
@@ -23,7 +24,11 @@ PROCESSING = b"HTTP/1.1 102 Processing\r\n\r\n"
 CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
 
 
-@pytest.mark.parametrize("own_session", [False, True])
+@pytest.mark.parametrize(
+    ("client_kind", "own_session"),
+    [("Client", False), ("Client", True), ("AsyncClient", False)],
+    indirect=["client_kind"],
+)
 @pytest.mark.parametrize(
     "interim",
     [CONTINUE, PROCESSING, EARLY_HINTS, b"HTTP/1.1 199 Odd\r\n\r\n", (PROCESSING + CONTINUE) * 3],
@@ -62,11 +67,13 @@ def test_a_connection_that_has_switched_protocols_is_not_used_again(servers):
     assert client.stream("b").run().text == "answer to b"
 
 
+@requests_only  # aiohttp does not tell of such bytes.
 def test_nor_is_one_with_bytes_after_its_body(servers):
     client = client_for(servers.model(answer_late(answer_to("a") + b"HTTP/1.1 200")))
     assert [client.stream(q).run().text for q in "ab"] == ["answer to a", "answer to b"]
 
 
+@requests_only
 def test_nor_is_one_whose_interim_reply_another_client_took_for_the_response(servers):
     url, session = servers.model(answer_late(EARLY_HINTS)), requests.Session()
 
@@ -79,7 +86,7 @@ def test_nor_is_one_whose_interim_reply_another_client_took_for_the_response(ser
 
 @pytest.mark.parametrize("again", [CONTINUE, PROCESSING], ids=["100", "102"])
 def test_interim_replies_do_not_hold_a_call_for_ever(again, servers, monkeypatch):
-    monkeypatch.setattr("llmevents.client.transport.KEEP_ALIVE_FACTOR", 0.1 / WAIT)
+    monkeypatch.setattr("llmevents.client.call.KEEP_ALIVE_FACTOR", 0.1 / WAIT)
     hung_up = threading.Event()
 
     def reply(sock, question):
@@ -141,12 +148,14 @@ def test_whole_replies_errors_and_timeouts_on_any_socket(secure_server):
 
 
 @pytest.mark.parametrize("transfer", ["chunked", "close"])
+@requests_only
 def test_a_read_goes_on_after_many_wake_intervals(transfer, secure_server, monkeypatch):
     monkeypatch.setattr("llmevents.stream.response.WAKE_INTERVAL", 0.001)
     secure_server.add(Reply("Some slow words", pace=0.02, transfer=transfer, gzip=True))
     assert client_for(secure_server.url).stream("Hi").run().text == "Some slow words"
 
 
+@requests_only
 def test_only_the_thread_that_reads_a_socket_sets_its_timeout(servers, monkeypatch):
     """That thread may close the socket at any moment, and a whole answer would then raise."""
     unended_body = answer_to("a").removesuffix(piece(b""))
@@ -166,12 +175,14 @@ def test_only_the_thread_that_reads_a_socket_sets_its_timeout(servers, monkeypat
     assert threading.current_thread() not in threads
 
 
+@requests_only
 def test_urllib3_still_has_what_waking_uses(llm_server):
     llm_server.add("Hi")
     with requests.post(f"{llm_server.url}/chat/completions", json={}, stream=True) as reply:
         assert WakeableSocket.under(reply.raw) is not None
 
 
+@requests_only
 def test_no_wait_blocks_for_longer_than_the_wake_interval():
     """On Windows, Ctrl-C is noticed only when a wait returns."""
     latch, waits = Latch(), []
@@ -187,6 +198,7 @@ def test_no_wait_blocks_for_longer_than_the_wake_interval():
 
 @pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs POSIX signals")
 @pytest.mark.parametrize("kind", [TimeoutError, LookupError])
+@requests_only
 def test_a_signal_handlers_exception_is_not_taken_for_the_sockets(kind, llm_server, request):
     def give_up(number, frame):
         if frame.f_code.co_filename.endswith("response.py"):

@@ -28,7 +28,16 @@ LAYERS = [
 LAYER_OF = {name: number for number, line in enumerate(LAYERS) for name in line.split()}
 SOURCES = {module_name(path): path for path in (ROOT / "llmevents").rglob("*.py")}
 OPTIONAL = {"requests", "urllib3", "asyncio", "tkinter", "PySide6", "textual", "rich", "redis"}
-OPTIONAL |= {"botocore", "opentelemetry", "pytest", "syrupy", "filelock", "genai_prices", "regex"}
+OPTIONAL |= {
+    "botocore",
+    "opentelemetry",
+    "pytest",
+    "syrupy",
+    "filelock",
+    "genai_prices",
+    "regex",
+    "aiohttp",
+}
 
 
 def imported_by(module):

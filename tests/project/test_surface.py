@@ -24,7 +24,7 @@ PUBLIC_MODULES = sorted(
     if "\n__all__ = " in path.read_text("utf-8")
 )
 PROTOCOLS = ("__enter__", "__aenter__", "__iter__", "__aiter__", "__await__", "__call__")
-PRIVATE_BASES = ("Driven", "Registrar", "_Event", "_ContextManager")
+PRIVATE_BASES = ("BaseClient", "Driven", "Registrar", "_Event", "_ContextManager")
 # Users receive these, and never call their constructors.
 NEVER_CALLED = (
     "Subscription",
