@@ -9,6 +9,7 @@ long the current read has waited.
 
 import asyncio
 import contextlib
+import functools
 import math
 import os
 import ssl
@@ -75,7 +76,7 @@ class _Response(aiohttp.ClientResponse):
         """After a 101, aiohttp would reuse the connection, and the next call get this reply."""
         protocol = connection.protocol
         await super().start(connection)
-        if self.status < 200 and protocol:
+        if self.status < 200 and protocol is not None:
             protocol.close()
         return self
 
@@ -186,7 +187,7 @@ class AsyncCallSource(Call, AsyncSource):
             self.call_info.request_id = request_id_of(response.headers)
             if not 200 <= response.status < 300:
                 raise Failure(await _http_error(response), "http_error")
-        if response.connection and response.connection.protocol:
+        if response.connection and response.connection.protocol is not None:
             response.connection.protocol.read_timeout = None
         self._content = response.content
         self._check_timeouts()
@@ -226,9 +227,12 @@ class AsyncCallSource(Call, AsyncSource):
 
     def _authorised(self, body: bytes) -> tuple[yarl.URL, dict[str, Any]]:
         """The URL and headers as `Client` would send them, so that the same `auth` serves both."""
+        url = _quoted(self._url)
+        if not (self._transport.auth or url.raw_user):
+            return url, self._headers
         request = requests.PreparedRequest()
         request.prepare_method("POST")
-        request.prepare_url(self._url, None)
+        request.url = str(url)
         request.prepare_headers(self._headers)
         request.body = body
         if isinstance(self._transport.auth, aiohttp.BasicAuth):
@@ -245,6 +249,14 @@ class AsyncCallSource(Call, AsyncSource):
             self._content.set_exception(TimeoutError("timed out"))
         elif due < math.inf:
             self._timer = asyncio.get_running_loop().call_later(due - now, self._check_timeouts)
+
+
+@functools.lru_cache(maxsize=256)
+def _quoted(url: str) -> yarl.URL:
+    """yarl would undo the quoting of a Bedrock model's name, which a signature depends on."""
+    request = requests.PreparedRequest()
+    request.prepare_url(url, None)
+    return yarl.URL(request.url or "", encoded=True)
 
 
 async def _upload(body: bytes, progress: Progress, scope: asyncio.Timeout) -> AsyncIterator[bytes]:

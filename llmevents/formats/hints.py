@@ -5,6 +5,7 @@ an OpenAI-style dict. `place` removes those that the provider has no place for, 
 adds the marks for `cache=True`. The encoders then send every hint that they find.
 """
 
+import operator
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
@@ -118,7 +119,8 @@ def _map_parts(message: Message, change: Callable[[Any], Any]) -> Message:
         else change(part)
         for part in message.parts
     ]
-    return attrs.evolve(message, parts=parts)
+    is_same = all(map(operator.is_, parts, message.parts))
+    return message if is_same else attrs.evolve(message, parts=parts)
 
 
 def _data(item: Any) -> dict[str, Any]:

@@ -6,6 +6,7 @@ after this table was written gets that. A name that no row knows, such as a depl
 model's, gets the option as it was given. So does a model behind a gateway, which converts it.
 """
 
+import functools
 import re
 
 import attrs
@@ -123,7 +124,11 @@ _TABLE = [
 def family_of(target: Target) -> Family | None:
     # Many hosts speak OpenAI's formats, each for its own models. Any other format names the host.
     host = target.provider if target.format.startswith("openai") else target.format
-    name = target.model.lower()
+    return _find_family(host, target.model.lower())
+
+
+@functools.lru_cache(maxsize=256)
+def _find_family(host: str, name: str) -> Family | None:
     rows = (f for hosts, pattern, f in _TABLE if host in hosts.split() and re.search(pattern, name))
     return next(rows, None)
 

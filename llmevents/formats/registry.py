@@ -71,6 +71,7 @@ def decoder_for(format: str) -> type[Decoder[Any]]:
     return cast(type[Decoder[Any]], getattr(_module(format, "decode"), _DECODERS[format]))
 
 
+@functools.cache
 def encoder_for(format: str) -> Encoder:
     return cast(Encoder, _module(format, "encode"))
 
