@@ -1,6 +1,6 @@
 """A chat page. Usage: python examples/web/app.py PROVIDER MODEL [BASE_URL]
 
-It needs fastapi and uvicorn, and listens on 127.0.0.1, at port 8000 or $PORT.
+It needs aiohttp, fastapi and uvicorn, and listens on 127.0.0.1, at port 8000 or $PORT.
 """
 
 import os
@@ -12,7 +12,7 @@ import uvicorn
 from fastapi import FastAPI, HTTPException
 from fastapi.responses import FileResponse, StreamingResponse
 
-from llmevents import Client, ConfigError, from_wire
+from llmevents import AsyncClient, ConfigError, from_wire
 from llmevents.subscribers import EventLogger
 from llmevents.web import SSEBody
 
@@ -20,7 +20,7 @@ SYSTEM = "Answer briefly, in plain text."
 
 
 def create_app(provider: str, model: str, base_url: str | None = None) -> FastAPI:
-    client = Client(provider, model=model, base_url=base_url)
+    client = AsyncClient(provider, model=model, base_url=base_url)
     client.bus.subscribe(EventLogger())  # Of a failure, the page is told only the kind.
     app = FastAPI()
 
