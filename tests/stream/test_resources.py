@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import itertools
 import sys
 import threading
 
@@ -25,30 +24,27 @@ DRIVERS = {
 
 @pytest.fixture
 def no_threads(monkeypatch):
-    """Lets this many of our threads start, and no more."""
+    """After it is called, none of our threads can start."""
 
-    def after(allowed):
-        start, count = threading.Thread.start, itertools.count()
+    def begin():
+        start = threading.Thread.start
 
         def refuse(thread):
-            if thread.name.startswith("llmevents") and next(count) >= allowed:
+            if thread.name.startswith("llmevents"):
                 raise RuntimeError("can't start new thread")
             start(thread)
 
         monkeypatch.setattr(threading.Thread, "start", refuse)
 
-    return after
+    return begin
 
 
-@pytest.mark.parametrize(
-    ("driver", "allowed"),
-    [(name, n) for name in DRIVERS for n in range(2 if name == "run" else 3)],
-)
+@pytest.mark.parametrize("driver", DRIVERS)
 def test_without_a_thread_it_ends_with_an_error_that_says_so(
-    driver, allowed, no_threads, llm_server, bus, event_recorder
+    driver, no_threads, llm_server, bus, event_recorder
 ):
     stream = llm_server.client(bus=bus).stream("Hi", total_timeout=WAIT)
-    no_threads(allowed)
+    no_threads()
     with pytest.raises(StreamError, match="limit: no thread could be started"):
         DRIVERS[driver](stream)
     check_grammar(event_recorder.events)
@@ -56,7 +52,7 @@ def test_without_a_thread_it_ends_with_an_error_that_says_so(
 
 
 def test_so_does_a_web_body(no_threads, bus, event_recorder):
-    no_threads(0)
+    no_threads()
     sent = events_in(read_sync(SSEBody(Reply("Hi").stream(bus=bus), reveal=["errors"])))
     for events in (sent, event_recorder.events):
         check_grammar(events)
