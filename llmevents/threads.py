@@ -87,14 +87,15 @@ class CleanUp:
     it then runs on a thread of its own.
 
     Only the generator or the object may hold the instance. The collector clears weak references to
-    garbage before it closes anything (PEP 442), which is how this can tell.
+    garbage before it closes anything (PEP 442), which is how this can tell. If others
+    must hold the instance too, give it a `token` that only the generator holds.
     """
 
     _latest: threading.Thread | None = None
 
-    def __init__(self) -> None:
+    def __init__(self, token: object = None) -> None:
         # Newer Pythons clear a reference so early only if it has a callback. Any callback will do.
-        self._alive = weakref.ref(self, type)
+        self._alive = weakref.ref(self if token is None else token, type)
 
     def run(self, clean_up: Callable[[], object]) -> None:
         if self._alive() or sys.is_finalizing():

@@ -9,9 +9,8 @@ from typing import Any
 
 Method = Callable[..., Any]
 
-_patches: list[
-    tuple[type, str, Method, Method]
-] = []  # Each has the original, and then our wrapper.
+# Each has a class, a method's name, the original, and our wrapper.
+_patches: list[tuple[type, str, Method, Method]] = []
 _warned: set[str] = set()
 
 
@@ -50,7 +49,7 @@ def warning_if_unknown(library: str) -> Iterator[None]:
     """The block relies on how `library` is built. If that fails, the application still works."""
     try:
         yield
-    except (UnknownVersionError, AttributeError, TypeError, ImportError) as error:
+    except Exception as error:
         if library not in _warned:
             _warned.add(library)
             advice = f"the tap does not know this version of {library}, and will miss its calls"

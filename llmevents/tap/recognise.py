@@ -34,6 +34,9 @@ _ROUTES = [
     ("/converse-stream", "bedrock", ["messages", "promptVariables"]),
 ]
 _ENDINGS = tuple(row[0] for row in _ROUTES)
+# The body of each row has one of these keys.
+_KEY = r'"(?:messages|model|contents|prompt|promptVariables)"'
+_KEY_IN_TEXT, _KEY_IN_BYTES = re.compile(_KEY), re.compile(_KEY.encode())
 _MODEL_IN_PATH = re.compile(
     r"/(?:models?|deployments|tunedModels|endpoints)/(.+?)(?:/chat/|/converse|:\w+$)"
 )
@@ -67,6 +70,13 @@ class ModelCall:
 def may_be_model_call(url: str) -> bool:
     """This is all the work that most other requests cost. `url` may be only a path."""
     return url.partition("?")[0].rstrip("/").endswith(_ENDINGS)
+
+
+def may_be_prompt(body: object) -> bool:
+    """This spares most other APIs that have such a path the parsing of their bodies."""
+    if isinstance(body, str):
+        return bool(_KEY_IN_TEXT.search(body))
+    return isinstance(body, bytes | bytearray) and bool(_KEY_IN_BYTES.search(body))
 
 
 def recognise(url: str, headers: Iterable[tuple[str, object]], body: object) -> ModelCall | None:
@@ -126,7 +136,7 @@ def _read(data: dict[str, Any], format: str, in_path: str | None) -> Request:
     model = data["model"] if isinstance(data.get("model"), str) else in_path
     try:
         return from_wire(data, format, model=model or "")
-    except ValueError:
+    except Exception:  # Not even a fault of ours may keep a call out of an audit log.
         streams = data.get("stream", format == "ollama")
         return Request(model=model or "", messages=(), extra_body=data, buffered=not streams)
 

@@ -12,21 +12,20 @@ A hook tells a `Recorder` what the application sees, just as the application see
 The first of the last three ends the call, and later reports are ignored. Events are published on
 the application's thread, inside its own call, and nothing here waits for a queue.
 
-Only a subscriber's fatal error is ever raised into the application. A fault of ours ends the stream
-as failed, or is logged.
+Only a subscriber's fatal error, or a Ctrl-C that came during a report, is ever raised into the
+application. A fault of ours ends the stream as failed, or is logged.
 """
 
 import contextlib
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from fnmatch import fnmatch
 from typing import Any
 from urllib.parse import urlsplit
 
 import attrs
-import urllib3.response
 
 from llmevents.bus.bus import Bus, open_channel
 from llmevents.client.publishing import Publishing, is_published
@@ -38,7 +37,8 @@ from llmevents.stream.http_errors import MAX_ERROR_BODY, http_error, request_id_
 from llmevents.stream.parents import Parent, current_parent
 from llmevents.stream.source import Source
 from llmevents.stream.stream import Driver, running
-from llmevents.tap.recognise import ModelCall, recognise
+from llmevents.tap.inflating import inflater
+from llmevents.tap.recognise import ModelCall, may_be_prompt, recognise
 from llmevents.threads import CleanUp
 
 _log = logging.getLogger("llmevents")
@@ -112,10 +112,15 @@ class PushedDriver(Driver):
                 self._publish_ending(error)
             if self._end_published:
                 self._mark_ended()
+            elif self.cancelled.is_set:  # Another thread has cancelled it, and found the lock held.
+                self.end_if_idle()
 
     def raise_fatal(self) -> None:
         if self._fatal:
             self.result()
+
+    def raise_ctrl_c(self) -> None:
+        self._raise_ctrl_c()
 
     def cancel(self, fatal: BaseException | None = None) -> None:
         """No loop would notice the cancel, so this publishes the ending itself."""
@@ -160,14 +165,22 @@ class Recorder:
             raise
         self._reader = None
 
+    def follow_generator(self) -> object:
+        """Returns a token for the generator that reads the body, which alone may hold it.
+
+        The cycle collector may close that generator while the application still has the response.
+        """
+        token = set[object]()  # Any object that can be weakly referenced will do.
+        self._clean_up = CleanUp(token)
+        return token
+
     def response(self, status: int, reason: str | None, headers: Mapping[str, str]) -> None:
         headers = {name.lower(): value for name, value in headers.items()}
         for driver in self._drivers:
             driver.source.call_info.request_id = request_id_of(headers)
         if not 200 <= status < 300:
             self._error = status, reason or "", headers
-        if (encoding := headers.get("content-encoding", "identity").lower()) != "identity":
-            self._inflate = urllib3.response.MultiDecoder(encoding).decompress
+        self._inflate = inflater(headers.get("content-encoding", ""))
 
     def data(self, data: bytes, *, inflated: bool) -> None:
         """`inflated` says that the library has undone any compression."""
@@ -222,22 +235,26 @@ class Recorder:
         for driver in self._drivers:
             driver.push(step, failure)
         self._is_over = True
+        for driver in self._drivers:
+            driver.raise_ctrl_c()
 
 
-def begin(url: str, headers: Iterable[tuple[str, object]], body: object) -> Recorder | None:
+def begin(url: object, headers: Mapping[str, object], body: object) -> Recorder | None:
     """Publish the start of a POST, if it is a model call that some tap wants.
+
+    `url` and `headers` are the library's own objects, since converting them is slow.
 
     Raises:
         StreamError: A critical subscriber has raised, so the request must not be sent.
     """
-    if is_published():
+    if not may_be_prompt(body) or is_published():
         return None
     check_for_fork()
     try:
-        server = urlsplit(url).netloc.rpartition("@")[2]
+        server = urlsplit(str(url)).netloc.rpartition("@")[2]
         # Two taps on one bus would publish everything twice.
         wanted = {id(each.bus): each for each in reversed(listeners) if each.wants(server)}
-        call = recognise(url, headers, body) if wanted else None
+        call = recognise(str(url), headers.items(), body) if wanted else None
         if call is None:
             return None
         parent = current_parent()

@@ -51,8 +51,8 @@ class Tap:
         """Begin to listen, also to clients that exist already. Calling it again does nothing."""
         with _lock:
             for library, hook in _HOOKS.items():
-                if importlib.util.find_spec(library):
-                    with warning_if_unknown(library):
+                with warning_if_unknown(library):
+                    if importlib.util.find_spec(library):
                         importlib.import_module(f"llmevents.tap.hooks.{hook}").install(library)
             if self._listener not in listeners:
                 listeners.append(self._listener)

@@ -66,7 +66,7 @@ class _Middleware:
         with warning_if_unknown("aiohttp"):
             if request.method == "POST" and isinstance(request.body, aiohttp.BytesPayload):
                 body = await request.body.as_bytes()
-        if not (recorder := begin(str(request.url), request.headers.items(), body)):
+        if not (recorder := begin(request.url, request.headers, body)):
             return await send(request)
         try:
             with Publishing():
@@ -119,8 +119,10 @@ class _Content:
 
     def set_exception(self, *error: Any) -> None:
         """The response calls this when it is closed or released, to fail any later read."""
-        self._recorder.closed()
-        self.reader.set_exception(*error)
+        try:
+            self._recorder.closed()
+        finally:
+            self.reader.set_exception(*error)
 
     async def report(self, reading: Awaitable[Any]) -> Any:
         try:

@@ -4,6 +4,7 @@ It wraps the clients' private `_send_single_request`, which every request passes
 transport. The body's bytes are still compressed there.
 """
 
+import contextlib
 import functools
 import importlib
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
@@ -58,7 +59,7 @@ def _begin(httpx: Any, request: Any) -> Recorder | None:
         body = request.content
     except httpx.RequestNotRead:  # It is a streamed upload.
         return None
-    return begin(str(request.url), request.headers.items(), body)
+    return begin(request.url, request.headers, body)
 
 
 def _watch(httpx: Any, response: Any, recorder: Recorder, body_class: type) -> None:
@@ -67,8 +68,9 @@ def _watch(httpx: Any, response: Any, recorder: Recorder, body_class: type) -> N
         if not response.is_closed:
             response.stream = body_class(response.stream, recorder)
             return
-    if response.is_closed:  # A mock's or a cache's response has been read already.
-        recorder.data(b"".join(response.iter_bytes()), inflated=True)
+    # A mock's or a cache's response has been read already.
+    with contextlib.suppress(httpx.ResponseNotRead):
+        recorder.data(response.content, inflated=True)
         recorder.end()
 
 
@@ -83,6 +85,7 @@ class _Body:
 
 class _SyncBody(_Body):
     def __iter__(self) -> Iterator[bytes]:
+        _token = self._recorder.follow_generator()
         try:
             for data in self._stream:
                 self._recorder.data(data, inflated=False)
@@ -93,8 +96,10 @@ class _SyncBody(_Body):
         self._recorder.end()
 
     def close(self) -> None:
-        self._recorder.closed()
-        self._stream.close()
+        try:
+            self._recorder.closed()
+        finally:
+            self._stream.close()
 
 
 class _AsyncBody(_Body):
@@ -113,5 +118,7 @@ class _AsyncBody(_Body):
         self._recorder.end()
 
     async def aclose(self) -> None:
-        self._recorder.closed()
-        await self._stream.aclose()
+        try:
+            self._recorder.closed()
+        finally:
+            await self._stream.aclose()

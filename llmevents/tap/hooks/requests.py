@@ -19,7 +19,7 @@ def install(library: str) -> None:
 def _wrap(send: Method) -> Method:
     def tapped(adapter: Any, request: Any, *args: Any, **options: Any) -> Any:
         may_be = request.method == "POST" and may_be_model_call(request.url)
-        recorder = begin(request.url, request.headers.items(), request.body) if may_be else None
+        recorder = begin(request.url, request.headers, request.body) if may_be else None
         if not recorder:
             return send(adapter, request, *args, **options)
         with recorder.sending():

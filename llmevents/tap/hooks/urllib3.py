@@ -91,8 +91,10 @@ def _wrap_stream(stream: Method) -> Method:
 
 def _wrap_close(close: Method) -> Method:
     def tapped(raw: Any) -> None:
-        if recorder := getattr(raw, TAP_MARK, None):
-            recorder.closed()
-        close(raw)
+        try:
+            if recorder := getattr(raw, TAP_MARK, None):
+                recorder.closed()
+        finally:
+            close(raw)
 
     return tapped
