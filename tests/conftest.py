@@ -9,6 +9,8 @@ from llmevents.client.providers import PROVIDERS
 
 os.environ["NO_GCE_CHECK"] = "true"  # google-auth reads it on import, and then asks no host.
 
+pytest.register_assert_rewrite("sdk_matrix")
+
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
