@@ -40,6 +40,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/faults.py
 	$(BIN)/python benchmarks/partial_json.py
 	$(BIN)/python benchmarks/runs.py
+	$(BIN)/python benchmarks/tap.py
 	$(BIN)/python benchmarks/audit.py
 	$(BIN)/python benchmarks/relay.py
 	$(if $(DISPLAY),,$(shell command -v xvfb-run >/dev/null && echo xvfb-run -a)) $(BIN)/python benchmarks/ui.py

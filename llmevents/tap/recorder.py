@@ -195,8 +195,10 @@ class Recorder:
                     self._error_body += data[: MAX_ERROR_BODY - len(self._error_body)]
                 else:
                     for driver in self._drivers:
-                        driver.push(Engine.receive, bytes(data))
-        self.raise_fatal()
+                        driver.push(Engine.receive, data if type(data) is bytes else bytes(data))
+        for driver in self._drivers:
+            if driver.cancelled.is_set:  # Every fatal error cancels, and this is cheaper to ask.
+                self.raise_fatal()
 
     def end(self) -> None:
         self._finish(Engine.receive_end, None)
