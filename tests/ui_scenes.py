@@ -2,8 +2,10 @@
 
 from helpers import CLAUDE_START, block, claude_end, claude_text, outcome_of
 
-from llmevents import Message, Thinking, ToolCall
+from llmevents import Bus, Message, Run, Thinking, ToolCall
+from llmevents.cli.coding_turn import QUESTION, TOOLS, CodingTurn
 from llmevents.testing import EventRecorder, FakeServer, Fault, Reply
+from llmevents.ui.turn import take_turn
 
 MARKDOWN = """\
 ## Getting to the harbour
@@ -70,3 +72,27 @@ def tour():
         ("Be nasty", Reply(HOSTILE, stop_reason="refusal")),
         ("Make a note", Reply(call, fault=Fault.drop(at="Take a"))),
     )
+
+
+def coding_turn():
+    """The events and the history of a long run: tools that succeed, fail and are denied, output
+    that folds, a sub-agent, and an answer with every kind of Markdown."""
+    script, recorder = CodingTurn(pace=0), EventRecorder()
+    history = [Message.user(QUESTION)]
+    with FakeServer(script.reply) as server:
+        client = server.client("anthropic")
+        client.bus.subscribe(recorder)
+        with Run("turn", bus=client.bus) as run:
+            take_turn(run, client, history, tools=TOOLS, use_tool=script.use_tool)
+    return recorder.events, history
+
+
+def tool_that_prints(lines, *, stop=False):
+    """The events of a run with one tool, which prints `lines` lines and may then be stopped."""
+    bus, recorder = Bus(), EventRecorder()
+    bus.subscribe(recorder)
+    with Run(bus=bus) as run, run.tool(ToolCall("c", "build", {"target": "all"})) as tool:
+        for number in range(lines):
+            tool.progress(f"line {number}\n")
+        run.cancel() if stop else tool.result("Built.")
+    return recorder.events

@@ -1,1 +1,4 @@
-"""Deliveries and views. Import the module for your toolkit: `tk`, `qt`, `textual` or `rich`."""
+"""Deliveries and views. Import the module for your toolkit, such as `textual` or `rich`.
+
+To write a view, start with the docstring of `pieces.py`.
+"""

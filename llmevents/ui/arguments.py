@@ -5,7 +5,7 @@ from llmevents.jsonvalue import dumps
 from llmevents.partial_json import JsonChange, JsonPath, PartialJson
 from llmevents.subscribers import wording
 from llmevents.subscribers.live_arguments import settled_arguments
-from llmevents.ui.pieces import Section
+from llmevents.ui.plain import PlainText
 
 
 class ArgumentLines:
@@ -15,7 +15,7 @@ class ArgumentLines:
     invalid, the delta with the error and all later ones are shown unchanged too.
     """
 
-    def __init__(self, section: Section) -> None:
+    def __init__(self, section: PlainText) -> None:
         self._section = section
         self._parser = PartialJson()
         self._is_object: bool | None = None

@@ -8,6 +8,7 @@ from llmevents.ui.transcript import Transcript
 
 _FRAME_MS = 25
 _CATCH_UP_MS = 2  # With 0, the toolkit's idle work would never get a turn.
+_TICK_MS = 250  # This paces the waiting mark and a running tool's time.
 
 
 class Painter:
@@ -24,7 +25,7 @@ class Painter:
         self._delivery = delivery
         self._call_later = call_later
         self._paint = paint
-        self._due = False
+        self._due = self._tick_due = False
 
     def add(self, event: Event) -> None:
         if self._delivery.closed:
@@ -41,6 +42,15 @@ class Painter:
         if self._transcript.behind and not self._due:
             self._due = True
             self._call_later(delay_ms, self._frame)
+        if self._transcript.moving and not self._tick_due:
+            self._tick_due = True
+            self._call_later(_TICK_MS, self._tick)
+
+    def _tick(self) -> None:
+        self._tick_due = False
+        if not self._delivery.closed:
+            self._transcript.tick()
+            self.wake(_CATCH_UP_MS)
 
     def _frame(self) -> None:
         self._due = False

@@ -1,199 +1,205 @@
-"""Splits growing text into small pieces, so that a view redraws only a little at a time.
+"""What a view draws. The rest of the shared code produces these, and uses no toolkit.
 
-Rendering a whole reply again for every delta would get slower as the reply grows. So each run of
-text (a prompt, an answer, one call's arguments) is written to a `Section`, which stores it as a
-series of `Piece` objects. Only a section's last piece is open to change. When that piece reaches
-about `MAX_LINES` lines or `MAX_CHARACTERS` characters, it is marked `final` and a new one begins.
+A view owns a `Transcript` and a `Painter`. It gives events to `painter.add`, and its paint function
+calls `transcript.paint(draw)`. A conversation is a flat list of small pieces, and
+`draw(piece, distance)` replaces one of them on screen (see `Draw`). After `transcript.load`,
+`transcript.invalidate` or `piece.toggle()`, call `painter.wake()`. Both `transcript.clear` and
+`transcript.load` forget every piece, so empty the widget too.
 
-A view renders each piece separately, so a piece of Markdown has to make sense without its
-neighbours. `MarkdownSection` therefore prefers to split between Markdown blocks. When it must split
-a code block or a table, it repeats the opening fence or the header in the next piece.
+To draw a piece, call `piece.blocks()` once and draw each `Block` on lines of its own. With no
+blocks, draw nothing at all. All text is safe to show but is not escaped, so never let a toolkit
+read it as markup. A newline in it is a line break, and spaces are kept.
 
-Nothing here takes a lock. A section is used only through the `Transcript` that created it.
+Piece:
+    Indent it by `depth` steps, with a bar at each step if the toolkit can. A tool card is a "call"
+    piece and the deeper pieces after it, and a sub-agent's cards are deeper again. Colour it with
+    `palette.colour(piece)`, and embolden the kinds in `palette.BOLD`. "thinking" is italic, and
+    the kinds in `palette.MONOSPACE` have a fixed width. A "fold" piece is a button whose click
+    calls `piece.toggle()`. A "waiting" piece is redrawn by the painter, which makes it move.
+
+Block:
+    Leave a blank line above it if `gap` is set. Indent it once for each entry of `nesting`: a
+    "quote" has a bar, and a list item shows its `markers` entry, or blank space if that is empty.
+    Limit the indentation, because nesting can be deep.
+
+    - "paragraph" is its `spans`, wrapped. Every piece but "text" has only these.
+    - "heading" is its `spans`, sized by `level`, from 1 to 6.
+    - "rule" is a horizontal line.
+    - "code" is its `spans`, padded, in a fixed width on a shaded background. A long one is split
+      over pieces, so put top padding, `language` and a Copy button only where `continued` is false,
+      and bottom padding only where `continues` is false. `source()` returns all of the code so far.
+    - "table" is its `rows` of cells, the first being the header, with `align` for each column. Wrap
+      the cells. A long one is split over pieces, and each `continued` part repeats the header.
+
+Span:
+    Apply each of its `styles`. `link` is an http, https or mailto address. Let the reader see it
+    before following it, because the text may differ. In code, `token` names a Pygments token, such
+    as "Literal.String.Doc", and `palette.token_colour` gives its colour.
 """
 
-import re
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
 import attrs
 
-from llmevents.subscribers.wording import printable
-
-# What a piece holds, which decides its style. Only "text" is rendered as Markdown.
-Kind = Literal["prompt", "thinking", "text", "call", "arguments", "note", "warning", "error"]
-
-# The approximate size limits of a piece. A line longer than `MAX_CHARACTERS` is also broken.
+# The approximate size limits of a piece, which keep the cost of a redraw small.
 MAX_CHARACTERS = 2000
 MAX_LINES = 40
 
-_FENCE = re.compile(r"[ \t]*(?:(?:[-*+]|\d+[.)]) +)?(`{3,}(?!.*`)|~{3,})")
-_LIST_ITEM = re.compile(r"(?:[-*+]|\d+[.)])\s")
-_TABLE_RULE = re.compile(r"(?=.*\|)(?=.*-)[-|: \t]+")
-_CELL_BORDER = re.compile(r"(?<!\\)\|")
+Kind = Literal[
+    "prompt",
+    "thinking",
+    "text",
+    "call",
+    "arguments",
+    "output",
+    "result",
+    "fold",
+    "waiting",
+    "note",
+    "warning",
+    "error",
+]
+# "code" is code within a line, and "dim" has the colour of a "note".
+SpanStyle = Literal["strong", "emphasis", "strike", "code", "dim"]
 
 
-def opens_fence(line: str) -> re.Match[str] | None:
-    """Match a line that opens a fenced code block. Group 1 is its backticks or tildes."""
-    return _FENCE.match(line)
+@attrs.frozen
+class Span:
+    """Text in one style."""
+
+    text: str
+    styles: frozenset[SpanStyle] = frozenset()
+    link: str | None = None
+    token: str = ""
 
 
-def closes_fence(line: str, fence: str) -> bool:
-    """Return whether `line` closes the code block opened by `fence`. False if `fence` is ""."""
-    bare = line.strip()
-    return bool(fence) and bare.startswith(fence) and not bare.strip(fence)
+Spans = tuple[Span, ...]
 
 
-def is_table_rule(line: str) -> bool:
-    """Return whether `line` is the row under a table's header, such as `|---|---|`."""
-    return bool(_TABLE_RULE.fullmatch(line))
+@attrs.define
+class Block:
+    """A paragraph, a heading, a rule, or all or part of some code or a table."""
 
+    kind: Literal["paragraph", "heading", "rule", "code", "table"]
+    spans: Spans = ()
+    gap: bool = False
+    nesting: tuple[Literal["quote", "item"], ...] = ()
+    markers: tuple[str, ...] = ()  # Each entry of `nesting` has one, such as "•", "2." or "".
+    level: int = 0
+    language: str = ""
+    rows: tuple[tuple[Spans, ...], ...] = ()
+    align: tuple[str, ...] = ()  # Each is "left", "center" or "right".
+    continued: bool = False
+    continues: bool = False
+    source: Callable[[], str] = attrs.field(default=str, eq=False, repr=False)
 
-def cells_of(row: str) -> list[str]:
-    return _CELL_BORDER.split(row.strip().removeprefix("|").removesuffix("|"))
-
-
-def _within_columns(row: str, columns: int) -> str:
-    """Merge a table row's surplus cells into its last column.
-
-    A Markdown renderer drops cells beyond the header's count. An unescaped `|` in a cell, as in a
-    code span, creates such cells, and their text would be lost.
-    """
-    cells = cells_of(row)
-    if len(cells) <= columns:
-        return row
-    cells[columns - 1 :] = ["\\|".join(cells[columns - 1 :])]
-    return f"{row.removesuffix(row.lstrip())}|{'|'.join(cells)}|"
+    @property
+    def text(self) -> str:
+        """The text without styles or markers. A table's cells are separated by " | "."""
+        rows = self.rows or ((self.spans,),)
+        return "\n".join(" | ".join("".join(s.text for s in cell) for cell in row) for row in rows)
 
 
 @attrs.define(eq=False)
 class Piece:
-    """A few whole lines of one kind, which a view draws as a unit.
+    """A few lines of one kind, which a view draws as a unit.
 
-    Once a piece is `final`, its text does not change.
+    Attributes:
+        blocks: Returns what to draw. Nothing is kept between calls, because a long conversation's
+            spans would slow the garbage collector.
+        depth: The number of tool cards that it is inside.
+        state: For a card's own pieces, a key of `wording.TOOL_STATES`.
+        toggle: For a "fold", opens or closes the folded text.
+        final: It will not change again, unless the reader opens a fold.
+        size: Its length as last drawn, in the view's own unit.
     """
 
     kind: Kind
-    text: str = ""
-    gap: bool = False  # Whether the view leaves a blank line above the piece.
+    blocks: Callable[[], Sequence[Block]] = tuple
+    depth: int = 0
+    state: str = ""
+    toggle: Callable[[], None] | None = None
     final: bool = False
-    size: int = 0  # Its length as last drawn, in the view's own unit (lines or characters).
+    size: int = 0
+
+    @property
+    def text(self) -> str:
+        return "\n".join(block.text for block in self.blocks())
+
+    @property
+    def gap(self) -> bool:
+        return any(block.gap for block in self.blocks()[:1])
 
 
-class Section:
-    """A run of text that grows at its end, and is split into pieces as it grows.
-
-    The section calls `changed(piece, None)` when it updates a piece. When it starts a new piece, it
-    calls `changed(piece, after)`, where `after` is the piece that the new one follows.
-    """
-
-    def __init__(self, first: Piece, changed: Callable[[Piece, Piece | None], None]) -> None:
-        self._piece = first
-        self._changed = changed
-        self._lines: list[str] = []
-        self._line = ""  # The last line, whose newline has not arrived yet.
-
-    def write(self, text: str, *, provisional: str = "") -> None:
-        """Append `text`. `provisional` is shown after it, but only until the next write."""
-        *whole, rest = (self._line + printable(text)).split("\n")
-        for line in whole:
-            self._add(self._break_long_line(line))
-        self._line = self._break_long_line(rest)
-        self._show([*self._lines, self._line + printable(provisional)])
-
-    def erase(self) -> None:
-        """Discard the open piece's text, as of the next `write` or `close`. Final pieces stay."""
-        self._lines, self._line = [], ""
-
-    def close(self) -> None:
-        if self._line:
-            self._add(self._line)
-        self._piece.final = True
-        self._show(self._lines)
-
-    def _break_long_line(self, line: str) -> str:
-        """Break an overlong line, at a space if possible. Add all but its end, and return that."""
-        start = 0
-        while len(line) - start > MAX_CHARACTERS:
-            limit = start + MAX_CHARACTERS
-            end = line.rfind(" ", limit - 100, limit) + 1 or limit
-            self._add(line[start:end])
-            start = end
-        return line[start:]
-
-    def _add(self, line: str) -> None:
-        if self._is_full():
-            self._cut(gap=not (line and self._lines[-1]))
-        self._lines.append(line)
-
-    def _is_full(self, slack: int = 1) -> bool:
-        """Return whether the open piece has reached its size limits multiplied by `slack`."""
-        characters = sum(map(len, self._lines))
-        return len(self._lines) >= MAX_LINES * slack or characters >= MAX_CHARACTERS * slack * 0.9
-
-    def _cut(self, *, gap: bool = False) -> None:
-        """Make the open piece final, and start a new one after it."""
-        done = self._piece
-        done.final = True
-        self._show(self._lines)
-        self._piece, self._lines = Piece(done.kind, gap=gap or (done.gap and not done.text)), []
-        self._changed(self._piece, done)
-
-    def _show(self, lines: list[str]) -> None:
-        self._piece.text = "\n".join(lines).strip("\n")
-        self._changed(self._piece, None)
+# A view's `draw(piece, distance)` function. It replaces the piece's previous rendering, which is
+# `piece.size` units long and ends `distance` units before the end of the view, and returns the new
+# size. Each view chooses its own unit, such as lines or characters.
+Draw = Callable[[Piece, int], int]
 
 
-class MarkdownSection(Section):
-    """A section that splits between Markdown blocks, so that each piece renders by itself.
+def paragraph(text: str, *, gap: bool = False) -> list[Block]:
+    """Return the blocks for plain `text`, which are none if it is empty."""
+    return [Block("paragraph", (Span(text),), gap=gap)] if text else []
 
-    A code block or table that is too long for one piece is split in the middle, and its opening
-    fence or header is repeated at the top of the next piece.
-    """
 
-    def __init__(self, first: Piece, changed: Callable[[Piece, Piece | None], None]) -> None:
-        super().__init__(first, changed)
-        self._fence = ""  # The backticks or tildes that opened the current code block, if any.
-        # The lines to repeat after a split: the current code block's fence or table's header.
-        self._opening: list[str] = []
-        self._in_list = False
+def in_steps(write: Callable[[str], None], text: str) -> Iterator[None]:
+    """Write `text` in slices and yield after each, so that one huge delta can span frames."""
+    for start in range(0, len(text), MAX_CHARACTERS):
+        write(text[start : start + MAX_CHARACTERS])
+        yield
 
-    def mark(self, label: str) -> None:
-        """Append a citation label to the unfinished line.
 
-        The label is left out if that line is blank, or is part of a code block or a table, where it
-        could break the Markdown.
-        """
-        if self._line.strip() and not (self._opening or opens_fence(self._line)):
-            self.write(label if self._line.endswith(" ") else f" {label}")
+class Page:
+    """The pieces in order, and which of them need drawing. Only a `Transcript` uses it."""
 
-    def _add(self, line: str) -> None:
-        outermost = bool(line) and not line[0].isspace() and not self._fence
-        after_blank = bool(self._lines) and not self._lines[-1].strip()
-        item = bool(_LIST_ITEM.match(line))
-        # An indented or blank line may be inside a list item, where a split would break the layout.
-        # There the piece may grow to twice the usual size.
-        slack = 1 if outermost or self._fence else 2
-        if outermost and after_blank and not (item and self._in_list):
-            self._cut(gap=True)
-            self._in_list = False
-        elif self._is_full(slack) and not closes_fence(line, self._fence):
-            self._cut(gap=after_blank)
-            self._lines += self._opening
-        self._in_list |= item and outermost
-        self._track_open_block(line)
-        if self._opening and not self._fence:
-            line = _within_columns(line, len(cells_of(self._opening[-1])))
-        self._lines.append(line)
+    def __init__(self) -> None:
+        self.pieces: list[Piece] = []
+        self.dirty: dict[Piece, None] = {}
+        self.moving: dict[Piece, None] = {}  # These change with time alone.
+        self._leaving: set[Piece] = set()
 
-    def _track_open_block(self, line: str) -> None:
-        """Update `_fence` and `_opening` if `line` opens or ends a code block or a table."""
-        if self._fence:
-            if closes_fence(line, self._fence):
-                self._fence, self._opening = "", []
-        elif fence := opens_fence(line):
-            self._fence, self._opening = fence[1], [line[fence.start(1) :][:100]]
-        elif "|" not in line:
-            self._opening = []
-        elif self._lines and not self._opening and is_table_rule(line):
-            self._opening = [self._lines[-1], line]
+    def add(self, piece: Piece, *, before: Piece | None = None) -> Piece:
+        """Insert `piece`, by default at the end. It is drawn once it has `changed`."""
+        index = len(self.pieces) - len(self._after(before)) - 1 if before else len(self.pieces)
+        self.pieces.insert(max(index, 0), piece)
+        return piece
+
+    def add_after(self, piece: Piece, earlier: Piece) -> Piece:
+        self.pieces.insert(len(self.pieces) - len(self._after(earlier)), piece)
+        return piece
+
+    def changed(self, piece: Piece) -> None:
+        self.dirty[piece] = None
+
+    def remove(self, piece: Piece) -> None:
+        """Remove `piece`. One that is on screen stays in the list until a view has erased it."""
+        piece.blocks, piece.final = tuple, True
+        self.moving.pop(piece, None)
+        if piece.size:
+            self._leaving.add(piece)
+            self.changed(piece)
+        else:
+            self.dirty.pop(piece, None)
+            self._delete(piece)
+
+    def draw_next(self, draw: Draw) -> None:
+        piece = next(iter(self.dirty))
+        del self.dirty[piece]
+        piece.size = draw(piece, sum(later.size for later in self._after(piece)))
+        if piece in self._leaving:
+            self._leaving.remove(piece)
+            self._delete(piece)
+
+    def clear(self) -> None:
+        for held in (self.pieces, self.dirty, self.moving, self._leaving):
+            held.clear()
+
+    def _delete(self, piece: Piece) -> None:
+        if (index := len(self.pieces) - len(self._after(piece)) - 1) >= 0:
+            del self.pieces[index]
+
+    def _after(self, piece: Piece) -> list[Piece]:
+        """Return the pieces after `piece`, last first. Most changes are near the list's end."""
+        return list(itertools.takewhile(lambda other: other is not piece, reversed(self.pieces)))

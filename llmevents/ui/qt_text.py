@@ -21,7 +21,8 @@ from PySide6.QtGui import (
 
 from llmevents.subscribers.wording import printable
 from llmevents.ui import palette
-from llmevents.ui.pieces import Piece, closes_fence, opens_fence
+from llmevents.ui.pieces import Piece
+from llmevents.ui.tk_text import closes_fence, opens_fence
 
 _GAP = 10
 _REFERENCE = re.compile(r"^([ >]*)(?=\[[^\]]+\]:)")

@@ -46,7 +46,7 @@ class RichRenderer:
 
     def __init__(self, console: Console | None = None, *, prompts: bool = False) -> None:
         self._console = console or Console()
-        self._transcript = Transcript(prompts=prompts, closing_line=True)
+        self._transcript = Transcript(prompts=prompts, printed=True)
         self._lock = new_lock()
         self._live: Live | None = None
         self._timer: threading.Timer | None = None

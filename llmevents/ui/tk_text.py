@@ -7,7 +7,7 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from llmevents.ui.pieces import Piece, cells_of, closes_fence, is_table_rule, opens_fence
+from llmevents.ui.pieces import Piece
 
 # Some text, and the names of the Tk tags that style it.
 Run = tuple[str, tuple[str, ...]]
@@ -23,6 +23,29 @@ _INLINE = re.compile(
     r"|(?<![\w*])\*\*(?P<strong>[^*\s](?:[^*]*[^*\s])?)\*\*(?![\w*])"
     r"|(?<![\w*])\*(?P<emphasis>[^*\s](?:[^*]*[^*\s])?)\*(?![\w*])"
 )
+_FENCE = re.compile(r"[ \t]*(?:(?:[-*+]|\d+[.)]) +)?(`{3,}(?!.*`)|~{3,})")
+_TABLE_RULE = re.compile(r"(?=.*\|)(?=.*-)[-|: \t]+")
+_CELL_BORDER = re.compile(r"(?<!\\)\|")
+
+
+def opens_fence(line: str) -> re.Match[str] | None:
+    """Match a line that opens a fenced code block. Group 1 is its backticks or tildes."""
+    return _FENCE.match(line)
+
+
+def closes_fence(line: str, fence: str) -> bool:
+    """Return whether `line` closes the code block opened by `fence`. False if `fence` is ""."""
+    bare = line.strip()
+    return bool(fence) and bare.startswith(fence) and not bare.strip(fence)
+
+
+def is_table_rule(line: str) -> bool:
+    """Return whether `line` is the row under a table's header, such as `|---|---|`."""
+    return bool(_TABLE_RULE.fullmatch(line))
+
+
+def cells_of(row: str) -> list[str]:
+    return _CELL_BORDER.split(row.strip().removeprefix("|").removesuffix("|"))
 
 
 def runs_of(piece: Piece) -> list[Run]:

@@ -1,69 +1,61 @@
 """Decides what a view shows for a series of events, independently of any toolkit.
 
-A `Transcript` turns events into a list of `Piece` objects (see `pieces.py`), which a view then
-draws. The work is done in three stages, so that a burst of events cannot freeze a window:
+A `Transcript` turns events into a list of pieces, which a view then draws as `pieces.py` describes.
+The work is done in three stages, so that a burst of events cannot freeze a window:
 
 - `add` only puts the event in `_backlog`, as a generator that has not started yet.
 - Advancing that generator writes the event's text to pieces, a limited amount at each step. Every
-  piece that changes is put in `_dirty`.
-- The view's `draw` function is called for each dirty piece, and replaces that piece on screen.
+  piece that changes is marked on the page.
+- The view's `draw` function is called for each marked piece, and replaces that piece on screen.
 
-The Tk, Qt and Textual views call `paint` from a timer. It runs the last two stages until its time
-budget is spent, and `behind` then says whether another frame is needed. `RichRenderer` has no event
-loop to keep responsive, so it calls `take_finished` instead, and prints what that returns.
+A widget calls `paint` from a timer. It runs the last two stages until its time budget is spent, and
+`behind` then says whether another frame is needed. `RichRenderer` has no event loop to keep
+responsive, so it calls `take_finished` instead, and prints what that returns.
 
-Several streams may be shown at once. Each has a `_StreamState` with its open sections, so the piece
-that changes is not always the last in the list.
+Several streams and tools may be shown at once, so the piece that changes is not always the last.
 
-A transcript has no lock. The three widgets use theirs only on the toolkit's thread, and
-`RichRenderer` guards its transcript with its own lock.
+A transcript has no lock. A widget uses its own only on the toolkit's thread, and any other view
+guards it with a lock.
 """
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from time import monotonic
 
 import attrs
 
 from llmevents import events as ev
-from llmevents.message import File, Image, Message, Text, ToolResult
+from llmevents.message import Message, ToolCall
 from llmevents.subscribers import wording
-from llmevents.ui.arguments import ArgumentLines
-from llmevents.ui.pieces import MAX_CHARACTERS, Kind, MarkdownSection, Piece, Section
+from llmevents.subscribers.live import LiveStreams
+from llmevents.ui.cards import Card
+from llmevents.ui.conversation import Conversation, argument_text
+from llmevents.ui.pieces import Draw, Page, Piece, in_steps
+from llmevents.ui.reply import Reply
 
 _FRAME_SECONDS = 0.012  # The seconds after which one call of `paint` starts no more work.
 _MAX_DIRTY = 50  # `paint` stops applying events while this many pieces are waiting to be drawn.
-# A tool result is shortened to this many characters for display.
-_RESULT_CHARACTERS = 200
-
-# A view's `draw(piece, distance)` function. It replaces the piece's previous rendering, which is
-# `piece.size` units long and ends `distance` units before the end of the view, and returns the new
-# size. Each view chooses its own unit, such as lines or characters.
-Draw = Callable[[Piece, int], int]
+_MAX_OPEN = 1000  # Beyond this many open streams or runs, the one silent for longest is given up.
 
 
 @attrs.define
-class _StreamState:
-    """The display state of one stream that has not ended.
+class _Run:
+    """The display state of one run that has not ended.
 
     Attributes:
-        started: The time of its `message_start`, if that event was seen.
-        prose: The open section of thinking or of answer text.
-        calls: The open tool calls, by block number.
-        sources: The number given to each cited source, by the source's label.
-        open_text: The number of the text block that is open.
-        last_text: The number of the text block that ended most recently.
-        cited: An ordered set of the source numbers to show when `open_text` ends.
+        waiting: The cards of the calls that its replies made and that have not begun, by id.
+        tools: The card of each open tool run, and the conversation inside it, by index.
     """
 
-    started: float | None = None
-    prose: Section | None = None
-    calls: dict[int, ArgumentLines] = attrs.Factory(dict)
-    sources: dict[str, int] = attrs.Factory(dict)
-    open_text: int | None = None
-    last_text: int | None = None
-    cited: dict[int, None] = attrs.Factory(dict)
+    conversation: Conversation
+    waiting: dict[str, Card] = attrs.Factory(dict)
+    tools: dict[int, tuple[Card, Conversation]] = attrs.Factory(dict)
+
+    def abandon(self) -> None:
+        for card in (*self.waiting.values(), *(card for card, _ in self.tools.values())):
+            if not card.settled:
+                card.close("cancelled")
 
 
 class Transcript:
@@ -71,60 +63,82 @@ class Transcript:
 
     Args:
         prompts: Show what each request added to the conversation.
-        closing_line: End every reply with its stop reason, token counts and duration. Otherwise
-            only an incomplete reply gets a last line, which says why it ended.
+        folds: Fold long thinking, arguments, output and results.
+        printed: The caller prints each piece once, with `take_finished`. Outside a run, a card is
+            then final when its reply ends. Every reply also gets a last line, with its stop
+            reason, token counts and duration. Otherwise only an incomplete reply gets one.
     """
 
-    def __init__(self, *, prompts: bool, closing_line: bool = False) -> None:
-        self.pieces: list[Piece] = []
-        self._blank = True
-        self._prompts = prompts
-        self._closing_line = closing_line
+    def __init__(self, *, prompts: bool, folds: bool = True, printed: bool = False) -> None:
+        self._prompts, self._folds, self._printed = prompts, folds, printed
+        self._page = Page()
         self._backlog: deque[Iterator[None]] = deque()
-        self._dirty: dict[Piece, None] = {}
-        self._turns: dict[str, _StreamState] = {}
+        self.clear()
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return self._page.pieces
 
     @property
     def behind(self) -> bool:
         """Whether any events are waiting to be applied, or any pieces to be drawn."""
-        return bool(self._backlog or self._dirty)
+        return bool(self._backlog or self._page.dirty)
+
+    @property
+    def moving(self) -> bool:
+        """Whether any piece changes with time alone, so that `tick` is needed."""
+        return bool(self._page.moving)
 
     def add(self, event: ev.Event) -> None:
         """Queue `event`. It takes effect in a later `paint` or `take_finished`."""
         self._backlog.append(self._apply(event))
 
+    def load(self, history: Iterable[Message]) -> None:
+        """Clear the transcript, and queue a saved conversation."""
+        messages = list(history)
+        for message in messages:
+            if not isinstance(message, Message):
+                raise TypeError(f"a history holds Message objects, not {type(message).__name__}")
+        self.clear()
+        self._backlog.append(self._show_history(messages))
+
     def clear(self) -> None:
-        for held in (self.pieces, self._backlog, self._dirty, self._turns):
-            held.clear()
-        self._blank = True
+        self._page.clear()
+        self._backlog.clear()
+        self._main = Conversation(self._page, folds=self._folds)
+        self._replies = LiveStreams(self._new_reply, _MAX_OPEN, Reply.abandon)
+        self._runs = LiveStreams(lambda event: _Run(self._place(event)), _MAX_OPEN, _Run.abandon)
 
     def invalidate(self) -> None:
         """Mark every piece for redrawing, the newest first, as after a change of width."""
-        self._dirty = dict.fromkeys(reversed(self.pieces))
+        self._page.dirty = dict.fromkeys(reversed(self.pieces))
+
+    def tick(self) -> None:
+        """Mark the pieces that change with time alone for redrawing."""
+        self._page.dirty |= self._page.moving
 
     def paint(self, draw: Draw) -> None:
         """Apply queued events and draw changed pieces, until one frame's time is spent.
 
         If any piece has changed, at least one is drawn, even when the time is already up.
         """
-        deadline = monotonic() + _FRAME_SECONDS
-        while self._backlog and len(self._dirty) < _MAX_DIRTY and monotonic() < deadline:
+        deadline, page = monotonic() + _FRAME_SECONDS, self._page
+        while self._backlog and len(page.dirty) < _MAX_DIRTY and monotonic() < deadline:
             self._step()
-        while self._dirty:
-            piece = next(iter(self._dirty))
-            del self._dirty[piece]
-            piece.size = draw(piece, sum(later.size for later in self._after(piece)))
+        while page.dirty:
+            page.draw_next(draw)
             if monotonic() > deadline:
                 return
 
-    def take_finished(self) -> list[Piece]:
-        """Apply all queued events, then remove and return the leading pieces that are final.
-
-        This replaces `paint` for a caller that prints each finished piece once.
-        """
+    def catch_up(self) -> None:
+        """Apply all queued events. This replaces `paint` for a caller that reads `pieces`."""
         while self._backlog:
             self._step()
-        self._dirty.clear()
+        self._page.dirty.clear()
+
+    def take_finished(self) -> list[Piece]:
+        """Apply all queued events, then remove and return the leading pieces that are final."""
+        self.catch_up()
         finished = list(itertools.takewhile(lambda piece: piece.final, self.pieces))
         del self.pieces[: len(finished)]
         return finished
@@ -135,145 +149,107 @@ class Transcript:
         except StopIteration:
             self._backlog.popleft()
 
+    def _new_reply(self, event: ev.Event) -> Reply:
+        return Reply(self._page, self._place(event), self._backlog.append)
+
+    def _place(self, event: ev.Event) -> Conversation:
+        """Return the conversation that a stream or a run belongs to, given its first event."""
+        if not isinstance(event, ev.Start) or event.parent_id not in self._runs.states:
+            return self._main
+        run = self._runs.states[event.parent_id]
+        tool = None if event.parent_tool is None else run.tools.get(event.parent_tool)
+        return tool[1] if tool else run.conversation
+
     def _apply(self, event: ev.Event) -> Iterator[None]:
         """Update the pieces for one event, yielding after each small step so `paint` can pause.
 
         A view may be subscribed or cleared mid-stream, so any event may be the first that is seen
-        of its stream.
+        of its stream or run.
         """
         if isinstance(event, ev.RunEvent):
+            yield from self._apply_to_run(self._runs.state_for(event), event)
             return
-        turn = self._turns.setdefault(event.stream_id, _StreamState())
+        reply = self._replies.state_for(event)
+        if isinstance(event, ev.MessageStart):
+            reply.started, reply.run_id = event.time, event.parent_id
+            for message in reply.conversation.unseen(
+                event.request.messages if event.request else ()
+            ):
+                yield from reply.conversation.show_input(message, prompts=self._prompts)
+            reply.wait()
+        elif isinstance(event, ev.MessageEnd):
+            self._end_reply(reply, event)
+        else:
+            yield from reply.apply(event)
+
+    def _end_reply(self, reply: Reply, event: ev.MessageEnd) -> None:
+        run = self._runs.states.get(reply.run_id or "")
+        line = wording.ending_mark(event.message)
+        # In a run, a line after the cards would come between their results and the next reply.
+        if self._printed and not (run and event.message.tool_calls):
+            seconds = None if reply.started is None else event.time - reply.started
+            line = wording.closing_line(event.message, seconds)
+        reply.end(event.message, line)
+        waiting = {id: card for id, card in reply.cards.items() if not card.settled}
+        if run:
+            self._leave_waiting(card for id, card in run.waiting.items() if id in waiting)
+            run.waiting = {id: c for id, c in run.waiting.items() if not c.settled} | waiting
+        else:
+            self._leave_waiting(waiting.values())
+
+    def _leave_waiting(self, cards: Iterable[Card]) -> None:
+        """Give up on a tool run for `cards`. A widget can still fill them from a later request."""
+        for card in cards:
+            if self._printed and not card.settled:
+                card.close("waiting")
+
+    def _apply_to_run(self, run: _Run, event: ev.RunEvent) -> Iterator[None]:
         match event:
-            case ev.MessageStart():
-                turn.started = event.time
-                if self._prompts and event.request:
-                    yield from self._show_prompt(event.request.messages)
-            case ev.ThinkingDelta():
-                if not turn.prose or isinstance(turn.prose, MarkdownSection):
-                    self._end_prose(turn)
-                    turn.prose = Section(self._append("thinking"), self._changed)
-                    turn.prose.write("Thinking: ")
-                yield from _in_steps(turn.prose.write, event.delta)
-            case ev.ThinkingEnd():
-                self._end_prose(turn)
-            case ev.TextStart():
-                turn.open_text = event.block
-            case ev.TextDelta():
-                # Citations can split one sentence over several text blocks, so consecutive text
-                # blocks share a section.
-                if not isinstance(turn.prose, MarkdownSection):
-                    self._end_prose(turn)
-                    turn.prose = MarkdownSection(self._append("text"), self._changed)
-                yield from _in_steps(turn.prose.write, event.delta)
-            case ev.TextEnd():
-                turn.open_text, turn.last_text = None, event.block
-                self._mark_cited(turn)
-            case ev.CitationAdded():
-                self._cite(turn, event)
-            case ev.ToolCallStart():
-                self._open_call(turn, event.block, event.name)
-            case ev.ToolCallDelta() if event.block in turn.calls:
-                yield from _in_steps(turn.calls[event.block].write, event.delta)
-            case ev.ToolCallEnd():
-                if event.block not in turn.calls:
-                    self._open_call(turn, event.block, event.call.name)
-                    yield from _in_steps(turn.calls[event.block].write, event.call.raw_arguments)
-                lines = turn.calls.pop(event.block)
-                yield from _in_steps(lines.write, lines.restart(event) or "")
-                lines.close(complete=event.complete)
-            case ev.PartAdded():
-                self._end_prose(turn)
-                self._add_line("note", wording.part_label(event.part))
-            case ev.Retry():
-                self._add_line("warning", wording.retry_notice(event))
-            case ev.MessageEnd():
-                self._close(self._turns.pop(event.stream_id), event)
+            case ev.ToolRunStart():
+                card = yield from self._card_for(run, event.call)
+                card.start(event.time)
+                inside = Conversation(self._page, folds=self._folds, card=card)
+                run.tools[event.index] = card, inside
+            case ev.ToolRunProgress() if event.index in run.tools:
+                yield from run.tools[event.index][0].write_output(event.delta)
+            case ev.ToolRunEnd():
+                result = event.result
+                if event.index in run.tools:
+                    card = run.tools.pop(event.index)[0]
+                else:
+                    card = yield from self._card_for(run, ToolCall(result.call_id, result.name))
+                run.conversation.note_result(result.call_id)
+                yield from card.finish(event.outcome, result, event.time)
+            case ev.RunEnd():
+                if event.outcome == "ok":
+                    self._leave_waiting(run.waiting.values())
+                    run.waiting.clear()
+                run.abandon()
+                # An incomplete run's last reply has already said why.
+                if event.outcome != "incomplete" and (mark := wording.run_mark(event)):
+                    run.conversation.add_line(
+                        "error" if event.outcome == "error" else "warning", mark
+                    )
 
-    def _show_prompt(self, messages: tuple[Message, ...]) -> Iterator[None]:
-        """Show the user messages and tool results that follow the last assistant message."""
-        new = list(itertools.takewhile(lambda m: m.role != "assistant", reversed(messages)))
-        for message in reversed(new):
-            if message.role == "user":
-                section = Section(self._append("prompt"), self._changed)
-                yield from _in_steps(section.write, f"You: {_display_text(message.parts)}")
-                section.close()
-            for part in message.parts:
-                if isinstance(part, ToolResult):
-                    result = _display_text(part.content)
-                    cut = "…" if len(result) > _RESULT_CHARACTERS else ""
-                    line = f"← {part.name}: {result[:_RESULT_CHARACTERS]}{cut}"
-                    self._add_line("note", wording.one_line(line), gap=message is new[-1])
+    def _card_for(self, run: _Run, call: ToolCall) -> Generator[None, None, Card]:
+        """Return the card that waits for `call`, or else a new one."""
+        card = run.waiting.pop(call.id, None) or run.conversation.waiting_card(call.id)
+        if not card or card.settled:
+            card = run.conversation.add_card(call.id, call.name)
+            yield from in_steps(card.arguments.write, argument_text(call))
+            card.arguments.close(complete=True)
+        return card
 
-    def _open_call(self, turn: _StreamState, block: int, name: str) -> None:
-        self._end_prose(turn)
-        self._add_line("call", f"→ {wording.one_line(name)}")
-        section = Section(self._append("arguments", gap=False), self._changed)
-        turn.calls[block] = ArgumentLines(section)
-
-    def _cite(self, turn: _StreamState, event: ev.CitationAdded) -> None:
-        """Number the cited source, and mark it in the text if it is for the latest text block."""
-        label = wording.citation_label(event.citation)
-        number = turn.sources.setdefault(label, len(turn.sources) + 1)
-        latest = turn.last_text if turn.open_text is None else turn.open_text
-        if event.block is not None and event.block == latest:
-            turn.cited[number] = None
-            if turn.open_text is None:
-                self._mark_cited(turn)
-
-    def _mark_cited(self, turn: _StreamState) -> None:
-        if turn.cited and isinstance(turn.prose, MarkdownSection):
-            turn.prose.mark(f"[{', '.join(map(str, turn.cited))}]")
-        turn.cited.clear()
-
-    def _close(self, turn: _StreamState, event: ev.MessageEnd) -> None:
-        self._end_prose(turn)
-        for label, number in turn.sources.items():
-            self._add_line("note", f"[{number}] {label}", gap=number == 1)
-        message = event.message
-        line = wording.ending_mark(message)
-        if self._closing_line:
-            seconds = None if turn.started is None else event.time - turn.started
-            line = wording.closing_line(message, seconds)
-        if line:
-            self._add_line(
-                "error" if message.error else "note" if message.complete else "warning", line
-            )
-
-    def _end_prose(self, turn: _StreamState) -> None:
-        if turn.prose:
-            turn.prose.close()
-        turn.prose = None
-
-    def _add_line(self, kind: Kind, line: str, *, gap: bool = True) -> None:
-        """Append a section that holds only `line`, and close it."""
-        section = Section(self._append(kind, gap=gap), self._changed)
-        section.write(line)
-        section.close()
-
-    def _append(self, kind: Kind, *, gap: bool = True) -> Piece:
-        self.pieces.append(piece := Piece(kind, gap=gap and not self._blank))
-        self._blank = False
-        return piece
-
-    def _changed(self, piece: Piece, after: Piece | None) -> None:
-        """Mark `piece` for drawing. A new piece is first inserted after the piece `after`."""
-        if after:
-            self.pieces.insert(len(self.pieces) - len(self._after(after)), piece)
-        self._dirty[piece] = None
-
-    def _after(self, piece: Piece) -> list[Piece]:
-        """Return the pieces after `piece`, last first. Most changes are near the list's end."""
-        return list(itertools.takewhile(lambda other: other is not piece, reversed(self.pieces)))
-
-
-def _in_steps(write: Callable[[str], None], text: str) -> Iterator[None]:
-    """Write `text` in slices and yield after each, so that one huge delta can span frames."""
-    for start in range(0, len(text), MAX_CHARACTERS):
-        write(text[start : start + MAX_CHARACTERS])
-        yield
-
-
-def _display_text(parts: tuple[object, ...]) -> str:
-    shown = [part for part in parts if isinstance(part, Text | Image | File)]
-    return "\n".join(part.text if isinstance(part, Text) else f"[{part.type}]" for part in shown)
+    def _show_history(self, messages: list[Message]) -> Iterator[None]:
+        cards: list[Card] = []
+        for message in messages:
+            if message.role == "assistant":
+                reply = Reply(self._page, self._main, self._backlog.append)
+                yield from reply.show_parts(message)
+                reply.end(message, wording.ending_mark(message))
+                cards += reply.cards.values()
+            else:
+                yield from self._main.show_input(message, prompts=True)
+            yield
+        self._leave_waiting(cards)
+        self._main.unseen(messages)

@@ -1,0 +1,88 @@
+"""A tool call as one card: a heading, its arguments, its output, any sub-agent, and its result."""
+
+import hashlib
+from collections.abc import Iterator
+from time import monotonic
+
+from llmevents.message import ToolResult
+from llmevents.subscribers import wording
+from llmevents.ui.arguments import ArgumentLines
+from llmevents.ui.pieces import Block, Page, Piece, Span, in_steps
+from llmevents.ui.plain import PlainText
+
+
+class Card:
+    """The pieces of one tool call. `heading` is the first of them, and is already on the page.
+
+    Attributes:
+        arguments: Takes the call's argument text.
+        result_start: The piece before which a sub-agent's pieces go.
+    """
+
+    def __init__(self, page: Page, heading: Piece, name: str, *, folds: bool, gap: bool) -> None:
+        self.heading = heading
+        self._page, self._name, self._gap = page, wording.one_line(name[:200]), gap
+        depth = heading.depth + 1
+        self.result_start = page.add_after(Piece("result", depth=depth), heading)
+        output = page.add_after(Piece("output", depth=depth), heading)
+        arguments = page.add_after(Piece("arguments", depth=depth), heading)
+        self._texts = [
+            PlainText(page, first, folds=folds) for first in (arguments, output, self.result_start)
+        ]
+        self.arguments = ArgumentLines(self._texts[0])
+        self._output, self._result = self._texts[1:]
+        # The hash tells whether the result only repeats the output.
+        self._output_hash = hashlib.sha256()
+        self._started: float | None = None  # This is by the events' clock.
+        self._seen_running = 0.0  # This is by our own clock, for the time that counts up.
+        self._seconds: float | None = None
+        heading.blocks = self._heading_blocks
+        self._set("waiting")
+
+    @property
+    def settled(self) -> bool:
+        return self.heading.final
+
+    def start(self, time: float) -> None:
+        self._started, self._seen_running = time, monotonic()
+        self._page.moving[self.heading] = None
+        self._set("running")
+
+    def write_output(self, text: str) -> Iterator[None]:
+        self._output_hash.update(text.encode(errors="replace"))
+        return in_steps(self._output.write, text)
+
+    def finish(
+        self, state: str, result: ToolResult | None, time: float | None = None
+    ) -> Iterator[None]:
+        """Show the outcome, and the result unless it only repeats the output."""
+        if self._started is not None and time is not None and state != "denied":
+            self._seconds = time - self._started
+        self._set(state)
+        text = wording.result_text(result) if result else ""
+        if hashlib.sha256(text.encode(errors="replace")).digest() != self._output_hash.digest():
+            yield from in_steps(self._result.write, text)
+        self.close(state)
+
+    def close(self, state: str) -> None:
+        """Make the card final, in `state`."""
+        self._set(state)
+        self._page.moving.pop(self.heading, None)
+        self.heading.final = True
+        for text in self._texts:
+            text.close()
+
+    def _set(self, state: str) -> None:
+        self.heading.state = state
+        self._result.mark(state)
+        self._page.changed(self.heading)
+
+    def _heading_blocks(self) -> list[Block]:
+        state = self.heading.state
+        mark, word = wording.TOOL_STATES.get(state, ("?", wording.one_line(state)))
+        if self._seconds is not None:
+            word += f" · {self._seconds:.1f} s"
+        elif state == "running" and (seconds := int(monotonic() - self._seen_running)):
+            word += f" · {seconds} s"
+        title = Span(f"{mark} {self._name}", frozenset(["strong"]))
+        return [Block("paragraph", (title, Span(f" {word}", frozenset(["dim"]))), gap=self._gap)]
