@@ -11,12 +11,13 @@ import asyncio
 import io
 import os
 import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from time import perf_counter
+from time import perf_counter, process_time
 from typing import Any
 
-from llmevents import Stream, ToolCall
+from llmevents import Bus, Run, Stream, ToolCall
 from llmevents.testing import Reply
 
 TARGET_MS = 100
@@ -42,6 +43,26 @@ SHAPES: dict[str, Callable[[int], str | ToolCall]] = {
 }
 
 
+TOOL = "a tool's output"
+TOOL_LINES = 100_000
+
+
+class PrintingTool:
+    """A run whose tool prints many lines, with the methods of a stream that are used here."""
+
+    def __init__(self) -> None:
+        self._run = Run(bus=Bus())
+        self.subscribe = self._run.subscribe
+
+    def run(self) -> None:
+        with self._run as run, run.tool(ToolCall("c", "build", {})) as tool:
+            for number in range(TOOL_LINES):
+                tool.progress(f"Compiling src/module_{number}.c\n")
+
+    def start(self) -> None:
+        threading.Thread(target=self.run).start()
+
+
 class Meter:
     def __init__(self, stream: Stream, view: Any) -> None:
         self.longest = 0.0
@@ -54,6 +75,8 @@ class Meter:
 
     def on_message_end(self, event: object) -> None:
         self._ended = True
+
+    on_run_end = on_message_end
 
     def tick(self) -> bool:
         """True until all has been drawn."""
@@ -135,10 +158,13 @@ TOOLKITS = {"tk": on_tk, "qt": on_qt, "textual": on_textual, "rich": on_rich}
 
 
 def measure(toolkit: str, shape: str, deltas: int) -> float:
-    stream = Reply(SHAPES[shape](deltas * DELTA_SIZE), delta_size=DELTA_SIZE).stream()
-    started = perf_counter()
+    stream: Any = PrintingTool()
+    if shape != TOOL:
+        stream = Reply(SHAPES[shape](deltas * DELTA_SIZE), delta_size=DELTA_SIZE).stream()
+    started, cpu = perf_counter(), process_time()
     blocked = TOOLKITS[toolkit](stream) * 1000
     line = f"{toolkit:<8} {shape:<15} all drawn in {perf_counter() - started:5.2f} s"
+    line += f" ({process_time() - cpu:.2f} s of CPU)"
     print(f"{line}, blocked {blocked:3.0f} ms (target: {TARGET_MS})" if blocked else line)
     return blocked
 
@@ -148,7 +174,9 @@ def main() -> int:
     parser.add_argument("toolkits", nargs="*", default=list(TOOLKITS), metavar="TOOLKIT")
     parser.add_argument("--deltas", type=int, default=20_000)
     args = parser.parse_args()
-    cases = [(toolkit, shape, args.deltas) for toolkit in args.toolkits for shape in SHAPES]
+    cases = [
+        (toolkit, shape, args.deltas) for toolkit in args.toolkits for shape in [*SHAPES, TOOL]
+    ]
     # A process for each case, so that none inherits warm caches or garbage.
     with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
         return max([pool.submit(measure, *case).result() for case in cases]) > TARGET_MS

@@ -1,5 +1,7 @@
 """Conversations that show all that a view can show, as events."""
 
+from functools import partial
+
 from helpers import CLAUDE_START, block, claude_end, claude_text, outcome_of
 
 from llmevents import Bus, Message, Run, Thinking, ToolCall
@@ -83,7 +85,7 @@ def coding_turn():
         client = server.client("anthropic")
         client.bus.subscribe(recorder)
         with Run("turn", bus=client.bus) as run:
-            take_turn(run, client, history, tools=TOOLS, use_tool=script.use_tool)
+            take_turn(client, history, partial(script.run_tools, client, run), tools=TOOLS)
     return recorder.events, history
 
 

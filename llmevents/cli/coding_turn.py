@@ -1,6 +1,7 @@
 """The scripted coding turn that `llmevents tui --demo` plays. Its tools touch nothing."""
 
 import time
+from functools import partial
 
 from llmevents import Client, Message, Run, Thinking, Tool, ToolCall, Usage
 from llmevents.run.run import ToolRun
@@ -85,7 +86,15 @@ class CodingTurn:
         usage = Usage(input_tokens=410 + 655 * step, output_tokens=96 + 58 * step)
         return Reply(*steps[step], usage=usage, delta_size=8, pace=self._pace)
 
-    def use_tool(self, client: Client, call: ToolCall, tool: ToolRun) -> None:
+    def run_tools(self, client: Client, run: Run, reply: Message) -> list[Message]:
+        results = []
+        for call in reply.tool_calls:
+            with run.tool(call) as tool:
+                self._use_tool(client, call, tool)
+            results.append(tool.message)
+        return results
+
+    def _use_tool(self, client: Client, call: ToolCall, tool: ToolRun) -> None:
         time.sleep(5 * self._pace)
         match call.id:
             case "call_1":
@@ -114,6 +123,6 @@ class CodingTurn:
     def _ask_agent(self, client: Client, tool: ToolRun) -> None:
         history = [Message.user(_TASK)]
         with Run("searcher") as run:
-            take_turn(run, client, history, tools=TOOLS, use_tool=self.use_tool)
+            take_turn(client, history, partial(self.run_tools, client, run), tools=TOOLS)
         if not tool.cancelled:
             tool.result("1 caller found.")

@@ -47,7 +47,7 @@ def _renderer() -> object:
         with contextlib.suppress(ImportError):
             from llmevents.ui.rich import RichRenderer
 
-            return RichRenderer()
+            return RichRenderer(fold=False)
     return ConsoleRenderer(notes=sys.stderr)
 
 

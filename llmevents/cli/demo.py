@@ -60,10 +60,6 @@ def recording(pace: float = PACE) -> "tuple[Reply, Reply]":
     return first, second
 
 
-def tool_results(reply: Message) -> list[Message]:
-    return [Message.tool_result(call, RESULTS[call.name]) for call in reply.tool_calls]
-
-
 def run(args: argparse.Namespace) -> int:
     from llmevents.testing import FakeServer
 

@@ -11,6 +11,7 @@ import attrs
 from llmevents import events as ev
 from llmevents.process import new_lock
 from llmevents.subscribers import wording
+from llmevents.subscribers.live import LiveStreams
 
 # The ANSI codes of the text styles.
 _DIM, _CYAN, _YELLOW, _RED, _GREEN = "2", "36", "33", "31", "32"
@@ -32,6 +33,16 @@ class _Tool:
     name: str
     started: float | None
     output: Any = attrs.Factory(hashlib.sha256)
+
+
+@attrs.define
+class _Open:
+    """A stream or a run in progress. `call_names` is by block, and `tools` is by index."""
+
+    started: float | None = None
+    call_names: dict[int, str] = attrs.Factory(dict)
+    sources: dict[str, None] = attrs.Factory(dict)
+    tools: dict[int, _Tool] = attrs.Factory(dict)
 
 
 class ConsoleRenderer:
@@ -61,63 +72,61 @@ class ConsoleRenderer:
         # For each file whose last line is unfinished, the owner of that line. See `_write`.
         self._open_lines: dict[TextIO, object] = {}
         self._last_writer: object = None
-        self._started: dict[str, float] = {}
-        self._call_names: dict[tuple[str, int], str] = {}
-        self._sources: dict[str, dict[str, None]] = {}
-        self._tools: dict[tuple[str, int], _Tool] = {}
+        self._open = LiveStreams(lambda event: _Open())
 
     def on_any(self, event: ev.Event) -> None:
         with self._lock:
             self._show(event)
 
     def _show(self, event: ev.Event) -> None:
-        stream = event.stream_id
+        stream, state = event.stream_id, self._open.state_for(event)
         match event:
             case ev.MessageStart():
-                self._started[stream] = event.time
+                state.started = event.time
             case ev.TextDelta():
                 self._write(self._file, stream, event.delta)
             case ev.ThinkingDelta():
                 self._continue((stream, event.block), "thinking: ", event.delta, _DIM)
             case ev.ToolCallStart():
-                self._call_names[stream, event.block] = wording.one_line(event.name)
-                self._continue_call(stream, event.block, "")
+                state.call_names[event.block] = wording.one_line(event.name)
+                self._continue_call(state, stream, event.block, "")
             case ev.ToolCallDelta():
-                self._continue_call(stream, event.block, event.delta)
+                self._continue_call(state, stream, event.block, event.delta)
             case ev.ToolCallEnd():
                 if not event.complete:
-                    self._continue_call(stream, event.block, f" {wording.INCOMPLETE}")
-                self._call_names.pop((stream, event.block), None)
+                    self._continue_call(state, stream, event.block, f" {wording.INCOMPLETE}")
+                state.call_names.pop(event.block, None)
             case ev.CitationAdded():
-                self._sources.setdefault(stream, {})[wording.citation_label(event.citation)] = None
+                state.sources[wording.citation_label(event.citation)] = None
             case ev.PartAdded():
                 self._note(wording.part_label(event.part), _DIM)
             case ev.Retry():
                 self._note(wording.retry_notice(event), _YELLOW)
             case ev.MessageEnd():
-                self._close(event)
+                self._close(state, event)
             case ev.ToolRunStart():
-                self._tools[stream, event.index] = _Tool(event.call.name, event.time)
+                state.tools[event.index] = _Tool(event.call.name, event.time)
                 self._note(wording.tool_state(event.call.name, "running"), _CYAN)
             case ev.ToolRunProgress():
-                self._show_output(event)
+                self._show_output(state, event)
             case ev.ToolRunEnd():
-                self._close_tool(event)
+                self._close_tool(state, event)
             case ev.RunEnd() if mark := wording.run_mark(event):
                 self._note(f"[{mark}]", _RED if event.outcome == "error" else _YELLOW)
 
-    def _show_output(self, event: ev.ToolRunProgress) -> None:
+    def _show_output(self, run: _Open, event: ev.ToolRunProgress) -> None:
         """Each line is indented, so that a tool cannot forge one of ours."""
         owner = event.stream_id, event.index
-        tool = self._tools.setdefault(owner, _Tool("", None))
+        tool = run.tools.setdefault(event.index, _Tool("", None))
         tool.output.update(event.delta.encode(errors="replace"))
-        margin = f"  {wording.one_line(tool.name)} | " if len(self._tools) > 1 else "  | "
+        several = sum(len(state.tools) for state in self._open.states.values()) > 1
+        margin = f"  {wording.one_line(tool.name)} | " if several else "  | "
         for line in re.findall(r".*\n|.+", event.delta):
             continues = self._open_lines.get(self._notes) == owner
             self._write(self._notes, owner, line if continues else margin + line, _DIM)
 
-    def _close_tool(self, event: ev.ToolRunEnd) -> None:
-        tool = self._tools.pop((event.stream_id, event.index), None) or _Tool("", None)
+    def _close_tool(self, run: _Open, event: ev.ToolRunEnd) -> None:
+        tool = run.tools.pop(event.index, None) or _Tool("", None)
         seconds = None if tool.started is None else event.time - tool.started
         state = wording.tool_state(event.result.name, event.outcome, seconds)
         self._note(state, _OUTCOME_STYLES.get(event.outcome, _YELLOW))
@@ -130,16 +139,16 @@ class ConsoleRenderer:
         if len(lines) > _RESULT_LINES:
             self._note(f"  … and {len(lines) - _RESULT_LINES:,} more lines", _DIM)
 
-    def _close(self, event: ev.MessageEnd) -> None:
+    def _close(self, state: _Open, event: ev.MessageEnd) -> None:
         self._end_line(self._file)
-        for label in self._sources.pop(event.stream_id, ()):
+        for label in state.sources:
             self._note(f"source: {label}", _DIM)
-        started, message = self._started.pop(event.stream_id, None), event.message
+        started, message = state.started, event.message
         line = wording.closing_line(message, None if started is None else event.time - started)
         self._note(f"[{line}]", _RED if message.error else _DIM if message.complete else _YELLOW)
 
-    def _continue_call(self, stream: str, block: int, text: str) -> None:
-        label = f"-> {self._call_names.get((stream, block), '')} "
+    def _continue_call(self, state: _Open, stream: str, block: int, text: str) -> None:
+        label = f"-> {state.call_names.get(block, '')} "
         self._continue((stream, block), label, text, _CYAN)
 
     def _continue(self, owner: object, label: str, text: str, style: str) -> None:

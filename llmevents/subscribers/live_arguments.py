@@ -9,6 +9,8 @@ import attrs
 from llmevents.events import ToolCallDelta, ToolCallEnd, ToolCallStart
 from llmevents.jsonvalue import dumps
 from llmevents.partial_json import JsonChange, PartialJson
+from llmevents.process import new_lock
+from llmevents.subscribers.live import LiveStreams
 
 
 @attrs.frozen
@@ -49,17 +51,26 @@ class LiveArguments:
         if not callable(callback) or inspect.iscoroutinefunction(callback):
             raise TypeError(f"LiveArguments takes a plain function of one update, not {callback!r}")
         self._callback = callback
-        self._calls: dict[tuple[str, int], tuple[ToolCallStart, PartialJson]] = {}
+        self._lock = new_lock()
+        # Each stream's state is its open calls, by block.
+        self._streams = LiveStreams[dict[int, tuple[ToolCallStart, PartialJson]]](lambda event: {})
 
     def on_tool_call_start(self, event: ToolCallStart) -> None:
-        self._calls[event.stream_id, event.block] = event, PartialJson()
+        with self._lock:
+            self._streams.state_for(event)[event.block] = event, PartialJson()
 
     def on_tool_call_delta(self, event: ToolCallDelta) -> None:
-        if call := self._calls.get((event.stream_id, event.block)):
+        with self._lock:
+            call = self._streams.state_for(event).get(event.block)
+        if call:
             self._feed(*call, event.delta)
 
     def on_tool_call_end(self, event: ToolCallEnd) -> None:
-        call = self._calls.pop((event.stream_id, event.block), None)
+        with self._lock:
+            calls = self._streams.state_for(event)
+            call = calls.pop(event.block, None)
+            if not calls:
+                del self._streams.states[event.stream_id]
         if call and (settled := settled_arguments(event, call[1])):
             self._feed(call[0], PartialJson(), settled)
 

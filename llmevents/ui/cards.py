@@ -16,18 +16,17 @@ class Card:
 
     Attributes:
         arguments: Takes the call's argument text.
-        result_start: The piece before which a sub-agent's pieces go.
     """
 
     def __init__(self, page: Page, heading: Piece, name: str, *, folds: bool, gap: bool) -> None:
         self.heading = heading
         self._page, self._name, self._gap = page, wording.one_line(name[:200]), gap
         depth = heading.depth + 1
-        self.result_start = page.add_after(Piece("result", depth=depth), heading)
+        self._result_start = page.add_after(Piece("result", depth=depth), heading)
         output = page.add_after(Piece("output", depth=depth), heading)
         arguments = page.add_after(Piece("arguments", depth=depth), heading)
         self._texts = [
-            PlainText(page, first, folds=folds) for first in (arguments, output, self.result_start)
+            PlainText(page, first, folds=folds) for first in (arguments, output, self._result_start)
         ]
         self.arguments = ArgumentLines(self._texts[0])
         self._output, self._result = self._texts[1:]
@@ -47,6 +46,11 @@ class Card:
         self._started, self._seen_running = time, monotonic()
         self._page.moving[self.heading] = None
         self._set("running")
+
+    def place_for_agent(self) -> Piece:
+        """Return the piece before which a sub-agent's pieces go, and set the result apart."""
+        self._result.gap = True
+        return self._result_start
 
     def write_output(self, text: str) -> Iterator[None]:
         self._output_hash.update(text.encode(errors="replace"))

@@ -1,12 +1,15 @@
 """The Textual app behind `llmevents tui`."""
 
+import contextlib
+import threading
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 
-from llmevents import Client, ConfigError, Message, Stream, Tool
+from llmevents import Client, ConfigError, Message, Run, Tool
 from llmevents import events as ev
 from llmevents.errors import needs
 from llmevents.subscribers import wording
+from llmevents.ui.turn import take_turn
 
 with needs("textual", "tui"):
     from textual.actions import SkipAction
@@ -20,6 +23,8 @@ with needs("textual", "tui"):
 class ChatApp(App[None]):
     """A terminal chat that keeps the conversation's history from turn to turn.
 
+    Each turn is a run, on a thread of its own.
+
     Args:
         client: Sends the requests. The app subscribes to its bus.
         label: The start of the status line, such as the model's name.
@@ -27,8 +32,8 @@ class ChatApp(App[None]):
         system: The system prompt of every request.
         opening: A user message to send as soon as the app starts.
         tools: The tools offered in every request.
-        run_tools: Called with each reply. The tool results that it returns, if any, are sent as
-            the next request.
+        run_tools: Called with each reply, inside `turn` and on its thread. The tool results that it
+            returns, if any, are sent as the next request.
     """
 
     ENABLE_COMMAND_PALETTE = False
@@ -42,6 +47,7 @@ class ChatApp(App[None]):
     """
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape", "stop", "Stop"),
+        Binding("ctrl+o", "toggle_fold", "Unfold"),
         Binding("pageup", "page(-1)", "Scroll up", priority=True),
         Binding("pagedown", "page(1)", "Scroll down", priority=True),
         # This has priority because the input field could otherwise consume the key.
@@ -62,7 +68,9 @@ class ChatApp(App[None]):
     ) -> None:
         super().__init__()
         self.history: list[Message] = []
-        self.stream: Stream | None = None  # The stream in progress, if there is one.
+        self.turn = Run()  # This is the latest turn.
+        self._turn_thread: threading.Thread | None = None
+        self._busy = False
         self._client = client
         self._label = wording.one_line(label)
         self._hint = hint
@@ -85,20 +93,29 @@ class ChatApp(App[None]):
 
     def on_mount(self) -> None:
         self._client.bus.subscribe(self._view)
-        self._client.bus.subscribe(self._on_stream_event, via=TextualDelivery(self))
+        self._client.bus.subscribe(self._update_status, via=TextualDelivery(self))
         if self._opening:
-            self._send([Message.user(self._opening)])
+            self._send(self._opening)
 
     def on_input_submitted(self, event: Input.Submitted) -> None:
-        if self.stream:
+        if self._busy:
             self.notify("The model is still answering. Press Esc to stop it.")
-        elif event.value.strip() and self._send([Message.user(event.value)]):
+        elif event.value.strip():
+            self._send(event.value)
             event.input.clear()
             self._view.scroll_end(animate=False, immediate=True)
 
     def action_stop(self) -> None:
-        if self.stream:
-            self.stream.cancel()
+        self.turn.cancel()
+
+    def action_toggle_fold(self) -> None:
+        self._view.action_toggle_fold()
+
+    def finish_turn(self) -> None:
+        """Stop any turn in progress, and wait until its subscribers have received its end."""
+        self.turn.cancel()
+        if self._turn_thread:
+            self._turn_thread.join()
 
     def action_copy(self) -> None:
         if not (selected := self.screen.get_selected_text()):
@@ -108,33 +125,31 @@ class ChatApp(App[None]):
     def action_page(self, direction: int) -> None:
         self._view.scroll_relative(y=direction * (self._view.size.height - 1), animate=False)
 
-    def _send(self, messages: list[Message]) -> bool:
-        """Start a request that adds `messages`. If it is invalid, notify and return `False`."""
-        try:
-            stream = self._client.stream(
-                self.history + messages, system=self._system, tools=self._tools
-            )
-        except ConfigError as error:
-            self.notify(wording.one_line(str(error)), severity="error", markup=False)
-            return False
-        self.history += messages
-        self.stream = stream.start()
-        return True
+    def _send(self, prompt: str) -> None:
+        self.turn, self._busy = Run("turn", bus=self._client.bus), True
+        self._turn_thread = threading.Thread(target=self._answer, args=[prompt], daemon=True)
+        self._turn_thread.start()
 
-    def _on_stream_event(self, event: ev.Event) -> None:
-        """Update the status line. When a reply ends, store it and send any tool results."""
+    def _answer(self, prompt: str) -> None:
+        # The view shows the failure of a request that is not valid.
+        with contextlib.suppress(ConfigError), self.turn:
+            self.history.append(Message.user(prompt))
+            take_turn(
+                self._client, self.history, self._run_tools, system=self._system, tools=self._tools
+            )
+
+    def _update_status(self, event: ev.Event) -> None:
         if isinstance(event, ev.MessageStart):
             self._started, self._first_token = event.time, None
             self._report("waiting…")
         elif isinstance(event, ev.Delta) and self._first_token is None:
             self._first_token = event.time - self._started
             self._report("answering…")
-        elif isinstance(event, ev.MessageEnd):
-            self.history.append(event.message)
-            self.stream = None
-            self._report(wording.token_counts(event.message.usage))
-            if results := self._run_tools(event.message):
-                self._send(results)
+        elif isinstance(event, ev.ToolRunStart):
+            self._report("running a tool…")
+        elif isinstance(event, ev.RunEnd) and event.stream_id == self.turn.id:
+            self._busy = False
+            self._report(wording.token_counts(event.usage))
 
     def _report(self, state: str | None) -> None:
         first = None if self._first_token is None else f"first token: {self._first_token:.2f} s"

@@ -41,7 +41,7 @@ class Conversation:
         # A call that its run does not wait for may outlive its card.
         if self._card and not self._card.settled:
             piece = Piece(kind, depth=self._card.heading.depth + 1)
-            return self._page.add(piece, before=self._card.result_start)
+            return self._page.add(piece, before=self._card.place_for_agent())
         return self._page.add(Piece(kind))
 
     def add_text(self, kind: Kind, *, folds: bool = False, gap: bool = True) -> PlainText:

@@ -46,6 +46,16 @@ SHADE = ("#f0f2f5", "#262a31")
 LINE = ("#c5cad3", "#4a505a")
 LINK = _BLUE
 DIM = _GREY
+CODE = _TEAL
+# A terminal whose background is not known gets its own colours in place of the dark ones.
+TERMINAL = {
+    _GREY[1]: "dim",
+    _TEAL[1]: "cyan",
+    _BLUE[1]: "bright_blue",
+    _GREEN[1]: "green",
+    _AMBER[1]: "yellow",
+    _RED[1]: "red",
+}
 
 
 def colour(piece: Piece, *, dark: bool) -> str | None:

@@ -35,7 +35,7 @@ class PlainText:
     """
 
     def __init__(self, page: Page, first: Piece, *, folds: bool, gap: bool = False) -> None:
-        self._page, self._folds, self._gap = page, folds, gap
+        self._page, self._folds, self.gap = page, folds, gap
         self._head = first
         self._button = page.add_after(Piece("fold", depth=first.depth), first)
         self._tail = page.add_after(attrs.evolve(first), self._button)
@@ -104,7 +104,7 @@ class PlainText:
                 self._show_omission()
 
     def _show_chunk(self, chunk: str) -> None:
-        gap = self._gap and not (self._folds or self._body)
+        gap = self.gap and not (self._folds or self._body)
         piece = attrs.evolve(self._tail, blocks=partial(_chunk_blocks, chunk, gap), size=0)
         piece.final = piece.final or not self._folds
         self._body.append(self._page.add(piece, before=self._tail))
@@ -154,14 +154,14 @@ class PlainText:
 
     def _head_blocks(self) -> list[Block]:
         if self._long and not self._open:
-            return paragraph(self._ends()[0].rstrip("\n"), gap=self._gap)
+            return paragraph(self._ends()[0].rstrip("\n"), gap=self.gap)
         return []
 
     def _button_blocks(self) -> list[Block]:
         if not self._long:
             return []
         if self._open:
-            return paragraph("▾ Show less", gap=self._gap)
+            return paragraph("▾ Show less", gap=self.gap)
         head, tail = self._ends()
         lines = self._newlines + 1 - self._rest.endswith("\n")
         hidden = lines - head.count("\n") - tail.count("\n") - 2
@@ -172,7 +172,7 @@ class PlainText:
     def _tail_blocks(self) -> list[Block]:
         if self._long and not self._open:
             return paragraph(self._ends()[1].lstrip("\n"))
-        gap = self._gap and not (self._long or self._body)
+        gap = self.gap and not (self._long or self._body)
         return paragraph((self._rest + self._provisional).strip("\n"), gap=gap)
 
 

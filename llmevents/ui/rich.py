@@ -3,17 +3,20 @@
 A piece of the transcript that is final is printed once, on the thread that delivered the event. The
 remaining pieces, called the tail, are shown below in a Rich `Live` display if the console is
 interactive. An event starts a one-shot timer unless one is already pending, and the timer's thread
-redraws the tail. The `Live` display starts at the first such redraw, and stops when a message ends
-and no pieces remain.
+redraws the tail. The `Live` display starts at the first such redraw, and stops when a message, a
+tool or a run ends and no pieces remain.
 
 One lock guards the transcript, the timer and the `Live` display. Both `on_any` and the timer's
 thread hold it while they print.
 """
 
+import contextlib
 import threading
+from collections.abc import Iterable, Iterator
 
 from llmevents.errors import needs
-from llmevents.events import Event, MessageEnd
+from llmevents.events import End, Event, ToolRunEnd
+from llmevents.message import Message
 from llmevents.process import new_lock, on_fork
 from llmevents.subscribers.wording import encodable
 from llmevents.ui.pieces import Piece
@@ -31,6 +34,7 @@ __all__ = ["RichRenderer"]
 
 # The seconds between an event and the redraw of the unfinished text.
 _FRAME = 0.05
+_TICK = 0.25  # With no events, this paces the waiting mark and a running tool's time.
 
 
 class RichRenderer:
@@ -42,11 +46,15 @@ class RichRenderer:
     Args:
         console: Where to print. By default, standard output.
         prompts: Show the user's message, or the tool results, that each request added.
+        fold: Print only the first and last lines of long thinking, arguments, output and results.
     """
 
-    def __init__(self, console: Console | None = None, *, prompts: bool = False) -> None:
+    def __init__(
+        self, console: Console | None = None, *, prompts: bool = False, fold: bool = True
+    ) -> None:
         self._console = console or Console()
-        self._transcript = Transcript(prompts=prompts, printed=True)
+        self._transcript = Transcript(prompts=prompts, folds=fold, printed=True)
+        self._pauses = 0
         self._lock = new_lock()
         self._live: Live | None = None
         self._timer: threading.Timer | None = None
@@ -61,13 +69,40 @@ class RichRenderer:
         with self._lock:
             self._transcript.add(event)
             self._print_finished()
-            if isinstance(event, MessageEnd) and not self._transcript.pieces:
+            if isinstance(event, End | ToolRunEnd) and not self._transcript.pieces:
                 self._stop_live()
-            elif self._console.is_interactive and not self._timer:
-                self._start_timer()
+            else:
+                self._redraw_in(_FRAME)
 
-    def _start_timer(self) -> None:
-        self._timer = threading.Timer(_FRAME, self._redraw)
+    def load(self, history: Iterable[Message]) -> None:
+        """Print a saved conversation. The next call does not repeat it."""
+        with self._lock:
+            self._transcript.load(history)
+            self._stop_live()
+            self._print_finished()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Hide what is unfinished during a `with` block, so that you can ask the user something."""
+        with self._lock:
+            self._pauses += 1
+            self._stop_live()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._pauses -= 1
+                if self._transcript.pieces:
+                    self._redraw_in(_FRAME)
+
+    def _redraw_in(self, seconds: float) -> None:
+        if self._pauses or not self._console.is_interactive:
+            return
+        if self._timer:
+            if self._timer.interval <= seconds:
+                return
+            self._timer.cancel()
+        self._timer = threading.Timer(seconds, self._redraw)
         self._timer.daemon = True
         try:
             self._timer.start()
@@ -98,6 +133,8 @@ class RichRenderer:
                     return
                 self._live = live
             self._live.update(self._tail(), refresh=True)
+            if self._transcript.moving:
+                self._redraw_in(_TICK)
 
     def _stop_live(self) -> None:
         if self._timer:
@@ -129,7 +166,7 @@ class RichRenderer:
         encoding = self._console.encoding
         return [
             [Segment(encodable(text, encoding), style, control) for text, style, control in line]
-            for line in lines_of(piece, self._console, self._console.width)
+            for line in lines_of(piece, self._console, self._console.width, dark=None)
         ]
 
 

@@ -1,147 +1,155 @@
 """Renders a piece as lines of Rich segments, for the Rich and Textual views."""
 
 import functools
-from typing import ClassVar
+import itertools
+from collections.abc import Iterator
 
-from markdown_it import MarkdownIt
-from markdown_it.token import Token
-from pygments.lexers import get_all_lexers  # type: ignore[import-untyped, unused-ignore]
-from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
-from rich.markdown import CodeBlock, Heading, Markdown, MarkdownElement, TableElement
-from rich.padding import Padding
+import attrs
+from rich.cells import cell_len
+from rich.console import Console
 from rich.segment import Segment
-from rich.syntax import Syntax
-from rich.table import Table
+from rich.style import Style
 from rich.text import Text
-from rich.theme import Theme
 
-from llmevents.subscribers.wording import printable
-from llmevents.ui.pieces import Kind, Piece
+from llmevents.ui import palette
+from llmevents.ui.pieces import Block, Piece, Span, Spans
 
 Line = list[Segment]
 
-_STYLES: dict[Kind, str] = {
-    "prompt": "bold bright_blue",
-    "thinking": "dim italic",
-    "call": "bold cyan",
-    "arguments": "cyan",
-    "note": "dim",
-    "warning": "bold yellow",
-    "error": "bold red",
-}
-
-# Headings, quotes and links get no colour. Colour marks notices and tool calls, and a coloured
-# heading could be mistaken for an error.
-_THEME = Theme(
-    {f"markdown.h{level}": "bold underline" if level < 3 else "bold" for level in range(1, 7)}
-    | {"markdown.block_quote": "italic", "markdown.link": "none", "markdown.link_url": "underline"}
-    | {"markdown.code": "bold cyan"},
-    inherit=False,
-)
-
-# Rich's own parser would drop HTML, which is to be shown as written.
-_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
-# With "reference" enabled, a link's definition would vanish if the link were in another piece.
-_PARSER.disable(["image", "reference"])
-_MAX_LEVEL = _PARSER.options["maxNesting"] - 1  # The parser drops anything that is nested deeper.
-_MIN_COLUMN = 4  # The terminal cells needed for one table column, or one level of indentation.
-
-_code_theme = functools.cache(Syntax.get_theme)
+_STYLES = {"strong": "bold", "emphasis": "italic", "strike": "strike"}
+_HEADINGS = {1: "bold underline", 2: "bold underline", 3: "bold"}
+_ON_SHADE = ("#1f2328", "#e3e6eb")
+_MIN_TEXT = 12  # Indentation leaves at least this many cells for text.
+_MIN_COLUMN = 4
+_COLUMN_GAP = "  "
 
 
-@functools.cache
-def _languages() -> frozenset[str]:
-    return frozenset(name for _, names, *_ in get_all_lexers(plugins=False) for name in names)
+def lines_of(piece: Piece, console: Console, width: int, *, dark: bool | None) -> list[Line]:
+    """Render `piece` at `width` cells.
 
-
-class _Heading(Heading):
-    """A heading that is aligned left, with no border."""
-
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        self.text.justify = "left"
-        yield self.text
-
-
-class _Code(CodeBlock):
-    """A code block with no padding above or below, so that the pieces of a long one join up."""
-
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        # Given a name that is not built in, Pygments would search every installed package.
-        language = self.lexer_name if self.lexer_name.lower() in _languages() else "text"
-        code = str(self.text).rstrip()
-        # Rendering the `Syntax` itself would lay out each line separately, which is slower.
-        theme = _code_theme(self.theme)
-        text = Syntax(code, language, theme=theme, word_wrap=True).highlight(code.expandtabs(4))
-        text.remove_suffix("\n")
-        yield Padding(text, (0, 1), style=theme.get_background_style())
-
-
-class _Table(TableElement):
-    """A table that wraps a word that is wider than its column. Rich would truncate the word."""
-
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        for table in super().__rich_console__(console, options):
-            if isinstance(table, Table):
-                for column in table.columns:
-                    column.overflow = "fold"
-            yield table
-
-
-class _Markdown(Markdown):
-    """Rich's Markdown renderer, applied to tokens that `_PARSER` has already produced."""
-
-    elements: ClassVar[dict[str, type[MarkdownElement]]] = Markdown.elements | {
-        "heading_open": _Heading,
-        "fence": _Code,
-        "code_block": _Code,
-        "table_open": _Table,
-    }
-
-    def __init__(self, tokens: list[Token]) -> None:
-        # Without hyperlinks, Rich prints each link's address, so a label cannot disguise it.
-        super().__init__("", hyperlinks=False)
-        self.parsed = tokens
-        for token in tokens:
-            for child in token.children or ():
-                if child.type == "softbreak":  # Keep the model's line breaks, as in a poem.
-                    child.type = "hardbreak"
-
-
-def lines_of(piece: Piece, console: Console, width: int) -> list[Line]:
-    """Render `piece` at `width` cells, with a blank line first if the piece asks for a gap."""
-    if not piece.text:
-        return []
-    options = console.options.update(width=width, height=None, highlight=False, markup=False)
-    with console.use_theme(_THEME):
-        lines = console.render_lines(_renderable(piece, width), options, pad=False)
-    if piece.kind == "text":
-        # Control characters are replaced a second time, because parsing has turned entities such as
-        # `&#x202e;` into characters.
-        lines = [[Segment(printable(part.text), part.style) for part in line] for line in lines]
-        while lines and _is_margin(lines[0]):
-            del lines[0]
-        while lines and _is_margin(lines[-1]):
-            del lines[-1]
-    return [[], *lines] if piece.gap else lines
-
-
-def _renderable(piece: Piece, width: int) -> RenderableType:
-    if piece.kind == "text":
-        tokens = _PARSER.parse(piece.text)
-        return _Markdown(tokens) if _fits(tokens, width) else Text(piece.text)
-    text = Text(piece.text, _STYLES[piece.kind])
-    return Padding(text, (0, 0, 0, 2), expand=False) if piece.kind == "arguments" else text
-
-
-def _fits(tokens: list[Token], width: int) -> bool:
-    """Return whether Rich can render these tokens at `width` without losing text.
-
-    Rich leaves out content that is nested too deeply, and table columns that it has no room for.
+    If `dark` is `None`, the background is not known. Text then has the terminal's own colours, and
+    code has a dark background of its own.
     """
-    depth = max((token.level for token in tokens), default=0)
-    columns = sum(token.type == "th_open" for token in tokens)
-    return depth < _MAX_LEVEL and max(depth, columns + 1) * _MIN_COLUMN < width
+    return list(_Renderer(console, dark).lines(piece, width))
 
 
-def _is_margin(line: Line) -> bool:
-    return not any(part.text.strip() or (part.style and part.style.bgcolor) for part in line)
+@functools.lru_cache(1000)
+def _style(*words: str | None) -> Style:
+    return Style.parse(" ".join(filter(None, words)) or "none")
+
+
+@attrs.frozen
+class _Renderer:
+    console: Console
+    dark: bool | None
+
+    def lines(self, piece: Piece, width: int) -> Iterator[Line]:
+        base = " ".join(
+            [
+                self._ink(palette.colour(piece, dark=self.dark is not False)),
+                "bold" * (piece.kind in palette.BOLD),
+                "italic" * (piece.kind == "thinking"),
+            ]
+        ).strip()
+        bar = Segment("│ ", self._line_style)
+        for block in piece.blocks():
+            first, later = [bar] * piece.depth, [bar] * piece.depth
+            if block.gap:
+                yield list(later)
+            for kind, marker in zip(block.nesting, block.markers, strict=True):
+                quote = Segment("▌ ", self._line_style) if kind == "quote" else None
+                first.append(quote or Segment(f"{marker:>2} "))
+                later.append(quote or Segment(" " * cell_len(first[-1].text)))
+            while first and width - Segment.get_line_length(first) < _MIN_TEXT:
+                del first[0], later[0]
+            room = max(width - Segment.get_line_length(first), 3)
+            for line in self._block(block, base, room):
+                yield [*first, *line]
+                first = later
+
+    @property
+    def _line_style(self) -> Style:
+        return _style("dim" if self.dark is None else palette.LINE[self.dark])
+
+    def _ink(self, colour: str | None) -> str:
+        return (colour and (palette.TERMINAL[colour] if self.dark is None else colour)) or ""
+
+    def _block(self, block: Block, base: str, width: int) -> Iterator[Line]:
+        if block.kind == "rule":
+            yield [Segment("─" * width, self._line_style)]
+        elif block.kind == "code":
+            yield from self._code(block, width)
+        elif block.kind == "table":
+            yield from self._table(block, width)
+        else:
+            if block.kind == "heading":
+                base = _HEADINGS.get(block.level, "bold italic")
+            yield from self._wrap(self._segments(block.spans, base), width)
+
+    def _segments(self, spans: Spans, base: str) -> Line:
+        line: Line = []
+        for link, run in itertools.groupby(spans, lambda span: span.link):
+            parts = [Segment(span.text, self._span_style(span, base)) for span in run]
+            line += parts
+            # The address is printed, so that a label cannot disguise it.
+            if link and "".join(part.text for part in parts) != link.removeprefix("mailto:"):
+                line.append(
+                    Segment(f" ({link})", self._span_style(Span("", frozenset(["dim"])), ""))
+                )
+        return line
+
+    def _span_style(self, span: Span, base: str) -> Style:
+        dark, words = self.dark is not False, [_STYLES.get(name) for name in sorted(span.styles)]
+        if "dim" in span.styles:
+            return _style(self._ink(palette.DIM[dark]))
+        if "code" in span.styles:
+            words.append(self._ink(palette.CODE[dark]))
+        if span.link:
+            words += ["underline", self._ink(palette.LINK[dark])]
+        return _style(base, *words)
+
+    def _code(self, block: Block, width: int) -> Iterator[Line]:
+        dark = self.dark is not False
+        shade = f"{_ON_SHADE[dark]} on {palette.SHADE[dark]}"
+        code = [
+            Segment(span.text, _style(shade, palette.token_colour(span.token, dark=dark)))
+            for span in block.spans
+        ]
+        for line in self._wrap(list(Segment.simplify(code)), width - 2):
+            padding = " " * (width - 1 - Segment.get_line_length(line))
+            yield [Segment(" ", _style(shade)), *line, Segment(padding, _style(shade))]
+
+    def _table(self, block: Block, width: int) -> Iterator[Line]:
+        rows = [
+            [self._segments(cell, "bold" * (number == 0)) for cell in row]
+            for number, row in enumerate(block.rows)
+        ]
+        room = width - len(_COLUMN_GAP) * (len(block.align) - 1)
+        if room < _MIN_COLUMN * len(block.align):
+            yield from self._wrap([Segment(block.text)], width)
+            return
+        widths = [max(1, *map(Segment.get_line_length, cells)) for cells in zip(*rows, strict=True)]
+        limit = next(n for n in range(room, 0, -1) if sum(min(w, n) for w in widths) <= room)
+        widths = [min(w, limit) for w in widths]
+        for number, row in enumerate(rows):
+            cells = [list(self._wrap(cell, w)) for cell, w in zip(row, widths, strict=True)]
+            for parts in itertools.zip_longest(*cells):
+                line: Line = []
+                for part, w, align in zip(parts, widths, block.align, strict=True):
+                    spare = w - Segment.get_line_length(part or [])
+                    left = {"right": spare, "center": spare // 2}.get(align, 0)
+                    line += [Segment(" " * left), *(part or [])]
+                    line.append(Segment(" " * (spare - left) + _COLUMN_GAP))
+                yield line[:-1]
+            if number == 0:
+                yield [Segment(_COLUMN_GAP.join("─" * w for w in widths), self._line_style)]
+
+    def _wrap(self, segments: Line, width: int) -> Iterator[Line]:
+        for line in Segment.split_lines([*segments, Segment("\n")]):
+            # Rich's wrapping is slow, and most lines of code and output do not need it.
+            if Segment.get_line_length(line) <= width and not any("\t" in s.text for s in line):
+                yield line
+                continue
+            text = Text.assemble(*((part.text, part.style or "") for part in line))
+            for part in text.wrap(self.console, width, overflow="fold", tab_size=4):
+                yield list(part.render(self.console))

@@ -6,8 +6,8 @@ started, a timer thread retries the post. Once the node exits or is removed, the
 
 `StreamView` runs entirely on the app's event loop, so it needs no lock. It queues events in a
 `Transcript`, and a timer renders the pieces that changed into one flat list of wrapped lines.
-Textual asks for the visible lines through `render_line`. A change of width renders every piece
-again.
+Textual asks for the visible lines through `render_line`. A change of width or theme renders every
+piece again.
 
 The view has two flags. `_following` means that it is scrolled to the bottom, and stays there as
 text arrives. `_scrolling_fast` means that it is following and also has more to draw, so the text is
@@ -16,12 +16,13 @@ moving fast. The view then skips the work that makes text selectable.
 
 import asyncio
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar
 
 from llmevents.delivery import Delivery
 from llmevents.errors import needs
 from llmevents.events import Event
+from llmevents.message import Message
 from llmevents.ui.painter import Painter
 from llmevents.ui.pieces import Piece
 from llmevents.ui.transcript import Transcript
@@ -30,6 +31,8 @@ with needs("textual", "llmevents.ui.textual"):
     from rich.cells import cell_len
     from rich.segment import Segment
     from rich.style import Style
+    from textual.binding import Binding, BindingType
+    from textual.events import Click
     from textual.geometry import Size
     from textual.message_pump import MessagePump
     from textual.scroll_view import ScrollView
@@ -90,7 +93,9 @@ class TextualDelivery(Delivery):
 
 
 class StreamView(ScrollView, can_focus=True):
-    """A scrolling conversation, with Markdown. Subscribe it to a bus or a stream.
+    """A scrolling conversation, with Markdown and tool cards. Subscribe it to a bus or a stream.
+
+    A click on a fold opens or closes it, and Ctrl-O does so for the last one in sight.
 
     Args:
         prompts: Show the user's message, or the tool results, that each request added.
@@ -103,6 +108,7 @@ class StreamView(ScrollView, can_focus=True):
     DEFAULT_CSS = """
     StreamView { height: 1fr; padding: 0 1; overflow-x: hidden; scrollbar-gutter: stable; }
     """
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+o", "toggle_fold", "Unfold")]
 
     def __init__(self, *, prompts: bool = True, **options: Any) -> None:
         super().__init__(**options)
@@ -122,9 +128,54 @@ class StreamView(ScrollView, can_focus=True):
     def clear(self) -> None:
         """Empty the view."""
         self._transcript.clear()
+        self._erase()
+
+    def load(self, history: Iterable[Message]) -> None:
+        """Show a saved conversation in place of what is there. The next call does not repeat it."""
+        self._transcript.load(history)
+        self._erase()
+        if self.is_mounted:
+            self._painter.wake()
+
+    def _erase(self) -> None:
         self._lines.clear()
         self._following, self._scrolling_fast = True, False
-        self._show()
+        if self.is_mounted:
+            self._show()
+
+    def on_mount(self) -> None:
+        self.watch(self.app, "theme", self._redraw_all, init=False)
+        self._painter.wake()
+
+    def on_click(self, event: Click) -> None:
+        if offset := event.get_content_offset(self):
+            row = self.scroll_offset.y + offset.y
+            self._toggle(self._folds_in(row, row + 1))
+
+    def action_toggle_fold(self) -> None:
+        top = self.scroll_offset.y
+        self._toggle(self._folds_in(top, top + self.size.height))
+
+    def _folds_in(self, top: int, bottom: int) -> Iterator[Callable[[], None]]:
+        """Yield the toggle of each fold whose button is in these rows, from the last upwards."""
+        end = len(self._lines)
+        for piece in reversed(self._transcript.pieces):
+            if end <= top:
+                return
+            end -= piece.size
+            if piece.toggle and piece.size and end < bottom:
+                yield piece.toggle
+
+    def _toggle(self, folds: Iterator[Callable[[], None]]) -> None:
+        if toggle := next(folds, None):
+            # Following the tail would scroll away from what the reader has opened.
+            self._following = False
+            toggle()
+            self._painter.wake()
+
+    def _redraw_all(self) -> None:
+        self._transcript.invalidate()
+        self._painter.wake()
 
     def render_line(self, y: int) -> Strip:
         row, width = self.scroll_offset.y + y, self.size.width
@@ -151,8 +202,7 @@ class StreamView(ScrollView, can_focus=True):
         width = self.scrollable_content_region.width
         if width > 0 and width != self._wrap_width:
             self._wrap_width = width
-            self._transcript.invalidate()
-            self._painter.wake()
+            self._redraw_all()
         self._show()
 
     def watch_scroll_y(self, old_value: float, new_value: float) -> None:
@@ -176,7 +226,8 @@ class StreamView(ScrollView, can_focus=True):
 
     def _draw(self, piece: Piece, lines_after: int) -> int:
         """Replace the piece's lines in `_lines`, and return how many it now has."""
-        lines = lines_of(piece, self.app.console, self._wrap_width)
+        dark = self.app.current_theme.dark
+        lines = lines_of(piece, self.app.console, self._wrap_width, dark=dark)
         end = len(self._lines) - lines_after
         self._lines[end - piece.size : end] = map(self._pack, lines)
         return len(lines)
@@ -194,6 +245,8 @@ class StreamView(ScrollView, can_focus=True):
             # In some versions of Textual, `scroll_end` scrolls again later, which would move the
             # view after the reader has scrolled up.
             self.scroll_to(y=self.max_scroll_y, animate=False, immediate=True, force=True)
+        elif not self._transcript.behind:
+            self._following = self.scroll_y >= self.max_scroll_y
         self.refresh()
 
 

@@ -1,32 +1,24 @@
-"""The loop of model calls and tool runs behind `llmevents tui`."""
+"""The loop of model calls and tools behind `llmevents tui`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any
 
-from llmevents import Client, Message, Run, StreamError, Tool, ToolCall
-from llmevents.run.run import ToolRun
-
-UseTool = Callable[[Client, ToolCall, ToolRun], None]
+from llmevents import Client, Message, StreamError
 
 
 def take_turn(
-    run: Run,
     client: Client,
     history: list[Message],
-    *,
-    tools: Sequence[Tool],
-    use_tool: UseTool,
-    system: str | None = None,
+    run_tools: Callable[[Message], list[Message]],
+    **options: Any,
 ) -> None:
-    """Extend `history` until a reply calls no tool. Call this inside the block of `run`."""
+    """Extend `history` until `run_tools` has no results for a reply. `options` go to each call."""
     while True:
         try:
-            reply = client.stream(history, system=system, tools=tools).run()
+            reply = client.stream(history, **options).run()
         except StreamError as error:
             reply = error.partial
         history.append(reply)
-        for call in reply.tool_calls:
-            with run.tool(call, catch=Exception) as tool:
-                use_tool(client, call, tool)
-            history.append(tool.message)
-        if run.cancelled or not reply.tool_calls:
+        if not (results := run_tools(reply)):
             return
+        history += results
