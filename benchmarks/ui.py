@@ -1,6 +1,6 @@
 """The longest time that each view's thread is blocked by a burst of deltas.
 
-Run: python benchmarks/ui.py [TOOLKIT...] [--deltas N]. Tk needs a display, as from xvfb-run.
+Run: python benchmarks/ui.py [TOOLKIT...] [--deltas N] [--cpu]. Tk needs a display.
 
 A timer ticks on the toolkit's thread while a stream, on another, delivers as fast as it can. The
 figure is the longest gap between ticks. Rich has no such thread, so only its total is given.
@@ -66,6 +66,7 @@ class PrintingTool:
 class Meter:
     def __init__(self, stream: Stream, view: Any) -> None:
         self.longest = 0.0
+        self._clock = process_time if "--cpu" in sys.argv else perf_counter
         self._view = view
         self._stream = stream
         self._subscription = stream.subscribe(view)
@@ -80,7 +81,7 @@ class Meter:
 
     def tick(self) -> bool:
         """True until all has been drawn."""
-        now = perf_counter()
+        now = self._clock()
         if self._last is None:
             self._stream.start()
         self.longest, self._last = max(self.longest, now - (self._last or now)), now
@@ -173,6 +174,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("toolkits", nargs="*", default=list(TOOLKITS), metavar="TOOLKIT")
     parser.add_argument("--deltas", type=int, default=20_000)
+    parser.add_argument("--cpu", action="store_true", help="count only this process's CPU time")
     args = parser.parse_args()
     cases = [
         (toolkit, shape, args.deltas) for toolkit in args.toolkits for shape in [*SHAPES, TOOL]

@@ -61,7 +61,10 @@ class Window:
             self.spin()
 
     def until_shown(self, text):
-        self.until(lambda: text in " ".join(self.text().split()))
+        self.until(lambda: text in self.words())
+
+    def words(self):
+        return " ".join(self.text().replace("│", "").split())
 
     def settle(self):
         self.until(lambda: not self.view._transcript.behind)

@@ -31,10 +31,14 @@ class Conversation:
         # These are the messages that await a whole answer, after the reply that they follow.
         self._unanswered: list[Message] = []
 
+    @property
+    def nested(self) -> bool:
+        return self._card is not None
+
     def add(self, kind: Kind) -> tuple[Piece, bool]:
         """Append an empty piece. Return it, and whether it needs a blank line above it."""
         # A card's own text always precedes a sub-agent's.
-        gap, self._blank = not self._blank or bool(self._card), False
+        gap, self._blank = not self._blank or self.nested, False
         return self._append(kind), gap
 
     def _append(self, kind: Kind) -> Piece:
@@ -112,8 +116,8 @@ class Conversation:
         shown = [part for part in message.parts if isinstance(part, Text | Image | File)]
         if prompts and shown and message.role == "user":
             words = (p.text if isinstance(p, Text) else f"[{p.type}]" for p in shown)
-            text = self.add_text("prompt")
-            label = "Prompt: " if self._card else "You: "
+            text = self.add_text("note", folds=True) if self.nested else self.add_text("prompt")
+            label = "Prompt: " if self.nested else "You: "
             yield from in_steps(text.write, label + "\n".join(words))
             text.close()
 

@@ -43,7 +43,7 @@ BOLD: tuple[Kind, ...] = ("prompt", "warning", "error")
 MONOSPACE: tuple[Kind, ...] = ("arguments", "output", "result")
 # Index each of these with `dark`. `SHADE` is behind code, and `LINE` is for bars and borders.
 SHADE = ("#f0f2f5", "#262a31")
-LINE = ("#c5cad3", "#4a505a")
+LINE = ("#a3aab6", "#565d69")
 LINK = _BLUE
 DIM = _GREY
 CODE = _TEAL
@@ -74,4 +74,4 @@ def token_colour(token: str, *, dark: bool) -> str | None:
 
 def colours(*, dark: bool) -> dict[Kind, str]:
     """Return each kind's colour, whatever its state. "text" has no entry."""
-    return {kind: pair[dark] for kind, pair in (_KINDS | {"result": _GREY}).items()}
+    return {"result": _GREY[dark], **{kind: pair[dark] for kind, pair in _KINDS.items()}}

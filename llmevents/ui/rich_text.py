@@ -17,7 +17,7 @@ from llmevents.ui.pieces import Block, Piece, Span, Spans
 Line = list[Segment]
 
 _STYLES = {"strong": "bold", "emphasis": "italic", "strike": "strike"}
-_HEADINGS = {1: "bold underline", 2: "bold underline", 3: "bold"}
+_HEADINGS = {1: "bold reverse", 2: "bold underline", 3: "bold"}
 _ON_SHADE = ("#1f2328", "#e3e6eb")
 _MIN_TEXT = 12  # Indentation leaves at least this many cells for text.
 _MIN_COLUMN = 4
@@ -58,7 +58,7 @@ class _Renderer:
                 yield list(later)
             for kind, marker in zip(block.nesting, block.markers, strict=True):
                 quote = Segment("▌ ", self._line_style) if kind == "quote" else None
-                first.append(quote or Segment(f"{marker:>2} "))
+                first.append(quote or Segment(f"{marker:<2} "))
                 later.append(quote or Segment(" " * cell_len(first[-1].text)))
             while first and width - Segment.get_line_length(first) < _MIN_TEXT:
                 del first[0], later[0]

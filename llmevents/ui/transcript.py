@@ -154,9 +154,10 @@ class Transcript:
 
     def _place(self, event: ev.Event) -> Conversation:
         """Return the conversation that a stream or a run belongs to, given its first event."""
-        if not isinstance(event, ev.Start) or event.parent_id not in self._runs.states:
+        if not isinstance(event, ev.Start):
             return self._main
-        run = self._runs.states[event.parent_id]
+        if not (run := self._runs.states.get(event.parent_id or "")):
+            return self._main
         tool = None if event.parent_tool is None else run.tools.get(event.parent_tool)
         return tool[1] if tool else run.conversation
 
@@ -185,8 +186,8 @@ class Transcript:
     def _end_reply(self, reply: Reply, event: ev.MessageEnd) -> None:
         run = self._runs.states.get(reply.run_id or "")
         line = wording.ending_mark(event.message)
-        # In a run, a line after the cards would come between their results and the next reply.
-        if self._printed and not (run and event.message.tool_calls):
+        # A closing line in the middle of a turn would only interrupt it.
+        if self._printed and not (reply.conversation.nested or (run and event.message.tool_calls)):
             seconds = None if reply.started is None else event.time - reply.started
             line = wording.closing_line(event.message, seconds)
         reply.end(event.message, line)

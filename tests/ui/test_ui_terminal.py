@@ -11,10 +11,10 @@ import time
 
 import pytest
 from helpers import ROOT, WAIT, need_program
-from ui_scenes import HOSTILE, tour
+from ui_scenes import HOSTILE, coding_turn, tour
 from ui_toolkits import TextualWindow, audited_endings, require
 
-from llmevents import Thinking, ToolCall, Usage
+from llmevents import Message, Thinking, ToolCall, Usage
 from llmevents.testing import Fault, Reply
 
 
@@ -74,8 +74,6 @@ def rendered(events, **options):
 
 def test_rich_in_a_pipe(snapshot):
     text = rendered(tour(), force_terminal=False)
-    table = re.search(r"(?s) +Way.*?19", text)[0]  # Rich's versions draw it differently.
-    text = text.replace(table, " ".join(re.findall(r"\w+", table)))
     assert re.sub(r"\d+\.\d s|(?<=127.0.0.1:)\d+", "N", text).splitlines() == snapshot
 
 
@@ -99,16 +97,50 @@ def test_the_rich_example_stops_in_a_stall_and_takes_a_second_turn(terminal, llm
     terminal.tmux("send-keys", "Note", "Enter")
     terminal.until("text: Take a coat")
     terminal.tmux("send-keys", "C-c")
-    terminal.until(" s\n\n>")
+    terminal.until("Run stopped\n\n>")
     terminal.tmux("send-keys", "More", "Enter")
     terminal.until("Second answer.\n\nstop |")
     terminal.tmux("send-keys", "Enter")
     screen = terminal.until("exit=0")
-    assert re.findall(r"• item (\d+)", screen) == [str(number) for number in range(60)]
-    assert "item 59.\n\n→ draft_note\n  text:" in screen
+    assert re.findall(r"• +item (\d+)", screen) == [str(number) for number in range(60)]
+    assert "item 59.\n\n■ draft_note stopped\n│ text:" in screen
     assert screen.count("Take a coat") == 1 and "[incomplete]\n\nStopped" in screen
     assert "item 59" in str(llm_server.requests[1].json["messages"][1])
     assert audited_endings() == ["cancelled", "stop"]
+
+
+def test_the_rich_example_runs_denies_and_stops_tools(terminal, llm_server):
+    llm_server.add(Reply(*(ToolCall(f"c{to}", "count", {"to": to}) for to in (1, 2, 999))), "Fine.")
+    terminal.run(ROOT / "examples/chat_rich.py", "anthropic", "m", llm_server.url)
+    terminal.until(">")
+    terminal.tmux("send-keys", "Count", "Enter")
+    for to, answer in ((1, "y"), (2, "n"), (999, "y")):
+        terminal.until(f"{to}}}? y/n")
+        terminal.tmux("send-keys", answer, "Enter")
+    assert "▶ count running" in terminal.until("│ to: 999\n│ 1\n│ 2")
+    terminal.tmux("send-keys", "C-c")
+    terminal.until("Run stopped\n\n>")
+    terminal.tmux("send-keys", "Well?", "Enter")
+    screen = terminal.until("Fine.\n\nstop |")
+    assert re.findall(r". count (\w+)", screen) == ["done", "denied", "stopped"]
+    sent = str(llm_server.requests[1].json["messages"])
+    assert sent.count("'tool_use'") == sent.count("'tool_result'") and "Counted." in sent
+
+
+def test_rich_prints_a_whole_turn(snapshot):
+    text = rendered(coding_turn()[0], force_terminal=False)
+    assert [line.rstrip() for line in re.sub(r"\d+\.\d s", "N", text).splitlines()] == snapshot
+
+
+def test_rich_loads_a_history_unfolded():
+    from rich.console import Console
+
+    from llmevents.ui.rich import RichRenderer
+
+    thought = "".join(f"Step {number}.\n" for number in range(99))
+    history = [Message.user("Plan."), Message.assistant(Thinking(thought), "Done.")]
+    RichRenderer(Console(file=(file := io.StringIO())), fold=False).load(history)
+    assert file.getvalue() == f"You: Plan.\n\nThinking: {thought}\nDone.\n"
 
 
 @pytest.mark.parametrize(("then", "shown"), [("", "\nA bold word."), ("| cat", "A **bold** word.")])
@@ -120,7 +152,7 @@ def test_chat_uses_rich_only_on_a_terminal(terminal, llm_server, then, shown):
 
 def test_the_tui_demo_plays_and_quits_mid_stream(terminal):
     terminal.run("-m", "llmevents", "tui", "--demo")
-    assert "a recording, not a live model" in terminal.until("Thinking: It")
+    assert "a recording, not a live model" in terminal.until("Thinking: The")
     terminal.tmux("send-keys", "C-q")
     terminal.until("exit=0")
 
@@ -164,9 +196,11 @@ def test_a_stopped_turn_stays_in_the_tuis_history(tui, llm_server):
     window.say("Too soon")
     assert window.app.query_one("Input").value == "Too soon" and len(llm_server.requests) == 1
     window.stop()
-    window.until_shown("Stopped")
+    window.until_shown("Run stopped")
+    window.until(lambda: not window.app._busy)
     window.say("Go on")
     window.until_shown("The end.")
+    window.until(lambda: not window.app._busy)
     status = str(window.app.query_one("#status").render())
     assert re.fullmatch(r"\[b]model · tokens: 1,200 in, 7 out · first token: \d+\.\d\d s", status)
     sent = llm_server.requests[1].json
@@ -188,12 +222,13 @@ def test_in_the_tui_a_selection_is_copied_and_typing_goes_on(tui, llm_server):
 
 
 def test_the_tui_runs_the_recordings_tools(tui, llm_server):
-    from llmevents.cli import demo
+    from llmevents.cli.coding_turn import QUESTION, CodingTurn
 
-    llm_server.add(*demo.recording(pace=0))
-    window = tui(opening=demo.QUESTION, tools=demo.TOOLS, run_tools=demo.tool_results)
-    window.until_shown("← next_tram: line 4 at 18:12 Take the tram.")
-    window.until_shown("Failed: connection")
+    script, client = CodingTurn(pace=0), llm_server.client("anthropic")
+    llm_server.add(Reply(ToolCall("call_1", "read_file")), Reply(ToolCall("call_6", "run")), "End.")
+    window = tui(run_tools=lambda reply: script.run_tools(client, window.app.turn, reply))
+    window.say(QUESTION)
+    window.until_shown("⊘ run denied Pushing is not allowed in this session. End.")
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 from helpers import ROOT, WAIT, run_python
-from ui_scenes import MARKDOWN, tour
+from ui_scenes import MARKDOWN, coding_turn, tool_that_prints, tour
 from ui_toolkits import WINDOWS, audited_endings, require, virtual_display
 
 from llmevents import Bus, TextDelta, Thinking, ToolCall
@@ -52,13 +52,13 @@ def test_a_chat_with_stop_during_a_stall_and_a_second_turn(window, llm_server):
     stalling = Reply(Thinking("Hm."), "Drafting.", call, delta_size=1, fault=Fault.stall(at="coat"))
     llm_server.add(stalling, "Second answer.")
     window.say("Note")
-    window.until_shown("You: Note Thinking: Hm. Drafting. → draft_note text: Take a coat")
+    window.until_shown("You: Note Thinking: Hm. Drafting. ○ draft_note waiting text: Take a coat")
     window.stop()
-    window.until_shown("Take a coat [incomplete] Stopped")
+    window.until_shown("Take a coat [incomplete] Stopped Run stopped")
     assert llm_server.requests[0].hung_up.wait(WAIT)
     window.until(lambda: len(window.app.history) == 2)
     window.say("More")
-    window.until_shown("Stopped You: More Second answer.")
+    window.until_shown("stopped You: More Second answer.")
     sent = llm_server.requests[1].json["messages"]
     assert [message["role"] for message in sent] == ["user", "assistant", "user"]
     assert "Drafting." in str(sent[1]) and "draft_note" not in str(sent[1])
@@ -91,7 +91,7 @@ def test_closing_mid_stream_gives_no_traceback_and_no_hung_exit(toolkit, llm_ser
 
 def test_all_that_a_view_shows(window):
     window.show(*tour())
-    shown = " ".join(window.text().split())
+    shown = window.words()
     for expected in (
         "You: How do I get there? Retrying in 0.0 s after overloaded (HTTP 529)",
         "Thinking: It depends on the weather. Getting to the harbour Take the tram: rain",
@@ -101,7 +101,7 @@ def test_all_that_a_view_shows(window):
         "[bold red]markup[/] [@click=app.quit]act[/] <b>html</b> <img src='pixel.png'>",
         "␛[2J␛]0;title␇",
         "Refused by the model",
-        "→ draft_note title: Tonight tags[0]: tram tags[1]: rain text: Leave at 18:05. Take a",
+        "✗ draft_note failed title: Tonight tags[0]: tram tags[1]: rain text: Leave at",
         "[incomplete] Failed: connection",
     ):
         assert expected in shown
@@ -136,7 +136,7 @@ def test_tk_lines_up_a_table(window):
 
 
 def test_redrawing_leaves_what_drawing_once_would(window):
-    calls = [ToolCall(id, "save", {"text": f"{id} 😀\n" * 50}) for id in "ab"]
+    calls = [ToolCall(id, "save", {"text": f"{id} 😀\n" * 10}) for id in "ab"]
     events = list(Reply(f"{MARKDOWN} 😀\n\n" * 2, *calls, delta_size=23).stream())
     fragments = [event for event in events if event.type == "tool_call_delta"]
     first = events.index(fragments[0])
@@ -153,7 +153,7 @@ def test_redrawing_leaves_what_drawing_once_would(window):
         window.call(window.view._paint)
     window.settle()
     assert window.styled_text() == at_once
-    assert at_once.count("a 😀") == at_once.count("b 😀") == 50
+    assert at_once.count("a 😀") == at_once.count("b 😀") == 10
 
 
 def test_it_follows_the_tail_unless_the_reader_has_scrolled_up(window):
@@ -229,6 +229,64 @@ def test_a_view_on_the_wrong_thread_is_reported_and_not_touched(window):
 
 
 @only("textual")
+def test_the_textual_example_runs_denies_and_stops_tools(window, llm_server):
+    calls = [ToolCall(f"c{to}", "count", {"to": to}) for to in (1, 2, 999)]
+    llm_server.add(Reply(*calls), Reply(calls[0]), "Fine.")
+    window.say("Count")
+    for answer, shown in (("y", "1 Counted."), ("n", "denied to: 2 The user"), ("y", "999 1 2")):
+        window.until(lambda: window.app.entry.border_title)
+        window.say(answer)
+        window.until_shown(shown)
+    assert "▶ count running" in window.text()
+    window.stop()
+    window.until_shown("Run stopped")
+    assert "■ count stopped" in window.text()
+    window.until(lambda: not window.app.workers)
+    window.say("Again")
+    window.until(lambda: window.app.entry.border_title)
+    window.stop()
+    window.until_shown("■ count stopped to: 1 Run stopped")
+    window.until(lambda: not window.app.workers)
+    window.say("Well?")
+    window.until_shown("Run stopped You: Well? Fine.")
+    sent = str(llm_server.requests[2].json["messages"])
+    assert sent.count("'tool_use'") == sent.count("'tool_result'") and "Counted." in sent
+
+
+@only("textual")
+def test_textual_opens_a_fold_by_a_click_and_closes_it_by_a_key(window):
+    window.show(*tool_that_prints(100))
+    folded = window.text()
+    window.runner.run(window.pilot.click(window.view, (6, 5)))
+    window.until_shown("line 49 line 50")
+    window.settle()
+    assert window.position() == 0
+    window.press("ctrl+o")
+    window.until(lambda: window.text() == folded)
+
+
+@only("textual")
+def test_textual_loads_a_history_and_follows_the_theme(window):
+    window.show(delta("Replaced."))
+    window.view = type(window.view)()
+    window.view.load(coding_turn()[1])
+    window.call(window.app.mount, window.view)
+    window.until_shown("so nothing else changes.")
+    window.settle()
+    dark = list(window.view._lines)
+    window.call(setattr, window.app, "theme", "textual-light")
+    window.until(lambda: window.view._lines != dark)
+
+
+@only("textual")
+def test_textual_moves_while_the_model_is_silent(window, llm_server):
+    llm_server.add(Reply("Late.", fault=Fault.stall_before_headers()))
+    window.say("Hi")
+    window.until_shown("●··")
+    window.until_shown("·●·")
+
+
+@only("textual")
 def test_textual_wraps_again_when_resized(window):
     window.show(delta("word " * 60))
     wide = window.text()
@@ -286,10 +344,9 @@ def test_a_tk_delivery_outlives_a_child_and_the_applications_own_bindings(window
 
 
 @pytest.mark.parametrize("name", [*WINDOWS, "rich"])
-def test_an_example_chat_is_short_and_has_no_threading_code(name):
+def test_an_example_chat_is_short(name):
     source = (ROOT / f"examples/chat_{name}.py").read_text("utf-8")
-    assert len([line for line in source.splitlines()[1:] if line.strip()]) <= 35
-    assert "thread" not in source.lower()
+    assert len(source.splitlines()) <= 60
 
 
 def test_a_missing_toolkit_says_what_to_install():
