@@ -56,6 +56,7 @@ class Answer:
         self._lines: list[str] = []
         self._line = ""  # This is the last line, whose newline has not arrived yet.
         self._listing: Listing | None = None  # This is the code that the last piece continues.
+        self._has_ended = False  # The piece is full, and more blank lines would change nothing.
         first.blocks = self._growing_blocks
 
     def write(self, text: str) -> None:
@@ -86,6 +87,9 @@ class Answer:
 
     def _end_line(self) -> None:
         line, self._line = self._line, ""
+        if self._has_ended and not line.strip():
+            return
+        self._has_ended = False
         may_start_block = line[:1].strip() and self._lines and not self._lines[-1].strip()
         self._lines.append(line)
         if not (may_start_block or self._fullness() >= 1):
@@ -100,6 +104,7 @@ class Answer:
             # Blank lines follow the last block, and one of them means as much as many.
             if not any(line.strip("> \t") for line in self._lines[-2:]):
                 self._lines.pop()
+                self._has_ended = not line.strip()
         elif self._can_cut(leaves[-1]):
             self._cut_inside(leaves[-1], self._lines[:-1])
             self._lines.append(line)
@@ -125,7 +130,7 @@ class Answer:
         if len(leaves) > 1:
             self._cut_after(leaves[:-1])
         code = bool(leaves) and leaves[-1].block.kind == "code"
-        limits = range(MAX_CHARACTERS, MAX_CHARACTERS * _PATIENCE, 200)
+        limits = [MAX_CHARACTERS + extra for extra in (0, -130, -290, -700, 500)]
         ends = [line.rfind(" ", limit - 100, limit) + 1 or limit for limit in limits]
         end = next((end for end in ends if code or _is_closed(line[:end])), ends[0])
         head = [*self._lines, line[:end]]
@@ -166,7 +171,7 @@ class Answer:
         self._begin(_Start(leaf.containers, continued=True), opening)
 
     def _begin(self, start: _Start, lines: list[str]) -> None:
-        self._start = start
+        self._start, self._has_ended = start, False
         self._lines = [*(container.opening for container in start.containers), *lines]
         piece = Piece("text", self._growing_blocks, self._piece.depth)
         self._piece = self._page.add_after(piece, self._piece)

@@ -10,7 +10,7 @@ import unicodedata
 
 from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock, lheading
-from markdown_it.rules_inline import StateInline, emphasis
+from markdown_it.rules_inline import StateInline, emphasis, link
 
 MAX_NESTING = 40  # The parser drops anything that is nested deeper.
 
@@ -25,6 +25,7 @@ _PATH_STEP = re.compile(r"\\(?:_+|\\|\*(?!\*))?")
 _SHARE = re.compile(r"\\\\(?=[\w?.])")
 _ESCAPABLE = frozenset("\\`*_[]()#+-.!<>|~$&\n")
 _HALF_LINK = re.compile(r"\[([^\[\]\n]*)(?:\](?:\([^\s)]*)?)?\Z")
+_LABEL = re.compile(r"\[(?:[^\[\]]|\[[^\[\]]*\])*\]\(")
 _BACKTICKS = re.compile(r"`+")
 
 
@@ -98,14 +99,19 @@ def _unfinished(state: StateInline, silent: bool) -> bool:
         if ticks[0] in _BACKTICKS.findall(source, ticks.end()):
             return False
         state.push("code_inline", "code", 0).content = source[ticks.end() :].rstrip("`")
-    elif (link := _HALF_LINK.match(source, at)) and not (at and _is_plain(source[at - 1])):
-        state.pos, state.posMax = link.span(1)
+    elif (half := _HALF_LINK.match(source, at)) and not (at and _is_plain(source[at - 1])):
+        state.pos, state.posMax = half.span(1)
         state.md.inline.tokenize(state)
         state.posMax = len(source)
     else:
         return False
     state.pos = len(source)
     return True
+
+
+def _link(state: StateInline, silent: bool) -> bool:
+    """Look for a label first, because the parser's own search is slow among many brackets."""
+    return bool(_LABEL.match(state.src, state.pos, state.posMax)) and link(state, silent)
 
 
 def _open_styles(state: StateInline) -> None:
@@ -134,4 +140,5 @@ PARSER.block.ruler.at("lheading", _underlined_heading)
 PARSER.inline.ruler.before("escape", "as_written", _as_written)
 PARSER.inline.ruler.before("backticks", "unfinished", _unfinished)
 PARSER.inline.ruler.at("emphasis", _emphasis)
+PARSER.inline.ruler.at("link", _link)
 PARSER.inline.ruler2.after("emphasis", "open_styles", _open_styles)

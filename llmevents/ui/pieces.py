@@ -46,6 +46,7 @@ import attrs
 # The approximate size limits of a piece, which keep the cost of a redraw small.
 MAX_CHARACTERS = 2000
 MAX_LINES = 40
+_STEP = 500  # This many characters are written before a frame may end.
 
 Kind = Literal[
     "prompt",
@@ -146,8 +147,8 @@ def paragraph(text: str, *, gap: bool = False) -> list[Block]:
 
 def in_steps(write: Callable[[str], None], text: str) -> Iterator[None]:
     """Write `text` in slices and yield after each, so that one huge delta can span frames."""
-    for start in range(0, len(text), MAX_CHARACTERS):
-        write(text[start : start + MAX_CHARACTERS])
+    for start in range(0, len(text), _STEP):
+        write(text[start : start + _STEP])
         yield
 
 

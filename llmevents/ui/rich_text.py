@@ -58,7 +58,7 @@ class _Renderer:
                 yield list(later)
             for kind, marker in zip(block.nesting, block.markers, strict=True):
                 quote = Segment("▌ ", self._line_style) if kind == "quote" else None
-                first.append(quote or Segment(f"{marker:<2} "))
+                first.append(quote or Segment(f"{marker:>2} "))
                 later.append(quote or Segment(" " * cell_len(first[-1].text)))
             while first and width - Segment.get_line_length(first) < _MIN_TEXT:
                 del first[0], later[0]

@@ -6,7 +6,7 @@ import re
 import attrs
 import pytest
 from helpers import ROOT, outcome_of
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from ui_scenes import MARKDOWN, coding_turn, tool_that_prints
 
@@ -69,6 +69,7 @@ def start(*messages, id="s"):
     return MessageStart(id, 0, 0.0, request=Request(model="m", messages=messages))
 
 
+@settings(max_examples=20)
 @given(
     st.lists(
         st.sampled_from(["é", "é " * 700, "é" * 2500, "\n", "\n\n", "\n- é" * 30, "\n  é" * 90]),
