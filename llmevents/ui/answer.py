@@ -6,6 +6,7 @@ back where it was: one for each open quote and list item, then a code fence, a t
 start of a paragraph. Those lines are not shown, except for the header.
 """
 
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -130,9 +131,7 @@ class Answer:
         if len(leaves) > 1:
             self._cut_after(leaves[:-1])
         code = bool(leaves) and leaves[-1].block.kind == "code"
-        limits = [MAX_CHARACTERS + extra for extra in (0, -130, -290, -700, 500)]
-        ends = [line.rfind(" ", limit - 100, limit) + 1 or limit for limit in limits]
-        end = next((end for end in ends if code or _is_closed(line[:end])), ends[0])
+        end = _line_end(line, code=code)
         head = [*self._lines, line[:end]]
         leaves = self._leaves(head)
         if not leaves or leaves[-1].end < len(head):
@@ -246,6 +245,23 @@ def _blocks(
 
 def _code(leaf: Leaf) -> str:
     return leaf.content.replace(EARLIER, "") + "\n"
+
+
+def _line_end(line: str, *, code: bool) -> int:
+    """Return where to break a long line: after a space, and outside any span if possible."""
+    spaces = [space.end() for space in re.finditer(" ", line[:MAX_CHARACTERS])][::-1]
+    ends = [end for end in spaces if end > MAX_CHARACTERS // 10] or [MAX_CHARACTERS]
+    if code:
+        return ends[0]
+    # Parsing is slow, so it tries the last space, then a few where the punctuation is paired.
+    paired = (end for end in ends[1:] if _looks_paired(line[:end]))
+    tries = itertools.chain(ends[:1], itertools.islice(paired, 0, 12, 3))
+    return next((end for end in tries if _is_closed(line[:end])), ends[0])
+
+
+def _looks_paired(text: str) -> bool:
+    odd = any(text.count(mark) % 2 for mark in ("**", "`", "~~"))
+    return not odd and text.rfind("[") <= text.rfind("]")
 
 
 def _is_closed(text: str) -> bool:

@@ -103,6 +103,7 @@ class Transcript:
         self._backlog.append(self._show_history(messages))
 
     def clear(self) -> None:
+        """Forget every piece, and every stream and run in progress."""
         self._page.clear()
         self._backlog.clear()
         self._main = Conversation(self._page, folds=self._folds)
