@@ -1,6 +1,6 @@
 """The longest time that each view's thread is blocked by a burst of deltas.
 
-Run: python benchmarks/ui.py [TOOLKIT...] [--deltas N]. Tk needs a display, as from xvfb-run.
+Run: python benchmarks/ui.py [TOOLKIT...] [--deltas N] [--cpu]. Tk needs a display.
 
 A timer ticks on the toolkit's thread while a stream, on another, delivers as fast as it can. The
 figure is the longest gap between ticks. Rich has no such thread, so only its total is given.
@@ -11,12 +11,13 @@ import asyncio
 import io
 import os
 import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from time import perf_counter
+from time import perf_counter, process_time
 from typing import Any
 
-from llmevents import Stream, ToolCall
+from llmevents import Bus, Run, Stream, ToolCall
 from llmevents.testing import Reply
 
 TARGET_MS = 100
@@ -42,9 +43,30 @@ SHAPES: dict[str, Callable[[int], str | ToolCall]] = {
 }
 
 
+TOOL = "a tool's output"
+TOOL_LINES = 100_000
+
+
+class PrintingTool:
+    """A run whose tool prints many lines, with the methods of a stream that are used here."""
+
+    def __init__(self) -> None:
+        self._run = Run(bus=Bus())
+        self.subscribe = self._run.subscribe
+
+    def run(self) -> None:
+        with self._run as run, run.tool(ToolCall("c", "build", {})) as tool:
+            for number in range(TOOL_LINES):
+                tool.progress(f"Compiling src/module_{number}.c\n")
+
+    def start(self) -> None:
+        threading.Thread(target=self.run).start()
+
+
 class Meter:
     def __init__(self, stream: Stream, view: Any) -> None:
         self.longest = 0.0
+        self._clock = process_time if "--cpu" in sys.argv else perf_counter
         self._view = view
         self._stream = stream
         self._subscription = stream.subscribe(view)
@@ -55,9 +77,11 @@ class Meter:
     def on_message_end(self, event: object) -> None:
         self._ended = True
 
+    on_run_end = on_message_end
+
     def tick(self) -> bool:
         """True until all has been drawn."""
-        now = perf_counter()
+        now = self._clock()
         if self._last is None:
             self._stream.start()
         self.longest, self._last = max(self.longest, now - (self._last or now)), now
@@ -135,10 +159,13 @@ TOOLKITS = {"tk": on_tk, "qt": on_qt, "textual": on_textual, "rich": on_rich}
 
 
 def measure(toolkit: str, shape: str, deltas: int) -> float:
-    stream = Reply(SHAPES[shape](deltas * DELTA_SIZE), delta_size=DELTA_SIZE).stream()
-    started = perf_counter()
+    stream: Any = PrintingTool()
+    if shape != TOOL:
+        stream = Reply(SHAPES[shape](deltas * DELTA_SIZE), delta_size=DELTA_SIZE).stream()
+    started, cpu = perf_counter(), process_time()
     blocked = TOOLKITS[toolkit](stream) * 1000
     line = f"{toolkit:<8} {shape:<15} all drawn in {perf_counter() - started:5.2f} s"
+    line += f" ({process_time() - cpu:.2f} s of CPU)"
     print(f"{line}, blocked {blocked:3.0f} ms (target: {TARGET_MS})" if blocked else line)
     return blocked
 
@@ -147,8 +174,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("toolkits", nargs="*", default=list(TOOLKITS), metavar="TOOLKIT")
     parser.add_argument("--deltas", type=int, default=20_000)
+    parser.add_argument("--cpu", action="store_true", help="count only this process's CPU time")
     args = parser.parse_args()
-    cases = [(toolkit, shape, args.deltas) for toolkit in args.toolkits for shape in SHAPES]
+    cases = [
+        (toolkit, shape, args.deltas) for toolkit in args.toolkits for shape in [*SHAPES, TOOL]
+    ]
     # A process for each case, so that none inherits warm caches or garbage.
     with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
         return max([pool.submit(measure, *case).result() for case in cases]) > TARGET_MS
