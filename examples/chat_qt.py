@@ -20,12 +20,12 @@ class Chat(QWidget):
         self.llm, self.history = Client(provider, model=model, base_url=base_url), list[Message]()
         self.view, self.run, self.turn, self.answers = StreamView(), Run(), Thread(), Queue[bool]()
         self.allow, self.deny, self.stop = map(QPushButton, ["Allow", "Deny", "Stop"])
-        self.entry, grid = QLineEdit(self), QGridLayout(self)
-        self.allow.clicked.connect(lambda: self.answers.put(True))
-        self.deny.clicked.connect(lambda: self.answers.put(False))
-        self.stop.clicked.connect(lambda: (self.run.cancel(), self.deny.click()))
-        for column, widget in enumerate([self.entry, self.allow, self.deny, self.stop]):
-            grid.addWidget(widget, 1, column)
+        self.entry, grid = QLineEdit(), QGridLayout(self)
+        self.stop.clicked.connect(lambda: self.run.cancel())
+        grid.addWidget(self.entry, 1, 0)
+        for column, button in enumerate([self.allow, self.deny, self.stop], 1):
+            button.clicked.connect(lambda *_, yes=button is self.allow: self.answers.put(yes))
+            grid.addWidget(button, 1, column)
         grid.addWidget(self.view, 0, 0, 1, 4)
         self.entry.returnPressed.connect(self.ask)
         self.llm.bus.subscribe(self.view)

@@ -124,11 +124,17 @@ class TkWindow(Window):
 class QtWindow(Window):
     def __init__(self, url):
         os.environ["QT_QPA_PLATFORM"] = "offscreen"
-        widgets = require("PySide6.QtWidgets")
+        widgets = require("llmevents.ui.qt_binding").QtWidgets
         from llmevents.ui.qt import QtDelivery
 
-        self.application = widgets.QApplication.instance() or widgets.QApplication()
-        self.app = example("qt", url)
+        self.binding = widgets.__name__.partition(".")[0]
+        # PyQt6 deletes the application with its last reference, so the class keeps one.
+        QtWindow.application = widgets.QApplication.instance() or widgets.QApplication(["test"])
+        source, names = (ROOT / "examples/chat_qt.py").read_text("utf-8"), {"__name__": "chat_qt"}
+        exec(source.replace("PySide6", self.binding), names)
+        self.app = names["Chat"]("anthropic", "fake-model", url)
+        self.app.show()
+        self.user = importlib.import_module(f"{self.binding}.QtTest").QTest
         self.view, self.bar = self.app.view, self.app.view.verticalScrollBar()
         self.delivery = lambda **options: QtDelivery(self.app, **options)
 
@@ -143,11 +149,11 @@ class QtWindow(Window):
         return self.view.toHtml()
 
     def say(self, text):
-        from PySide6.QtCore import Qt
-        from PySide6.QtTest import QTest
+        from llmevents.ui.qt_binding import QtCore
 
-        QTest.keyClicks(self.app.entry, text)
-        QTest.keyClick(self.app.entry, Qt.Key.Key_Return)
+        self.until(lambda: not self.app.turn.is_alive())
+        self.user.keyClicks(self.app.entry, text)
+        self.user.keyClick(self.app.entry, QtCore.Qt.Key.Key_Return)
 
     def stop(self):
         self.app.stop.click()
@@ -162,11 +168,9 @@ class QtWindow(Window):
         self.bar.setValue(self.bar.value() + direction * 3 * self.bar.pageStep())
 
     def close(self):
-        import shiboken6
-
-        if shiboken6.isValid(self.app):
+        with contextlib.suppress(RuntimeError):  # It may have been deleted already.
             self.app.close()
-            shiboken6.delete(self.app)
+            require("PyQt6.sip" if self.binding == "PyQt6" else "shiboken6").delete(self.app)
 
 
 class TextualWindow(Window):

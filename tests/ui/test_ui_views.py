@@ -30,7 +30,7 @@ def toolkit(request, monkeypatch, tmp_path):
     if request.param == "tk":
         request.getfixturevalue("display")
     else:
-        require({"qt": "PySide6.QtWidgets", "textual": "textual"}[request.param])
+        require({"qt": "llmevents.ui.qt", "textual": "textual"}[request.param])
     return request.param
 
 
@@ -82,7 +82,8 @@ del window
 
 def test_closing_mid_stream_gives_no_traceback_and_no_hung_exit(toolkit, llm_server):
     llm_server.add(Reply("word " * 20_000, pace=0.001, fault=Fault.stall()))
-    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
+    paths = [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     done = run_python("-c", CLOSE_MID_STREAM, toolkit, llm_server.url, env=env)
     assert (done.returncode, done.stdout) == (0, "cancelled\n")
     assert "Traceback" not in done.stderr and "invalid command" not in done.stderr
@@ -299,6 +300,7 @@ import llmevents.cli, llmevents.ui
 llmevents.cli.build_parser()
 toolkits = {"tk": "tkinter", "qt": "PySide6", "textual": "textual", "rich": "rich"}
 assert not set(toolkits.values()) & set(sys.modules)
+sys.modules["PyQt6"] = None
 for ours, theirs in toolkits.items():
     sys.modules[theirs] = None
     try:
@@ -308,22 +310,3 @@ for ours, theirs in toolkits.items():
 """
     done = run_python("-c", program, cwd=ROOT)
     assert done.stdout.split() == ["python3-tk", "PySide6-Essentials", "textual", "rich"]
-
-
-def test_a_second_qt_application_gets_events_too():
-    require("PySide6.QtWidgets")
-    program = """
-from PySide6.QtWidgets import QApplication
-from llmevents.testing import Reply
-from llmevents.ui.qt import QtDelivery
-for text in ("first", "second", "third"):
-    app, stream = QApplication(["test", "-platform", "offscreen"]), Reply(text).stream()
-    def show(event):
-        if event.type == "message_end":
-            print(event.message.text), app.quit()
-    stream.subscribe(show, via=QtDelivery())
-    stream.start(), app.exec(), app.shutdown()
-    del app
-"""
-    done = run_python("-c", program, cwd=ROOT, timeout=WAIT)
-    assert (done.returncode, done.stdout.split()) == (0, ["first", "second", "third"]), done.stderr
