@@ -18,7 +18,7 @@ _CHARACTERS = dict.fromkeys([0x0A, 0x0D, 0x2029], 0x2028)
 _CHARACTERS |= dict.fromkeys([0xFFFC, 0xFDD0, 0xFDD1], 0xFFFD)
 _HEADING_SCALES = (1.6, 1.35, 1.17, 1.05, 1.0, 0.9)
 _CODE_SCALE = 0.95
-_LEADING = 3
+_LEADING, _MARKER_SPACE = 3, 3  # These pixels are added between lines, and after a list's marker.
 _MAX_CARDS, _MAX_NESTING = 6, 8  # Deeper text is not indented further, so that it keeps some room.
 _ALIGNMENTS = {
     "center": QtCore.Qt.AlignmentFlag.AlignHCenter,
@@ -111,9 +111,13 @@ class Writer:
         style.setRightMargin(INSET * (place.cards + (place.kind in ("code", "prompt"))))
         style.setTopMargin(space_between(_place_up_to(cursor.block()), place, self.font))
         style.setLineHeight(_LEADING, _Heights.LineDistanceHeight.value)
-        style.setTextIndent(-min(self._metrics.horizontalAdvance(marker), place.left))
+        hanging = self._metrics.horizontalAdvance(marker) + _MARKER_SPACE * marker.count(" ")
+        style.setTextIndent(-min(hanging, place.left))
         cursor.insertBlock(style, base)
-        cursor.insertText(marker, base)
+        if marker:
+            spaced = QtGui.QTextCharFormat(base)
+            spaced.setFontWordSpacing(_MARKER_SPACE)
+            cursor.insertText(marker, spaced)
 
     def _respace_next(self, cursor: QtGui.QTextCursor) -> None:
         """Correct the margin of the paragraph after the cursor, which has a new neighbour."""
