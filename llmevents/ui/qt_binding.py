@@ -11,8 +11,6 @@ from typing import TYPE_CHECKING
 
 from llmevents.errors import needs
 
-__all__ = ["QtCore", "QtGui", "QtWidgets", "Signal", "Slot"]
-
 
 def _choose() -> str:
     names = ("PySide6", "PyQt6")
@@ -23,10 +21,13 @@ def _choose() -> str:
 
 if TYPE_CHECKING or _choose() == "PySide6":
     with needs("PySide6-Essentials", "llmevents.ui.qt"):
-        from PySide6 import QtCore, QtGui, QtWidgets
-        from PySide6.QtCore import Signal, Slot
+        from PySide6 import QtCore as QtCore
+        from PySide6 import QtGui as QtGui
+        from PySide6 import QtWidgets as QtWidgets
+
+    Signal, Slot = QtCore.Signal, QtCore.Slot
 else:
     with needs("PyQt6", "llmevents.ui.qt"):
-        from PyQt6 import QtCore, QtGui, QtWidgets
-        from PyQt6.QtCore import pyqtSignal as Signal
-        from PyQt6.QtCore import pyqtSlot as Slot
+        from PyQt6 import QtCore, QtGui, QtWidgets  # noqa: F401
+
+    Signal, Slot = QtCore.pyqtSignal, QtCore.pyqtSlot
