@@ -1,41 +1,59 @@
 """A chat window in Tk. Usage: python examples/chat_tk.py PROVIDER MODEL [BASE_URL]"""
 
 import sys
-import tkinter as tk
-from tkinter import ttk
+import time
+from contextlib import suppress
+from queue import Queue
+from threading import Thread
+from tkinter import Tk, messagebox, ttk
 
-from llmevents import Client, Message, Tool
+from llmevents import Client, Message, Run, StreamError, Tool, ToolCall
 from llmevents.audit import AuditLog
 from llmevents.ui.tk import StreamView
 
-TEXT = {"type": "object", "properties": {"text": {"type": "string"}}}
-TOOLS = [Tool("draft_note", "Show the user a draft of a note", TEXT)]
+TOOLS = [Tool("count", "Count up", {"type": "object", "properties": {"to": {"type": "integer"}}})]
 
 
-class Chat(tk.Tk):
+class Chat(Tk):
     def __init__(self, provider: str, model: str, base_url: str | None = None) -> None:
         super().__init__(className="Chat")
-        self.llm = Client(provider, model=model, base_url=base_url)
-        self.history: list[Message] = []
-        self.view, bar = StreamView(self), ttk.Frame(self, padding=6)
-        self.entry, self.stop = ttk.Entry(bar), ttk.Button(bar, text="Stop")
-        bar.pack(side="bottom", fill="x")
+        self.llm, self.history = Client(provider, model=model, base_url=base_url), list[Message]()
+        self.view, self.entry, self.turn = StreamView(self), ttk.Entry(self), Thread()
+        self.stop, self.answers = ttk.Button(self, text="Stop"), Queue[bool]()
         self.view.pack(fill="both", expand=True)
-        self.stop.pack(side="right", padx=(6, 0))
-        self.entry.pack(fill="both", expand=True)
-        self.entry.focus()
+        self.stop.pack(side="right", padx=6, pady=6)
+        self.entry.pack(fill="both", padx=(6, 0), pady=6, ipady=4)
         self.entry.bind("<Return>", self.ask)
         self.llm.bus.subscribe(self.view)
         self.llm.bus.subscribe(AuditLog("chat-audit.jsonl"), critical=True)
         self.llm.bus.on_message_end(lambda event: self.history.append(event.message))
 
     def ask(self, event: object) -> None:
-        answering = self.history and self.history[-1].role == "user"
-        if self.entry.get().strip() and not answering:
+        if self.entry.get().strip() and not self.turn.is_alive():
             self.history.append(Message.user(self.entry.get()))
             self.entry.delete(0, "end")
-            stream = self.llm.stream(self.history, tools=TOOLS, thinking=True).start()
-            self.stop.configure(command=stream.cancel)
+            self.stop.configure(command=(run := Run(bus=self.llm.bus)).cancel)
+            self.turn = Thread(target=self.answer, args=[run], daemon=True)
+            self.turn.start()
+
+    def answer(self, run: Run) -> None:
+        with suppress(StreamError), run:  # The view shows a failure.
+            while calls := self.llm.stream(self.history, tools=TOOLS).run().tool_calls:
+                self.history.extend(self.count(run, call) for call in calls)
+
+    def count(self, run: Run, call: ToolCall) -> Message:
+        on_tk, question = self.view.default_via.schedule, f"Allow {call.name} {call.arguments}?"
+        on_tk(lambda: self.answers.put(not run.cancelled and messagebox.askyesno("Tool", question)))
+        allowed = self.answers.get()
+        with run.tool(call, catch=Exception) as tool:
+            for number in range(call.arguments["to"] if allowed else 0):
+                if tool.cancelled:
+                    break
+                tool.progress(f"{number + 1}\n")
+                time.sleep(0.2)
+            else:
+                tool.result("Counted.") if allowed else tool.deny("The user said no.")
+        return tool.message
 
 
 if __name__ == "__main__":

@@ -7,28 +7,34 @@ timer.
 
 `StreamView` runs entirely on Tk's thread. It queues events in a `Transcript`, and a timer draws the
 pieces that changed into a read-only `Text` widget. It finds a piece by counting lines back from the
-end, and replaces the piece with tagged text from `tk_text.py`.
+end, and replaces the piece with tagged text from `tk_text.py`. Tk has no event for a change of
+colour or font, so a second timer looks for one.
 
 After a frame, the view scrolls to the end if the end was visible before the frame, or if the reader
 has not scrolled since the view last did so. Otherwise it keeps the reader's position.
 """
 
 import threading
+import webbrowser
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from llmevents.delivery import Delivery
 from llmevents.events import Event
-from llmevents.ui import palette
+from llmevents.message import Message
 from llmevents.ui.painter import Painter
 from llmevents.ui.pieces import Piece
-from llmevents.ui.tk_text import runs_of
 from llmevents.ui.transcript import Transcript
 
 try:
     import tkinter as tk
     from tkinter import ttk
+
+    from llmevents.ui.tk_bars import Bars
+    from llmevents.ui.tk_pointer import Pointer
+    from llmevents.ui.tk_style import Line, Style
+    from llmevents.ui.tk_text import Rendering, Target
 except ImportError as error:  # tkinter is part of Python, so pip cannot install it.
     raise ImportError(
         "llmevents.ui.tk needs a Python with tkinter. On Debian, run: apt install python3-tk"
@@ -37,6 +43,7 @@ except ImportError as error:  # tkinter is part of Python, so pip cannot install
 __all__ = ["StreamView", "TkDelivery"]
 
 _POLL_MS = 15
+_STYLE_MS = 200
 
 # Tcl aborts the process if an interpreter is freed by a thread other than its own. That could
 # happen if a stream's thread dropped the last reference to a widget. So this thread-local keeps a
@@ -88,18 +95,16 @@ class TkDelivery(Delivery):
 
 
 class StreamView(ttk.Frame):
-    """A scrolling conversation. Subscribe it to a bus or a stream.
-
-    Of Markdown it reads headings, lists, emphasis, code and tables. The rest is shown as written.
+    """A scrolling conversation. Subscribe it to a bus, a run or a stream.
 
     Args:
         master: The parent widget.
-        prompts: Show the user's message, or the tool results, that each request added.
+        prompts: Show the user's message that each request added.
         options: Options for the `Text` widget, such as `height` or `background`.
 
     Attributes:
         text: The `Text` widget. Restyle it through its tags: `prompt`, `thinking`, `text`, `call`,
-            `arguments`, `note`, `warning` and `error`.
+            `arguments`, `output`, `result`, `fold`, `waiting`, `note`, `warning` and `error`.
         default_via: The delivery that is used if the view is subscribed with no `via=`.
     """
 
@@ -107,84 +112,158 @@ class StreamView(ttk.Frame):
         self, master: tk.Misc | None = None, *, prompts: bool = True, **options: Any
     ) -> None:
         super().__init__(master)
-        look = {"wrap": "word", "font": "TkTextFont", "padx": 12, "pady": 10, "spacing1": 2}
+        look = {"wrap": "word", "font": "TkTextFont", "padx": 16, "pady": 10}
+        spacing = {"spacing1": 1, "spacing2": 2, "spacing3": 1}
         flat = {"borderwidth": 0, "highlightthickness": 0, "state": "disabled"}
-        self.text = tk.Text(self, look | flat | options)
-        scrollbar = ttk.Scrollbar(self, command=self.text.yview)
-        self.text.configure(yscrollcommand=scrollbar.set)
-        scrollbar.pack(side="right", fill="y")
+        self.text = tk.Text(self, look | spacing | flat | options)
+        self._scrollbar = ttk.Scrollbar(self, command=self.text.yview)
+        self.text.configure(yscrollcommand=self._scrolled)
+        self._scrollbar.pack(side="right", fill="y")
         self.text.pack(fill="both", expand=True)
         self.text.bind("<Configure>", self._resized)
-        self._style_tags()
+        self._style = Style(self.text, themed=not {"background", "bg"} & options.keys())
+        self._style.colour_scrollbar(self._scrollbar)
+        self._bars = Bars(self.text)
+        Pointer(self.text, self._style, self._target_at, self._use)
         self.default_via = TkDelivery(self)
         self._transcript = Transcript(prompts=prompts)
         self._painter = Painter(self._transcript, self.default_via, self._call_later, self._paint)
-        self._timer: str | None = None
+        self._timers: set[str] = set()
+        self._targets: dict[Piece, dict[str, Target]] = {}
+        self._fitted: dict[Piece, set[Line]] = {}
+        self._width = self._room()
         # The index at the top of the window when the view last scrolled to the end, or `None` once
         # the reader has scrolled away.
         self._followed_to: str | None = "1.0"
+        self._top_line = 1  # During a frame, this is the line that the reader has at the top.
+        self._unfolding = False
+        self._call_later(_STYLE_MS, self._watch_style)
 
     def on_any(self, event: Event) -> None:
         self._painter.add(event)
 
+    def load(self, history: Iterable[Message]) -> None:
+        """Show a saved conversation instead. A request that continues it does not repeat it."""
+        self._transcript.load(history)
+        self._erase()
+        self._painter.wake()
+
     def clear(self) -> None:
         """Empty the view."""
         self._transcript.clear()
+        self._erase()
+
+    def open_link(self, url: str) -> None:
+        """Open a link that the reader has clicked, in the browser. Override it to do otherwise."""
+        # With some browsers, `open` returns only when they exit.
+        threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
+
+    def destroy(self) -> None:
+        while self._timers:
+            self.after_cancel(self._timers.pop())
+        super().destroy()
+
+    def _erase(self) -> None:
         self.text.configure(state="normal")
         self.text.delete("1.0", "end")
         self.text.configure(state="disabled")
-
-    def destroy(self) -> None:
-        if self._timer:
-            self.after_cancel(self._timer)
-            self._timer = None
-        super().destroy()
-
-    def _style_tags(self) -> None:
-        text = self.text
-        dark = sum(self.winfo_rgb(text["background"])) < 3 * 0x8000
-        family, size = (
-            self.tk.call("font", "actual", text["font"], f"-{name}") for name in ("family", "size")
-        )
-        for kind, colour in palette.colours(dark=dark).items():
-            text.tag_configure(kind, foreground=colour)
-        for tag in (*palette.BOLD, "strong"):
-            text.tag_configure(tag, font=(family, size, "bold"))
-        for tag in ("thinking", "emphasis"):
-            text.tag_configure(tag, font=(family, size, "italic"))
-        shade = "#3a3a3a" if dark else "#f0f0f0"
-        text.tag_configure("code", font="TkFixedFont")
-        text.tag_configure("code_block", font="TkFixedFont", background=shade)
-        text.tag_configure("item", lmargin1=6, lmargin2=20)
-        text.tag_configure("heading", font=(family, round(int(size) * 1.25), "bold"))
-        text.tag_configure("gap", font=(family, int(size) // 2))
-        text.tag_raise("sel")
-        text.tag_configure("arguments", font="TkFixedFont", lmargin1=18, lmargin2=18)
+        for line in set().union(*self._fitted.values()):
+            self._style.release(line)
+        self._targets, self._fitted = {}, {}
+        self._followed_to, self._unfolding = "1.0", False
+        self._place_bars()
 
     def _call_later(self, delay_ms: int, callback: Callable[[], None]) -> None:
-        self._timer = self.after(delay_ms, callback)
+        def call() -> None:
+            self._timers.discard(timer)
+            callback()
+
+        self._timers.add(timer := self.after(delay_ms, call))
+
+    def _watch_style(self) -> None:
+        self._call_later(_STYLE_MS, self._watch_style)
+        em = self._style.em
+        if self._style.refresh():
+            self._style.colour_scrollbar(self._scrollbar)
+            self._place_bars()
+        # Fitting waits for this timer, so that dragging the window's edge stays smooth.
+        width, self._width = self._width, self._room()
+        if em != self._style.em or (width != self._width and self._fitted):
+            self._transcript.invalidate()
+            self._painter.wake()
 
     def _paint(self) -> None:
         text = self.text
         top = text.index("@0,0")
         following = top == self._followed_to or text.dlineinfo("end-1c") is not None
+        self._top_line = _line_of(top)
+        if not self._fitted:
+            self._width = self._room()
         text.configure(state="normal")
         self._transcript.paint(self._draw)
         text.configure(state="disabled")
-        if following:
+        if following and not self._unfolding:
             self._follow()
         else:
             self._followed_to = None
-            if text.index("@0,0") != top:
+            if text.index("@0,0") != (top := f"{self._top_line}.{top.partition('.')[2]}"):
                 text.yview(top)
+        self._unfolding &= self._transcript.behind
+        self._place_bars()
 
     def _draw(self, piece: Piece, lines_after: int) -> int:
         """Replace the piece's lines in the `Text` widget, and return how many it now has."""
-        runs = runs_of(piece)
-        start, end = (f"end-1c-{lines}l" for lines in (lines_after + piece.size, lines_after))
-        texts_and_tags: list[Any] = [item for run in runs or [("", ())] for item in run]
-        self.text.replace(start, end, *texts_and_tags)
-        return sum(text.count("\n") for text, _ in runs)
+        drawn = Rendering(piece, self._style, self._width)
+        size = sum(text.count("\n") for text, _ in drawn.runs)
+        end = _line_of(self.text.index("end-1c")) - lines_after
+        texts_and_tags: list[Any] = [item for run in drawn.runs or [("", ())] for item in run]
+        self.text.replace(f"{end - piece.size}.0", f"{end}.0", *texts_and_tags)
+        if end <= self._top_line > 1:
+            self._top_line += size - piece.size
+        for line in self._fitted.pop(piece, set()) - drawn.fitted:
+            self._style.release(line)
+        self._targets.pop(piece, None)
+        if drawn.fitted:
+            self._fitted[piece] = drawn.fitted
+        if drawn.targets:
+            self._targets[piece] = drawn.targets
+        return size
+
+    def _target_at(self, index: str) -> Target | None:
+        lines = _line_of(self.text.index("end-1c")) - _line_of(index)
+        for piece in reversed(self._transcript.pieces):
+            if (lines := lines - piece.size) <= 0:
+                targets = self._targets.get(piece, {})
+                return next((targets[t] for t in self.text.tag_names(index) if t in targets), None)
+        return None
+
+    def _use(self, target: Target) -> None:
+        if target.link:
+            self.open_link(target.link)
+        elif target.source:
+            self.clipboard_clear()
+            self.clipboard_append(target.source())
+        elif target.toggle:
+            # The view must not scroll to the end, away from what the reader has opened.
+            target.toggle()
+            self._unfolding = self._transcript.behind
+            self._painter.wake()
+
+    def _inset(self) -> int:
+        options = ("padx", "borderwidth", "highlightthickness")
+        return sum(self.winfo_pixels(self.text[option]) for option in options)
+
+    def _room(self) -> int:
+        """Return the width for text. Until the widget is laid out, Tk gives its width as 1."""
+        width = self.text.winfo_width()
+        return (width if width > 1 else self.text.winfo_reqwidth()) - 2 * self._inset()
+
+    def _place_bars(self) -> None:
+        self._bars.place(self._style.mixed(1), self._inset())
+
+    def _scrolled(self, first: float, last: float) -> None:
+        self._scrollbar.set(first, last)
+        self._place_bars()
 
     def _resized(self, event: object) -> None:
         # Stay at the end unless the reader has scrolled. Only lines are compared, because wrapping
@@ -193,7 +272,12 @@ class StreamView(ttk.Frame):
             "@0,0 linestart", "==", f"{self._followed_to} linestart"
         ):
             self._follow()
+        self._place_bars()
 
     def _follow(self) -> None:
         self.text.yview("end")
         self._followed_to = self.text.index("@0,0")
+
+
+def _line_of(index: str) -> int:
+    return int(index.partition(".")[0])
