@@ -259,7 +259,7 @@ class StreamView(ttk.Frame):
         return (width if width > 1 else self.text.winfo_reqwidth()) - 2 * self._inset()
 
     def _place_bars(self) -> None:
-        self._bars.place(self._style.mixed(1), self._inset())
+        self._bars.place(self._style.mixed(0.7), self._inset())
 
     def _scrolled(self, first: float, last: float) -> None:
         self._scrollbar.set(first, last)

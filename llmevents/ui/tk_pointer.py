@@ -64,7 +64,7 @@ class Pointer:
         """Show `words` near the pointer, but never under it."""
         text, hint = self._text, self._hint
         hint.configure(text=words[:300], wraplength=text.winfo_width() - 20)
-        hint.configure(background=self._style.mixed(0.7), foreground=text["foreground"])
+        hint.configure(background=self._style.mixed(0.5), foreground=text["foreground"])
         x = max(min(event.x, text.winfo_width() - hint.winfo_reqwidth()), 0)
         below = event.y < text.winfo_height() // 2
         y, anchor = (event.y + 18, "nw") if below else (event.y - 14, "sw")

@@ -115,7 +115,7 @@ class Style:
 
     def colour_scrollbar(self, scrollbar: ttk.Scrollbar) -> None:
         """Match `scrollbar` to the text. Themes that draw a native scrollbar ignore this."""
-        trough, thumb, styles = self.mixed(0), self.mixed(0.7), ttk.Style(scrollbar)
+        trough, thumb, styles = self.mixed(0), self.mixed(0.5), ttk.Style(scrollbar)
         name = f"llmevents{trough[1:]}.Vertical.TScrollbar"
         styles.configure(name, background=thumb, troughcolor=trough, arrowcolor=self.mixed(1))
         styles.configure(name, bordercolor=trough, lightcolor=thumb, darkcolor=thumb)
@@ -163,7 +163,7 @@ class Style:
             if look.bold or look.italic or look.fixed or look.level or look.height:
                 options["font"] = self._font_of(look)
             if look.shaded:
-                options["background"] = self.mixed(0.3)
+                options["background"] = self.mixed(0.22)
         else:
             options = {"lmargin1": look.left, "lmargin2": look.left, "tabs": look.tabs}
             if look.fill:

@@ -13,7 +13,7 @@ from llmevents.ui.tk_style import Colours, Ink, Line, Style
 from llmevents.ui.tk_table import column_widths, wrapped
 
 _MAX_DEPTH, _MAX_NESTING = 4, 6  # Anything deeper is not indented further.
-_SHADE = 0.25
+_SHADE = 0.17
 _DIM = Ink(palette.DIM)
 
 
@@ -158,7 +158,7 @@ class Rendering:
             self._rule(left)
 
     def _rule(self, left: int) -> None:
-        self._blank(Line(left, fill=0.6), 1)
+        self._blank(Line(left, fill=0.45), 1)
 
     def _blank(self, line: Line, height: int) -> None:
         self._add("\n", attrs.evolve(line, tight=True), Ink(height=max(height, 1)))
