@@ -40,7 +40,8 @@ class Window(TkWindow):
         return [w for w in self.view.text.place_slaves() if w.winfo_class() == kind]
 
 
-@pytest.fixture(scope="module")
+# Xlib ends the process if a display that Tk has used goes away, so it lasts for the session.
+@pytest.fixture(scope="session")
 def display():
     with virtual_display():
         yield
