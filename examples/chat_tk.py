@@ -1,10 +1,9 @@
 """A chat window in Tk. Usage: python examples/chat_tk.py PROVIDER MODEL [BASE_URL]"""
 
 import sys
-import time
 from contextlib import suppress
 from queue import Queue
-from threading import Thread
+from threading import Event, Thread
 from tkinter import Tk, messagebox, ttk
 
 from llmevents import Client, Message, Run, StreamError, Tool, ToolCall
@@ -23,6 +22,7 @@ class Chat(Tk):
         self.view.pack(fill="both", expand=True)
         self.stop.pack(side="right", padx=6, pady=6)
         self.entry.pack(fill="both", padx=(6, 0), pady=6, ipady=4)
+        self.entry.focus()
         self.entry.bind("<Return>", self.ask)
         self.llm.bus.subscribe(self.view)
         self.llm.bus.subscribe(AuditLog("chat-audit.jsonl"), critical=True)
@@ -46,11 +46,11 @@ class Chat(Tk):
         on_tk(lambda: self.answers.put(not run.cancelled and messagebox.askyesno("Tool", question)))
         allowed = self.answers.get()
         with run.tool(call, catch=Exception) as tool:
+            tool.on_cancel((stopped := Event()).set)
             for number in range(call.arguments["to"] if allowed else 0):
-                if tool.cancelled:
+                if stopped.wait(0.2):
                     break
                 tool.progress(f"{number + 1}\n")
-                time.sleep(0.2)
             else:
                 tool.result("Counted.") if allowed else tool.deny("The user said no.")
         return tool.message

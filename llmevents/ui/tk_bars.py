@@ -44,6 +44,7 @@ class Bars:
     def _in_sight(self) -> Iterator[tuple[int, int, int]]:
         """Yield the x, the top and the bottom of each bar."""
         text, height = self._text, self._text.winfo_height()
+        margin = text.winfo_pixels(text["pady"])
         first, last = text.index("@0,0"), text.index(f"@0,{height} lineend +1c")
         for tag in (tag for tag in text.tag_names() if tag.removeprefix(_PREFIX).isdigit()):
             found = text.tag_prevrange(tag, f"{first}+1c")
@@ -53,5 +54,6 @@ class Bars:
                 start = first if text.compare(found[0], "<", first) else found[0]
                 top, end = text.dlineinfo(start), text.dlineinfo(f"{found[1]}-1c")
                 if top:
-                    yield int(tag.removeprefix(_PREFIX)), top[1], end[1] + end[3] if end else height
+                    bottom = min(end[1] + end[3] if end else height, height - margin)
+                    yield int(tag.removeprefix(_PREFIX)), max(top[1], margin), bottom
                 found = text.tag_nextrange(tag, found[1], last)

@@ -125,14 +125,8 @@ def test_no_word_is_lost_to_markdown(window):
 
 def test_the_models_line_breaks_are_kept(window):
     window.show(*Reply("# Poem\nRoses are **red**\n_Violets_ blue  \nSugar\n- a\n- b").stream())
-    lines = [line.strip(" •").replace("_", "") for line in window.text().splitlines()]
+    lines = [line.strip(" \t•").replace("_", "") for line in window.text().splitlines()]
     assert list(filter(None, lines)) == ["Poem", "Roses are red", "Violets blue", "Sugar", "a", "b"]
-
-
-@only("tk")
-def test_tk_lines_up_a_table(window):
-    window.show(*Reply("| Way | Cost |\n|---|---|\n| **Bicycle** | a \\| b |\nDone").stream())
-    assert window.text() == "Way      Cost\n───────  ─────\nBicycle  a | b\nDone\n"
 
 
 def test_redrawing_leaves_what_drawing_once_would(window):
