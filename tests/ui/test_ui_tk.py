@@ -209,7 +209,7 @@ FENCE = 'def area(w, h):\n    """Use:\n\n    ```python\n    area(1, 2)\n    ```\
     ("markdown", "shown"),
     [
         (f"```python\n{FENCE}\n```\n\nThat is **all**.", f"{FENCE}\n\n\nThat is all."),
-        ("**提示：**请先保存文件。", "提示：请先保存文件。"),  # noqa: RUF001
+        ("**提示：**请先保存文件。", "提示：请先保存文件。"),
         ("Copy ~/notes to ~/backup first.", None),
         (r"Open C:\site\_build\index.html now.", None),
         (r"So \(n = 2\,000\) here.", None),
