@@ -13,7 +13,7 @@ from functools import partial
 import attrs
 
 from llmevents.subscribers.wording import printable
-from llmevents.ui.highlight import Listing, Stretch, spans_from
+from llmevents.ui.highlight import Listing, Stretch, prepare_lexers, spans_from
 from llmevents.ui.markdown import EARLIER, Container, Leaf, block_of, leaves_of, spans_of
 from llmevents.ui.pieces import MAX_CHARACTERS, MAX_LINES, Block, Page, Piece
 
@@ -58,6 +58,10 @@ class Answer:
         self._listing: Listing | None = None  # This is the code that the last piece continues.
         self._has_ended = False  # The piece is full, and more blank lines would change nothing.
         first.blocks = self._growing_blocks
+
+    def prepare(self, text: str) -> Iterator[None]:
+        """Yield until `text` can be written with no long pause."""
+        return prepare_lexers(self._line + text)
 
     def write(self, text: str) -> None:
         *whole, rest = printable(text).split("\n")

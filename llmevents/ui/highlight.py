@@ -1,6 +1,9 @@
 """Splits code into Pygments tokens, also when it is spread over several pieces."""
 
+import contextlib
 import functools
+import re
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +14,9 @@ from llmevents.ui.pieces import MAX_CHARACTERS, Page, Piece, Span, Spans
 # Each pair is some text and the name of its token. The garbage collector stops tracking tuples that
 # hold only strings, so a long conversation does not slow it.
 Tokens = tuple[tuple[str, str], ...]
+
+_FENCE = re.compile(r"(?:```|~~~)[ \t]*([^\s`~]+)")
+_prepared: set[str] = set()
 
 
 @functools.cache
@@ -27,6 +33,23 @@ def _lexer(language: str) -> Any:
     from pygments.lexers import get_lexer_by_name
 
     return get_lexer_by_name(language, stripnl=False)
+
+
+def prepare_lexers(markdown: str) -> Iterator[None]:
+    """Build the lexers that `markdown` names on another thread, and yield until they are ready.
+
+    Building one can take 100 ms, which is too long for a toolkit's thread.
+    """
+    for language in {name.lower() for name in _FENCE.findall(markdown)} - _prepared:
+        if language in _languages():
+            _prepared.add(language)
+            builder = threading.Thread(target=_lexer, args=(language,), daemon=True)
+            # If no thread can start, as at exit, the lexer is built when it is first used.
+            with contextlib.suppress(RuntimeError):
+                builder.start()
+            while builder.is_alive():
+                yield
+                builder.join(0.005)
 
 
 def _lex(code: str, language: str) -> Iterator[tuple[str, str]]:

@@ -129,7 +129,8 @@ class Reply:
             self._end_prose()
             piece, gap = self.conversation.add("text")
             self._prose = Answer(self._page, piece, self._defer, gap=gap)
-        return in_steps(self._prose.write, text)
+        yield from self._prose.prepare(text)
+        yield from in_steps(self._prose.write, text)
 
     def _add_card(self, id: str, name: str) -> Card:
         self._end_prose()
