@@ -70,8 +70,3 @@ def token_colour(token: str, *, dark: bool) -> str | None:
     while token and token not in _TOKENS:
         token = token.rpartition(".")[0]
     return _TOKENS[token][dark] if token else None
-
-
-def colours(*, dark: bool) -> dict[Kind, str]:
-    """Return each kind's colour, whatever its state. "text" has no entry."""
-    return {"result": _GREY[dark], **{kind: pair[dark] for kind, pair in _KINDS.items()}}

@@ -21,7 +21,6 @@ from llmevents.delivery import Delivery
 from llmevents.events import Event
 from llmevents.message import Message
 from llmevents.process import new_lock
-from llmevents.ui.highlight import Listing
 from llmevents.ui.painter import Painter
 from llmevents.ui.pieces import Piece
 from llmevents.ui.qt_binding import QtCore, QtGui, QtWidgets, Signal, Slot
@@ -132,8 +131,6 @@ class StreamView(QtWidgets.QTextBrowser):
         self.verticalScrollBar().valueChanged.connect(self._scrolled)
         self.verticalScrollBar().rangeChanged.connect(self._follow)
         self.clear()
-        # Loading Pygments can take 100 ms, which would otherwise stall the first answer with code.
-        Listing("python").tokens("pass")
 
     def on_any(self, event: Event) -> None:
         self._painter.add(event)
