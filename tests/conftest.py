@@ -8,6 +8,7 @@ from llmevents import Bus
 from llmevents.client.providers import PROVIDERS
 
 os.environ["NO_GCE_CHECK"] = "true"  # google-auth reads it on import, and then asks no host.
+collect_ignore = ["hosts"]  # `.ci/hosts` runs these, in an environment of their own.
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
