@@ -32,7 +32,7 @@ plugins:
 nav:
   - index.md
   - Basics: [events.md, bus.md, client.md, runs.md, providers.md, endings.md, processes.md, migrating.md]
-  - Building on it: [tap.md, front-ends.md, transforms.md, web.md, audit.md, observers.md, scaling.md, testing.md, cli.md]
+  - Building on it: [tap.md, front-ends.md, hosts.md, transforms.md, web.md, audit.md, observers.md, scaling.md, testing.md, cli.md]
   - The project: [guarantees.md, performance.md, compatibility.md, architecture.md]
   - Reference:
       - reference/core.md

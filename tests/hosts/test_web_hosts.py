@@ -19,9 +19,7 @@ EXAMPLES = {
 }
 STALLED = Reply("Once upon a time", " there was", fault=Fault.stall(at="a time"))
 # The address is relative, so a page that did load it would ask only the example's own server.
-MARKUP = (
-    '<img src="/leak.png"> <b>café</b> ![a](/leak.png) :red[b] $$c$$ &amp; <script>x()</script>'
-)
+MARKUP = '<img src="/leak.png"> <b>café</b> ![a](/leak.png) :red[b] $$c$$ &amp; <script>'
 
 
 @contextlib.contextmanager
@@ -98,7 +96,6 @@ def test_a_conversation(chat, llm_server):
     expect(chat.get_by_text("Incomplete: truncated")).to_be_visible()
     expect(chat.get_by_text("Half of it")).to_be_visible()
     assert not [url for url in asked if "leak" in url]
-    chat.screenshot(path=f"/tmp/hosts-work/{chat.title()}.png")  # TEMP
 
     ask(chat, "Once more")
     expect(chat.get_by_text("Once upon a time")).to_have_count(2)

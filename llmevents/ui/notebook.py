@@ -1,0 +1,116 @@
+"""Shows a conversation in a Jupyter notebook.
+
+Interrupting a kernel raises `KeyboardInterrupt` at any point of the main thread, which is usually
+the one that publishes. So `on_any` only queues an event, and a drawing thread applies the events
+and updates the display. That thread runs while a stream or a run is open. Each turn replaces it,
+because a thread's context variables tell the kernel which cell an output belongs to.
+
+The last end event waits for the thread, so that the cell's output is whole when the cell is done.
+"""
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterable
+
+from llmevents.events import End, Event, Start
+from llmevents.message import Message
+from llmevents.process import new_lock, on_fork
+from llmevents.subscribers.live import LiveStreams
+from llmevents.threads import Latch, start_thread
+from llmevents.ui.notebook_outputs import Outputs
+from llmevents.ui.transcript import Transcript
+
+__all__ = ["StreamView"]
+
+_FRAME = 0.1  # The least seconds between two updates.
+_CHARACTERS_A_SECOND = 300_000  # After a large update, the next one waits longer.
+_MAX_QUEUED = 5000  # With this many events queued, their publisher waits for them to be applied.
+_MAX_OPEN = 1000
+
+
+class StreamView:
+    """Shows each call or run as it streams, below the cell that began it. Any thread may call it.
+
+    The output is plain HTML, so the saved notebook has it too.
+
+    Args:
+        prompts: Show the user's message, or the tool results, that each request added.
+    """
+
+    def __init__(self, *, prompts: bool = True) -> None:
+        from IPython.display import display  # Every kernel has it, so it needs no extra.
+
+        self._transcript = Transcript(prompts=prompts)
+        self._outputs = Outputs(self._transcript, display)
+        self._drawing = new_lock()  # It guards those two.
+        self._lock = new_lock()  # It guards the open streams and the thread.
+        self._reset()
+        on_fork(self, StreamView._reset)
+
+    def _reset(self) -> None:
+        self._transcript.clear()
+        self._outputs.forget()
+        self._queue: deque[Event] = deque()
+        self._open = LiveStreams(lambda event: True, _MAX_OPEN)
+        self._thread: threading.Thread | None = None
+        self._stop = Latch()
+
+    def load(self, history: Iterable[Message]) -> None:
+        """Show a saved conversation below this cell. The next call does not repeat it."""
+        with self._drawing:
+            self._transcript.load(history)
+            self._outputs.forget()
+            self._draw()
+
+    def on_any(self, event: Event) -> None:
+        with self._lock:
+            is_turn = isinstance(event, Start) and event.parent_id not in self._open.states
+            if is_turn or self._stop.is_set or not self._thread:
+                self._replace_thread(is_turn)
+            self._queue.append(event)
+            self._open.state_for(event)
+            if isinstance(event, End) and not self._open.states:
+                self._end_thread()
+        if len(self._queue) >= _MAX_QUEUED:
+            start_thread("llmevents-notebook", self._apply).join()
+
+    def _replace_thread(self, is_turn: bool) -> None:
+        self._end_thread()
+        if is_turn:
+            with self._drawing:
+                self._outputs.begin_another()
+        self._thread, view, stop = None, weakref.ref(self), Latch()
+        self._stop = stop
+        self._thread = start_thread("llmevents-notebook", lambda: StreamView._keep_up(view, stop))
+
+    def _end_thread(self) -> None:
+        self._stop.set()
+        if self._thread:
+            self._thread.join()
+
+    @staticmethod
+    def _keep_up(held: "weakref.ref[StreamView]", stop: Latch) -> None:
+        """The view is held weakly, since one that is unsubscribed mid-stream never gets the end."""
+        pause, is_last = _FRAME, False
+        while not is_last:
+            is_last = stop.wait(pause)
+            if not (view := held()):
+                return
+            pause = max(_FRAME, StreamView._draw(view) / _CHARACTERS_A_SECOND)
+            del view
+
+    def _apply(self) -> None:
+        with self._drawing:
+            for _ in range(len(self._queue)):
+                self._transcript.add(self._queue.popleft())
+            self._transcript.catch_up()
+
+    def _draw(self) -> int:
+        """Update the notebook, and return the number of characters that were sent."""
+        with self._drawing:
+            self._apply()
+            size = self._outputs.send()
+            if not self._open.states:
+                self._outputs.release()
+            return size
