@@ -6,6 +6,7 @@ back where it was: one for each open quote and list item, then a code fence, a t
 start of a paragraph. Those lines are not shown, except for the header.
 """
 
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -56,6 +57,7 @@ class Answer:
         self._lines: list[str] = []
         self._line = ""  # This is the last line, whose newline has not arrived yet.
         self._listing: Listing | None = None  # This is the code that the last piece continues.
+        self._has_ended = False  # The piece is full, and more blank lines would change nothing.
         first.blocks = self._growing_blocks
 
     def write(self, text: str) -> None:
@@ -86,6 +88,9 @@ class Answer:
 
     def _end_line(self) -> None:
         line, self._line = self._line, ""
+        if self._has_ended and not line.strip():
+            return
+        self._has_ended = False
         may_start_block = line[:1].strip() and self._lines and not self._lines[-1].strip()
         self._lines.append(line)
         if not (may_start_block or self._fullness() >= 1):
@@ -100,6 +105,7 @@ class Answer:
             # Blank lines follow the last block, and one of them means as much as many.
             if not any(line.strip("> \t") for line in self._lines[-2:]):
                 self._lines.pop()
+                self._has_ended = not line.strip()
         elif self._can_cut(leaves[-1]):
             self._cut_inside(leaves[-1], self._lines[:-1])
             self._lines.append(line)
@@ -125,9 +131,7 @@ class Answer:
         if len(leaves) > 1:
             self._cut_after(leaves[:-1])
         code = bool(leaves) and leaves[-1].block.kind == "code"
-        limits = range(MAX_CHARACTERS, MAX_CHARACTERS * _PATIENCE, 200)
-        ends = [line.rfind(" ", limit - 100, limit) + 1 or limit for limit in limits]
-        end = next((end for end in ends if code or _is_closed(line[:end])), ends[0])
+        end = _line_end(line, code=code)
         head = [*self._lines, line[:end]]
         leaves = self._leaves(head)
         if not leaves or leaves[-1].end < len(head):
@@ -166,7 +170,7 @@ class Answer:
         self._begin(_Start(leaf.containers, continued=True), opening)
 
     def _begin(self, start: _Start, lines: list[str]) -> None:
-        self._start = start
+        self._start, self._has_ended = start, False
         self._lines = [*(container.opening for container in start.containers), *lines]
         piece = Piece("text", self._growing_blocks, self._piece.depth)
         self._piece = self._page.add_after(piece, self._piece)
@@ -241,6 +245,23 @@ def _blocks(
 
 def _code(leaf: Leaf) -> str:
     return leaf.content.replace(EARLIER, "") + "\n"
+
+
+def _line_end(line: str, *, code: bool) -> int:
+    """Return where to break a long line: after a space, and outside any span if possible."""
+    spaces = [space.end() for space in re.finditer(" ", line[:MAX_CHARACTERS])][::-1]
+    ends = [end for end in spaces if end > MAX_CHARACTERS // 10] or [MAX_CHARACTERS]
+    if code:
+        return ends[0]
+    # Parsing is slow, so it tries the last space, then a few where the punctuation is paired.
+    paired = (end for end in ends[1:] if _looks_paired(line[:end]))
+    tries = itertools.chain(ends[:1], itertools.islice(paired, 0, 12, 3))
+    return next((end for end in tries if _is_closed(line[:end])), ends[0])
+
+
+def _looks_paired(text: str) -> bool:
+    odd = any(text.count(mark) % 2 for mark in ("**", "`", "~~"))
+    return not odd and text.rfind("[") <= text.rfind("]")
 
 
 def _is_closed(text: str) -> bool:
