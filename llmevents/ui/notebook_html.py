@@ -14,6 +14,7 @@ from llmevents.ui import palette
 from llmevents.ui.pieces import Block, Piece, Span, Spans
 
 _MAX_NESTING = 8
+_SPACED = ("call", "output", "result")  # The style sheet already leaves room above these.
 _TAGS = {"strong": "strong", "emphasis": "em", "strike": "del", "code": "code", "dim": "small"}
 
 
@@ -153,7 +154,7 @@ def _block(block: Block, piece: Piece) -> str:
             html = f"<blockquote>{html}</blockquote>"
         else:
             html = f'<div class="le-item"><span>{escape(marker)}</span><div>{html}</div></div>'
-    return f'<div class="le-gap">{html}</div>' if block.gap and piece.kind != "call" else html
+    return f'<div class="le-gap">{html}</div>' if block.gap and piece.kind not in _SPACED else html
 
 
 def _content(block: Block, paragraph_tag: str) -> str:
