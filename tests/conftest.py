@@ -8,6 +8,7 @@ from llmevents import Bus
 from llmevents.client.providers import PROVIDERS
 
 os.environ["NO_GCE_CHECK"] = "true"  # google-auth reads it on import, and then asks no host.
+collect_ignore = ["hosts"]  # `.ci/hosts` runs these, in an environment of their own.
 
 pytest.register_assert_rewrite("sdk_matrix")
 
