@@ -2,8 +2,8 @@
 
 Interrupting a kernel raises `KeyboardInterrupt` at any point of the main thread, which is usually
 the one that publishes. So `on_any` only queues an event, and a drawing thread applies the events
-and updates the display. That thread runs while a stream or a run is open. Each turn replaces it,
-because a thread's context variables tell the kernel which cell an output belongs to.
+and updates the display. That thread runs while a stream or a run is open. Each turn replaces it
+with a new one, because a thread's context variables tell the kernel which cell an output is for.
 
 The last end event waits for the thread, so that the cell's output is whole when the cell is done.
 """
@@ -18,6 +18,7 @@ from llmevents.message import Message
 from llmevents.process import new_lock, on_fork
 from llmevents.subscribers.live import LiveStreams
 from llmevents.threads import Latch, start_thread
+from llmevents.ui.notebook_loop import CellLoop
 from llmevents.ui.notebook_outputs import Outputs
 from llmevents.ui.transcript import Transcript
 
@@ -81,8 +82,10 @@ class StreamView:
             with self._drawing:
                 self._outputs.begin_another()
         self._thread, view, stop = None, weakref.ref(self), Latch()
-        self._stop = stop
-        self._thread = start_thread("llmevents-notebook", lambda: StreamView._keep_up(view, stop))
+        self._stop, loop = stop, CellLoop()
+        self._thread = start_thread(
+            "llmevents-notebook", lambda: StreamView._keep_up(view, stop, loop)
+        )
 
     def _end_thread(self) -> None:
         self._stop.set()
@@ -90,11 +93,12 @@ class StreamView:
             self._thread.join()
 
     @staticmethod
-    def _keep_up(held: "weakref.ref[StreamView]", stop: Latch) -> None:
+    def _keep_up(held: "weakref.ref[StreamView]", stop: Latch, loop: CellLoop) -> None:
         """The view is held weakly, since one that is unsubscribed mid-stream never gets the end."""
         pause, is_last = _FRAME, False
         while not is_last:
             is_last = stop.wait(pause)
+            loop.wake()
             if not (view := held()):
                 return
             pause = max(_FRAME, StreamView._draw(view) / _CHARACTERS_A_SECOND)

@@ -84,14 +84,17 @@ def kernel(setup):
     assert kernel.errors == []
 
 
-def test_an_interrupt_disconnects_a_silent_model(kernel, llm_server):
+@pytest.mark.parametrize(
+    "code", ["client.stream('Hi').run();", "await client.stream('Hi');"], ids=["sync", "await"]
+)
+def test_an_interrupt_disconnects_a_silent_model(code, kernel, llm_server):
     llm_server.add(Reply("Once upon a time", fault=Fault.stall()), "Next")
-    kernel.start("client.stream('Hi').run();")
+    kernel.start(code)
     kernel.see("Once upon a time")
     kernel.manager.interrupt_kernel()
     assert kernel.finish() == ["You: Hi\n\nOnce upon a time\n\nStopped"]
     assert llm_server.requests[0].hung_up.wait(WAIT)
-    assert kernel.errors.pop() == "KeyboardInterrupt"
+    assert kernel.errors.pop() in ("KeyboardInterrupt", "CancelledError")
     assert kernel.run("client.stream('More').run();") == ["You: More\n\nNext"]
     kernel.run("assert 'llmevents-notebook' not in [t.name for t in threading.enumerate()]")
 
