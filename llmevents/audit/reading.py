@@ -11,6 +11,7 @@ import attrs
 
 from llmevents.audit import records
 from llmevents.audit.records import AuditError, Record, StrPath
+from llmevents.bus.where import Filter, Where
 from llmevents.events import EVENT_CLASSES, Event
 from llmevents.jsonvalue import encoding_of
 from llmevents.serialize import event_from_dict
@@ -50,16 +51,25 @@ class BadLine(AuditError):  # noqa: N818
         return f"{self.line.file}, line {self.line.number}: {self.problem}"
 
 
-def read(path: StrPath) -> Iterator[Event]:
+def refuse_damage(error: BadLine) -> None:
+    raise error from None
+
+
+OnDamage = Callable[[BadLine], None]  # If it returns, reading goes on with the next line.
+
+
+def read(path: StrPath, *, where: Where = None) -> Iterator[Event]:
     """Yield a log's events as they were written, rotated files first, in constant memory.
 
-    Torn lines are skipped. The chain is not checked: `verify` does that.
+    Torn lines are skipped. The chain is not checked: `verify` does that. `where` chooses whole
+    streams and runs by the metadata of their starts, as it does on `Bus.subscribe`.
 
     Raises:
         AuditError: A line is damaged, or is of a later version of the format.
     """
+    wanted = None if where is None else Filter(where)
     for line in scan(path):
-        if event := line.event():
+        if (event := line.event()) and (wanted is None or wanted.admits(event)):
             yield event
 
 
@@ -69,39 +79,46 @@ def refuse_pipe(path: StrPath) -> None:
         raise AuditError(f"{path} is a pipe, and this reads the log twice: save it to a file")
 
 
-def scan(path: StrPath, progress: Progress | None = None) -> Iterator[Line]:
-    """Every record, and the first line of each torn run. Any other line raises `BadLine`."""
+def scan(
+    path: StrPath, progress: Progress | None = None, on_damage: OnDamage = refuse_damage
+) -> Iterator[Line]:
+    """Every record, and the first line of each torn run. Any other line goes to `on_damage`."""
     torn: Line | None = None
     digest, ended = hashlib.sha256(), True
     for line, ended in _lines(Path(path), progress):  # noqa: B007
         try:
             line.record = records.parse(line.data)
         except AuditError as error:
-            raise BadLine(line, str(error)) from None
+            on_damage(BadLine(line, str(error)))
+            continue
         if line.record is None:
+            if not records.may_be_torn(line.data):
+                on_damage(BadLine(line, "it is not an audit record"))
+                continue
             torn = torn or line
             digest.update(line.data + b"\n")
-            if not records.may_be_torn(line.data):
-                raise BadLine(line, "it is not an audit record")
             continue
         if torn:
             if (line.record.open or {}).get("torn") != digest.hexdigest():
-                raise BadLine(torn, "it is not a whole record, and no crash accounts for it")
+                on_damage(BadLine(torn, "it is not a whole record, and no crash accounts for it"))
             yield torn
             torn, digest = None, hashlib.sha256()
         yield line
     if torn:
         if ended:
-            raise BadLine(torn, "it is not a whole record, and no crash accounts for it")
+            on_damage(BadLine(torn, "it is not a whole record, and no crash accounts for it"))
         yield torn
 
 
 def scan_under(
-    path: StrPath, stream_id: str | None, progress: Progress | None = None
+    path: StrPath,
+    stream_id: str | None,
+    progress: Progress | None = None,
+    on_damage: OnDamage = refuse_damage,
 ) -> Iterator[Line]:
     """As `scan`, with only the events of one stream, or of one run and all that is under it."""
     under: set[str] = set()
-    for line in scan(path, progress):
+    for line in scan(path, progress, on_damage):
         event = line.record.event if line.record else None
         if event is None or stream_id in (None, event.get("stream_id")):
             yield line

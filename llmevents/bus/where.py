@@ -36,6 +36,15 @@ class Filter:
     def note_end(self, event: End) -> None:
         self._heard.discard(event.stream_id)
 
+    def admits(self, event: Event) -> bool:
+        """Whether an event is wanted, for a reader that passes every event here once, in order."""
+        if isinstance(event, Start):
+            self.note_start(event)
+        is_heard = event.stream_id in self._heard
+        if isinstance(event, End):
+            self.note_end(event)
+        return is_heard
+
     def call(self, handler: Handler, event: Event) -> None:
         if event.stream_id in self._heard:
             handler(event)
