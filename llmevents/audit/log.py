@@ -1,25 +1,27 @@
 """The subscriber. It decides what is kept of each event, and gives that to the writer."""
 
 import contextlib
-import re
+import datetime
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Literal, Self, get_args
 
 from llmevents import events as ev
-from llmevents.audit.records import AuditError, Key, StrPath, key_bytes
+from llmevents.audit.blanks import OUTLINE_TYPES, blank_of, without_content
+from llmevents.audit.erasing import erase_with, selector
+from llmevents.audit.pruning import moment_of, prune_with
+from llmevents.audit.records import VERSIONS, AuditError, Key, StrPath, key_bytes
 from llmevents.audit.redaction import Redactor
+from llmevents.audit.writer import Writer
+from llmevents.bus.where import Where
 from llmevents.errors import ConfigError, unknown_name
-from llmevents.grammar.content import EMPTY, Kind, Rule, rewrite
 from llmevents.process import check_for_fork
 from llmevents.redaction.matching import Redact, matcher_for
 from llmevents.serialize import to_dict
 
 Level = Literal["events", "blocks", "metadata"]
 
-_WORD = re.compile(r"[\w.:-]{1,64}", re.ASCII)
 _SYNCED = get_args(ev.End)
-_IN_METADATA = ev.MessageStart | ev.Retry | ev.MessageEnd | ev.RunEvent
 
 
 class AuditLog:
@@ -34,7 +36,9 @@ class AuditLog:
         redact: Regular expressions to replace with `[REDACTED]`, or a function from text to
             text. A block's deltas and a tool's output are then held back until they end.
         key: Chain with HMAC, so that only a holder of the key can rewrite the log.
-        max_bytes: Begin a new file once this one has reached this size. None is ever deleted.
+        max_bytes: Begin a new file once this one has reached this size. Only `prune` deletes any.
+        daily: Begin a new file on each day, in UTC.
+        version: The format to write. Version 1 repeats each request whole, and cannot be erased.
 
     Raises:
         AuditError: The file cannot be written, is in use, is not a log, or has another key.
@@ -48,18 +52,27 @@ class AuditLog:
         redact: Redact | None = None,
         key: Key = None,
         max_bytes: int | None = None,
+        daily: bool = False,
+        version: int = 1,
     ) -> None:
-        from llmevents.audit.writer import Writer  # It imports filelock, which readers never need.
-
         if level not in get_args(Level):
             raise unknown_name("audit level", level, get_args(Level))
         if max_bytes is not None and (type(max_bytes) is not int or max_bytes < 1):
             raise ConfigError(f"max_bytes must be a whole number above 0, not {max_bytes!r}")
+        if type(version) is not int or version not in VERSIONS:
+            raise ConfigError(f"the audit log's version must be 1 or 2, not {version!r}")
         self._level = level
         matcher = matcher_for(redact)
         self._redactor = matcher and Redactor(matcher)
         settings = {"level": level, "redacted": self._redactor is not None}
-        self._writer = Writer(Path(path).resolve(), key_bytes(key), max_bytes, settings)
+        self._writer = Writer(
+            Path(path).resolve(),
+            key_bytes(key),
+            settings,
+            version=version,
+            max_bytes=max_bytes,
+            daily=daily,
+        )
 
     @property
     def head(self) -> str:
@@ -81,6 +94,38 @@ class AuditLog:
             except BaseException:
                 self._writer.note_loss()
             raise
+
+    def erase(self, *, where: Where) -> tuple[str, ...]:
+        """Remove the content and tags of the streams and runs that `where` chooses, in every file.
+
+        Other threads go on logging meanwhile. What is under way is logged without its content from
+        now on. If this is stopped part of the way, the next erasure finishes it.
+
+        Args:
+            where: Tags that must all match, or a function of the tags, as on `Bus.subscribe`.
+
+        Returns:
+            Their ids.
+
+        Raises:
+            AuditError: A line is damaged, or a file cannot be written. Or some of them are in
+                records of version 1, and then all the others have been erased.
+        """
+        return erase_with(self._writer, selector(where))
+
+    def prune(self, *, before: datetime.date) -> tuple[Path, ...]:
+        """Delete the oldest files, as far as all their events are from before a time.
+
+        Args:
+            before: A `datetime`, or a `date` for its beginning. It is in UTC unless it has a zone.
+
+        Returns:
+            The files that were deleted.
+
+        Raises:
+            AuditError: The log does not verify, or cannot be written.
+        """
+        return prune_with(self._writer, moment_of(before))
 
     def close(self) -> None:
         """Sync and release the file. Raises `AuditError` if a loss could not be recorded in it."""
@@ -115,7 +160,8 @@ class AuditLog:
         failure = None
         for event in events:
             try:
-                self._writer.append(to_dict(event), sync=type(event) in _SYNCED, again=again)
+                blank = blank_of(event) if self._writer.version > 1 else {}
+                self._writer.append(to_dict(event), blank, sync=type(event) in _SYNCED, again=again)
             except AuditError as error:  # The rest are tried, so that each loss is counted.
                 failure = error
         if failure:
@@ -127,12 +173,4 @@ def _at_level(event: ev.Event, level: Level) -> ev.Event | None:
         return event
     if level == "blocks":  # A tool's output stays, because no later event repeats it.
         return None if isinstance(event, ev.Delta | ev.RawFrame) else event
-    is_kept = isinstance(event, _IN_METADATA) and not isinstance(event, ev.ToolRunProgress)
-    return rewrite(event, _without_content) if is_kept else None
-
-
-def _without_content(rule: Rule, value: Any) -> Any:
-    if rule.kind is Kind.RECORD:
-        return rewrite(value, _without_content)
-    may_quote = rule.kind is Kind.CODE and not _WORD.fullmatch(value)
-    return EMPTY if rule.is_content or may_quote else value
+    return without_content(event) if event.type in OUTLINE_TYPES else None

@@ -10,15 +10,15 @@ from pathlib import Path
 import attrs
 
 from llmevents.audit import records
-from llmevents.audit.records import AuditError, Record, StrPath
+from llmevents.audit.blanks import OUTLINE_TYPES
+from llmevents.audit.pieces import Pieces
+from llmevents.audit.records import END_TYPES, START_TYPES, AuditError, Record, StrPath
 from llmevents.bus.where import Filter, Where
 from llmevents.events import EVENT_CLASSES, Event
 from llmevents.jsonvalue import encoding_of
 from llmevents.serialize import event_from_dict
 
 Progress = Callable[[int, int], None]  # It is given the bytes read, and the total.
-START_TYPES = ("message_start", "run_start")
-END_TYPES = ("message_end", "run_end")
 
 
 @attrs.define
@@ -29,14 +29,27 @@ class Line:
     number: int
     data: bytes
     record: Record | None = None
+    pieces: Pieces | None = None  # They are those of its file, which its event may name.
+
+    @property
+    def is_erased(self) -> bool:
+        return bool(self.record and self.record.erased)
 
     def event(self) -> Event | None:
-        """`None` for other records, and for a type of event that a later release added."""
-        data = self.record.event if self.record else None
-        if data is None or str(data.get("type")) not in EVENT_CLASSES:
+        """The event, with its whole request.
+
+        It is `None` for other records, for a type of event that a later release added, and for
+        what was erased from between a reply's start and end, where nothing is left to tell.
+        """
+        record = self.record
+        if record is None or record.event is None:
+            return None
+        if str(record.event.get("type")) not in (OUTLINE_TYPES if record.erased else EVENT_CLASSES):
             return None
         try:
-            return event_from_dict(data)
+            if record.shared:
+                return (self.pieces or Pieces()).whole_event(record)
+            return event_from_dict(record.event)
         except ValueError as error:
             raise BadLine(self, str(error)) from None
 
@@ -59,7 +72,7 @@ OnDamage = Callable[[BadLine], None]  # If it returns, reading goes on with the 
 
 
 def read(path: StrPath, *, where: Where = None) -> Iterator[Event]:
-    """Yield a log's events as they were written, rotated files first, in constant memory.
+    """Yield a log's events as they were written, rotated files first, in bounded memory.
 
     Torn lines are skipped. The chain is not checked: `verify` does that. `where` chooses whole
     streams and runs by the metadata of their starts, as it does on `Bus.subscribe`.
@@ -82,9 +95,23 @@ def refuse_pipe(path: StrPath) -> None:
 def scan(
     path: StrPath, progress: Progress | None = None, on_damage: OnDamage = refuse_damage
 ) -> Iterator[Line]:
-    """Every record, and the first line of each torn run. Any other line goes to `on_damage`."""
+    """Every record, and each run of torn lines as one. Any other line goes to `on_damage`."""
+    file, pieces = None, Pieces()
+    for line in scan_records(path, progress, on_damage):
+        if line.file is not file:
+            file, pieces = line.file, Pieces()
+        if line.record and line.record.piece and not line.record.erased:
+            pieces.add(line.record.n, line.data)
+        line.pieces = pieces
+        yield line
+
+
+def scan_records(
+    path: StrPath, progress: Progress | None = None, on_damage: OnDamage = refuse_damage
+) -> Iterator[Line]:
+    """As `scan`, for a caller that needs no `Line.event`. It keeps nothing that it has read."""
     torn: Line | None = None
-    digest, ended = hashlib.sha256(), True
+    ended = True
     for line, ended in _lines(Path(path), progress):  # noqa: B007
         try:
             line.record = records.parse(line.data)
@@ -95,14 +122,16 @@ def scan(
             if not records.may_be_torn(line.data):
                 on_damage(BadLine(line, "it is not an audit record"))
                 continue
+            if torn:
+                torn.data += b"\n" + line.data
             torn = torn or line
-            digest.update(line.data + b"\n")
             continue
         if torn:
-            if (line.record.open or {}).get("torn") != digest.hexdigest():
+            digest = hashlib.sha256(torn.data + b"\n").hexdigest()
+            if (line.record.open or {}).get("torn") != digest:
                 on_damage(BadLine(torn, "it is not a whole record, and no crash accounts for it"))
             yield torn
-            torn, digest = None, hashlib.sha256()
+            torn = None
         yield line
     if torn:
         if ended:
@@ -147,13 +176,13 @@ def _lines(path: Path, progress: Progress | None) -> Iterator[tuple[Line, bool]]
         total, done = sum(each.stat().st_size for each in paths), 0
         for each in paths:
             with current if current and each is path else each.open("rb") as file:
-                for number, text in enumerate(_decoded(file), 1):
-                    data = text.removesuffix("\n").encode(errors="surrogateescape")
+                for number, text in enumerate(lines_in(file), 1):
+                    data = text.removesuffix(b"\n")
                     done += len(data) + 1
                     if progress and number % 256 == 1:
                         progress(min(done, total), total)
                     if data.strip():
-                        yield Line(each, number, data), text.endswith("\n")
+                        yield Line(each, number, data), text.endswith(b"\n")
 
 
 def _older_than(current: os.stat_result, rotated: list[Path]) -> list[Path]:
@@ -164,12 +193,12 @@ def _older_than(current: os.stat_result, rotated: list[Path]) -> list[Path]:
     return rotated
 
 
-def _decoded(file: io.BufferedReader) -> Iterator[str]:
-    """Undoes what an editor does on saving: a BOM, other line endings, UTF-16."""
+def lines_in(file: io.BufferedReader) -> Iterator[bytes]:
+    """Each line in UTF-8, whatever an editor did on saving: a BOM, other line endings, UTF-16."""
     encoding = encoding_of(file.peek(4))
     errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
     with io.TextIOWrapper(file, encoding, errors) as text:
         for line in text:
-            yield line
+            yield line.encode(errors="surrogateescape")
             if not line.endswith("\n"):  # It may be half written, and its rest is no new line.
                 return

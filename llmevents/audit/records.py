@@ -1,9 +1,16 @@
-"""Version 1 of the format: one line, and the names of a log's files. See docs/audit.md."""
+"""One line of a log, and the names of a log's files. See docs/reference/audit-format.md.
+
+A line's hash is of its own bytes. In version 2, a line that can be erased is the exception: its
+hash is that of the line that erasing it will leave, which holds a digest of the whole line. So
+erasure changes no hash. The line itself says what is left, with `keep` and `blank`, so verifying
+and erasing need neither a canonical form of JSON nor the content table of the release that wrote.
+"""
 
 import hashlib
 import hmac
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +19,13 @@ import msgspec
 from llmevents.errors import ConfigError, LLMEventsError
 from llmevents.jsonvalue import encode, is_whole
 
-VERSION = 1
+VERSIONS = (1, 2)
 Key = str | bytes | None
 StrPath = str | os.PathLike[str]
+Stretch = tuple[int, int]  # It is the piece that holds the last of some messages, and their count.
+Shared = dict[str, int | list[Stretch]]
+START_TYPES = ("message_start", "run_start")
+END_TYPES = ("message_end", "run_end")
 
 _BEGINNING = b'{"v":'
 _SEAL_SIZE = len(b',"hash":""}') + 64
@@ -24,8 +35,38 @@ class AuditError(LLMEventsError):
     """An audit log cannot be written, read or replayed. The message says why."""
 
 
+class Erasure(msgspec.Struct):
+    """What is about to be erased.
+
+    Attributes:
+        calls: The id of each stream and run, and the numbers of its first and last records.
+        pieces: The numbers of the pieces.
+        torn: The numbers of the `open` records whose torn lines are removed.
+    """
+
+    time: float
+    calls: list[tuple[str, int, int]]
+    pieces: list[int]
+    torn: list[int]
+
+
+class Prune(msgspec.Struct):
+    """The files up to the record `through`, whose hash is `head`, are about to be deleted."""
+
+    time: float
+    before: float
+    through: int
+    head: str
+
+
 class Record(msgspec.Struct):
-    """One line: its version, its number, the hash before it, its own, and one of two bodies."""
+    """One line: its version, its number, the hash before it, its own, and one body.
+
+    Attributes:
+        shared: The pieces that belong in the body, by their place in it.
+        salt: Only a line that can still be erased has one, and `keep` and `blank` with it.
+        erased: The digest of the line as it was, or `True` if it was written without its content.
+    """
 
     v: int
     n: int
@@ -33,6 +74,15 @@ class Record(msgspec.Struct):
     hash: str
     event: dict[str, Any] | None = None
     open: dict[str, Any] | None = None
+    piece: dict[str, Any] | None = None
+    erasure: Erasure | None = None
+    erasure_end: dict[str, Any] | None = None
+    prune: Prune | None = None
+    shared: Shared = {}
+    salt: str | None = None
+    keep: int = 0
+    blank: msgspec.Raw = msgspec.Raw(b"{}")
+    erased: str | bool = False
 
 
 class _Versioned(msgspec.Struct):
@@ -56,24 +106,73 @@ def chain_name(key: bytes | None) -> str:
     return "hmac-sha256" if key else "sha256"
 
 
-def _digest(body: bytes, key: bytes | None) -> str:
-    return hmac.digest(key, body, "sha256").hex() if key else hashlib.sha256(body).hexdigest()
+class Sealer:
+    """Makes and checks lines with one key, or with none. Each `seal` gives a line and its hash."""
+
+    def __init__(self, key: bytes | None) -> None:
+        # Copying a hash that has its key is much faster than making one.
+        self._new_hash: Callable[[], Any] = (
+            hmac.new(key, digestmod="sha256").copy if key else hashlib.sha256
+        )
+
+    def seal(self, record: dict[str, Any]) -> tuple[bytes, str]:
+        body = encode(record)[:-1]  # The hash goes in front of the closing brace.
+        return self._finish(body, body)
+
+    def seal_erasable(
+        self,
+        n: int,
+        prev: str | None,
+        kind: str,
+        body: dict[str, Any],
+        blank: dict[str, Any],
+        shared: Shared,
+    ) -> tuple[bytes, str]:
+        """`blank` is what erasure puts in place of some of the members of `body`."""
+        start = b'{"v":2,"n":%d,"prev":%s' % (n, encode(prev))
+        kept = b',"%s":%s' % (
+            kind.encode(),
+            encode({k: body[k] for k in body if k not in blank})[:-1],
+        )
+        salted = b'%s,"salt":"%s"%s' % (start, os.urandom(16).hex().encode(), kept)
+        blank_json = encode(blank)
+        whole = b'%s%s%s,"keep":%d,"blank":%s' % (
+            salted,
+            _last_members(encode({k: body[k] for k in blank if k in body})),
+            b',"shared":' + encode(shared) if shared else b"",
+            len(salted),
+            blank_json,
+        )
+        return self._finish(whole, _erased_body(start + kept, blank_json, whole))
+
+    def is_sealed(self, line: bytes, record: Record) -> bool:
+        """Whether a line, without its line ending, is as it was written, or was erased since."""
+        if record.salt is not None:
+            line = erase_line(line, record)
+        body = line[:-_SEAL_SIZE]
+        return hmac.compare_digest(line + b"\n", self._finish(body, body)[0])
+
+    def _finish(self, written: bytes, hashed: bytes) -> tuple[bytes, str]:
+        state = self._new_hash()
+        state.update(hashed)
+        digest = state.hexdigest()
+        return b'%s,"hash":"%s"}\n' % (written, digest.encode()), digest
 
 
-def seal(
-    n: int, prev: str | None, kind: str, value: dict[str, Any], key: bytes | None
-) -> tuple[bytes, str]:
-    """A record's line, and its hash."""
-    record = {"v": VERSION, "n": n, "prev": prev, kind: value}
-    body = encode(record)[:-1]  # The hash goes in front of the closing brace.
-    digest = _digest(body, key)
-    return b'%s,"hash":"%s"}\n' % (body, digest.encode()), digest
+def erase_line(line: bytes, record: Record) -> bytes:
+    """What is left of a line that has a salt. Neither has a line ending."""
+    kept = line[: record.keep].replace(b',"salt":' + encode(record.salt), b"", 1)
+    return _erased_body(kept, bytes(record.blank), line[:-_SEAL_SIZE]) + line[-_SEAL_SIZE:]
 
 
-def is_sealed(line: bytes, key: bytes | None) -> bool:
-    """Whether a line, without its line ending, is as it was written with this key."""
-    expected = b',"hash":"%s"}' % _digest(line[:-_SEAL_SIZE], key).encode()
-    return hmac.compare_digest(line[-_SEAL_SIZE:], expected)
+def _erased_body(kept: bytes, blank: bytes, whole: bytes) -> bytes:
+    digest = hashlib.sha256(whole).hexdigest().encode()
+    return b'%s%s,"erased":"%s"' % (kept, _last_members(blank), digest)
+
+
+def _last_members(members: bytes) -> bytes:
+    """A JSON object's members, as the end of another object that has some already."""
+    return b"}" if members == b"{}" else b"," + members[1:]
 
 
 def parse(line: bytes) -> Record | None:
@@ -87,9 +186,14 @@ def parse(line: bytes) -> Record | None:
             version = msgspec.json.decode(line, type=_Versioned).v
         except _NOT_A_RECORD:
             return None
-    if version != VERSION:
-        raise AuditError(f"the format is version {version}, and this llmevents reads {VERSION}")
+    if version not in VERSIONS:
+        raise AuditError(f"the format is version {version}, and this llmevents reads 1 and 2")
     return record
+
+
+def may_hold_content(torn: bytes) -> bool:
+    """Whether any of some torn lines got as far as its salt, which comes before its content."""
+    return any(b',"salt":"' in line[:128] for line in torn.split(b"\n"))
 
 
 def may_be_torn(line: bytes) -> bool:
@@ -101,6 +205,11 @@ def may_be_torn(line: bytes) -> bool:
 
 def rotated_name(path: Path, last_record: int) -> Path:
     return path.with_name(f"{path.name}.{last_record:012}")
+
+
+def scratch_name(path: Path) -> Path:
+    """Where an erasure writes the new copy of any of the log's files."""
+    return path.with_name(f"{path.name}.erasing")
 
 
 def rotated_files(path: Path) -> list[Path]:

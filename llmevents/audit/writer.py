@@ -3,7 +3,8 @@
 Two locks are involved. A lock on `<name>.lock` keeps other processes out for as long as the log is
 open. It is a file of its own, so that it stays held while the log's file is renamed. Within the
 process, `_mutex` lets one thread write at a time. Records are written on the threads that publish
-the events. The `fsync` at the end of a call or a run is outside the mutex, so others need not wait.
+the events. The `fsync` at the end of a call or a run is outside the mutex, and is `Syncer`'s job.
+An erasure holds the mutex only to write its records, and to swap in the new copy of the file.
 
 A writer is in one of these states:
 
@@ -16,59 +17,45 @@ A writer is in one of these states:
 
 import codecs
 import contextlib
-import errno
 import hashlib
 import io
+import math
 import mmap
 import os
-import sys
+import shutil
 import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from llmevents.audit import records
-from llmevents.audit.records import AuditError
+from llmevents.audit.open_calls import IsWanted, OpenCalls
+from llmevents.audit.records import AuditError, Sealer
+from llmevents.audit.sharing import Sharer
+from llmevents.audit.syncing import Syncer, sync_and_close, sync_directory, sync_file
 from llmevents.process import check_for_fork, new_lock, on_fork
 
-if sys.platform == "win32":
-
-    def _sync_directory(path: Path) -> None:
-        """Windows cannot open a directory, and journals its entries itself."""
-
-    def _sync(descriptor: int) -> None:
-        os.fsync(descriptor)
-
-else:
-    import fcntl
-
-    def _sync_directory(path: Path) -> None:
-        with contextlib.suppress(OSError):  # Not every file system can.
-            _sync_and_close(os.open(path, os.O_RDONLY))
-
-    def _sync(descriptor: int) -> None:
-        if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, `fsync` leaves the data in the disk's cache.
-            try:
-                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-                return
-            except OSError as error:
-                if error.errno not in (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY):
-                    raise
-        os.fsync(descriptor)
+_DAY = 86400
 
 
-def _sync_and_close(descriptor: int) -> None:
-    try:
-        _sync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _open_private(path: Path) -> io.FileIO:
+def open_private(path: Path) -> io.FileIO:
     return io.FileIO(path, "a+", opener=lambda name, flags: os.open(name, flags, 0o600))
+
+
+def hold_lock(path: Path) -> io.FileIO:
+    """Keep other writers out of a log, until the file that this returns is closed."""
+    import filelock  # Readers import this module too, and never need it.
+
+    with contextlib.ExitStack() as undo:
+        file = undo.enter_context(open_private(path.with_name(f"{path.name}.lock")))
+        if not filelock.lock_descriptor(file.fileno(), blocking=False):
+            raise AuditError(
+                f"{path} is in use by another AuditLog. "
+                "Share one between threads, and give each process a file of its own"
+            )
+        undo.pop_all()
+    return file
 
 
 def _lines_backwards(path: Path) -> Iterator[bytes]:
@@ -84,15 +71,61 @@ def _lines_backwards(path: Path) -> Iterator[bytes]:
             end = start - 1
 
 
+def _time_begun(path: Path) -> float:
+    """The time of a file's first record, or now if it has none."""
+    with path.open("rb") as file:
+        for line in file:
+            if record := records.parse(line.removeprefix(codecs.BOM_UTF8)):
+                begun = (record.open or {}).get("time")
+                return begun if isinstance(begun, int | float) else time.time()
+    return time.time()
+
+
+def last_version(path: Path) -> int:
+    """The version of a log's latest record. Raises `OSError` if there is no such log."""
+    rotated = records.rotated_files(path)[-1:]
+    for each in [path, *rotated] if path.exists() or not rotated else rotated:
+        for line in _lines_backwards(each):
+            if record := records.parse(line):
+                return record.v
+    raise AuditError(f"{path} holds no audit records")
+
+
+@contextlib.contextmanager
+def open_for_maintenance(path: Path, key: bytes | None) -> Iterator["Writer"]:
+    """Open a log that exists, in the version that it was last written in."""
+    settings = {"level": "events", "redacted": False}
+    version = last_version(path)
+    with contextlib.closing(Writer(path, key, settings, version=version)) as writer:
+        yield writer
+
+
 class Writer:
     """Thread-safe. `settings` go into every `open` record."""
 
     def __init__(
-        self, path: Path, key: bytes | None, max_bytes: int | None, settings: dict[str, Any]
+        self,
+        path: Path,
+        key: bytes | None,
+        settings: dict[str, Any],
+        *,
+        version: int,
+        max_bytes: int | None = None,
+        daily: bool = False,
     ) -> None:
         self.path = path
+        self.key = key
+        self.version = version
         self.head: str | None = None
-        self._key = key
+        self._sealer = Sealer(key)
+        self._daily = daily
+        self._day_ends = self._rotate_at = math.inf
+        self._syncer = Syncer(self._sync_now)
+        self._open_calls = OpenCalls()
+        self._sharer: Sharer | None = None  # It is made when the open file first needs it.
+        self._share_from = 0  # An erasure may take any piece before the record of this number.
+        self._maintenance = new_lock()
+        self._may_rotate = True
         self._max_bytes = max_bytes
         self._settings = settings
         self._mutex = new_lock()
@@ -105,10 +138,7 @@ class Writer:
             raise AuditError(f"cannot keep an audit log in {path}: it is not a regular file")
         with contextlib.ExitStack() as undo:
             try:
-                self._lock_file = undo.enter_context(
-                    _open_private(path.with_name(f"{path.name}.lock"))
-                )
-                self._take_lock()
+                self._lock_file = undo.enter_context(hold_lock(path))
                 undo.callback(self._drop_file)
                 self._open("start")
             except OSError as error:
@@ -122,19 +152,98 @@ class Writer:
         self._drop_file()
         self._lock_file.close()
 
-    def append(self, event: dict[str, Any], *, sync: bool, again: bool = False) -> None:
-        """With `again`, an event that an interrupted call did write is not written twice."""
-        check_for_fork()
-        if self._inherited:
-            raise AuditError(f"{self.path} was opened before a fork: give each process its own log")
+    def append(
+        self,
+        event: dict[str, Any],
+        blank: dict[str, Any],
+        *,
+        sync: bool,
+        again: bool = False,
+        is_erased: bool = False,
+    ) -> None:
+        """Write an event. `blank` is what erasure is to leave of the members that hold content.
+
+        With `again`, an event that an interrupted call did write is not written twice.
+        """
+        self._check_process()
         try:
             with self._mutex:
-                file = self._append(event, again)
-                descriptor = os.dup(file.fileno()) if sync else None
-            if descriptor is not None:
-                _sync_and_close(descriptor)
+                self._append(event, blank, again, is_erased)
+            if sync:
+                self._syncer.sync()
         except OSError as error:
             raise self._failure(error) from error
+
+    def append_record(self, kind: str, body: object) -> None:
+        """Write a record that has no content, and wait until it is on the disk."""
+        with self._mutex:
+            self._check_open()
+            try:
+                file = self._ready_file(may_rotate=False)
+                self._write(file, self._seal(kind, body))
+                sync_file(file.fileno())
+            except BaseException:
+                self._drop_file()
+                raise
+
+    def append_opening(self, settings: dict[str, Any], *, in_new_file: bool) -> None:
+        """Write an `open` record, with settings that later ones will have too."""
+        with self._mutex:
+            self._settings = settings
+            if in_new_file:
+                self.rotate()
+            else:
+                self._open("start")
+
+    def rotate(self) -> None:
+        with self._mutex:
+            self._check_open()
+            self._rotate(self._ready_file(may_rotate=False))
+
+    @contextlib.contextmanager
+    def maintenance(self) -> Iterator[None]:
+        """Within the block, no other thread erases or prunes, and the files keep their names."""
+        self._check_process()
+        with self._maintenance:
+            try:
+                with self._mutex:
+                    self._check_open()
+                    self._may_rotate = False
+                records.scratch_name(self.path).unlink(missing_ok=True)  # A kill may have left it.
+                yield
+            except OSError as error:
+                raise self._failure(error) from error
+            finally:
+                self._may_rotate = True
+
+    def begin_erasure(self, is_wanted: IsWanted) -> tuple[int, int, set[str]]:
+        """Keep what is to be erased out of all later records, so that it can be done at leisure.
+
+        Returns the number of the last record so far, the size of the current file, and the ids of
+        the erased streams and runs that are under way.
+        """
+        with self._mutex:
+            self._check_open()
+            self._ready_file()
+            under_way = self._open_calls.erase(is_wanted)
+            self._sharer, self._share_from = None, self._next
+            return self._next - 1, self._size, under_way
+
+    def replace_file(self, copy: Path, size: int) -> None:
+        """Put `copy` in place of the first `size` bytes of the current file."""
+        with self._mutex:
+            self._check_open()
+            with self.path.open("rb") as old, copy.open("ab") as new:
+                old.seek(size)
+                shutil.copyfileobj(old, new)
+                new.flush()
+                sync_file(new.fileno())
+            was_ready = self._file is not None
+            self._drop_file()  # Windows cannot replace a file that is open.
+            copy.replace(self.path)
+            sync_directory(self.path.parent)
+            if was_ready:
+                self._file, self._size = open_private(self.path), self.path.stat().st_size
 
     def note_loss(self) -> None:
         """An event will not be written. The next record says so."""
@@ -142,14 +251,17 @@ class Writer:
             self._lost += 1
 
     def close(self) -> None:
+        import filelock
+
         check_for_fork()
-        with self._mutex:
+        with self._maintenance, self._mutex:
             if self._lock_file.closed:
                 return
             try:
                 file = self._ready_file() if self._lost else self._file
                 if file:
-                    _sync(file.fileno())
+                    sync_file(file.fileno())
+                self._syncer.raise_late_failure()
             except OSError as error:
                 raise self._failure(error) from error
             finally:
@@ -158,30 +270,52 @@ class Writer:
                     # Closing is not enough, since a child that C code has forked may have a copy.
                     filelock.unlock_descriptor(self._lock_file.fileno())
 
-    def _take_lock(self) -> None:
-        if not filelock.lock_descriptor(self._lock_file.fileno(), blocking=False):
-            raise AuditError(
-                f"{self.path} is in use by another AuditLog. "
-                "Share one between threads, and give each process a file of its own"
-            )
+    def _check_process(self) -> None:
+        check_for_fork()
+        if self._inherited:
+            raise AuditError(f"{self.path} was opened before a fork: give each process its own log")
+
+    def _check_open(self) -> None:
+        if self._lock_file.closed:
+            raise AuditError(f"the audit log {self.path} is closed: unsubscribe it first")
+
+    def _sync_now(self) -> None:
+        """It takes no lock, since a signal handler may wait for it while holding the mutex."""
+        if file := self._file:
+            try:
+                descriptor = os.dup(file.fileno())
+            except (ValueError, OSError):
+                if not file.closed:
+                    raise
+            else:
+                if not file.closed:  # Otherwise the number may have been another file's.
+                    sync_and_close(descriptor)
+                    return
+                os.close(descriptor)
+        with contextlib.suppress(FileNotFoundError):  # Rotation syncs a file before renaming it.
+            sync_and_close(os.open(self.path, os.O_RDWR))
 
     def _failure(self, error: OSError) -> AuditError:
         lost = f" (events lost: {self._lost})" if self._lost else ""
         return AuditError(f"cannot write the audit log {self.path}: {error.strerror}{lost}")
 
-    def _append(self, event: dict[str, Any], again: bool) -> io.FileIO:
-        if self._lock_file.closed:
-            raise AuditError(f"the audit log {self.path} is closed: unsubscribe it first")
+    def _append(
+        self, event: dict[str, Any], blank: dict[str, Any], again: bool, is_erased: bool
+    ) -> None:
+        self._check_open()
         name, number = (event["stream_id"], event["seq"]), None
         try:
+            is_erased = self._open_calls.is_erased(event) or is_erased
             file = self._ready_file()
             if not (again and getattr(self._this_thread, "last", None) == name):
+                sealed = self._seal_event(event, blank, is_erased)
                 number = self._next
-                self._write(file, "event", event)
+                self._write(file, sealed)
                 self._this_thread.last = name
         except Exception:
             self._lost += 1
             self._drop_file()
+            self._open_calls.forget_if_ended(event)
             raise
         except BaseException:  # After Ctrl-C, only the file can tell how far the write got.
             # `_find_head` brings `_next` up to date, and returns the torn lines after the head.
@@ -190,47 +324,84 @@ class Writer:
             elif self._next > number:
                 self._this_thread.last = name
             raise
-        return file
+        self._open_calls.forget_if_ended(event)
 
-    def _ready_file(self) -> io.FileIO:
+    def _seal(self, kind: str, body: object, **more: object) -> tuple[bytes, str]:
+        start = {"v": self.version, "n": self._next, "prev": self.head}
+        return self._sealer.seal({**start, kind: body, **more})
+
+    def _seal_event(
+        self, event: dict[str, Any], blank: dict[str, Any], is_erased: bool
+    ) -> tuple[bytes, str]:
+        """It first writes the pieces that the event needs and the file lacks."""
+        if self.version == 1:
+            return self._seal("event", event)
+        if is_erased:
+            return self._seal("event", event | blank, erased=True)
+        shared: records.Shared = {}
+        if event["type"] in Sharer.TYPES:
+            self._sharer = self._sharer or Sharer(self.path, self._share_from, self._write_piece)
+            event, shared = self._sharer.share(event)
+        return self._sealer.seal_erasable(self._next, self.head, "event", event, blank, shared)
+
+    def _write_piece(
+        self, piece: dict[str, Any], blank: dict[str, Any], shared: records.Shared
+    ) -> int:
+        assert self._file
+        n = self._next
+        self._write(
+            self._file, self._sealer.seal_erasable(n, self.head, "piece", piece, blank, shared)
+        )
+        return n
+
+    def _ready_file(self, *, may_rotate: bool = True) -> io.FileIO:
         if self._file is None or self._lost:
             return self._open("recovery")
-        if self._max_bytes and self._size >= self._max_bytes:
-            _sync(self._file.fileno())
-            self._drop_file()
-            try:
-                self.path.rename(records.rotated_name(self.path, self._next - 1))
-            except PermissionError:  # Windows refuses while a reader has it open. Try again later.
-                self._file, self._size = _open_private(self.path), self._max_bytes * 9 // 10
-                return self._file
-            return self._open("rotation")
+        is_due = self._size >= self._rotate_at or (self._daily and time.time() >= self._day_ends)
+        if is_due and may_rotate and self._may_rotate:
+            return self._rotate(self._file)
         return self._file
 
+    def _rotate(self, file: io.FileIO) -> io.FileIO:
+        sync_file(file.fileno())
+        self._drop_file()
+        try:
+            self.path.rename(records.rotated_name(self.path, self._next - 1))
+        except PermissionError:  # Windows refuses while a reader has it open. Try again later.
+            self._file = open_private(self.path)
+            self._day_ends = max(self._day_ends, time.time() + 60)
+            self._rotate_at = self._size + (self._max_bytes or math.inf) / 10
+            return self._file
+        return self._open("rotation")
+
     def _drop_file(self) -> None:
-        file, self._file = self._file, None
+        file, self._file, self._sharer = self._file, None, None
         if file:
             file.close()
 
     def _open(self, reason: str) -> io.FileIO:
         """Carry on from what the file holds, whatever happened to the last write."""
         self._drop_file()
-        file = self._file = _open_private(self.path)
+        file = self._file = open_private(self.path)
         self._size = file.seek(0, os.SEEK_END)
         if not self._size:
             with contextlib.suppress(PermissionError):  # The file may be another user's.
                 self.path.chmod(0o600)
-            _sync_directory(self.path.parent)
+            sync_directory(self.path.parent)
+        self._rotate_at = self._max_bytes or math.inf
+        if self._daily:
+            self._day_ends = (_time_begun(self.path) // _DAY + 1) * _DAY
         torn = self._find_head()
         opening = {
             "time": time.time(),
             "reason": reason,
             **self._settings,
-            "chain": records.chain_name(self._key),
-            "lost": self._lost,
+            "chain": records.chain_name(self.key),
+            "lost": self._lost + self._settings.get("lost", 0),
             "torn": hashlib.sha256(b"".join(torn)).hexdigest() if torn else None,
         }
         file.seek(max(0, self._size - 1))
-        self._write(file, "open", opening, b"" if file.read(1) in b"\n" else b"\n")
+        self._write(file, self._seal("open", opening), b"" if file.read(1) in b"\n" else b"\n")
         self._lost = 0
         return file
 
@@ -242,7 +413,7 @@ class Writer:
                 if not line.strip():
                     continue
                 if record := records.parse(line):
-                    if not records.is_sealed(line, self._key):
+                    if not self._sealer.is_sealed(line, record):
                         raise AuditError(
                             f"cannot continue {path}: it was written with another key, or one "
                             "side has no key, or its last record was changed"
@@ -254,8 +425,8 @@ class Writer:
                 torn.insert(0, line + b"\n")
         return torn
 
-    def _write(self, file: io.FileIO, kind: str, value: dict[str, Any], lead: bytes = b"") -> None:
-        line, digest = records.seal(self._next, self.head, kind, value, self._key)
+    def _write(self, file: io.FileIO, sealed: tuple[bytes, str], lead: bytes = b"") -> None:
+        line, digest = sealed
         data, written = lead + line, 0
         try:
             while written < len(data):

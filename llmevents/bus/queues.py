@@ -30,7 +30,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from itertools import compress
 from time import monotonic, sleep
-from typing import Any
+from typing import Any, Protocol
 
 import attrs
 
@@ -48,7 +48,7 @@ from llmevents.threads import Latch
 
 Handler = Callable[[Any], object]
 _Mergeable = Delta | ToolRunProgress
-Backlog = dict["EventQueue", int]  # The position to wait for in each of some queues.
+Backlog = dict["Pending", int]  # The position to wait for in each of some queues.
 
 # A toolkit can go away without telling us, so waiters look at `Delivery.closed` this often.
 POLL_INTERVAL = 0.1
@@ -64,6 +64,21 @@ _enclosing_handlers: contextvars.ContextVar[tuple[tuple["EventQueue", int], ...]
 )
 _tasks: set[object] = set()  # An event loop holds its tasks only weakly.
 _worker_queues: set["weakref.ref[EventQueue]"] = set()
+_next_backlog = threading.local()  # Its `entries` is what `add_to_next_backlog` was given.
+
+
+class Pending(Protocol):
+    """Work that a backlog can wait for. It is an `EventQueue`, or an audit log's syncs."""
+
+    nested_backlog: Backlog
+
+    def has_reached(self, position: int) -> bool: ...
+    def call_at(self, position: int, callback: Callable[[], object]) -> None: ...
+
+
+def add_to_next_backlog(work: Pending, position: int) -> None:
+    """For an inline handler of an end event: have that stream or run wait for `work` too."""
+    vars(_next_backlog).setdefault("entries", {})[work] = position
 
 
 def enclosing_handlers() -> object:
@@ -82,7 +97,9 @@ def backlog_of(queues: Iterable["EventQueue"]) -> Backlog:
     Inside a queued handler that is nothing. The backlog is then attached to the handler's own
     queue, and whoever waits for that queue goes on to wait for the backlog.
     """
-    backlog, running = {queue: queue.end_position() for queue in queues}, running_handlers()
+    backlog: Backlog = {queue: queue.end_position() for queue in queues}
+    backlog.update(vars(_next_backlog).pop("entries", {}))
+    running = running_handlers()
     for queue, _ in running:
         queue.nested_backlog.update(backlog)
     return {} if running else backlog

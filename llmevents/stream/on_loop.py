@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from time import monotonic
 
-from llmevents.bus.queues import POLL_INTERVAL, Backlog, EventQueue, running_handlers
+from llmevents.bus.queues import POLL_INTERVAL, Backlog, EventQueue, Pending, running_handlers
 from llmevents.stream.read_ahead import ThreadedRead
 from llmevents.stream.source import AsyncSource, Source, SyncSource
 from llmevents.threads import Latch
@@ -155,7 +155,7 @@ async def wait_for_backlog(backlog: Backlog, *, briefly: bool) -> None:
         backlog.clear()
 
 
-async def _wait_for_position(queue: EventQueue, position: int) -> None:
+async def _wait_for_position(queue: Pending, position: int) -> None:
     woken = asyncio.Event()
     queue.call_at(position, threadsafe(asyncio.get_running_loop(), woken.set))
     while not queue.has_reached(position):

@@ -317,8 +317,8 @@ def test_a_pipe_is_not_replayed_as_nothing(path):
 
 
 def test_a_later_version_is_named(path):
-    path.write_text('{"v":2,"hash":"","shape":"new"}\n')
-    assert "version 2" in verify(path).problem
+    path.write_text('{"v":3,"hash":"","shape":"new"}\n')
+    assert "version 3" in verify(path).problem
 
 
 def test_half_a_surrogate_in_a_request(path, llm_server):

@@ -1,0 +1,56 @@
+"""What is left of an event without its content: at the `metadata` level, and after erasure."""
+
+import re
+from typing import Any, get_args
+
+from llmevents import events as ev
+from llmevents.grammar.content import EMPTY, Kind, Rule, rewrite, rules_of
+from llmevents.serialize import to_dict
+
+# These events still tell something when their content is gone.
+OUTLINE_TYPES = frozenset(
+    cls.type
+    for cls in get_args(ev.MessageStart | ev.Retry | ev.MessageEnd | ev.RunEvent)
+    if cls is not ev.ToolRunProgress
+)
+ERASED_TAGS = {"erased": True}
+
+_WORD = re.compile(r"[\w.:-]{1,64}", re.ASCII)
+_WITH_A_PART = ev.ToolCallEnd | ev.CitationAdded | ev.PartAdded
+# The blanks of the most frequent events are the same every time.
+_CONSTANT: dict[type, dict[str, Any] | None] = dict.fromkeys(
+    get_args(ev.Delta | ev.RawFrame | ev.ToolRunProgress)
+)
+
+
+def without_content(event: ev.Event) -> ev.Event:
+    """It keeps its tags."""
+    return rewrite(event, _empty_part if isinstance(event, _WITH_A_PART) else _empty)
+
+
+def blank_of(event: ev.Event) -> dict[str, Any]:
+    """The members of an event's JSON form that erasure replaces, as it leaves them."""
+    cls: type = type(event)
+    if blank := _CONSTANT.get(cls):
+        return blank
+    left = to_dict(without_content(event))
+    blank = {
+        name: ERASED_TAGS if rule.kind is Kind.TAGS else left.get(name)
+        for name, rule in rules_of(cls).items()
+        if rule.kind is not Kind.STRUCTURE
+    }
+    if cls in _CONSTANT:
+        _CONSTANT[cls] = blank
+    return blank
+
+
+def _empty(rule: Rule, value: Any) -> Any:
+    if rule.kind is Kind.RECORD:
+        return rewrite(value, _empty)
+    may_quote = rule.kind is Kind.CODE and not _WORD.fullmatch(value)
+    return EMPTY if rule.is_content or may_quote else value
+
+
+def _empty_part(rule: Rule, part: Any) -> Any:
+    """The event cannot be without its part, so the part is emptied instead."""
+    return rewrite(part, _empty)
