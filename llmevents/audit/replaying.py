@@ -3,14 +3,17 @@
 import contextlib
 import itertools
 import time
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import attrs
 
 from llmevents import events as ev
-from llmevents.audit.reading import Progress, refuse_pipe, scan_under
+from llmevents.audit.logged import Logged, logged_events, only
+from llmevents.audit.reading import Progress, refuse_pipe
 from llmevents.audit.records import AuditError, StrPath
 from llmevents.bus.bus import Bus
+from llmevents.bus.where import Filter, Where
 from llmevents.errors import ConfigError, subscriber_error
 from llmevents.grammar.repair import TreeRepairer
 
@@ -23,12 +26,14 @@ def replay(
     stream_id: str | None = None,
     speed: float | None = None,
     *,
+    where: Where = None,
     progress: Progress | None = None,
 ) -> None:
     """Publish a log's streams and runs again, each as a whole grammar, with their ids and times.
 
     One that never finished is closed with a `truncated` error, after all under it. If the replay is
     interrupted, whatever is open is closed first. The chain is not checked: `verify` does that.
+    What was erased is left out.
 
     Args:
         path: The log.
@@ -36,25 +41,48 @@ def replay(
         stream_id: This stream alone, or this run and all under it.
         speed: 1 is the pace of the recording and 2 twice that, without the pauses in which no
             call or run was open. By default there is no waiting.
+        where: Only the streams and runs whose starts have this metadata, as on `Bus.subscribe`.
         progress: As for `verify`, while the log is looked over before anything is published.
 
     Raises:
         AuditError: The log is damaged, lacks the stream, or has it at the `metadata` level.
             Nothing has been published.
     """
+    check_speed(speed)
+    refuse_pipe(path)
+
+    def events(progress: Progress | None) -> Iterator[Logged]:
+        found = False
+        for logged in logged_events(path, stream_id, progress):
+            found = True
+            yield logged
+        if stream_id is not None and not found:
+            raise AuditError(f"{path} has no stream {stream_id!r}")
+
+    def wanted(progress: Progress | None = None) -> Iterator[Logged]:
+        return events(progress) if where is None else only(Filter(where).admits, events(progress))
+
+    play(wanted(progress), wanted(), bus, speed)
+
+
+def check_speed(speed: float | None) -> None:
     if speed is not None and not (isinstance(speed, int | float) and speed > 0):
         raise ConfigError(f"speed must be above 0, not {speed!r}")
-    refuse_pipe(path)
-    survey = _survey(path, stream_id, progress)
+
+
+def play(first: Iterable[Logged], second: Iterable[Logged], bus: Bus, speed: float | None) -> None:
+    """Look over one reading of some events, and then publish a second reading of the same."""
+    survey = _survey(first)
     repairer = TreeRepairer(bus.publish, survey.without_start)
     began = origin = 0.0
     try:
         # Stop where the survey stopped, since the log may be growing, even from this replay.
-        for place, line in enumerate(itertools.islice(scan_under(path, stream_id), survey.lines)):
-            if line.record and line.record.open and line.record.open.get("reason") != "rotation":
+        for place, logged in enumerate(itertools.islice(second, survey.events)):
+            if logged.follows_gap:
                 repairer.note_gap()
-            if (event := line.event()) is None:
+            if logged.content == "erased":
                 continue
+            event = logged.event
             if repairer.is_idle or abs(event.time - origin) > _LONGEST_CALL:
                 began, origin = time.monotonic(), event.time
             if speed:
@@ -75,30 +103,27 @@ class _Survey:
     """What a replay must know before it begins.
 
     Attributes:
-        lines: The number of lines to replay.
-        cut_offs: The ids of the streams and runs that have no end, by the place of the last line
+        events: The number of events to replay.
+        cut_offs: The ids of the streams and runs that have no end, by the place of the last event
             that is theirs or is under them.
         without_start: The metadata of the runs that have no `run_start`, by id.
     """
 
-    lines: int = 0
+    events: int = 0
     cut_offs: dict[int, list[str]] = attrs.Factory(dict)
     without_start: dict[str, dict[str, Any]] = attrs.Factory(dict)
 
 
-def _survey(path: StrPath, stream_id: str | None, progress: Progress | None) -> _Survey:
+def _survey(events: Iterable[Logged]) -> _Survey:
     survey = _Survey()
     latest: dict[str, int] = {}
     ancestors: dict[str, tuple[str, ...]] = {}
-    level, found = None, False
-    for place, line in enumerate(scan_under(path, stream_id, progress)):
-        survey.lines += 1
-        if line.record and line.record.open:
-            level = line.record.open.get("level")
-        if (event := line.event()) is None:
+    for place, logged in enumerate(events):
+        survey.events += 1
+        if logged.content == "erased":
             continue
-        id, found = event.stream_id, True
-        if level == "metadata":
+        event, id = logged.event, logged.event.stream_id
+        if logged.content == "not logged":
             raise AuditError(
                 f"stream {id} was logged at the metadata level, so there is no content to replay"
             )
@@ -118,8 +143,6 @@ def _survey(path: StrPath, stream_id: str | None, progress: Progress | None) -> 
             ancestors.pop(id, None)
             if id in survey.without_start:
                 survey.without_start[id] = event.metadata
-    if stream_id is not None and not found:
-        raise AuditError(f"{path} has no stream {stream_id!r}")
     for id, place in latest.items():
         survey.cut_offs.setdefault(place, []).append(id)
     return survey

@@ -131,7 +131,7 @@ def test_show_leaves_out_repeated_history_and_marks_nesting(audit, path, llm_ser
     write_turn(path, events)
     shown = audit("show")
     assert re.findall("user: (.*)", shown) == ["One", "Two", "Three"]
-    assert shown.count("previous call") == 1 and "\n|     [Tool denied]\n| [Tool ok" in shown
+    assert shown.count("2 earlier messages") == 1 and "\n|     [Tool denied]\n| [Tool ok" in shown
     assert len(audit("list").splitlines()) == 6
 
 

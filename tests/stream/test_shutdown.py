@@ -255,3 +255,28 @@ def test_preloaded_workers_get_their_own_answers(llm_server, tmp_path):
     with serving(command, llm_server, tmp_path) as (_, url), ThreadPoolExecutor(8) as pool:
         assert all(pool.map(ask, range(40)))
     assert [request.connection for request in llm_server.requests].count(1) == 1
+
+
+@needs_posix
+def test_the_commands_read_a_folder_with_one_log_a_worker(llm_server, tmp_path):
+    llm_server.add(STALLED, STALLED)
+
+    def audit(*words):
+        done = run_python("-m", "llmevents", "audit", *words, tmp_path)
+        assert (done.returncode, done.stderr) == (0, "")
+        return done.stdout
+
+    # A sync worker takes one request at a time, so two open ones are in different workers.
+    with serving(SERVERS["gunicorn-sync"], llm_server, tmp_path) as (process, url):
+        replies = [requests.post(url, json={"question": f"Q{n}"}, stream=True) for n in range(2)]
+        readers = [reply.iter_lines(None) for reply in replies]
+        assert all(any(b"text_delta" in line for line in lines) for lines in readers)
+        assert audit("list").count("unfinished") == 2
+        process.terminate()
+        process.wait(WAIT)
+    assert [endings(list(read(log))) for log in tmp_path.glob("*.jsonl")] == [["cancelled"]] * 2
+    assert audit("verify").endswith("ok: 2 logs\n")
+    assert [line for line in audit("show").splitlines() if "user:" in line] == [
+        "user: Q0",
+        "user: Q1",
+    ]

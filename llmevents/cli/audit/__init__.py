@@ -9,6 +9,8 @@ from pathlib import Path
 from llmevents import Bus, ConfigError
 from llmevents.cli.common import KEY_VARIABLE, Commands, add_json_option
 
+_TAKE_A_STREAM = ("show", "replay")
+
 
 def add_audit_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -40,42 +42,86 @@ def key_from_environment() -> str | None:
 
 def register(commands: Commands) -> None:
     parser = commands.add_parser(
-        "audit", help="check, read or replay an audit log", description="Work with an audit log."
+        "audit",
+        help="check, read, replay or export an audit log",
+        description="Work with an audit log.",
     )
     actions = parser.add_subparsers(metavar="ACTION", required=True)
 
     def add(name: str, help: str, more: str = "") -> argparse.ArgumentParser:
         action = actions.add_parser(name, help=help, description=f"{help.capitalize()}. {more}")
-        action.add_argument("file", type=Path, metavar="FILE")
+        action.add_argument("file", type=Path, metavar="FILE", help="a log, or a folder of logs")
+        if name in _TAKE_A_STREAM:
+            words = "more logs or folders, and last a STREAM: an id, or its beginning"
+            action.add_argument("stream", nargs="*", default=[], metavar="MORE", help=words)
+        else:
+            action.add_argument("more", nargs="*", default=[], metavar="MORE", help="more of those")
         action.set_defaults(run=run, action=name)
         return action
 
     verify = add("verify", "check the hash chain", f"A key is read from ${KEY_VARIABLE}.")
     verify.add_argument("--expect-head", metavar="HASH", help="a head that the chain must reach")
     verify.add_argument("--after", metavar="HASH", help="the head of the files that were archived")
-    add("list", "list the calls and runs")
-    show = add("show", "print requests, replies and tool runs")
+    listing = add("list", "list the calls and runs, with their tags")
+    show = add("show", "print what each turn added: requests, replies and tool runs")
     replay = add("replay", "play the replies again")
-    for action in (show, replay):
-        action.add_argument("stream", nargs="?", metavar="STREAM", help="an id, or its beginning")
     replay.add_argument(
         "--speed", type=float, default=1.0, metavar="X", help="times the recorded pace, or inf"
     )
     add_json_option(replay)
-    add("stats", "add up calls and tokens by model")
+    stats = add("stats", "add up calls, tokens and cost")
+    stats.add_argument("--by", default="model", metavar="KEY", help="model, day, or a tag's name")
+    export = add("export", "write a report as one page, or a row a call")
+    export.add_argument(
+        "--format", choices=["html", "csv"], help="by default html, or csv for a .csv file"
+    )
+    export.add_argument("--output", type=Path, metavar="FILE", help="instead of standard output")
+    for action in (listing, show, replay, stats, export):
+        _add_filters(action)
+
+
+def _add_filters(action: argparse.ArgumentParser) -> None:
+    add = action.add_argument_group("filters").add_argument
+    add("--where", action="append", default=[], metavar="KEY=VALUE", help="with this tag")
+    add("--since", metavar="DATE", help="from this ISO date or time, which is UTC by default")
+    add("--until", metavar="DATE", help="to the end of this day, or before this time")
+    add("--tool", action="append", default=[], metavar="NAME", help="turns that called this tool")
+    add("--failed", action="store_true", help="turns in which a call, a tool or a run failed")
 
 
 def run(args: argparse.Namespace) -> int:
-    from llmevents.cli.audit import actions  # Here, so that other commands start sooner.
+    # These are imported here, so that other commands start sooner.
+    from llmevents.cli.audit import actions
+    from llmevents.cli.audit.finding import find_logs, names_logs
+    from llmevents.cli.audit.logs import Logs
+    from llmevents.cli.audit.progress import ProgressBar
+    from llmevents.cli.audit.selection import Selection
 
+    more, stream = list(args.stream if args.action in _TAKE_A_STREAM else args.more), None
+    if args.action in _TAKE_A_STREAM and more and not names_logs(more[-1]):
+        stream = more.pop()
+    paths = find_logs([args.file, *map(Path, more)])
     if args.action == "verify":
-        return actions.verify(args.file, key_from_environment(), args.expect_head, args.after)
-    if args.action == "replay":
-        actions.replay(args.file, args.stream, args.speed, as_json=args.json)
-    elif args.action == "show":
-        actions.show(args.file, args.stream)
-    elif args.action == "list":
-        actions.list_calls(args.file)
-    else:
-        actions.stats(args.file)
-    return 0
+        return actions.verify_all(paths, key_from_environment(), args.expect_head, args.after)
+    selection = Selection.from_options(args)
+    with ProgressBar() as bar:
+        logs = Logs(paths, bar)
+        logs.check_chains()
+        if stream is not None:
+            logs.narrow_to(stream)
+        if args.action == "replay":
+            actions.replay(logs, selection, args.speed, as_json=args.json)
+        elif args.action == "show":
+            actions.show(logs, selection)
+        elif args.action == "list":
+            actions.list_calls(logs, selection)
+        elif args.action == "stats":
+            actions.stats(logs, selection, args.by)
+        else:
+            is_csv = args.output and args.output.suffix.lower() == ".csv"
+            actions.export(
+                logs, selection, args.format or ("csv" if is_csv else "html"), args.output
+            )
+    if logs.damaged:
+        logs.warn(f"damaged lines that were skipped: {logs.damaged:,}")
+    return int(logs.damaged > 0)

@@ -1,28 +1,59 @@
-"""What `llmevents audit` does: verify, list, show, replay and stats."""
+"""What `llmevents audit` does: verify, list, show, replay, stats and export."""
 
+import contextlib
+import functools
+import os
 import sys
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, TextIO
 
-from llmevents import Bus, Usage, audit
+from llmevents import Bus, ConfigError, Usage, audit
+from llmevents.audit.records import rotated_files
+from llmevents.audit.replaying import check_speed, play
 from llmevents.cli.audit.calls import (
     Call,
     Emitted,
     Entry,
     LoggedRun,
     LoggedTool,
-    find_stream,
+    Turn,
+    ending_of,
     trees_in,
     walk,
 )
+from llmevents.cli.audit.export_csv import write_csv
+from llmevents.cli.audit.export_html import write_html
+from llmevents.cli.audit.finding import is_log
+from llmevents.cli.audit.history import remembering
+from llmevents.cli.audit.logs import Logs
 from llmevents.cli.audit.progress import ProgressBar
-from llmevents.cli.audit.transcript import NESTING, clock, transcript
+from llmevents.cli.audit.selection import Selection
+from llmevents.cli.audit.tags import tag_pairs
+from llmevents.cli.audit.totals import COLUMNS, NO_PRICES, Grouping, Pricer, cells, count_text
+from llmevents.cli.audit.transcript import ABSENT, NESTING, clock, transcript
 from llmevents.cli.common import KEY_VARIABLE, print_json
-from llmevents.subscribers import ConsoleRenderer, Totals
-from llmevents.subscribers.calls import add_up
+from llmevents.subscribers import ConsoleRenderer
 from llmevents.subscribers.wording import one_line
 
-_LIST_ROW = "{:32}  {:20}  {:>7}  {:>7}  {:>7}  {:17}  {}"
+_LIST_ROW = "{:32}  {:20}  {:>7}  {:>7}  {:>7}  {:17}  {:24}  {}"
+_STATS_ROW = "{:>7}  {:>7}  {:>9}  {:>13}  {:>13}  {:>9}  {:>12}  {:>8}"
+
+
+def verify_all(
+    paths: list[Path], key: str | None, expect_head: str | None, after: str | None
+) -> int:
+    if len(paths) == 1:
+        return verify(paths[0], key, expect_head, after)
+    if expect_head is not None or after is not None:
+        raise ConfigError("each log has its own head: give --expect-head and --after one log")
+    failed = 0
+    for path in paths:
+        print(one_line(f"== {path}"))
+        failed += verify(path, key, None, None)
+    print(f"FAILED: {failed:,} of {len(paths):,} logs" if failed else f"ok: {len(paths):,} logs")
+    return int(failed > 0)
 
 
 def verify(path: Path, key: str | None, expect_head: str | None, after: str | None) -> int:
@@ -49,73 +80,103 @@ def verify(path: Path, key: str | None, expect_head: str | None, after: str | No
     return 0
 
 
-def list_calls(path: Path) -> None:
-    header = _LIST_ROW.format("STREAM", "STARTED", "SECONDS", "IN", "OUT", "ENDING", "MODEL")
-    with ProgressBar() as bar:
-        for root in trees_in(path, bar, brief=True):
-            rows = "\n".join(_row(entry, depth) for depth, entry in walk(root))
-            bar.clear()
-            print(f"{header}\n{rows}" if header else rows)
-            header = ""
+def list_calls(logs: Logs, selection: Selection) -> None:
+    header = _LIST_ROW.format(
+        "STREAM", "STARTED", "SECONDS", "IN", "OUT", "ENDING", "MODEL", "TAGS"
+    )
+    for root in _turns(logs, selection, brief=True):
+        rows = "\n".join(
+            _row(entry, depth, root.tags if depth else {}) for depth, entry in walk(root)
+        )
+        logs.bar.clear()
+        print(f"{header}\n{rows}" if header else rows)
+        header = ""
     if header:
-        _note_empty()
+        _note_empty(logs, selection)
 
 
-def show(path: Path, stream: str | None) -> None:
+def show(logs: Logs, selection: Selection) -> None:
     number = None
-    with ProgressBar() as bar:
-        for number, root in enumerate(trees_in(path, bar, find_stream(path, stream, bar))):
-            bar.clear()
-            print("\n" * bool(number) + "\n".join(transcript(root)))
+    with remembering() as history:
+        for number, root in enumerate(_turns(logs, selection)):
+            logs.bar.clear()
+            print("\n" * bool(number) + "\n".join(transcript(root, history)))
     if number is None:
-        _note_empty()
+        _note_empty(logs, selection)
 
 
-def replay(path: Path, stream: str | None, speed: float, *, as_json: bool) -> None:
+def replay(logs: Logs, selection: Selection, speed: float, *, as_json: bool) -> None:
+    check_speed(speed)
+    logs.refuse_pipes()
     bus = Bus()
     played: set[str] = set()
     bus.subscribe(lambda event: played.add(event.type))
-    with ProgressBar() as bar:
-        bus.subscribe(lambda event: bar.clear(), critical=True)
-        # It is critical, so that a closed pipe ends the replay.
-        bus.subscribe(print_json if as_json else ConsoleRenderer(), critical=True)
-        audit.replay(path, bus, find_stream(path, stream, bar), speed, progress=bar)
+    bus.subscribe(lambda event: logs.bar.clear(), critical=True)
+    # It is critical, so that a closed pipe ends the replay.
+    bus.subscribe(print_json if as_json else ConsoleRenderer(), critical=True)
+    with selection.events_of(logs) as events:
+        play(events(), events(), bus, speed)
     if not played:
-        _note_empty()
+        _note_empty(logs, selection)
 
 
-def stats(path: Path) -> None:
-    by_model: dict[str, Totals] = {}
-    overall, unfinished = Totals(), 0
+def stats(logs: Logs, selection: Selection, by: str) -> None:
+    grouping, pricer, unfinished = Grouping(by), Pricer(), 0
     runs: Counter[str] = Counter()
     tools: Counter[str] = Counter()
-    with ProgressBar() as bar:
-        for entry in (each for root in trees_in(path, bar, brief=True) for _, each in walk(root)):
-            if isinstance(entry, Call):
-                record = entry.record()
-                model = one_line(record.model or "-")
-                by_model[model] = add_up(by_model.get(model, Totals()), record)
-                overall = add_up(overall, record)
-                unfinished += not entry.finished
-            elif not isinstance(entry, Emitted):
-                (runs if isinstance(entry, LoggedRun) else tools)[_ending(entry)] += 1
-    width = max(map(len, ["MODEL", *by_model]))
-    row = f"{{:{width}}}  {{:>7}}  {{:>7}}  {{:>9}}  {{:>13}}  {{:>13}}  {{:>9}}"
-    print(row.format("MODEL", "CALLS", "FAILED", "CANCELLED", "TOKENS IN", "TOKENS OUT", "SECONDS"))
-    for model, totals in [*sorted(by_model.items()), ("all", overall)]:
-        tokens = totals.usage.input_tokens, totals.usage.output_tokens
-        counts = map(_count, (totals.calls, totals.failed, totals.cancelled, *tokens))
-        print(row.format(model, *counts, f"{totals.duration:,.1f}"))
+    for entry in (each for root in _turns(logs, selection, brief=True) for _, each in walk(root)):
+        if isinstance(entry, Call):
+            grouping.add(entry, pricer.record(entry))
+            unfinished += not entry.finished
+        elif not isinstance(entry, Emitted):
+            (runs if isinstance(entry, LoggedRun) else tools)[one_line(ending_of(entry))] += 1
+    logs.bar.clear()
+    groups = [*sorted(grouping.groups.items()), ("all", grouping.overall)]
+    rows = [(one_line(by.removeprefix("tag:").upper()), [name.upper() for name in COLUMNS])]
+    rows += [(one_line(name), cells(totals)) for name, totals in groups]
+    width = max(len(name) for name, _ in rows)
+    for name, row in rows:
+        print(f"{name:{width}}  {_STATS_ROW.format(*row)}")
     if unfinished:
         print(f"Unfinished, and counted as failed: {unfinished:,}")
     for label, endings in (("Runs", runs), ("Tool runs", tools)):
         if endings:
             each = ", ".join(f"{count:,} {ending}" for ending, count in sorted(endings.items()))
             print(f"{label}: {endings.total():,} ({each})")
+    if grouping.overall.unpriced and not pricer.has_prices:
+        print(NO_PRICES, file=sys.stderr)
 
 
-def _row(entry: Entry, depth: int) -> str:
-    """The tree is drawn in the last column, so that the others stay aligned."""
+def export(logs: Logs, selection: Selection, format: str, path: Path | None) -> None:
+    with contextlib.nullcontext(sys.stdout) if path is None else _create(path, logs) as output:
+        if format == "csv":
+            write_csv(_clearing(logs, _turns(logs, selection)), output)
+        else:
+            write_html(_turns(logs, selection), logs, selection.words, output)
+
+
+def _create(path: Path, logs: Logs) -> TextIO:
+    """An export holds what the log holds, so it is as private."""
+    read = [file for log in logs.paths for file in (log, *rotated_files(log)) if file.exists()]
+    if path.is_file() and (is_log(path) or any(map(path.samefile, read))):
+        raise ConfigError(f"--output {path} would overwrite a log")
+    return open(
+        path, "w", encoding="utf-8", newline="", opener=functools.partial(os.open, mode=0o600)
+    )
+
+
+def _clearing(logs: Logs, turns: Iterator[Turn]) -> Iterator[Turn]:
+    for turn in turns:
+        logs.bar.clear()
+        yield turn
+
+
+def _turns(logs: Logs, selection: Selection, *, brief: bool = False) -> Iterator[Turn]:
+    return selection.choose(trees_in(logs.events(), brief=brief))
+
+
+def _row(entry: Entry, depth: int, inherited: dict[str, Any]) -> str:
+    """The tree is drawn after the figures, so that they stay aligned."""
     id, seconds, usage = "-", None, Usage()
     match entry:
         case Call():
@@ -129,29 +190,21 @@ def _row(entry: Entry, depth: int) -> str:
             seconds, label = entry.duration, f"tool {entry.name}"
         case Emitted():
             label = f"event {entry.event.name}"
+    tags = tag_pairs(entry.tags, inherited) if isinstance(entry, Turn) else []
+    if isinstance(entry, Turn) and entry.content == "erased":
+        tags = [ABSENT["erased"]]
     return _LIST_ROW.format(
         one_line(id),
         clock(entry.event.time if isinstance(entry, Emitted) else entry.time),
         "-" if seconds is None else f"{seconds:.1f}",
-        _count(usage.input_tokens),
-        _count(usage.output_tokens),
-        "-" if isinstance(entry, Emitted) else _ending(entry),
+        count_text(usage.input_tokens),
+        count_text(usage.output_tokens),
+        "-" if isinstance(entry, Emitted) else one_line(ending_of(entry)),
         NESTING * depth + one_line(label),
-    )
+        one_line(" ".join(tags)),
+    ).rstrip()
 
 
-def _ending(entry: Call | LoggedRun | LoggedTool) -> str:
-    if not isinstance(entry, Call):
-        return one_line(entry.end.outcome) if entry.end else "unfinished"
-    message = entry.fold.message()
-    if not entry.finished:
-        return "unfinished"
-    return str(message.error.kind if message.error else message.stop_reason)
-
-
-def _count(count: int | None) -> str:
-    return "-" if count is None else f"{count:,}"
-
-
-def _note_empty() -> None:
-    print("The log holds no calls.", file=sys.stderr)
+def _note_empty(logs: Logs, selection: Selection) -> None:
+    logs.bar.clear()
+    print("No calls match." if selection.words else "The log holds no calls.", file=sys.stderr)

@@ -1,29 +1,38 @@
 """A log as calls and trees of runs, for the actions that list, show and count them."""
 
 import functools
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import attrs
 
 from llmevents import events as ev
-from llmevents.audit import AuditError
-from llmevents.audit.reading import Progress, refuse_pipe, scan, scan_under
-from llmevents.errors import ConfigError
+from llmevents.audit.logged import Content, Logged
 from llmevents.grammar.fold import Fold
 from llmevents.grammar.repair import UNFINISHED
 from llmevents.message import ToolCall
-from llmevents.outcome import Usage, add_usage
+from llmevents.outcome import StopReason, Usage, add_usage
+from llmevents.request import Request
 from llmevents.subscribers.calls import CallRecord, Stopwatch
 
 
 @attrs.define
 class Call:
+    id: str
     time: float  # This is the time of its first event in the log.
-    has_content: bool
+    content: Content
     stopwatch: Stopwatch
     fold: Fold = attrs.Factory(Fold)
     finished: bool = True
+
+    @property
+    def tags(self) -> dict[str, Any]:
+        tagged = self.fold.start or self.fold.end
+        return tagged.metadata if tagged else {}
+
+    @property
+    def request(self) -> Request | None:
+        return self.fold.start.request if self.fold.start and self.content == "kept" else None
 
     def record(self) -> CallRecord:
         assert self.fold.end is not None
@@ -72,7 +81,7 @@ class LoggedRun:
 
     id: str
     time: float
-    has_content: bool
+    content: Content
     start: ev.RunStart | None = None
     end: ev.RunEnd | None = None
     children: "list[Entry]" = attrs.Factory(list)
@@ -81,6 +90,11 @@ class LoggedRun:
     @property
     def name(self) -> str | None:
         return self.start.name if self.start else None
+
+    @property
+    def tags(self) -> dict[str, Any]:
+        tagged = self.start or self.end
+        return tagged.metadata if tagged else {}
 
     @property
     def duration(self) -> float | None:
@@ -119,6 +133,23 @@ class LoggedRun:
 
 
 Entry = Call | LoggedRun | LoggedTool | Emitted
+Turn = Call | LoggedRun
+
+
+def ending_of(entry: Turn | LoggedTool) -> str:
+    if not isinstance(entry, Call):
+        return entry.end.outcome if entry.end else "unfinished"
+    message = entry.fold.message()
+    if not entry.finished:
+        return "unfinished"
+    return str(message.error.kind if message.error else message.stop_reason)
+
+
+def has_failed(entry: Entry) -> bool:
+    """Whether it ended with an error, or never ended."""
+    if isinstance(entry, Call):
+        return entry.fold.message().stop_reason is StopReason.ERROR
+    return not isinstance(entry, Emitted) and (entry.end is None or entry.end.outcome == "error")
 
 
 def walk(root: Entry) -> Iterator[tuple[int, Entry]]:
@@ -133,32 +164,27 @@ def walk(root: Entry) -> Iterator[tuple[int, Entry]]:
 
 @attrs.define
 class _Tree:
-    root: Call | LoggedRun
+    root: Turn
     open: int = 0  # A child can end after its parent, so the tree is whole only when this is 0.
 
 
-def trees_in(
-    path: Path, progress: Progress, stream_id: str | None = None, *, brief: bool = False
-) -> Iterator[Call | LoggedRun]:
+def trees_in(events: Iterable[Logged], *, brief: bool = False) -> Iterator[Turn]:
     """The calls and runs that have no parent, in the order of their ends, then those with none.
 
     A tree is held in memory until it ends. With `brief`, it lacks requests and tools' output.
     """
-    live: dict[str, tuple[Call | LoggedRun, _Tree]] = {}
-    has_content = True
+    live: dict[str, tuple[Turn, _Tree]] = {}
 
-    def remove(id: str, *, finished: bool) -> list[Call | LoggedRun]:
+    def remove(id: str, *, finished: bool) -> list[Turn]:
         entry, tree = live.pop(id)
         if isinstance(entry, Call) and not finished:
             entry.mark_unfinished()
         tree.open -= 1
         return [] if tree.open else [tree.root]
 
-    for line in scan_under(path, stream_id, progress):
-        if line.record and line.record.open:
-            has_content = line.record.open.get("level") != "metadata"
-        event = line.event()
-        if event is None or (brief and isinstance(event, ev.ToolRunProgress)):
+    for logged in events:
+        event = logged.event
+        if brief and isinstance(event, ev.ToolRunProgress):
             continue
         if brief and isinstance(event, ev.MessageStart):
             event = attrs.evolve(event, request=None)
@@ -166,7 +192,7 @@ def trees_in(
         if id in live and (isinstance(event, ev.Start) or is_run == isinstance(live[id][0], Call)):
             yield from remove(id, finished=False)
         if id not in live:
-            live[id] = _begin(event, has_content, live)
+            live[id] = _begin(event, logged.content, live)
         live[id][0].add(event)
         if isinstance(event, ev.End):
             yield from remove(id, finished=True)
@@ -175,13 +201,13 @@ def trees_in(
 
 
 def _begin(
-    first: ev.Event, has_content: bool, live: dict[str, tuple[Call | LoggedRun, _Tree]]
-) -> tuple[Call | LoggedRun, _Tree]:
-    entry: Call | LoggedRun
+    first: ev.Event, content: Content, live: dict[str, tuple[Turn, _Tree]]
+) -> tuple[Turn, _Tree]:
+    entry: Turn
     if isinstance(first, ev.RunEvent):
-        entry = LoggedRun(first.stream_id, first.time, has_content)
+        entry = LoggedRun(first.stream_id, first.time, content)
     else:
-        entry = Call(first.time, has_content, Stopwatch(first))
+        entry = Call(first.stream_id, first.time, content, Stopwatch(first))
     tree = _Tree(entry)
     if isinstance(first, ev.Start) and first.parent_id in live:
         parent, parents_tree = live[first.parent_id]
@@ -190,23 +216,3 @@ def _begin(
             tree = parents_tree
     tree.open += 1
     return entry, tree
-
-
-def find_stream(path: Path, beginning: str | None, progress: Progress) -> str | None:
-    """The id that is, or alone begins with, what the user typed."""
-    if beginning is None:
-        return None
-    refuse_pipe(path)
-    found: dict[str, None] = {}
-    for line in scan(path, progress):
-        if line.record and line.record.event:
-            stream_id = str(line.record.event.get("stream_id"))
-            if stream_id == beginning:
-                return stream_id
-            if stream_id.startswith(beginning) and len(found) < 3:
-                found[stream_id] = None
-    if not found:
-        raise AuditError(f"{path} has no stream {beginning!r}: see `llmevents audit list`")
-    if len(found) > 1:
-        raise ConfigError(f"several streams begin with {beginning!r}, such as {', '.join(found)}")
-    return next(iter(found))

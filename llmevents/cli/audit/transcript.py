@@ -2,56 +2,65 @@
 
 import time
 from collections.abc import Iterator
-from typing import Any
 
-from llmevents import Citation, Message, Request, Text, Thinking, ToolCall, ToolResult
-from llmevents.cli.audit.calls import Call, Emitted, Entry, LoggedRun, LoggedTool
+from llmevents import Citation, File, Image, Message, Text, Thinking, ToolCall, ToolResult
+from llmevents.cli.audit.calls import Call, Emitted, Entry, LoggedRun, LoggedTool, Turn
+from llmevents.cli.audit.history import History
 from llmevents.jsonvalue import dumps
+from llmevents.message import Part
 from llmevents.subscribers import wording
 from llmevents.subscribers.wording import one_line
 
 # Nesting has a mark of its own, because content can imitate an indent that is only spaces.
 NESTING = "| "
+ABSENT = {"not logged": "(logged without content)", "erased": "(erased)"}
 
 
-def transcript(root: Call | LoggedRun) -> Iterator[str]:
-    return _call(root, None) if isinstance(root, Call) else _run(root)
+def transcript(root: Turn, history: History) -> Iterator[str]:
+    return _call(root, history) if isinstance(root, Call) else _run(root, history)
 
 
-def _children(children: list[Entry], has_content: bool) -> Iterator[str]:
-    earlier: Request | None = None
+def earlier_note(count: int) -> str:
+    return f"{count:,} earlier message{'s' * (count != 1)}, shown above"
+
+
+def part_label(part: Part) -> str:
+    """A label for a part that has no text, with a file's name or address if it has one."""
+    names = [part.name] if isinstance(part, File) else []
+    if isinstance(part, Image | File) and not (part.url or "").startswith("data:"):
+        names.append(part.url)
+    return f"[{' '.join(filter(None, (getattr(part, 'kind', part.type), *names)))}]"
+
+
+def _children(children: list[Entry], has_content: bool, history: History) -> Iterator[str]:
     for child in children:
         match child:
-            case Call():
-                texts = _call(child, earlier)
-                earlier = child.fold.start.request if child.fold.start else None
-            case LoggedRun():
-                texts = _run(child)
+            case Call() | LoggedRun():
+                texts = transcript(child, history)
             case LoggedTool():
-                texts = _tool(child, has_content)
+                texts = _tool(child, has_content, history)
             case Emitted():
                 texts = _emitted(child)
         yield from (NESTING + line for text in texts for line in text.split("\n"))
 
 
-def _run(run: LoggedRun) -> Iterator[str]:
-    tagged = run.start or run.end
-    title = [f"run {run.id}", clock(run.time), run.name]
-    yield from _heading(title, tagged.metadata if tagged else {}, run.has_content)
-    yield from _children(run.children, run.has_content)
+def _run(run: LoggedRun, history: History) -> Iterator[str]:
+    yield from _heading([f"run {run.id}", clock(run.time), run.name], run)
+    yield from _children(run.children, run.content == "kept", history)
     ending = (wording.run_mark(run.end) or "Run ok") if run.end else "Run unfinished"
     seconds = None if run.duration is None else f"{run.duration:.1f} s"
     yield f"[{' | '.join(filter(None, (ending, wording.token_counts(run.usage()), seconds)))}]"
 
 
-def _tool(tool: LoggedTool, has_content: bool) -> Iterator[str]:
+def _tool(tool: LoggedTool, has_content: bool, history: History) -> Iterator[str]:
     yield one_line(f"== tool {tool.index} | {clock(tool.time)} | {tool.name}")
     if tool.call and has_content:
         yield _labelled("arguments", tool.call.raw_arguments or dumps(tool.call.arguments))
-    yield from _children(tool.children, has_content)
+    yield from _children(tool.children, has_content, history)
     if tool.output:
         yield _labelled("output", "".join(tool.output).removesuffix("\n"))
     if tool.end and (text := wording.result_text(tool.end.result)):
+        history.note_result(tool.end.result)
         yield _labelled("error result" if tool.end.result.is_error else "result", text)
     seconds = "" if tool.duration is None else f" | {tool.duration:.1f} s"
     yield one_line(f"[Tool {tool.end.outcome if tool.end else 'unfinished'}{seconds}]")
@@ -65,34 +74,28 @@ def _emitted(emitted: Emitted) -> Iterator[str]:
         yield _labelled("data", dumps(event.data))
 
 
-def _call(call: Call, earlier: Request | None) -> Iterator[str]:
-    """Each call of a turn sends the whole history again, so what `earlier` sent is not repeated."""
-    record, start = call.record(), call.fold.start
-    title = [record.stream_id, clock(call.time), record.provider, record.model]
-    yield from _heading(title, record.metadata, call.has_content)
-    if start and (request := start.request):
-        known = len(earlier.messages) if earlier and _continues(request, earlier) else 0
-        if known:
-            yield "(the previous call's messages)"
-        elif request.system:
-            yield _labelled("system", request.system)
-        for message in request.messages[known:]:
-            yield from _turn(message)
-    yield from _turn(call.fold.message())
+def _call(call: Call, history: History) -> Iterator[str]:
+    record, added = call.record(), history.added_by(call)
+    yield from _heading([call.id, clock(call.time), record.provider, record.model], call)
+    if added.system:
+        yield _labelled("system", added.system)
+    elif added.system_as_in:
+        yield one_line(f"(the system prompt of {added.system_as_in})")
+    if added.earlier:
+        yield f"({earlier_note(added.earlier)})"
+    for message in added.messages:
+        yield from _turn(message)
+    if call.content != "erased":
+        yield from _turn(call.fold.message())
     yield f"[{wording.closing_line(call.fold.message(), record.duration)}]"
 
 
-def _continues(request: Request, earlier: Request) -> bool:
-    beginning = request.messages[: len(earlier.messages)]
-    return (request.system, beginning) == (earlier.system, earlier.messages)
-
-
-def _heading(title: list[str | None], metadata: dict[str, Any], has_content: bool) -> Iterator[str]:
+def _heading(title: list[str | None], entry: Turn) -> Iterator[str]:
     yield one_line("== " + " | ".join(filter(None, title)))
-    if metadata:
-        yield one_line(f"metadata: {dumps(metadata)}")
-    if not has_content:
-        yield "(logged without content)"
+    if entry.tags:
+        yield one_line(f"metadata: {dumps(entry.tags)}")
+    if entry.content in ABSENT:
+        yield ABSENT[entry.content]
 
 
 def _turn(message: Message) -> Iterator[str]:
@@ -110,7 +113,7 @@ def _turn(message: Message) -> Iterator[str]:
             case ToolResult():
                 yield _labelled("error result" if part.is_error else "result", part.text)
             case _:
-                yield _labelled(message.role, f"[{getattr(part, 'kind', part.type)}]")
+                yield _labelled(message.role, part_label(part))
     for citation in (*citations, *message.sources):
         yield f"source: {wording.citation_label(citation)}"
 

@@ -1,0 +1,159 @@
+"""Tells what a call added to its conversation, although each one sends the whole history again.
+
+A message counts as shown if it was shown after the same message as now. So a history whose oldest
+turns were dropped is still recognised, and a message that was edited or put in is shown. Only
+digests are kept.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import sqlite3
+from collections.abc import Iterator
+
+import attrs
+
+from llmevents import File, Image, Message, Text, Thinking, ToolCall, ToolResult
+from llmevents.cli.audit.calls import Call, Turn, walk
+from llmevents.cli.audit.scratch import scratch
+from llmevents.message import Part
+
+
+@attrs.frozen
+class Added:
+    """What is new in a request.
+
+    Attributes:
+        earlier: The number of messages that are left out, because they have been shown.
+        system: The system prompt, unless it has been shown.
+        system_as_in: The id of the call with which it was shown.
+    """
+
+    messages: tuple[Message, ...] = ()
+    earlier: int = 0
+    system: str | None = None
+    system_as_in: str | None = None
+
+
+@contextlib.contextmanager
+def remembering() -> Iterator["History"]:
+    with scratch("seen (key PRIMARY KEY, value) WITHOUT ROWID") as database:
+        yield History(database)
+
+
+class History:
+    """Give it the calls and tool results in the order in which they are shown."""
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+        self._conversations = 0
+        self._scope = 0
+
+    def enter_conversation(self, turn: Turn) -> int:
+        """Number the turn's conversation. From here on, only what it has shown is left out."""
+        requests = [(call, _asked(call)) for _, call in walk(turn) if isinstance(call, Call)]
+        if "conversation" in turn.tags:
+            named = _digest("conversation", turn.tags["conversation"], turn.tags.get("user"))
+            self._scope = int(self._get(named) or self._begin_conversation())
+            self._put(named, self._scope)
+            return self._scope
+        earlier = self._continued(turn, requests[0][1]) if requests else None
+        self._scope = earlier or self._begin_conversation()
+        for call, asked in requests:
+            for key in _exchange_keys(turn, [*asked[-1:], call.fold.message()]):
+                self._put(key, self._scope)
+        return self._scope
+
+    def added_by(self, call: Call) -> Added:
+        if (request := call.request) is None:
+            return Added()
+        messages = [*request.messages, call.fold.message()]
+        digests = list(map(_message_digest, messages))
+        links = [_digest(self._scope, *pair) for pair in itertools.pairwise([None, *digests])]
+        # The question is shown even if it was asked before, so only what was answered is left out.
+        answered = len(request.messages) - len(since_last_answer(request.messages))
+        new = []
+        for place, message in enumerate(messages):
+            alone = _digest(self._scope, None, digests[place])
+            is_shown = self._get(links[place])
+            if not is_shown:
+                self._put(links[place], 1)
+                self._put(alone, 1)
+            is_old = (is_shown and place < answered) or self._holds_shown_results(message)
+            if place < len(request.messages) and not is_old:
+                new.append(message)
+        added = Added(tuple(new), len(request.messages) - len(new))
+        if not request.system:
+            return added
+        if first := self._get(key := _digest("system", request.system)):
+            return attrs.evolve(added, system_as_in=str(first))
+        self._put(key, call.id)
+        return attrs.evolve(added, system=request.system)
+
+    def note_result(self, result: ToolResult) -> None:
+        self._put(_digest(self._scope, _essence(result)), 1)
+
+    def _holds_shown_results(self, message: Message) -> bool:
+        return message.role == "tool" and all(
+            self._get(_digest(self._scope, _essence(part))) for part in message.parts
+        )
+
+    def _continued(self, turn: Turn, asked: tuple[Message, ...]) -> int | None:
+        answered = len(asked) - len(since_last_answer(asked))
+        keys = _exchange_keys(turn, list(asked[max(answered - 2, 0) : answered]))
+        return next((int(found) for key in keys if (found := self._get(key))), None)
+
+    def _begin_conversation(self) -> int:
+        self._conversations += 1
+        return self._conversations
+
+    def _get(self, key: bytes) -> int | str | None:
+        row = self._database.execute("SELECT value FROM seen WHERE key = ?", (key,)).fetchone()
+        return row[0] if row else None
+
+    def _put(self, key: bytes, value: int | str) -> None:
+        self._database.execute("INSERT OR REPLACE INTO seen VALUES (?, ?)", (key, value))
+
+
+def since_last_answer(messages: tuple[Message, ...]) -> tuple[Message, ...]:
+    """What a request asks. A beginning of the reply, which some requests end with, is included."""
+    for place in reversed(range(len(messages) - 1)):
+        if messages[place].role == "assistant":
+            return messages[place + 1 :]
+    return messages
+
+
+def _asked(call: Call) -> tuple[Message, ...]:
+    return call.request.messages if call.request else ()
+
+
+def _exchange_keys(turn: Turn, exchange: list[Message]) -> list[bytes]:
+    """Two people may have had the same exchange, so the tags take part, or at least `user`."""
+    if len(exchange) < 2:
+        return []
+    digests = list(map(_message_digest, exchange))
+    tags = sorted(turn.tags.items()), turn.tags.get("user")
+    return [_digest("exchange", each, digests) for each in tags]
+
+
+def _message_digest(message: Message) -> bytes:
+    """A reply that comes back from a browser or a database may have lost its thinking and ids."""
+    parts = [_essence(part) for part in message.parts if not isinstance(part, Thinking)]
+    return _digest(message.role, parts)
+
+
+def _essence(part: Part) -> object:
+    match part:
+        case Text():
+            return part.text
+        case ToolCall():
+            return part.id, part.name, part.arguments or part.raw_arguments
+        case ToolResult():
+            return part.call_id, part.is_error, list(map(_essence, part.content))
+        case Image() | File() if part.data is not None:
+            return part.type, hashlib.sha256(part.data).digest()
+    return part
+
+
+def _digest(*values: object) -> bytes:
+    return hashlib.sha256(repr(values).encode()).digest()[:16]
