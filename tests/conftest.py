@@ -5,6 +5,7 @@ from helpers import ROOT
 from hypothesis import HealthCheck, settings
 
 from llmevents import Bus
+from llmevents.audit import AuditLog
 from llmevents.client.providers import PROVIDERS
 
 os.environ["NO_GCE_CHECK"] = "true"  # google-auth reads it on import, and then asks no host.
@@ -33,6 +34,13 @@ def _no_real_credentials(monkeypatch):
             monkeypatch.delenv(name)
     monkeypatch.delenv("NO_COLOR", raising=False)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+
+
+@pytest.fixture(params=[1, 2], ids="v{}".format)
+def audit_version(request, monkeypatch):
+    """Each version of the audit log's format in turn, as the one that is written by default."""
+    monkeypatch.setitem(AuditLog.__init__.__kwdefaults__, "version", request.param)
+    return request.param
 
 
 @pytest.fixture

@@ -54,7 +54,7 @@ def convert(
     with contextlib.ExitStack() as stack:
         # An archive may be read-only, and then has no writer to keep out.
         if os.access(path.parent, os.W_OK) and (path.exists() or records.rotated_files(path)):
-            stack.enter_context(hold_lock(path))
+            stack.enter_context(hold_lock(path, "Close it first"))
         report = verify_intact(path, key, after=after, progress=progress)
         if report.erasure_unfinished:
             raise AuditError(f"{path} has an unfinished erasure: run that again first")

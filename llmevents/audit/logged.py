@@ -46,8 +46,7 @@ def logged_events(
             note_damage(error)
             continue
         if event:
-            is_erased = getattr(line, "is_erased", False)
-            yield Logged(event, "erased" if is_erased else content, has_gap and has_begun)
+            yield Logged(event, "erased" if line.is_erased else content, has_gap and has_begun)
             has_gap, has_begun = False, True
 
 

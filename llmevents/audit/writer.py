@@ -43,17 +43,14 @@ def open_private(path: Path) -> io.FileIO:
     return io.FileIO(path, "a+", opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
-def hold_lock(path: Path) -> io.FileIO:
+def hold_lock(path: Path, advice: str) -> io.FileIO:
     """Keep other writers out of a log, until the file that this returns is closed."""
     import filelock  # Readers import this module too, and never need it.
 
     with contextlib.ExitStack() as undo:
         file = undo.enter_context(open_private(path.with_name(f"{path.name}.lock")))
         if not filelock.lock_descriptor(file.fileno(), blocking=False):
-            raise AuditError(
-                f"{path} is in use by another AuditLog. "
-                "Share one between threads, and give each process a file of its own"
-            )
+            raise AuditError(f"{path} is in use by another AuditLog. {advice}")
         undo.pop_all()
     return file
 
@@ -96,7 +93,9 @@ def open_for_maintenance(path: Path, key: bytes | None) -> Iterator["Writer"]:
     """Open a log that exists, in the version that it was last written in."""
     settings = {"level": "events", "redacted": False}
     version = last_version(path)
-    with contextlib.closing(Writer(path, key, settings, version=version)) as writer:
+    advice = "Stop that process, or have it call that AuditLog's own erase or prune"
+    writer = Writer(path, key, settings, version=version, if_in_use=advice)
+    with contextlib.closing(writer):
         yield writer
 
 
@@ -112,6 +111,7 @@ class Writer:
         version: int,
         max_bytes: int | None = None,
         daily: bool = False,
+        if_in_use: str = "Share one between threads, and give each process a file of its own",
     ) -> None:
         self.path = path
         self.key = key
@@ -138,7 +138,7 @@ class Writer:
             raise AuditError(f"cannot keep an audit log in {path}: it is not a regular file")
         with contextlib.ExitStack() as undo:
             try:
-                self._lock_file = undo.enter_context(hold_lock(path))
+                self._lock_file = undo.enter_context(hold_lock(path, if_in_use))
                 undo.callback(self._drop_file)
                 self._open("start")
             except OSError as error:

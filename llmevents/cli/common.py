@@ -29,6 +29,13 @@ def add_json_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one event a line, as JSON")
 
 
+def key_from_environment() -> str | None:
+    key = os.environ.get(KEY_VARIABLE)
+    if key == "":  # Most likely a secret that failed to load, which must not mean "no key".
+        raise ConfigError(f"{KEY_VARIABLE} is empty: set it to the key, or unset it")
+    return key
+
+
 def client_from(args: argparse.Namespace) -> Client:
     try:
         return Client(args.provider, model=args.model, base_url=args.base_url)

@@ -11,16 +11,18 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import attrs
 import pytest
 from audit_helpers import replayed, rich_events, write
 from helpers import ROOT, WAIT, need_program, rich_reply, run_python
 
-from llmevents import Bus, ConfigError, Message
+from llmevents import Bus, ConfigError, Message, Request, to_dict
 from llmevents.audit import AuditError, AuditLog, read, verify
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX modes, limits or fork")
 CHILD = {"env": os.environ | {"PYTHONPATH": str(ROOT)}}
 EVENTS = rich_events()
+pytestmark = pytest.mark.usefixtures("audit_version")
 
 
 @pytest.fixture
@@ -33,12 +35,17 @@ def lines_of(path):
 
 
 @pytest.mark.parametrize("key", [None, b"secret"])
-def test_the_chain_is_as_documented(path, key):
+def test_the_chain_is_as_documented(path, key, audit_version):
     log = write(path, EVENTS, key=key)
     head = None
     for n, line in enumerate(path.read_bytes().splitlines()):
         record, body = json.loads(line), line[:-75]
-        assert (record["v"], record["n"], record["prev"]) == (1, n, head)
+        assert (record["v"], record["n"], record["prev"]) == (audit_version, n, head)
+        if "salt" in record:
+            kept = line[: record["keep"]].replace(b',"salt":"%s"' % record["salt"].encode(), b"", 1)
+            blank = body.rpartition(b',"blank":{')[2]
+            digest = hashlib.sha256(body).hexdigest().encode()
+            body = kept + b"," * (blank != b"}") + blank + b',"erased":"%s"' % digest
         head = (hmac.new(key, body, "sha256") if key else hashlib.sha256(body)).hexdigest()
         assert record["hash"] == head
     report = verify(path, key)
@@ -48,10 +55,19 @@ def test_the_chain_is_as_documented(path, key):
 
 
 def test_jq_reads_it(path):
+    def jq(*arguments):
+        done = subprocess.run(
+            [need_program("jq"), *arguments, path], capture_output=True, check=True
+        )
+        return done.stdout.decode()
+
     write(path, EVENTS)
-    query = 'select(.event.type == "text_delta").event.delta'
-    done = subprocess.run([need_program("jq"), "-j", query, path], capture_output=True, check=True)
-    assert done.stdout.decode() == EVENTS[-1].message.text
+    assert jq("-j", 'select(.event.type == "text_delta").event.delta') == EVENTS[-1].message.text
+    usage = jq("-c", 'select(.event.type == "message_end").event.message.usage')
+    assert json.loads(usage) == to_dict(EVENTS[-1])["message"]["usage"]
+    path.write_bytes(path.read_bytes() + b'{"v":')
+    events = jq("-cR", "fromjson? | .event // empty").splitlines()
+    assert list(map(json.loads, events)) == list(map(to_dict, EVENTS))
 
 
 def test_each_record_is_in_the_file_at_once_and_synced_at_the_end(path, monkeypatch):
@@ -65,7 +81,9 @@ def test_each_record_is_in_the_file_at_once_and_synced_at_the_end(path, monkeypa
 
 
 def test_every_edit_insertion_deletion_and_swap_is_found(path):
-    write(path, EVENTS[:3])
+    write(
+        path, [attrs.evolve(EVENTS[0], request=Request("m", (Message.user("Hi"),))), *EVENTS[1:3]]
+    )
     write(path, EVENTS[3:6])
     good = lines_of(path)
 
@@ -119,7 +137,7 @@ VICTIM = """
 import sys
 from llmevents.audit import AuditLog
 from llmevents.testing import Fault, Reply
-log = AuditLog(sys.argv[1])
+log = AuditLog(sys.argv[1], version=int(sys.argv[2]))
 stream = Reply("Half of the answer", fault=Fault.stall("Half of ")).stream(stream_id="victim")
 stream.subscribe(log, critical=True)
 stream.on_text_delta(lambda event: print("logged", flush=True))
@@ -127,8 +145,8 @@ stream.run()
 """
 
 
-def test_a_killed_process(path):
-    command = [sys.executable, "-c", VICTIM, path]
+def test_a_killed_process(path, audit_version):
+    command = [sys.executable, "-c", VICTIM, path, str(audit_version)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, **CHILD) as child:
         try:
             assert child.stdout.readline().strip() == b"logged"
@@ -138,7 +156,7 @@ def test_a_killed_process(path):
             child.kill()
             child.wait(WAIT)
     # A signal cannot be timed to land inside a write, so add what that would leave.
-    left = path.read_bytes() + b'{"v":1,"n":4,"prev":"0'
+    left = path.read_bytes() + b'{"v":%d,"n":4,"prev":"0' % audit_version
     path.write_bytes(left)
     report = verify(path)
     assert (report.ok, report.torn, report.unfinished) == (True, ((path, 5),), ("victim",))
@@ -178,7 +196,7 @@ def leave(room):
     size = os.path.getsize(sys.argv[1]) + room if room else resource.RLIM_INFINITY
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
 
-log, heard = AuditLog(sys.argv[1]), []
+log, heard = AuditLog(sys.argv[1], version=int(sys.argv[2])), []
 bus = Bus(on_error=lambda error, event, subscriber: heard.append(error))
 reply = Reply("word " * 50)
 
@@ -203,8 +221,8 @@ except AuditError as error:
 
 
 @posix_only
-def test_a_full_disk(path):
-    done = run_python("-c", FULL_DISK, path, **CHILD)
+def test_a_full_disk(path, audit_version):
+    done = run_python("-c", FULL_DISK, path, str(audit_version), **CHILD)
     assert done.returncode == 0, done.stderr
     stopped, closed = done.stdout.splitlines()
     assert stopped.startswith("subscriber:") and stopped.endswith("True")
@@ -330,7 +348,7 @@ def test_half_a_surrogate_in_a_request(path, llm_server):
 
 
 def test_mistakes(path):
-    wrong = {"level": "event", "key": "", "max_bytes": 0, "redact": ["("]}
+    wrong = {"level": "event", "key": "", "max_bytes": 0, "version": 3, "redact": ["("]}
     for name, value in [*wrong.items(), ("redact", [b"x"]), ("redact", 5)]:
         with pytest.raises(ConfigError, match=name):
             AuditLog(path, **{name: value})

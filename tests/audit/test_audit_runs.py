@@ -129,7 +129,7 @@ from llmevents import Bus, Run, ToolCall
 from llmevents.audit import AuditLog
 from llmevents.testing import Reply
 
-(bus := Bus()).subscribe(AuditLog(sys.argv[1], redact=sys.argv[2:]), critical=True)
+(bus := Bus()).subscribe(AuditLog(sys.argv[1], version=int(sys.argv[2]), redact=sys.argv[3:]), critical=True)
 with Run(bus=bus, run_id="turn") as run:
     Reply("Whole").stream(stream_id="first").run()
     with run.tool(ToolCall("c", "shell")) as tool, Run(run_id="helper"):
@@ -142,8 +142,11 @@ with Run(bus=bus, run_id="turn") as run:
 
 
 @pytest.mark.parametrize("redact", [[], [PATTERN]])
-def test_a_killed_run_replays_closed(path, redact):
-    command, env = [sys.executable, "-c", VICTIM, path, *redact], {"PYTHONPATH": str(ROOT)}
+def test_a_killed_run_replays_closed(path, redact, audit_version):
+    command, env = (
+        [sys.executable, "-c", VICTIM, path, str(audit_version), *redact],
+        {"PYTHONPATH": str(ROOT)},
+    )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, env=os.environ | env, **pipes) as child:
         try:

@@ -2,12 +2,12 @@
 
 import argparse
 import contextlib
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from llmevents import Bus, ConfigError
-from llmevents.cli.common import KEY_VARIABLE, Commands, add_json_option
+from llmevents import Bus
+from llmevents.cli.audit import convert, erase, prune
+from llmevents.cli.common import KEY_VARIABLE, Commands, add_json_option, key_from_environment
 
 _TAKE_A_STREAM = ("show", "replay")
 
@@ -31,13 +31,6 @@ def auditing(args: argparse.Namespace, bus: Bus) -> Iterator[None]:
 
     with AuditLog(args.audit, key=key_from_environment()) as log, bus.subscribe(log, critical=True):
         yield
-
-
-def key_from_environment() -> str | None:
-    key = os.environ.get(KEY_VARIABLE)
-    if key == "":  # Most likely a secret that failed to load, which must not mean "no key".
-        raise ConfigError(f"{KEY_VARIABLE} is empty: set it to the key, or unset it")
-    return key
 
 
 def register(commands: Commands) -> None:
@@ -78,6 +71,8 @@ def register(commands: Commands) -> None:
     export.add_argument("--output", type=Path, metavar="FILE", help="instead of standard output")
     for action in (listing, show, replay, stats, export):
         _add_filters(action)
+    for module in (erase, prune, convert):
+        module.register(actions)
 
 
 def _add_filters(action: argparse.ArgumentParser) -> None:

@@ -73,8 +73,16 @@ def verify(path: Path, key: str | None, expect_head: str | None, after: str | No
         print(f"expected head: found{', and the log has grown since' if grown else ''}")
     for file, number in report.torn:
         print(one_line(f"torn by a crash: {file}, line {number}"))
+    runs = set(report.unfinished_runs)
     for stream_id in report.unfinished:
-        print(f"unfinished stream: {one_line(stream_id)}")
+        kind = "run" if stream_id in runs else "stream"
+        print(f"unfinished {kind}: {one_line(stream_id)}")
+    if report.erased:
+        print(f"calls and runs erased: {report.erased:,}")
+    if report.erasure_unfinished:
+        print("an erasure was not finished: run it again")
+    if report.pruned:
+        print(f"records pruned: {report.pruned:,}")
     if report.lost:
         print(f"events that could not be written: {report.lost:,}")
     return 0

@@ -7,7 +7,7 @@ from pathlib import Path
 from llmevents.audit import AuditError
 from llmevents.audit.records import rotated_files
 
-_ROTATED_OR_LOCK = re.compile(r"(?<=.)\.([0-9]{12}|lock)$")
+_ROTATED_OR_LOCK = re.compile(r"(?<=.)\.([0-9]{12}|lock|erasing)$")
 
 
 def find_logs(paths: Iterable[Path]) -> list[Path]:

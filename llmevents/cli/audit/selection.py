@@ -25,7 +25,7 @@ from llmevents.cli.audit.calls import (
 )
 from llmevents.cli.audit.logs import Logs
 from llmevents.cli.audit.scratch import scratch
-from llmevents.cli.audit.tags import tag_text
+from llmevents.cli.audit.tags import has_tags, wanted_tags
 
 
 @attrs.frozen
@@ -46,14 +46,9 @@ class Selection:
 
     @classmethod
     def from_options(cls, args: argparse.Namespace) -> Self:
-        tags: dict[str, set[str]] = {}
-        for pair in args.where:
-            key, equals, value = pair.partition("=")
-            if not (key and equals):
-                raise ConfigError(f"--where takes KEY=VALUE, such as user=u-17, not {pair!r}")
-            tags.setdefault(key, set()).add(value)
-        since = -math.inf if args.since is None else _moment("--since", args.since, 0)
-        until = math.inf if args.until is None else _moment("--until", args.until, 86400)
+        tags = wanted_tags(args.where)
+        since = -math.inf if args.since is None else parse_moment("--since", args.since, 0)
+        until = math.inf if args.until is None else parse_moment("--until", args.until, 86400)
         if since >= until:
             raise ConfigError(f"--since {args.since} is not before --until {args.until}")
         words = [f"--where {pair}" for pair in args.where]
@@ -113,10 +108,7 @@ class Selection:
         return kept
 
     def _fits(self, entry: Turn) -> bool:
-        tags = entry.tags
-        return self.since <= entry.time < self.until and all(
-            key in tags and tag_text(tags[key]) in values for key, values in self.tags.items()
-        )
+        return self.since <= entry.time < self.until and has_tags(entry.tags, self.tags)
 
 
 def _turns_among(entries: list[Entry]) -> Iterator[Turn]:
@@ -134,7 +126,7 @@ def _tools_of(entry: Entry) -> set[str]:
     return {entry.name} if isinstance(entry, LoggedTool) else set()
 
 
-def _moment(option: str, text: str, seconds_into_day: int) -> float:
+def parse_moment(option: str, text: str, seconds_into_day: int) -> float:
     try:
         day = date.fromisoformat(text)
     except ValueError:

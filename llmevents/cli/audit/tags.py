@@ -2,11 +2,27 @@
 
 from typing import Any
 
+from llmevents import ConfigError
 from llmevents.jsonvalue import dumps
 
 
 def tag_text(value: Any) -> str:
     return value if isinstance(value, str) else dumps(value)
+
+
+def wanted_tags(pairs: list[str]) -> dict[str, set[str]]:
+    """The values that each tag may have, from the `--where` options."""
+    wanted: dict[str, set[str]] = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not (key and equals):
+            raise ConfigError(f"--where takes KEY=VALUE, such as user=u-17, not {pair!r}")
+        wanted.setdefault(key, set()).add(value)
+    return wanted
+
+
+def has_tags(tags: dict[str, Any], wanted: dict[str, set[str]]) -> bool:
+    return all(key in tags and tag_text(tags[key]) in values for key, values in wanted.items())
 
 
 def tag_pairs(tags: dict[str, Any], inherited: dict[str, Any] | None = None) -> list[str]:
