@@ -31,11 +31,12 @@ _ADDED: dict[type, dict[str, object]] = {
     MessageStart: {"parent_id": None, "parent_tool": None, "tapped": False},
 }
 _Loader = Callable[[Any], Any]
+_EventOrMessage = Event | Message  # Making this union takes as long as dumping a delta.
 
 
 def to_dict(value: Event | Message) -> dict[str, Any]:
     """An event or a message as plain JSON values. The result shares nothing with it."""
-    if not isinstance(value, Event | Message):
+    if not isinstance(value, _EventOrMessage):
         raise TypeError(f"expected an event or a Message, not {type(value).__name__}")
     return _dump_record(value)
 
@@ -70,7 +71,10 @@ def uncompared_fields(cls: type) -> tuple[str, ...]:
 
 def _dump_record(record: object) -> dict[str, Any]:
     cls: type = type(record)
-    dumped = {name: to_plain(getattr(record, name)) for name in _field_names(cls)}
+    dumped = {}
+    for name in _field_names(cls):
+        value = getattr(record, name)
+        dumped[name] = value if type(value) in _SCALARS else to_plain(value)
     for name in uncompared_fields(cls):
         if dumped[name] in (None, {}):
             del dumped[name]

@@ -114,6 +114,7 @@ class Sealer:
         self._new_hash: Callable[[], Any] = (
             hmac.new(key, digestmod="sha256").copy if key else hashlib.sha256
         )
+        self._salts: list[bytes] = []
 
     def seal(self, record: dict[str, Any]) -> tuple[bytes, str]:
         body = encode(record)[:-1]  # The hash goes in front of the closing brace.
@@ -123,22 +124,24 @@ class Sealer:
         self,
         n: int,
         prev: str | None,
-        kind: str,
+        kind: bytes,
         body: dict[str, Any],
         blank: dict[str, Any],
         shared: Shared,
     ) -> tuple[bytes, str]:
         """`blank` is what erasure puts in place of some of the members of `body`."""
+        structure, content = body.copy(), {}
+        for name in blank:
+            if name in structure:
+                content[name] = structure.pop(name)
         start = b'{"v":2,"n":%d,"prev":%s' % (n, encode(prev))
-        kept = b',"%s":%s' % (
-            kind.encode(),
-            encode({k: body[k] for k in body if k not in blank})[:-1],
-        )
-        salted = b'%s,"salt":"%s"%s' % (start, os.urandom(16).hex().encode(), kept)
+        kept = b',"%s":%s' % (kind, encode(structure)[:-1])
+        self._salts = self._salts or _new_salts()
+        salted = b'%s,"salt":"%s"%s' % (start, self._salts.pop(), kept)
         blank_json = encode(blank)
         whole = b'%s%s%s,"keep":%d,"blank":%s' % (
             salted,
-            _last_members(encode({k: body[k] for k in blank if k in body})),
+            _last_members(encode(content)),
             b',"shared":' + encode(shared) if shared else b"",
             len(salted),
             blank_json,
@@ -157,6 +160,11 @@ class Sealer:
         state.update(hashed)
         digest = state.hexdigest()
         return b'%s,"hash":"%s"}\n' % (written, digest.encode()), digest
+
+
+def _new_salts() -> list[bytes]:
+    """Each has 128 bits. Many are made at once, to save a system call for each record."""
+    return os.urandom(16 * 64).hex(" ", 16).encode().split()
 
 
 def erase_line(line: bytes, record: Record) -> bytes:

@@ -43,12 +43,14 @@ class Sharer:
         self._values: dict[bytes, int] = {}  # The piece that holds a value, by the value's digest.
         # The piece of a message, by the piece before it and the piece that holds its value.
         self._links: dict[tuple[int | None, int], int] = {}
+        # The piece that a message was last used in, by the piece that holds its value.
+        self._latest: dict[int, int] = {}
         self._recall(path, first)
 
     def share(self, event: dict[str, Any]) -> tuple[dict[str, Any], Shared]:
         """The event without what it shares, and the pieces that hold that. New ones are written."""
         if len(self._links) + len(self._values) > 2 * _MOST_KNOWN:
-            self._values, self._links = {}, {}
+            self._values, self._links, self._latest = {}, {}, {}
         shared: Shared = {}
         if not isinstance(request := event.get("request"), dict):
             return self._without_data(event, "", shared), shared
@@ -101,24 +103,25 @@ class Sharer:
                 piece = self._write(
                     {"kind": "message", "after": last, "value": value}, _BLANK, shared
                 )
-                self._values[digest] = self._links[last, piece] = piece
+                holder = self._values[digest] = self._links[last, piece] = piece
             elif (last, holder) in self._links:
                 piece = self._links[last, holder]
             elif last is None:
-                piece = holder
+                piece = self._latest[holder]
             elif len(stretches) + 1 < _MOST_STRETCHES and self._goes_on(holder, stored, index):
                 stretches.append((last, count))
-                piece, count = holder, 0
+                piece, count = self._latest[holder], 0
             else:
                 link = {"kind": "message", "after": last, "value": None}
                 piece = self._links[last, holder] = self._write(link, _BLANK, {"value": holder})
-            last, count = piece, count + 1
+            self._latest[holder] = last = piece
+            count += 1
         assert last is not None
         return [*stretches, (last, count)]
 
-    def _goes_on(self, piece: int, stored: list[tuple[bytes, Any, Shared]], index: int) -> bool:
-        """Whether the message after the one at `index` is known to follow `piece`."""
-        following = stored[index + 1 : index + 2]
+    def _goes_on(self, holder: int, stored: list[tuple[bytes, Any, Shared]], index: int) -> bool:
+        """Whether the message after the one at `index` is known to follow it where it was last."""
+        piece, following = self._latest[holder], stored[index + 1 : index + 2]
         return any((piece, self._values.get(digest)) in self._links for digest, _, _ in following)
 
     def _recall(self, path: Path, first: int) -> None:
@@ -145,7 +148,7 @@ class Sharer:
             digest = _digest(piece["kind"], piece.get("value"), record.shared)
             holder = self._values[digest] = record.n
         if piece["kind"] == "message":
-            self._links[piece.get("after"), holder] = record.n
+            self._latest[holder] = self._links[piece.get("after"), holder] = record.n
 
 
 def _digest(kind: str, value: Any, shared: Shared) -> bytes:

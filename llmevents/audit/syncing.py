@@ -72,6 +72,7 @@ class Syncer:
         self._waiters: list[tuple[int, Callable[[], object]]] = []
 
     def sync(self) -> None:
+        earlier_failure, self._late_failure = self._late_failure, None
         with self._lock:
             position = self._asked = self._asked + 1
         is_busy = self._done < position - 1 or monotonic() < self._busy_until
@@ -79,7 +80,8 @@ class Syncer:
             add_to_next_backlog(self, position)
         else:
             self._reach(position)
-        self.raise_late_failure()
+        if earlier_failure:
+            raise earlier_failure
 
     def raise_late_failure(self) -> None:
         """Raise the error of a sync that the thread did, once."""

@@ -342,7 +342,7 @@ class Writer:
         if event["type"] in Sharer.TYPES:
             self._sharer = self._sharer or Sharer(self.path, self._share_from, self._write_piece)
             event, shared = self._sharer.share(event)
-        return self._sealer.seal_erasable(self._next, self.head, "event", event, blank, shared)
+        return self._sealer.seal_erasable(self._next, self.head, b"event", event, blank, shared)
 
     def _write_piece(
         self, piece: dict[str, Any], blank: dict[str, Any], shared: records.Shared
@@ -350,7 +350,7 @@ class Writer:
         assert self._file
         n = self._next
         self._write(
-            self._file, self._sealer.seal_erasable(n, self.head, "piece", piece, blank, shared)
+            self._file, self._sealer.seal_erasable(n, self.head, b"piece", piece, blank, shared)
         )
         return n
 

@@ -82,7 +82,11 @@ def test_each_record_is_in_the_file_at_once_and_synced_at_the_end(path, monkeypa
 
 def test_every_edit_insertion_deletion_and_swap_is_found(path):
     write(
-        path, [attrs.evolve(EVENTS[0], request=Request("m", (Message.user("Hi"),))), *EVENTS[1:3]]
+        path,
+        [
+            attrs.evolve(EVENTS[0], request=Request(model="m", messages=(Message.user("Hi"),))),
+            *EVENTS[1:3],
+        ],
     )
     write(path, EVENTS[3:6])
     good = lines_of(path)

@@ -129,7 +129,8 @@ from llmevents import Bus, Run, ToolCall
 from llmevents.audit import AuditLog
 from llmevents.testing import Reply
 
-(bus := Bus()).subscribe(AuditLog(sys.argv[1], version=int(sys.argv[2]), redact=sys.argv[3:]), critical=True)
+log = AuditLog(sys.argv[1], version=int(sys.argv[2]), redact=sys.argv[3:])
+(bus := Bus()).subscribe(log, critical=True)
 with Run(bus=bus, run_id="turn") as run:
     Reply("Whole").stream(stream_id="first").run()
     with run.tool(ToolCall("c", "shell")) as tool, Run(run_id="helper"):
