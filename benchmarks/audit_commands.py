@@ -47,7 +47,7 @@ def call(id, time, history, tags, part, parent=None):
     """A call's events, with its reply added to `history`. With no `part`, it fails."""
     model = "claude-haiku-4-5" if tags["user"][-1] in "0123" else "claude-sonnet-4-5"
     request = Request(model=model, messages=tuple(history), system="You work for a shop.")
-    yield ev.MessageStart(id, 0, time, "anthropic", model, request, tags, parent)
+    yield ev.MessageStart(id, 0, time, "anthropic", model, request, tags, parent_id=parent)
     ending = {"stop_reason": StopReason.ERROR, "error": ErrorInfo("overloaded", "Overloaded")}
     if isinstance(part, ToolCall):
         ending = {"stop_reason": StopReason.TOOL_CALLS}
@@ -56,7 +56,7 @@ def call(id, time, history, tags, part, parent=None):
         yield ev.TextStart(id, 1, time + 0.4, 0)
         yield ev.TextDelta(id, 2, time + 0.5, 0, part)
         yield ev.TextEnd(id, 3, time + 1, 0, part, True)
-    usage = Usage(900 * len(history), 150) if part else Usage()
+    usage = Usage(input_tokens=900 * len(history), output_tokens=150) if part else Usage()
     parts = [part] if part else []
     reply = Message("assistant", parts, model=model, provider="anthropic", usage=usage, **ending)
     history += [reply] if part else []
@@ -83,7 +83,8 @@ def conversation(number, time, chance):
         history.append(Message.tool_result(tool, {"state": "done"}))
         yield ev.ToolRunEnd(id, 4, time + 3, 0, "ok", history[-1].parts[0])
         yield from call(f"{id}b", time + 3, history, tags, ANSWER, id)
-        yield ev.RunEnd(id, 5, time + 4, "ok", "", Usage(10800, 300), tags)
+        usage = Usage(input_tokens=10800, output_tokens=300)
+        yield ev.RunEnd(id, 5, time + 4, "ok", "", usage, tags)
 
 
 def write_log(folder, calls, max_bytes=1_000_000):

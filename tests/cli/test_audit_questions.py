@@ -17,7 +17,7 @@ from audit_helpers import events_of, replayed, rich_events, turn_events, write
 from helpers import ROOT, run_python
 
 from llmevents import Image, Message, Request, Run, ToolCall, event_from_dict
-from llmevents.audit import AuditError, read
+from llmevents.audit import AuditError, read, replay
 from llmevents.cli import main
 from llmevents.testing import Reply, check_grammar
 
@@ -65,7 +65,8 @@ def rows(text):
 
 
 def events(lines):
-    check_grammar(found := [event_from_dict(json.loads(line)) for line in lines.splitlines()])
+    if found := [event_from_dict(json.loads(line)) for line in lines.splitlines()]:
+        check_grammar(found)
     return found
 
 
@@ -148,7 +149,8 @@ def test_a_tag_that_only_a_child_has(audit, bus):
             found = reader("log", where={"user": user})
             assert list(dict.fromkeys(event.stream_id for event in found)) == wanted
     assert ids(audit("list log --where user=a --tool f")) == ["batch", "one"]
-    assert replayed("log", "two", where=lambda tags: False) == []
+    replay("log", bus, "two", where=lambda tags: False)
+    assert log == list(read("log"))
     with pytest.raises(AuditError, match="no stream"):
         replayed("log", "three", where={})
 
@@ -164,6 +166,10 @@ def test_several_logs_and_folders(audit, tmp_path):
         assert ids(audit(f"list {paths}")) == list("abc") and audit.err == ""
         assert audit(f"show {paths}").count("== ") == 3
         assert audit(f"show {paths} b").count("== ") == 1
+    (tmp_path / "copy").write_bytes((tmp_path / "logs/2.log").read_bytes())
+    (tmp_path / "b").write_text("This file only has the name of a stream.")
+    assert [audit(f"show logs {last}").count("== ") for last in ("copy", "b")] == [3, 1]
+    audit("export logs --output copy", status=2)
     assert audit("verify logs").endswith("ok: 2 logs\n")
     audit(f"verify logs --expect-head {'0' * 64}", status=2)
     (tmp_path / "logs/2.log").write_text("notes\n")

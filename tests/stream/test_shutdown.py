@@ -272,11 +272,9 @@ def test_the_commands_read_a_folder_with_one_log_a_worker(llm_server, tmp_path):
         readers = [reply.iter_lines(None) for reply in replies]
         assert all(any(b"text_delta" in line for line in lines) for lines in readers)
         assert audit("list").count("unfinished") == 2
-        process.terminate()
-        process.wait(WAIT)
-    assert [endings(list(read(log))) for log in tmp_path.glob("*.jsonl")] == [["cancelled"]] * 2
-    assert audit("verify").endswith("ok: 2 logs\n")
-    assert [line for line in audit("show").splitlines() if "user:" in line] == [
-        "user: Q0",
-        "user: Q1",
-    ]
+        llm_server.resume()
+        assert all(any(b"message_end" in line for line in lines) for lines in readers)
+        assert audit("verify").endswith("ok: 2 logs\n")
+        shown = audit("show")
+    assert shown.count("[stop |") == 2 and "user: Q0" in shown and "user: Q1" in shown
+    assert [endings(list(read(log))) for log in tmp_path.glob("*.jsonl")] == [["stop"]] * 2

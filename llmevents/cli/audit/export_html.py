@@ -87,6 +87,8 @@ def _chains(logs: Logs) -> Iterator[str]:
 
 def _totals(days: Grouping, pricer: Pricer) -> Iterator[str]:
     figures = dict(zip(COLUMNS, cells(days.overall), strict=True))
+    if (cost := days.overall.known_cost) and cost >= 1:
+        figures["Cost"] = f"${cost:,.2f}"
     yield '<dl class="totals">'
     for name in ("Calls", "Failed", "Cancelled", "Tokens in", "Tokens out", "Cost"):
         yield f"<div><dt>{name}</dt><dd>{escaped(figures[name])}</dd></div>"
@@ -122,7 +124,7 @@ def _conversations(database: sqlite3.Connection) -> Iterator[str]:
     number = None
     for number, time, title, calls, tools, failed in summaries:
         counts = _some(calls, "call") + (f", {_some(tools, 'tool run')}" if tools else "")
-        failures = f'<span class="bad">{failed:,} failed</span> ' if failed else ""
+        failures = f'<span class="bad">{failed:,} failed</span>, ' if failed else ""
         yield f'<details class="conversation"><summary><span class="note">{when(time)}</span>'
         yield f'{title}<span class="note">{failures}{counts}</span></summary><div>'
         query = "SELECT html FROM turns WHERE conversation = ? ORDER BY place"
@@ -136,7 +138,8 @@ def _title(turn: Turn, calls: list[Call]) -> str:
     asked = since_last_answer(calls[0].request.messages) if calls and calls[0].request else ()
     question = next((message.text for message in asked if message.role == "user"), "")
     text = ABSENT.get(turn.content) or question[:160] or turn.id
-    return f'<span class="first">{chips(tag_pairs(turn.tags))}<bdi>{escaped(text)}</bdi></span>'
+    tags = f"<span>{chips(tag_pairs(turn.tags))}</span>"
+    return f'<span class="first"><bdi>{escaped(text)}</bdi>{tags}</span>'
 
 
 def _some(count: int, noun: str) -> str:

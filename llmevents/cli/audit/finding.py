@@ -25,7 +25,7 @@ def names_logs(word: str) -> bool:
     try:
         if not word or path.is_dir():
             return bool(word and _find_in(path))
-        return is_log(_owner(path))
+        return path.is_fifo() or is_log(_owner(path))
     except OSError:  # An id may be longer than a file's name can be.
         return False
 
@@ -37,11 +37,20 @@ def _logs_in(folder: Path) -> list[Path]:
 
 
 def _find_in(folder: Path) -> list[Path]:
-    return [path for path in sorted(set(map(_owner, folder.iterdir()))) if is_log(path)]
+    return [path for path in sorted(set(map(_owner, folder.iterdir()))) if _is_named_as_log(path)]
 
 
 def is_log(path: Path) -> bool:
-    """This goes by names, since a log whose first line is damaged must not be passed over."""
+    if _is_named_as_log(path):
+        return True
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(5) == b'{"v":'
+
+
+def _is_named_as_log(path: Path) -> bool:
+    """A folder is searched by names, so that a log with a damaged beginning is not passed over."""
     if path.is_file() and (path.suffix == ".jsonl" or Path(f"{path}.lock").exists()):
         return True
     return bool(rotated_files(path))

@@ -18,9 +18,8 @@ a { color: var(--accent) } summary { cursor: pointer }
   background: var(--panel); color: var(--good) }
 .chain.broken { color: var(--bad) } .chain.unsure { color: var(--unsure) }
 .chain summary { font-weight: 600 } .chain p { color: var(--ink) }
-.totals { display: grid; grid-template-columns: repeat(auto-fit, minmax(9.5rem, 1fr)); gap: .6rem;
-  margin: 1rem 0 .4rem }
-.totals div { padding: .6rem .9rem; border-radius: 6px; background: var(--panel) }
+.totals { display: flex; flex-wrap: wrap; gap: .6rem; margin: 1rem 0 .4rem }
+.totals div { flex: 1 0 auto; padding: .6rem .9rem; border-radius: 6px; background: var(--panel) }
 dt { color: var(--faint); font-size: .85rem } dd { margin: 0; font-size: 1.3rem; font-weight: 600 }
 .charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(18rem, 1fr)); gap: 2rem;
   margin: 1.5rem 0 .5rem }
@@ -49,7 +48,8 @@ tr > :first-child { padding-left: 0; text-align: left }
 .conversation[open] > summary::before { content: "\\25be" }
 .conversation > summary:hover { background: var(--panel) }
 .conversation > div { padding: 0 0 1rem 1.35rem }
-.first { overflow: hidden; text-overflow: ellipsis; white-space: nowrap }
+.first { display: flex; gap: .5rem } .first > span { flex: none; max-width: 50% }
+.first > * { overflow: hidden; text-overflow: ellipsis; white-space: nowrap }
 .tag { padding: .05rem .45rem; border: 1px solid var(--line); border-radius: 1rem;
   color: var(--faint); font-size: .78rem }
 .head { margin: .6rem 0 .2rem; font-size: .85rem }
