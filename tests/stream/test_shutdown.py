@@ -267,7 +267,7 @@ def test_the_commands_read_a_folder_with_one_log_a_worker(llm_server, tmp_path):
         return done.stdout
 
     # A sync worker takes one request at a time, so two open ones are in different workers.
-    with serving(SERVERS["gunicorn-sync"], llm_server, tmp_path) as (process, url):
+    with serving(SERVERS["gunicorn-sync"], llm_server, tmp_path) as (_, url):
         replies = [requests.post(url, json={"question": f"Q{n}"}, stream=True) for n in range(2)]
         readers = [reply.iter_lines(None) for reply in replies]
         assert all(any(b"text_delta" in line for line in lines) for lines in readers)
