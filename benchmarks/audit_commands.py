@@ -22,9 +22,6 @@ QUESTIONS = [
     "show --where user=u-17 --since 2026-03-14 --until 2026-03-14",
     "show --tool refund",
     "stats --by user",
-    "list",
-    "replay --failed --speed inf",
-    "export --format csv",
     "export --format html",
 ]
 ASKED = ["Where is order {}?", "Order {} came broken.", "Can I change the address of order {}?"]
