@@ -40,3 +40,4 @@ nav:
       - reference/observers.md
       - reference/network.md
       - reference/testing.md
+      - reference/audit-format.md

@@ -1,5 +1,8 @@
 """Shorthands for the tests of the audit log and the other observers."""
 
+import sys
+
+import attrs
 from helpers import (
     CLAUDE_START,
     block,
@@ -9,7 +12,7 @@ from helpers import (
     rich_reply,
 )
 
-from llmevents import Bus, Run, Stream, ToolCall
+from llmevents import Bus, Request, Run, Stream, ToolCall
 from llmevents.audit import AuditLog, replay
 from llmevents.testing import EventRecorder, Reply, check_grammar
 
@@ -90,3 +93,46 @@ def replayed(path, *args, **options):
     replay(path, bus, *args, **options)
     check_grammar(recorder.events)
     return recorder.events
+
+
+def call_events(id, history, reply="Noted", *, system=None, tools=(), at=None, **tags):
+    """The events of a call that has a request, and with `at` happened at that time."""
+    start, *rest = events_of(Reply(reply).stream(stream_id=id, metadata=tags))
+    request = Request(model="m", messages=tuple(history), system=system, tools=tuple(tools))
+    start = attrs.evolve(start, request=request)
+    return [attrs.evolve(event, time=at or event.time) for event in (start, *rest)]
+
+
+def files_of(path):
+    """What the log's folder holds, by name."""
+    return {file.name: file.read_bytes() for file in sorted(path.parent.iterdir())}
+
+
+def after_each_kill(path, action):
+    """Run `action`, and then put back each state of the folder that killing it could have left.
+
+    A kill leaves whatever the system calls so far have done, or part of a write that appends.
+    """
+    calls = {"write", "flush", "close", "__exit__", "open", "replace", "rename", "unlink"}
+    states = [files_of(path)]
+
+    def watch(frame, kind, function):
+        if kind == "c_return" and function.__name__ in calls:
+            now, before = files_of(path), states[-1].get(path.name, b"")
+            current = now.get(path.name, b"")
+            if current != before and current.startswith(before):
+                states.append(now | {path.name: current[: (len(before) + len(current)) // 2]})
+            if now != states[-1]:
+                states.append(now)
+
+    sys.setprofile(watch)
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    for state in states:
+        for file in path.parent.iterdir():
+            file.unlink()
+        for name, data in state.items():
+            path.with_name(name).write_bytes(data)
+        yield state

@@ -53,7 +53,7 @@ class AuditLog:
         key: Key = None,
         max_bytes: int | None = None,
         daily: bool = False,
-        version: int = 1,
+        version: int = 2,
     ) -> None:
         if level not in get_args(Level):
             raise unknown_name("audit level", level, get_args(Level))
