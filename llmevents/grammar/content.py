@@ -1,8 +1,9 @@
 """The content table: for every field of every event, whether it holds content.
 
 Content is whatever a user, a model or a tool has said, and whatever may quote that. Redaction, the
-audit log's `metadata` level, `EventLogger` and `SSEBody`'s `reveal=` all read this table. A field
-that is not listed counts as content that no browser may see, and a test fails until it is listed.
+audit log's `metadata` level and erasure, `EventLogger` and `SSEBody`'s `reveal=` all read this
+table. A field that is not listed counts as content that no browser may see, and a test fails until
+it is listed.
 """
 
 import enum
