@@ -116,8 +116,13 @@ def replay(logs: Logs, selection: Selection, speed: float, *, as_json: bool) -> 
     bus.subscribe(print_json if as_json else ConsoleRenderer(), critical=True)
     with selection.events_of(logs) as events:
         play(events(), events(), bus, speed)
-    if not played:
-        _note_empty(logs, selection)
+        if played:
+            return
+        if any(logged.content == "erased" for logged in events()):
+            logs.bar.clear()
+            print("There is nothing to replay: those calls were erased.", file=sys.stderr)
+        else:
+            _note_empty(logs, selection)
 
 
 def stats(logs: Logs, selection: Selection, by: str) -> None:

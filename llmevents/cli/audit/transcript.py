@@ -92,7 +92,7 @@ def _call(call: Call, history: History) -> Iterator[str]:
 
 def _heading(title: list[str | None], entry: Turn) -> Iterator[str]:
     yield one_line("== " + " | ".join(filter(None, title)))
-    if entry.tags:
+    if entry.tags and entry.content != "erased":
         yield one_line(f"metadata: {dumps(entry.tags)}")
     if entry.content in ABSENT:
         yield ABSENT[entry.content]
