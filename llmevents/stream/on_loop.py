@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator, Callable
 from time import monotonic
 
-from llmevents.bus.queues import POLL_INTERVAL, Backlog, EventQueue, running_handlers
+from llmevents.bus.queues import POLL_INTERVAL, Backlog, EventQueue, Pending, running_handlers
 from llmevents.stream.read_ahead import ThreadedRead
 from llmevents.stream.source import AsyncSource, Source, SyncSource
 from llmevents.threads import Latch
@@ -165,9 +165,7 @@ async def wait_for_backlog(backlog: Backlog, *, briefly: bool) -> None:
         backlog.clear()
 
 
-async def _wait_for_position(
-    queue: EventQueue, position: int, cancelled: Latch | None = None
-) -> None:
+async def _wait_for_position(queue: Pending, position: int, cancelled: Latch | None = None) -> None:
     woken, cancelled = asyncio.Event(), cancelled or Latch()
     wake = threadsafe(asyncio.get_running_loop(), woken.set)
     queue.call_at(position, wake)

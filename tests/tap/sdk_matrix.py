@@ -26,7 +26,7 @@ TEXT = FIRST + "three four five"
 STALLED = Reply(TEXT, fault=Fault.stall(at=FIRST))
 BUSY = Reply.http_error(429, headers={"retry-after-ms": "1"})
 # These differ between any two calls.
-VOLATILE = {"date", "id", "created", "timestamp", "run_id", "conversation_id"}
+VOLATILE = {"date", "Date", "id", "created", "timestamp", "run_id", "conversation_id"}
 
 
 @attrs.frozen

@@ -138,7 +138,7 @@ def updates_of(stream):
     live = LiveArguments(lambda update: seen.append((update.name, copy.deepcopy(update.value))))
     stream.subscribe(live, critical=True)
     message = outcome_of(stream)
-    assert not live._calls
+    assert not live._streams.states
     return seen, message
 
 
