@@ -26,7 +26,7 @@ DELTAS = 100
 ROUNDS = 3
 MESSAGES = [{"role": "user", "content": "Hi"}]
 WORKLOADS = [f"{name}:{n}" for n in (100, 1000) for name in ("bare", "ours", "openai")]
-WORKLOADS += ["ours:500:200", "bare:5000:200", "ours:5000:200", "audited:1000", "threaded:1000"]
+WORKLOADS += ["ours:500:300", "bare:5000:300", "ours:5000:300", "audited:1000", "audited:1000:200"]
 Ask = Callable[[], Awaitable[str]]
 
 
