@@ -123,7 +123,7 @@ class Sealer:
     def seal_erasable(
         self,
         n: int,
-        prev: str | None,
+        prev: str,
         kind: bytes,
         body: dict[str, Any],
         blank: dict[str, Any],
@@ -134,7 +134,7 @@ class Sealer:
         for name in blank:
             if name in structure:
                 content[name] = structure.pop(name)
-        start = b'{"v":2,"n":%d,"prev":%s' % (n, encode(prev))
+        start = b'{"v":2,"n":%d,"prev":"%s"' % (n, prev.encode())
         kept = b',"%s":%s' % (kind, encode(structure)[:-1])
         self._salts = self._salts or _new_salts()
         salted = b'%s,"salt":"%s"%s' % (start, self._salts.pop(), kept)

@@ -33,13 +33,14 @@ if sys.platform == "win32":
         os.fsync(descriptor)
 
 else:
-    import fcntl
 
     def sync_directory(path: Path) -> None:
         with contextlib.suppress(OSError):  # Not every file system can.
             sync_and_close(os.open(path, os.O_RDONLY))
 
     def sync_file(descriptor: int) -> None:
+        import fcntl  # Readers import this module too, and never need it.
+
         if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, `fsync` leaves the data in the disk's cache.
             try:
                 fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)

@@ -339,6 +339,7 @@ class Writer:
         if is_erased:
             return self._seal("event", event | blank, erased=True)
         shared: records.Shared = {}
+        assert self.head  # A file begins with an `open` record.
         if event["type"] in Sharer.TYPES:
             self._sharer = self._sharer or Sharer(self.path, self._share_from, self._write_piece)
             event, shared = self._sharer.share(event)
@@ -347,7 +348,7 @@ class Writer:
     def _write_piece(
         self, piece: dict[str, Any], blank: dict[str, Any], shared: records.Shared
     ) -> int:
-        assert self._file
+        assert self._file and self.head
         n = self._next
         self._write(
             self._file, self._sealer.seal_erasable(n, self.head, b"piece", piece, blank, shared)
