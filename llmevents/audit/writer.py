@@ -91,6 +91,10 @@ def last_version(path: Path) -> int:
 @contextlib.contextmanager
 def open_for_maintenance(path: Path, key: bytes | None) -> Iterator["Writer"]:
     """Open a log that exists, in the version that it was last written in."""
+    log = path.with_name(path.stem)
+    if path in records.rotated_files(log) and (log.exists() or Path(f"{log}.lock").exists()):
+        # A record that was appended to it would break the chain to the next file.
+        raise AuditError(f"{path} is a rotated file, and only a whole log can change: name {log}")
     settings = {"level": "events", "redacted": False}
     version = last_version(path)
     advice = "Stop that process, or have it call that AuditLog's own erase or prune"

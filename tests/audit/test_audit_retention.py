@@ -102,3 +102,12 @@ def test_pruning_does_not_hide_tampering(path):
     with pytest.raises(ConfigError, match="is a date"):
         prune(path, "k", before="2026-03-03")
     assert list(files_of(path)) == names
+
+
+def test_a_rotated_file_is_not_taken_for_a_log_of_its_own(path):
+    rotated = min(path.parent.glob("audit.jsonl.0*"))
+    with pytest.raises(AuditError, match=r"rotated file.*audit\.jsonl$"):
+        erase(rotated, "k", where={"day": 0})
+    with pytest.raises(AuditError, match="rotated file"):
+        prune(rotated, "k", before=date(2027, 1, 1))
+    assert verify(path, key="k").ok
