@@ -1,4 +1,4 @@
-"""The hook for aiohttp 3.12 and later.
+"""The hook for aiohttp 3.13 and later.
 
 It wraps the private `ClientSession._request` only to add a middleware, which is aiohttp's own way
 to see each request as it is sent. The response's `content` is replaced with a proxy that reports
