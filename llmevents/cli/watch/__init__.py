@@ -26,7 +26,10 @@ def register(commands: Commands) -> None:
     parser.add_argument("--audit", metavar="FILE", help="also append the calls to this audit log")
     parser.add_argument("--quiet", action="store_true", help="show only the totals at the end")
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module")
-    parser.add_argument("command", nargs=argparse.REMAINDER, help="the program and its arguments")
+    rest = parser.add_argument(
+        "command", nargs=argparse.REMAINDER, help="the program, with its ARGS"
+    )
+    rest.required = False  # Pythons differ on the default, and `prepare` has a clearer message.
     parser.set_defaults(run=prepare, then=_run)
 
 
