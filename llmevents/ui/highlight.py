@@ -35,6 +35,12 @@ def _lexer(language: str) -> Any:
     return get_lexer_by_name(language, stripnl=False)
 
 
+def load_pygments() -> None:
+    """Import Pygments and build the most common lexer, which would stall the first answer."""
+    if "python" in _languages():
+        _lexer("python")
+
+
 def prepare_lexers(markdown: str) -> Iterator[None]:
     """Build the lexers that `markdown` names on another thread, and yield until they are ready.
 

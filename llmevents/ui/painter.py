@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from llmevents.delivery import Delivery, runs_on_this_thread
 from llmevents.events import Event
+from llmevents.ui.highlight import load_pygments
 from llmevents.ui.transcript import Transcript
 
 _FRAME_MS = 25
@@ -21,6 +22,7 @@ class Painter:
         call_later: Callable[[int, Callable[[], None]], object],
         paint: Callable[[], None],
     ) -> None:
+        load_pygments()
         self._transcript = transcript
         self._delivery = delivery
         self._call_later = call_later
