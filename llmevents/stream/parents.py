@@ -169,10 +169,9 @@ def parent_for(given: GivenParent) -> Parent | None:
         return None
     if not isinstance(given, HasChildren):
         raise TypeError(f"parent= is a Run, a tool run or None, not {type(given).__name__}")
-    parent = given._inside  # noqa: SLF001
-    if parent.state == "new":
+    if not has_begun(given):
         raise RuntimeError("the parent has not begun: enter its `with` block first")
-    return _nearest_open(parent)
+    return _nearest_open(given._inside)  # noqa: SLF001
 
 
 @contextlib.contextmanager

@@ -4,8 +4,6 @@ from typing import Any
 
 from llmevents.tap.hooks import urllib3
 from llmevents.tap.patching import Method, patch, require, warning_if_unknown
-from llmevents.tap.recognise import may_be_model_call
-from llmevents.tap.recorder import begin
 
 
 def install(library: str) -> None:
@@ -18,9 +16,7 @@ def install(library: str) -> None:
 
 def _wrap(send: Method) -> Method:
     def tapped(session: Any, request: Any, *args: Any, **options: Any) -> Any:
-        may_be = request.method == "POST" and may_be_model_call(request.url)
-        recorder = begin(request.url, request.headers, request.body) if may_be else None
-        if not recorder:
+        if not (recorder := urllib3.begin_prepared(request)):
             return send(session, request, *args, **options)
         with recorder.sending():
             response = send(session, request, *args, **options)

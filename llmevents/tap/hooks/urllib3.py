@@ -13,7 +13,8 @@ import urllib3
 
 from llmevents.stream.response import TAP_MARK
 from llmevents.tap.patching import Method, UnknownVersionError, patch, require
-from llmevents.tap.recorder import Recorder
+from llmevents.tap.recognise import may_be_model_call
+from llmevents.tap.recorder import Recorder, begin
 
 
 def install() -> None:
@@ -25,6 +26,13 @@ def install() -> None:
     patch(cls, "read_chunked", _wrap_read_chunked)
     patch(cls, "stream", _wrap_stream)
     patch(cls, "close", _wrap_close)
+
+
+def begin_prepared(request: Any) -> Recorder | None:
+    """As `begin`, for a prepared request of requests or botocore, which have the same fields."""
+    if request.method != "POST" or not may_be_model_call(request.url):
+        return None
+    return begin(request.url, request.headers, request.body)
 
 
 def watch(raw: Any, recorder: Recorder) -> None:
