@@ -1,12 +1,13 @@
 """Many live streams at once: CPU per delta, threads, memory, and how long the loop stalls.
 
-usage: python benchmarks/many_streams.py [CLIENT:STREAMS[:PACE_MS] ...]
+usage: python benchmarks/many_streams.py [CLIENT:STREAMS[:PACE_MS[:no-gc]] ...]
 
 The server is another process. Each client runs in a fresh process, and opening its calls is
-counted.
+counted. `no-gc` turns the cycle collector off, to show which stalls are its pauses.
 """
 
 import asyncio
+import gc
 import json
 import multiprocessing
 import resource
@@ -26,7 +27,8 @@ DELTAS = 100
 ROUNDS = 3
 MESSAGES = [{"role": "user", "content": "Hi"}]
 WORKLOADS = [f"{name}:{n}" for n in (100, 1000) for name in ("bare", "ours", "openai")]
-WORKLOADS += ["ours:500:300", "bare:5000:300", "ours:5000:300", "audited:1000", "audited:1000:200"]
+WORKLOADS += ["threaded:1000", "audited:1000", "ours:500:300", "bare:5000:300", "ours:5000:300"]
+WORKLOADS += ["bare:1000:100", "ours:1000:100", "audited:1000:100", "audited:1000:100:no-gc"]
 Ask = Callable[[], Awaitable[str]]
 
 
@@ -104,7 +106,12 @@ CLIENTS = {"bare": bare, "ours": ours, "openai": openai, "audited": audited}
 CLIENTS["threaded"] = lambda url: ours(url, on_threads=True)
 
 
-async def measure(name: str, streams: int, pace: int, port: int, pipe: Connection) -> None:
+async def measure(workload: str, port: int, pipe: Connection) -> None:
+    name, *settings = workload.split(":")
+    streams, pace = map(int, [*settings, "40"][:2])
+    if "no-gc" in settings:
+        gc.disable()
+
     async def watch() -> None:
         while True:
             before = time.monotonic()
@@ -113,9 +120,8 @@ async def measure(name: str, streams: int, pace: int, port: int, pipe: Connectio
             threads.add(threading.active_count())
 
     async def call(number: int) -> str:
-        await asyncio.sleep(
-            number / streams * pace * DELTAS / 2000
-        )  # They begin over half a reply.
+        # The calls begin over the first half of a reply's time.
+        await asyncio.sleep(number / streams * pace * DELTAS / 2000)
         return await ask()
 
     stalls, threads = list[float](), set[int]()
@@ -150,11 +156,10 @@ def main(workloads: list[str]) -> None:
     results = {workload: [] for workload in workloads}
     for _ in range(ROUNDS):
         for workload in workloads:
-            name, streams, pace = [*workload.split(":"), "40"][:3]
-            results[workload].append(in_a_process(measure, name, int(streams), int(pace), port)[1])
+            results[workload].append(in_a_process(measure, workload, port)[1])
     for workload, rounds in results.items():
         cpu, threads, memory, stall = map(min, zip(*rounds, strict=True))
-        print(f"{workload:16} {cpu:5.0f} µs a delta, {threads} threads, ", end="")
+        print(f"{workload:22} {cpu:5.0f} µs a delta, {threads} threads, ", end="")
         print(f"{memory:.0f} KB a stream, longest stall {stall:.0f} ms")
 
 

@@ -582,6 +582,7 @@ class Engine:
         if self._decoder:
             self._decoder.on_any_end()
         self._end_made = True
+        self._after_frames = None  # A bound method here would keep the reply in a reference cycle.
         parts, sources = self._assembler.parts(), tuple(self._assembler.sources)
         message = Message("assistant", parts, stop_reason=reason, error=error, sources=sources)
         ending = self._with_wire_details(message), self._observe(outcome), dict(self._metadata)

@@ -4,12 +4,13 @@ import asyncio
 import gc
 import sys
 import threading
+import weakref
 
 import pytest
 from helpers import DONE, WAIT, chunk, failure_of, fragment, reply_of, rich_reply, run_python
 from web_helpers import events_in, read_sync
 
-from llmevents import Bus, Parser, Policy, Stream, StreamError
+from llmevents import AsyncClient, Bus, Client, Parser, Policy, Stream, StreamError
 from llmevents.grammar.blocks import Block
 from llmevents.testing import EventRecorder, Fault, Reply, check_grammar
 from llmevents.web import SSEBody
@@ -151,6 +152,22 @@ def test_a_collected_stream_does_not_deadlock_on_a_lock_that_the_thread_holds(ll
     assert heard.wait_for("message_end").message.stop_reason == "cancelled"
     check_grammar(heard.events)
     assert llm_server.requests[0].hung_up.wait(WAIT)
+
+
+@pytest.mark.usefixtures("_collector_only_when_asked")
+@pytest.mark.parametrize("format", ["openai-chat", "anthropic", "gemini"])
+@pytest.mark.parametrize("kind", [Client, AsyncClient])
+def test_a_finished_call_is_freed_without_the_collector(llm_server, kind, format):
+    llm_server.add(Reply("Hi there", pace=0.001))
+    client = kind(format, model="m", base_url=llm_server.url, api_key="k")
+    requests = []
+    client.bus.on_message_start(lambda event: requests.append(weakref.ref(event.request)))
+
+    async def ask():
+        return (await client.stream("Hi")).text
+
+    assert (client.stream("Hi").run().text if kind is Client else asyncio.run(ask())) == "Hi there"
+    assert [request() for request in requests] == [None]
 
 
 def test_a_dropped_loop_that_is_in_no_cycle_closes_on_its_own_thread(bus):
