@@ -28,7 +28,7 @@ ROUNDS = 3
 MESSAGES = [{"role": "user", "content": "Hi"}]
 WORKLOADS = [f"{name}:{n}" for n in (100, 1000) for name in ("bare", "ours", "openai")]
 WORKLOADS += ["threaded:1000", "audited:1000", "ours:500:300", "bare:5000:300", "ours:5000:300"]
-WORKLOADS += ["bare:1000:100", "ours:1000:100", "audited:1000:100", "audited:1000:100:no-gc"]
+WORKLOADS += ["bare:1000:250", "audited:1000:250", "audited:1000:250:no-gc"]
 Ask = Callable[[], Awaitable[str]]
 
 
