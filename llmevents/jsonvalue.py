@@ -119,8 +119,6 @@ def clean(value: Any, max_depth: int) -> tuple[Any, int]:
         return copy(value, max_depth), size
     except RecursionError:
         raise over_limit("the nesting of a JSON value", "max_json_depth", max_depth) from None
-    finally:
-        del copy  # A nested function that calls itself is a reference cycle.
 
 
 def to_builtins(value: object) -> Any:
