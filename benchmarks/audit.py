@@ -16,7 +16,8 @@ from unittest import mock
 import attrs
 
 from llmevents import Bus, Image, Message, Request
-from llmevents.audit import AuditLog, erase, read, replay, verify
+from llmevents.audit import AuditLog, read, replay, verify
+from llmevents.audit.erasing import erase
 from llmevents.testing import Reply
 
 EVENTS = list(Reply("word " * 500, delta_size=5).stream())

@@ -9,7 +9,7 @@ left out, later blocks move down, and its citations become the reply's `sources`
 
 import copy
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Any
 
 import attrs
 
@@ -27,8 +27,8 @@ Output = str | Iterable[str]
 class Transform(Step):
     """The base class for your own transform of the answer's text. Override `feed`.
 
-    Each text block gets a copy of the instance, so attributes can hold text back. If a method
-    raises, the block shows nothing more, and this subscriber is told that the reply failed.
+    Each text block gets a `copy.deepcopy` of the instance, so attributes can hold text back. If a
+    method raises, the block shows nothing more, and this subscriber is told that the reply failed.
     """
 
     def feed(self, text: str) -> Output:
@@ -39,12 +39,8 @@ class Transform(Step):
         """The block has ended, whole or not. Return whatever is left to deliver."""
         return ""
 
-    def for_block(self) -> Self:
-        """Return the transform for a new block. Override it if `copy.deepcopy` does not suit."""
-        return copy.deepcopy(self)
-
     def _stages(self) -> list[Stage]:
-        return [TextStage(self.for_block)]
+        return [TextStage(lambda: copy.deepcopy(self))]
 
 
 class TextStage(Stage):

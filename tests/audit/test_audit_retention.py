@@ -8,7 +8,9 @@ import pytest
 from audit_helpers import after_each_kill, call_events, files_of, write
 
 from llmevents import ConfigError, Message
-from llmevents.audit import AuditError, AuditLog, erase, prune, read, verify
+from llmevents.audit import AuditError, AuditLog, read, verify
+from llmevents.audit.erasing import erase
+from llmevents.audit.pruning import prune
 
 DAY = 86400
 NOON = datetime(2026, 3, 1, 12, tzinfo=UTC).timestamp()

@@ -10,7 +10,8 @@ from audit_helpers import replayed, rich_events, write
 from helpers import ROOT
 
 from llmevents import Image
-from llmevents.audit import erase, read, verify
+from llmevents.audit import read, verify
+from llmevents.audit.erasing import erase
 
 LOG = ROOT / "tests/data/audit-v2.jsonl"
 KEY = "version-2"

@@ -21,7 +21,7 @@ def register(actions: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from llmevents.audit import convert
+    from llmevents.audit.converting import convert
     from llmevents.subscribers.wording import one_line
 
     with ProgressBar() as bar:

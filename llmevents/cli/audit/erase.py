@@ -24,7 +24,7 @@ def register(actions: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from llmevents.audit import erase
+    from llmevents.audit.erasing import erase
 
     wanted = wanted_tags(args.where)
 

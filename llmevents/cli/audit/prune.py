@@ -24,7 +24,7 @@ def register(actions: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from llmevents.audit import prune
+    from llmevents.audit.pruning import prune
     from llmevents.cli.audit.selection import parse_moment
 
     before = datetime.fromtimestamp(0, UTC) + timedelta(
