@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from llmevents.errors import ConfigError
 from llmevents.process import new_lock, on_fork
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ class Delivery(ABC):
 
     def __init__(self, *, coalesce: bool = True, max_pending: int = 1000) -> None:
         if type(max_pending) is not int or max_pending < 1:
-            raise ValueError(f"max_pending must be 1 or more, not {max_pending!r}")
+            raise ConfigError(f"max_pending must be 1 or more, not {max_pending!r}")
         self.coalesce = coalesce
         self.max_pending = max_pending
         self._thread = threading.current_thread()

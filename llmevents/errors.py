@@ -4,6 +4,7 @@ import difflib
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from types import UnionType
 from typing import TYPE_CHECKING
 
 from llmevents.outcome import ErrorInfo, ErrorKind
@@ -17,7 +18,11 @@ class LLMEventsError(Exception):
 
 
 class ConfigError(LLMEventsError, ValueError):
-    """A mistake that was seen before anything was sent."""
+    """A bad setting or argument, which was seen before anything was sent."""
+
+
+class ConfigTypeError(ConfigError, TypeError):
+    """A setting of the wrong type. Callers may catch it as a `ConfigError` or as a `TypeError`."""
 
 
 class StreamError(LLMEventsError):
@@ -107,6 +112,12 @@ def describe(error: ErrorInfo) -> str:
 
 def _printable(text: str) -> str:
     return "".join(c if c.isprintable() else "\ufffd" for c in " ".join(text.split()))
+
+
+def check_type(name: str, value: object, kind: type | UnionType, wanted: str) -> None:
+    """`wanted` describes `kind` in the error's message."""
+    if not isinstance(value, kind):
+        raise ConfigTypeError(f"{name} must be {wanted}, not {type(value).__name__}")
 
 
 def check_seconds(name: str, value: float, least: float = 0.01) -> float:

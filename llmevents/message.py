@@ -8,7 +8,7 @@ import attrs
 
 from llmevents import media, output
 from llmevents.converters import as_flag, as_object, as_optional_text, as_text
-from llmevents.errors import OutputError, describe
+from llmevents.errors import ConfigError, ConfigTypeError, OutputError, describe
 from llmevents.jsonvalue import encoding_of, fix_surrogates, to_builtins
 from llmevents.outcome import ErrorInfo, StopReason, Usage
 from llmevents.partial_json import json_text
@@ -99,12 +99,12 @@ class Image:
 
     def __attrs_post_init__(self) -> None:
         if (self.data is None) == (self.url is None):
-            raise ValueError("an Image takes either data= or url=")
+            raise ConfigError("an Image takes either data= or url=")
         if not isinstance(self.data, bytes | None):
-            raise TypeError("Image data is the bytes of the file, such as path.read_bytes()")
+            raise ConfigTypeError("Image data is the bytes of the file, such as path.read_bytes()")
         if self.data is not None and self.media_type is None:
             if not (found := media.type_of_data(self.data)):
-                raise ValueError("the image is not PNG, JPEG, GIF or WebP: pass media_type=")
+                raise ConfigError("the image is not PNG, JPEG, GIF or WebP: pass media_type=")
             object.__setattr__(self, "media_type", found)
 
 
@@ -126,9 +126,9 @@ class File:
 
     def __attrs_post_init__(self) -> None:
         if [self.data, self.url, self.id].count(None) != 2:
-            raise ValueError("a File takes one of data=, url= and id=")
+            raise ConfigError("a File takes one of data=, url= and id=")
         if not isinstance(self.data, bytes | None):
-            raise TypeError("File data is the bytes of the file, such as path.read_bytes()")
+            raise ConfigTypeError("File data is the bytes of the file, such as path.read_bytes()")
         found = (
             self.media_type
             or media.type_of_data(self.data or b"")
@@ -137,7 +137,7 @@ class File:
         )
         if self.data is not None and not found:
             if b"\0" in self.data and encoding_of(self.data[:4]) != "utf-16":
-                raise ValueError("the type of the file is not known: pass media_type=")
+                raise ConfigError("the type of the file is not known: pass media_type=")
             found = "text/plain"
         object.__setattr__(self, "media_type", found)
 

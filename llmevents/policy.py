@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import attrs
 
+from llmevents.errors import ConfigError
 from llmevents.outcome import Observation
 
 
@@ -33,7 +34,7 @@ def _check_tags(policy: object, field: object, tags: object) -> None:
             return
         case tuple((str(), str(closing))) if closing:
             return
-    raise ValueError('think_tags is True, False or a pair such as ("<think>", "</think>")')
+    raise ConfigError('think_tags is True, False or a pair such as ("<think>", "</think>")')
 
 
 _positive = attrs.validators.gt(0)

@@ -5,12 +5,13 @@ from typing import Any
 import attrs
 
 from llmevents.converters import as_flag, as_optional_flag, as_text
+from llmevents.errors import ConfigTypeError
 from llmevents.message import Message, uncompared_data
 
 
 def _as_description(value: object) -> str:
     if value and isinstance(value, dict):
-        raise TypeError("a Tool's description is a string. Pass the schema as parameters=")
+        raise ConfigTypeError("a Tool's description is a string. Pass the schema as parameters=")
     return as_text(value or None)
 
 

@@ -13,7 +13,7 @@ from llmevents.bus.subscriber import Registrar, find_handlers
 from llmevents.bus.subscription import Subscription, unsubscribe
 from llmevents.bus.where import Where
 from llmevents.delivery import Delivery
-from llmevents.errors import unknown_name
+from llmevents.errors import ConfigTypeError, unknown_name
 from llmevents.events import Event
 from llmevents.masking import Masker
 
@@ -38,7 +38,9 @@ class Bus(Registrar):
         on_error: Callable[[Exception, Event, Any], object] | Literal["raise"] | None = None,
     ) -> None:
         if not (on_error in (None, "raise") or callable(on_error)):
-            raise TypeError('on_error is a function (exception, event, subscriber), or "raise"')
+            raise ConfigTypeError(
+                'on_error is a function (exception, event, subscriber), or "raise"'
+            )
         self._router = Router(on_error)
 
     def subscribe(

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable
 
 import attrs
 
-from llmevents.errors import Failure
+from llmevents.errors import ConfigTypeError, Failure
 from llmevents.events import End, Event, Start
 from llmevents.process import ExitStep, at_exit, new_lock, on_fork
 from llmevents.threads import start_thread
@@ -52,7 +52,9 @@ class Pipeline:
         self._steps = list(through) if isinstance(through, Iterable) else [through]
         for step in self._steps:
             if not isinstance(step, Step):
-                raise TypeError(f"through= takes transforms, such as [Smooth()], not {step!r:.80}")
+                raise ConfigTypeError(
+                    f"through= takes transforms, such as [Smooth()], not {step!r:.80}"
+                )
         self.reset()
         self.is_paced = any(stage.is_paced for stage in self._stages)
 

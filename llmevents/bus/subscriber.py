@@ -14,6 +14,7 @@ from typing import Any, TypeVar, get_args
 
 from llmevents import events as ev
 from llmevents.bus.queues import Handler
+from llmevents.errors import ConfigTypeError
 
 ANY = "any"
 _METHODS = [f"on_{name}" for name in (*ev.EVENT_CLASSES, ANY)]
@@ -158,11 +159,11 @@ class Registrar(ABC):
 
 
 def find_handlers(subscriber: object, critical: bool) -> list[tuple[str, Handler]]:
-    """A subscriber's handlers, by event name. Raises `TypeError` for the usual mistakes."""
+    """A subscriber's handlers, by event name. Raises `ConfigError` for the usual mistakes."""
     if isinstance(subscriber, type):
-        raise TypeError(f"subscribe an instance, not the class: {subscriber.__name__}()")
+        raise ConfigTypeError(f"subscribe an instance, not the class: {subscriber.__name__}()")
     if isinstance(subscriber, Registrar):
-        raise TypeError("to forward events to another bus, subscribe its publish method")
+        raise ConfigTypeError("to forward events to another bus, subscribe its publish method")
     _refuse_typos(subscriber)
     found: dict[str, Handler] = {}
     for method in _METHODS:
@@ -179,7 +180,7 @@ def find_handlers(subscriber: object, critical: bool) -> list[tuple[str, Handler
         _warn_of_guesses(subscriber)
         return [(method.removeprefix("on_"), handler) for method, handler in found.items()]
     hint = " Did you mean on_any, not on_event?" if hasattr(subscriber, "on_event") else ""
-    raise TypeError(
+    raise ConfigTypeError(
         f"{type(subscriber).__name__} is not callable and has no handler, such as on_text_delta "
         f"or on_any.{hint}"
     )
@@ -189,7 +190,7 @@ def _can_be_called(handler: Handler, critical: bool) -> bool:
     try:
         check_handler(handler)
         if critical and is_async(handler):
-            raise TypeError("a critical subscriber's handlers cannot be async")
+            raise ConfigTypeError("a critical subscriber's handlers cannot be async")
     except TypeError as error:
         warnings.warn(f"{error}, so it will not hear runs", RuntimeWarning, stacklevel=4)
         return False
@@ -211,7 +212,7 @@ def _refuse_typos(subscriber: object) -> None:
             advice = f"{cls.__name__}.{name} would never be called. Did you mean {near}?"
             is_typo = _is_typo(words, near.split("_"))
             if is_typo and near in _STRICT_METHODS:
-                raise TypeError(advice)
+                raise ConfigTypeError(advice)
             # It may be a guess at our name, such as on_think_delta, or a name of their own.
             if is_typo or near.endswith(f"_{words[-1].removesuffix('ed')}"):
                 warnings.warn(advice, RuntimeWarning, stacklevel=4)
@@ -257,13 +258,13 @@ def _takes_one_argument(function: Handler) -> bool:
 
 def check_handler(handler: Handler) -> None:
     if not callable(handler):
-        raise TypeError(f"a handler is a function of one event, not {type(handler).__name__}")
+        raise ConfigTypeError(f"a handler is a function of one event, not {type(handler).__name__}")
     name = getattr(handler, "__qualname__", type(handler).__name__)
     if inspect.isgeneratorfunction(handler) or inspect.isasyncgenfunction(handler):
-        raise TypeError(f"{name} has a yield, so its body would never run")
+        raise ConfigTypeError(f"{name} has a yield, so its body would never run")
     if not _takes_one_argument(handler):
         signature = inspect.signature(handler, follow_wrapped=False)
-        raise TypeError(f"{name}{signature} must take one argument, the event")
+        raise ConfigTypeError(f"{name}{signature} must take one argument, the event")
 
 
 def is_async(handler: Handler) -> bool:

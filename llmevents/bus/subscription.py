@@ -15,6 +15,7 @@ from llmevents.bus.queues import EventQueue, Handler, QueueItem, flush
 from llmevents.bus.subscriber import ANY, check_handler, is_async
 from llmevents.bus.where import Filter, Where
 from llmevents.delivery import AsyncioDelivery, Delivery, ThreadDelivery, running_loop
+from llmevents.errors import ConfigError, ConfigTypeError
 from llmevents.events import EVENT_CLASSES, Event
 from llmevents.process import on_fork
 
@@ -89,7 +90,7 @@ class Registration:
         on_remove: Callable[["Registration"], None],
     ) -> None:
         if via is not None and not isinstance(via, Delivery):
-            raise TypeError(f"via= takes a Delivery, such as ThreadDelivery(), not {via!r}")
+            raise ConfigTypeError(f"via= takes a Delivery, such as ThreadDelivery(), not {via!r}")
         via = via or _default_via(subscriber)
         for _, handler in handlers:
             check_handler(handler)
@@ -97,11 +98,11 @@ class Registration:
         pipeline = Pipeline(through) if through else None
         is_paced = pipeline is not None and pipeline.is_paced
         if critical and is_paced:
-            raise ValueError("a critical subscriber runs inline, so it cannot be paced by Smooth")
+            raise ConfigError("a critical subscriber runs inline, so it cannot be paced by Smooth")
         if is_paced and not (via or self.is_async):
             via = ThreadDelivery()
         if critical and (via or self.is_async):
-            raise ValueError(
+            raise ConfigError(
                 "a critical subscriber runs inline: it takes no via=, default_via or async def"
             )
         self.subscriber = subscriber

@@ -5,6 +5,7 @@ from typing import Any
 
 from llmevents.bus.queues import Handler
 from llmevents.bus.subscriber import is_async
+from llmevents.errors import ConfigTypeError
 from llmevents.events import End, Event, Start
 from llmevents.jsonvalue import plain_copy
 
@@ -17,7 +18,9 @@ def matcher_of(where: Where) -> Callable[[dict[str, Any]], object]:
         wanted = plain_copy("where", where).items()
         return lambda metadata: wanted <= metadata.items()
     if not callable(where) or is_async(where):
-        raise TypeError(f"where= is a dict, or a plain function of the metadata, not {where!r:.80}")
+        raise ConfigTypeError(
+            f"where= is a dict, or a plain function of the metadata, not {where!r:.80}"
+        )
     return where
 
 

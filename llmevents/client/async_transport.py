@@ -23,7 +23,7 @@ import requests
 from llmevents.client.call import Call, Prepared
 from llmevents.client.failures import Cause, NoFinalReplyError, Phase, Progress
 from llmevents.client.publishing import Publishing
-from llmevents.errors import ConfigError, Failure, needs
+from llmevents.errors import ConfigError, ConfigTypeError, Failure, needs
 from llmevents.masking import header_secrets
 from llmevents.outcome import ErrorInfo
 from llmevents.stream.http_errors import (
@@ -47,7 +47,9 @@ class AsyncTransport:
 
     def __init__(self, base_url: str, session: aiohttp.ClientSession | None, auth: Any) -> None:
         if not isinstance(session, aiohttp.ClientSession | None):
-            raise TypeError(f"session= is an aiohttp.ClientSession, not {type(session).__name__}")
+            raise ConfigTypeError(
+                f"session= is an aiohttp.ClientSession, not {type(session).__name__}"
+            )
         self.auth = auth
         self._given = session
         self._sessions: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, Any]] = {}

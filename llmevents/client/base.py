@@ -17,7 +17,7 @@ from llmevents.client.keywords import advising
 from llmevents.client.providers import provider_named
 from llmevents.client.wire import Body, give_warning, target_for
 from llmevents.delivery import ThreadDelivery
-from llmevents.errors import ConfigError, check_seconds
+from llmevents.errors import ConfigError, check_seconds, check_type
 from llmevents.formats.registry import check_format, encoder_for
 from llmevents.jsonvalue import plain_copy
 from llmevents.output import schema_of
@@ -74,6 +74,8 @@ class BaseClient(ABC):
         has_auth: bool,
         needs_no_key: bool,
     ) -> None:
+        check_type("bus", bus, Bus | None, "a Bus, such as client.bus")
+        check_type("policy", policy, Policy, "a Policy, such as Policy.STRICT")
         row = provider_named(provider)
         format = check_format(format or row.format)
         if type(limits.max_retries) is not int or limits.max_retries < 0:

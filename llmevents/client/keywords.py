@@ -6,6 +6,8 @@ import inspect
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
+from llmevents.errors import ConfigTypeError
+
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 # These are our keywords, each with the names that the providers' SDKs have for the same thing.
@@ -36,7 +38,7 @@ def advising(advice: str) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
                 near = [k for k in known if name in _OTHER_NAMES.get(k, "").split()]
                 near += difflib.get_close_matches(name, known, n=1, cutoff=0.8)
                 hint = f"Did you mean {near[0]}=?" if near else advice.replace("{}", name)
-                raise TypeError(f"there is no keyword argument {name!r}. {hint}")
+                raise ConfigTypeError(f"there is no keyword argument {name!r}. {hint}")
             return function(*args, **keywords)
 
         return checked

@@ -8,6 +8,7 @@ import attrs
 
 from llmevents.client.dicts import Messages, read_messages
 from llmevents.client.providers import provider_named
+from llmevents.errors import check_type
 from llmevents.formats import hints
 from llmevents.formats.encoding import Json
 from llmevents.formats.failures import is_stale_thinking
@@ -35,6 +36,7 @@ def to_wire(
         format: The wire format, if not the provider's usual one.
         model: The model, since Bedrock's differ in the histories that they take.
     """
+    check_type("model", model, str | None, "a string")
     target = target_for(provider, format, model or "")
     request = _acceptable(Request(model=target.model, messages=read_messages(messages)), target)
     fields = encoder_for(target.format).history(request.messages, target)

@@ -40,7 +40,15 @@ import attrs
 import msgspec
 
 from llmevents import events as ev
-from llmevents.errors import Failure, malformed, out_of_memory, over_limit, subscriber_error
+from llmevents.errors import (
+    ConfigTypeError,
+    Failure,
+    check_type,
+    malformed,
+    out_of_memory,
+    over_limit,
+    subscriber_error,
+)
 from llmevents.formats.decoder import Decoder
 from llmevents.formats.failures import error_from_body, is_error_body
 from llmevents.formats.framing.frames import DONE, Frame, Notice
@@ -90,11 +98,11 @@ class CallInfo:
     reply_data: dict[str, Any] = attrs.Factory(dict)
 
 
-def new_stream_id(given: str | None = None) -> str:
+def new_stream_id(given: str | None = None, keyword: str = "stream_id") -> str:
     if given is None:
         return uuid.uuid4().hex
     if not isinstance(given, str) or not given:
-        raise TypeError(f"stream_id must be a non-empty string, not {given!r}")
+        raise ConfigTypeError(f"{keyword} must be a non-empty string, not {given!r}")
     return given
 
 
@@ -119,8 +127,7 @@ class Engine:
         parent_id: str | None = None,
         parent_tool: int | None = None,
     ) -> None:
-        if not isinstance(policy, Policy):
-            raise TypeError("policy must be a Policy, such as Policy.STRICT")
+        check_type("policy", policy, Policy, "a Policy, such as Policy.STRICT")
         self.stream_id = new_stream_id(stream_id)
         self.last: ev.Event | None = None
         self._format = format and check_format(format)

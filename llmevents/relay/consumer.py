@@ -28,7 +28,7 @@ import attrs
 
 from llmevents.bus.bus import Bus, open_tree_channel, queues_of
 from llmevents.bus.channel import Channel
-from llmevents.errors import ConfigError, check_seconds
+from llmevents.errors import check_seconds, check_type
 from llmevents.events import End, Start
 from llmevents.process import on_fork
 from llmevents.relay import entries
@@ -97,8 +97,7 @@ class RedisConsumer:
     def __init__(
         self, url: str, group: str, *, bus: Bus, prefix: str = "llmevents", timeout: float = 15
     ) -> None:
-        if not isinstance(bus, Bus):
-            raise ConfigError(f"bus must be a Bus, not {type(bus).__name__}")
+        check_type("bus", bus, Bus, "a Bus, such as client.bus")
         self._server = Server(url)
         self._name = check_name("group", group)
         self._timeout = check_seconds("timeout", timeout)

@@ -13,7 +13,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
 from typing import Any
 
 from llmevents.bus.bus import Bus, open_tree_channel
-from llmevents.errors import ConfigError, check_seconds
+from llmevents.errors import ConfigError, check_seconds, check_type
 from llmevents.events import Event
 from llmevents.message import Message
 from llmevents.outcome import ErrorKind
@@ -67,7 +67,7 @@ class RedisFollower(Driven):
         prefix: str = "llmevents",
         timeout: float = 15,
     ) -> None:
-        self._after = _as_seq(after)
+        check_type("bus", bus, Bus | None, "a Bus, such as client.bus")
         self._server = Server(url)
         self._id = check_name("stream_id", stream_id)
         self._after = _as_seq(after)

@@ -12,7 +12,7 @@ from llmevents.bus.subscriber import Registrar, find_handlers
 from llmevents.bus.subscription import Subscription, unsubscribe
 from llmevents.bus.where import Where
 from llmevents.delivery import Delivery
-from llmevents.errors import ConfigError
+from llmevents.errors import ConfigError, ConfigTypeError, check_type
 from llmevents.jsonvalue import fix_surrogates, plain_copy
 from llmevents.message import Message, ToolCall, ToolResult
 from llmevents.parser.engine import new_stream_id
@@ -120,12 +120,11 @@ class Run(_ContextManager, Registrar):
     ) -> None:
         if not isinstance(name, str | None):
             hint = ". Pass the bus as bus=" if isinstance(name, Bus) else ""
-            raise TypeError(f"a run's name is a string, not {type(name).__name__}{hint}")
-        if not isinstance(bus, Bus | None):
-            raise TypeError(f"bus= is a Bus, such as client.bus, not {type(bus).__name__}")
+            raise ConfigTypeError(f"a run's name is a string, not {type(name).__name__}{hint}")
+        check_type("bus", bus, Bus | None, "a Bus, such as client.bus")
         above = parent_for(parent)
         bus = bus or (above.bus if above else Bus())
-        self._channel = open_channel(bus, new_stream_id(run_id))
+        self._channel = open_channel(bus, new_stream_id(run_id, "run_id"))
         sender = Sender(self._channel)
         self._inside = Parent(bus, self._channel, sender.fold, inherited_metadata(above, metadata))
         self._inside.above = above
@@ -155,14 +154,16 @@ class Run(_ContextManager, Registrar):
             RunCancelled: The run has been cancelled, or has ended.
         """
         if not isinstance(call, ToolCall):
-            raise TypeError("pass the ToolCall itself, from message.tool_calls")
+            raise ConfigTypeError("pass the ToolCall itself, from message.tool_calls")
         if not call.complete:
             raise ConfigError(
                 f"the call of {call.name!r:.80} is not complete: run those in message.tool_calls"
             )
         kinds = catch if isinstance(catch, tuple) else (catch,)
         if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
-            raise TypeError(f"catch= is an exception class or a tuple of them, not {catch!r:.80}")
+            raise ConfigTypeError(
+                f"catch= is an exception class or a tuple of them, not {catch!r:.80}"
+            )
         block = ToolBlock(self._block, call, kinds)
         block.check_run_is_open()
         return ToolRun(block)
@@ -170,7 +171,7 @@ class Run(_ContextManager, Registrar):
     def emit(self, name: str, data: object = None) -> None:
         """Publish a `custom` event with your own JSON, such as who approved a call."""
         if not (isinstance(name, str) and name):
-            raise TypeError(f"a custom event's name is a non-empty string, not {name!r:.80}")
+            raise ConfigTypeError(f"a custom event's name is a non-empty string, not {name!r:.80}")
         if self._block.sender.fold.start is None or self._inside.state == "closed":
             raise RuntimeError("emit() works only inside the run's `with` block")
         fields = plain_copy("data", {"name": name, "data": data})
@@ -233,7 +234,7 @@ class ToolRun(_ContextManager):
     def progress(self, text: str) -> None:
         """Publish more of the tool's output, from any thread. After the block it is ignored."""
         if not isinstance(text, str):
-            raise TypeError(f"progress is text, not {type(text).__name__}")
+            raise ConfigTypeError(f"progress is text, not {type(text).__name__}")
         if (index := self._inside.tool) is None:
             raise RuntimeError("progress() works only inside the tool run's `with` block")
         if text := fix_surrogates(text):
@@ -259,7 +260,7 @@ class ToolRun(_ContextManager):
         It is called on the thread that cancels, so it must not block. `process.kill` is typical.
         """
         if not callable(function) or inspect.iscoroutinefunction(function):
-            raise TypeError(f"on_cancel takes a plain function, not {function!r:.80}")
+            raise ConfigTypeError(f"on_cancel takes a plain function, not {function!r:.80}")
         self._block.on_cancel(function)
         return function
 

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, Self
 
-from llmevents.errors import Failure, malformed
+from llmevents.errors import ConfigError, ConfigTypeError, Failure, malformed
 from llmevents.formats.framing.frames import Frame
 from llmevents.jsonvalue import encode
 from llmevents.serialize import to_plain
@@ -24,9 +24,11 @@ def as_source(given: object) -> Source:
         os.stat(given)  # A missing file is a mistake to raise now, not a failed stream.
         return _File(given)
     if isinstance(given, str):
-        raise TypeError("a source cannot be a str: pass a Path for a file, or bytes for a body")
+        raise ConfigTypeError(
+            "a source cannot be a str: pass a Path for a file, or bytes for a body"
+        )
     if isinstance(given, io.TextIOBase):
-        raise TypeError('open the file in binary mode ("rb"), or pass sys.stdin.buffer')
+        raise ConfigTypeError('open the file in binary mode ("rb"), or pass sys.stdin.buffer')
     requests = sys.modules.get("requests")
     if requests and isinstance(given, requests.Response):
         from llmevents.stream.response import ResponseSource
@@ -35,7 +37,7 @@ def as_source(given: object) -> Source:
     if isinstance(given, AsyncIterable) and not isinstance(given, Iterable):
         return _AsyncChunks(given)
     if hasattr(given, "iter_bytes") or hasattr(given, "raise_for_status"):
-        raise TypeError(
+        raise ConfigTypeError(
             "pass the response's body: iter_bytes() or aiter_bytes() for httpx, content for aiohttp"
         )
     if callable(getattr(given, "read", None)):
@@ -44,7 +46,7 @@ def as_source(given: object) -> Source:
         return _Chunks(given["stream"])  # This is what boto3's `converse_stream` returns.
     if isinstance(given, dict) or hasattr(given, "model_dump"):
         if _is_piece_of_stream(given):
-            raise ValueError("this is a chunk or an unfinished snapshot: pass the stream itself")
+            raise ConfigError("this is a chunk or an unfinished snapshot: pass the stream itself")
         # As a body, and not as a frame, it is read just as our own client's whole replies are.
         return _Bytes(encode(to_plain(_as_dict(given)), keep_halves=True))
     if isinstance(given, Iterable):
@@ -56,7 +58,7 @@ def as_source(given: object) -> Source:
         if isinstance(given, AbstractAsyncContextManager):
             return _AsyncChunks(_entered_async(given))
     hint = ": await it first" if inspect.isawaitable(given) else ""
-    raise TypeError(f"cannot read a stream from a {type(given).__name__}{hint}")
+    raise ConfigTypeError(f"cannot read a stream from a {type(given).__name__}{hint}")
 
 
 class _Bytes(SyncSource, AsyncSource):

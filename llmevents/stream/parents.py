@@ -21,6 +21,7 @@ from llmevents.bus.bus import Bus
 from llmevents.bus.channel import Channel
 from llmevents.bus.queues import enclosing_handlers
 from llmevents.delivery import current_task
+from llmevents.errors import ConfigTypeError
 from llmevents.grammar.runs import RunFold
 from llmevents.jsonvalue import plain_copy
 from llmevents.message import Message
@@ -168,7 +169,7 @@ def parent_for(given: GivenParent) -> Parent | None:
     if given is None:
         return None
     if not isinstance(given, HasChildren):
-        raise TypeError(f"parent= is a Run, a tool run or None, not {type(given).__name__}")
+        raise ConfigTypeError(f"parent= is a Run, a tool run or None, not {type(given).__name__}")
     if not has_begun(given):
         raise RuntimeError("the parent has not begun: enter its `with` block first")
     return _nearest_open(given._inside)  # noqa: SLF001

@@ -48,7 +48,7 @@ from llmevents.bus.subscriber import Registrar, find_handlers
 from llmevents.bus.subscription import Subscription, unsubscribe
 from llmevents.bus.where import Where
 from llmevents.delivery import Delivery, running_loop
-from llmevents.errors import Failure, StreamError
+from llmevents.errors import ConfigTypeError, Failure, StreamError, check_type
 from llmevents.events import Event, MessageEnd, Retry
 from llmevents.message import Message
 from llmevents.outcome import ErrorKind
@@ -134,8 +134,9 @@ class Stream(Driven, Registrar):
         parent: GivenParent = ...,
         request: Request | None = None,
     ) -> None:
+        check_type("bus", bus, Bus | None, "a Bus, such as client.bus")
         if not isinstance(request, Request | None):
-            raise TypeError("request= is a Request. For a body, pass from_wire(body, format)")
+            raise ConfigTypeError("request= is a Request. For a body, pass from_wire(body, format)")
         opened = as_source(source)
         if request:
             opened.call_info.request = opened.call_info.masker.request(request)

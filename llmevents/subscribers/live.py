@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from llmevents.bus.subscriber import is_async
-from llmevents.errors import ConfigError
+from llmevents.errors import ConfigError, ConfigTypeError
 from llmevents.events import Event, MessageEnd, MessageStart, RunEnd, RunStart
 
 MAX_STREAMS = 10_000
@@ -58,6 +58,6 @@ class LiveStreams(Generic[_S]):
 def check_callback(
     callback: Callable[..., Any] | None, *, name: str = "the callback", required: bool = False
 ) -> None:
-    """Raise `TypeError` unless `callback` is a callable that is not async, or an allowed `None`."""
+    """Raise `ConfigError` unless `callback` is callable and not async, or an allowed `None`."""
     if (required or callback is not None) and (not callable(callback) or is_async(callback)):
-        raise TypeError(f"{name} must be a plain function, not {callback!r:.80}")
+        raise ConfigTypeError(f"{name} must be a plain function, not {callback!r:.80}")

@@ -6,6 +6,7 @@ from typing import Any
 
 import attrs
 
+from llmevents.errors import ConfigTypeError
 from llmevents.events import ToolCallDelta, ToolCallEnd, ToolCallStart
 from llmevents.jsonvalue import dumps
 from llmevents.partial_json import JsonChange, PartialJson
@@ -49,7 +50,9 @@ class LiveArguments:
 
     def __init__(self, callback: Callable[[ArgumentsUpdate], object]) -> None:
         if not callable(callback) or inspect.iscoroutinefunction(callback):
-            raise TypeError(f"LiveArguments takes a plain function of one update, not {callback!r}")
+            raise ConfigTypeError(
+                f"LiveArguments takes a plain function of one update, not {callback!r}"
+            )
         self._callback = callback
         self._lock = new_lock()
         # Each stream's state is its open calls, by block.

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Self
 
 from llmevents.bus.bus import Bus
-from llmevents.errors import ConfigError
+from llmevents.errors import ConfigError, check_type
 from llmevents.policy import Policy
 from llmevents.process import new_lock
 from llmevents.stream.shutdown import cancel_and_wait
@@ -41,10 +41,8 @@ class Tap:
     def __init__(
         self, bus: Bus, *, hosts: str | Iterable[str] | None = None, policy: Policy = Policy.DEFAULT
     ) -> None:
-        if not isinstance(bus, Bus):
-            raise TypeError(f"a Tap takes the Bus to publish on, not {type(bus).__name__}")
-        if not isinstance(policy, Policy):
-            raise TypeError("policy must be a Policy, such as Policy.STRICT")
+        check_type("bus", bus, Bus, "a Bus, such as client.bus")
+        check_type("policy", policy, Policy, "a Policy, such as Policy.STRICT")
         self._listener = Listener(bus, None if hosts is None else _checked(hosts), policy)
 
     def install(self) -> Self:
@@ -76,7 +74,7 @@ class Tap:
 
 
 def _checked(hosts: str | Iterable[str]) -> tuple[str, ...]:
-    names = [hosts] if isinstance(hosts, str) else list(hosts)
+    names = list(hosts) if isinstance(hosts, Iterable) and not isinstance(hosts, str) else [hosts]
     if not all(isinstance(name, str) and name and "/" not in name for name in names):
         raise ConfigError('hosts are names such as "api.openai.com" or "localhost:8080", not URLs')
     return tuple(name.lower() for name in names)

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self, cast
 
 import attrs
 
+from llmevents.errors import ConfigError, ConfigTypeError
 from llmevents.formats.registry import check_format
 from llmevents.jsonvalue import dumps
 from llmevents.message import Text, Thinking, ToolCall
@@ -105,7 +106,7 @@ class Reply:
     ) -> None:
         parts = tuple(Text(part) if isinstance(part, str) else part for part in content)
         if not all(isinstance(part, Text | Thinking | ToolCall) for part in parts):
-            raise TypeError("a Reply holds strings, Text, Thinking and ToolCall parts")
+            raise ConfigTypeError("a Reply holds strings, Text, Thinking and ToolCall parts")
         calls = any(isinstance(part, ToolCall) for part in parts)
         usage = usage or Usage(input_tokens=10, output_tokens=5)
         script = Script(
@@ -149,7 +150,7 @@ class Reply:
         A stall lasts until the stream is cancelled.
         """
         if self._plan.status != 200:
-            raise ValueError("an HTTP error needs a FakeServer")
+            raise ConfigError("an HTTP error needs a FakeServer")
         head, _ = self._plan.split(format, buffered=False)
         return Stream(_ScriptedSource(head, self._plan.pace, self._plan.fault), format, **options)
 
@@ -207,7 +208,7 @@ def _offset(written: list[Written], at: Place) -> int:
         return at
     content = "".join(text for _, text in written)
     if at is not None and at not in content:
-        raise ValueError(f"the fault is at {at!r}, which the reply's deltas do not hold")
+        raise ConfigError(f"the fault is at {at!r}, which the reply's deltas do not hold")
     remaining = len(content) if at is None else content.index(at) + len(at)
     offset = 0
     for frame, text in written:

@@ -13,7 +13,7 @@ import attrs
 
 from llmevents import events as ev
 from llmevents.bus.pipeline import Report, Stage, Step
-from llmevents.errors import ConfigError
+from llmevents.errors import ConfigError, check_type
 from llmevents.message import Part, ToolCall
 from llmevents.redaction.matching import MARK, PatternMatcher
 from llmevents.redaction.values import ValueRedactor
@@ -48,8 +48,7 @@ class Redact(Step):
     def __init__(self, patterns: Iterable[str | re.Pattern[str]], replacement: str = MARK) -> None:
         if isinstance(patterns, str) or not isinstance(patterns, Iterable):
             patterns = [patterns]
-        if not isinstance(replacement, str):
-            raise TypeError(f"the replacement is a string, not {type(replacement).__name__}")
+        check_type("replacement", replacement, str, "a string")
         self._patterns = list(map(_compile, patterns))
         self._replacement = replacement
 
@@ -75,7 +74,7 @@ def _compile(pattern: Any) -> _Pattern:
     source, flags = getattr(pattern, "pattern", pattern), getattr(pattern, "flags", 0)
     if not isinstance(source, str):
         raise ConfigError(
-            f"Redact takes regular expressions for text, not {type(pattern).__name__}"
+            f"patterns must be regular expressions for text, not {type(pattern).__name__}"
         )
     if isinstance(pattern, re.Pattern):
         flags = sum(getattr(regex, name) for name in _FLAGS if flags & getattr(re, name))

@@ -18,6 +18,7 @@ import weakref
 from collections.abc import Callable, Iterable
 
 from llmevents.delivery import Delivery
+from llmevents.errors import ConfigTypeError
 from llmevents.events import Event
 from llmevents.message import Message
 from llmevents.process import new_lock
@@ -85,7 +86,9 @@ class QtDelivery(Delivery):
     ) -> None:
         if not isinstance(owner, QtCore.QObject | None):
             binding = QtCore.__name__.partition(".")[0]
-            raise TypeError(f"QtDelivery takes a {binding} QObject, not {type(owner).__name__}")
+            raise ConfigTypeError(
+                f"QtDelivery takes a {binding} QObject, not {type(owner).__name__}"
+            )
         application = QtCore.QCoreApplication.instance()
         if application is None or QtCore.QThread.currentThread() != application.thread():
             raise RuntimeError("create a QtDelivery after the QApplication, and on its thread")

@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
 from llmevents.delivery import Delivery
-from llmevents.errors import needs
+from llmevents.errors import ConfigTypeError, needs
 from llmevents.events import Event
 from llmevents.message import Message
 from llmevents.ui.painter import Painter
@@ -65,7 +65,9 @@ class TextualDelivery(Delivery):
         self, node: MessagePump, *, coalesce: bool = True, max_pending: int = 1000
     ) -> None:
         if not isinstance(node, MessagePump):
-            raise TypeError(f"TextualDelivery takes an app or a widget, not {type(node).__name__}")
+            raise ConfigTypeError(
+                f"TextualDelivery takes an app or a widget, not {type(node).__name__}"
+            )
         super().__init__(coalesce=coalesce, max_pending=max_pending)
         self._node = node
 

@@ -21,6 +21,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from llmevents.delivery import Delivery
+from llmevents.errors import ConfigTypeError
 from llmevents.events import Event
 from llmevents.message import Message
 from llmevents.ui.painter import Painter
@@ -64,7 +65,7 @@ class TkDelivery(Delivery):
 
     def __init__(self, widget: tk.Misc, *, coalesce: bool = True, max_pending: int = 1000) -> None:
         if not isinstance(widget, tk.Misc):
-            raise TypeError(f"TkDelivery takes a Tk widget, not {type(widget).__name__}")
+            raise ConfigTypeError(f"TkDelivery takes a Tk widget, not {type(widget).__name__}")
         super().__init__(coalesce=coalesce, max_pending=max_pending)
         vars(_interpreters)[str(id(widget.tk))] = widget.tk
         self._widget = widget

@@ -26,6 +26,7 @@ from time import monotonic
 import attrs
 
 from llmevents import events as ev
+from llmevents.errors import ConfigTypeError
 from llmevents.message import Message, ToolCall
 from llmevents.subscribers import wording
 from llmevents.subscribers.live import LiveStreams
@@ -98,7 +99,9 @@ class Transcript:
         messages = list(history)
         for message in messages:
             if not isinstance(message, Message):
-                raise TypeError(f"a history holds Message objects, not {type(message).__name__}")
+                raise ConfigTypeError(
+                    f"a history holds Message objects, not {type(message).__name__}"
+                )
         self.clear()
         self._backlog.append(self._show_history(messages))
 

@@ -10,7 +10,7 @@ from typing import Literal
 
 from llmevents.bus.pipeline import TICK, Pipeline, Step
 from llmevents.delivery import forget_finished_sync_thread
-from llmevents.errors import ConfigError, Failure, unknown_name
+from llmevents.errors import ConfigError, ConfigTypeError, Failure, unknown_name
 from llmevents.events import Event
 from llmevents.grammar.content import Private
 from llmevents.run.run import Run
@@ -90,11 +90,11 @@ class SSEBody:
         if isinstance(stream, Run):
             own_run_id, stream = stream.id, RunLoop(stream, loop)
         elif loop is not None:
-            raise TypeError(f"loop= goes with a Run, not with {type(stream).__name__}")
+            raise ConfigTypeError(f"loop= goes with a Run, not with {type(stream).__name__}")
         iterable = isinstance(stream, Iterable | AsyncIterable)
         if not (iterable and callable(getattr(stream, "cancel", None))):
             kind = type(stream).__name__
-            raise TypeError(
+            raise ConfigTypeError(
                 f"expected a Stream, a Run, or an iterable of events with cancel(), not {kind}"
             )
         if not (isinstance(keep_alive, int | float) and 0 < keep_alive <= threading.TIMEOUT_MAX):
@@ -230,7 +230,7 @@ def _protocol_named(name: str, thread_id: str | None, run_id: str | None) -> Pro
     if name not in typing.get_args(ProtocolName):
         raise unknown_name("protocol", name, typing.get_args(ProtocolName))
     if not (isinstance(thread_id, str | None) and isinstance(run_id, str | None)):
-        raise TypeError("thread_id and run_id are strings")
+        raise ConfigTypeError("thread_id and run_id are strings")
     if name == "ag-ui":
         return AgUi(thread_id, run_id)
     if thread_id or run_id:

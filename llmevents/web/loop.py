@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator
 
 from llmevents.delivery import Delivery
-from llmevents.errors import Failure
+from llmevents.errors import ConfigTypeError, Failure
 from llmevents.events import Event
 from llmevents.run.run import Run
 from llmevents.stream.on_loop import threadsafe
@@ -54,9 +54,9 @@ class RunLoop:
     def __init__(self, run: Run, function: Callable[[Run], object] | None) -> None:
         if not callable(function):
             given = type(function).__name__
-            raise TypeError(f"a Run needs loop=, a function that takes the run, not {given}")
+            raise ConfigTypeError(f"a Run needs loop=, a function that takes the run, not {given}")
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise TypeError(_NO_GENERATOR)
+            raise ConfigTypeError(_NO_GENERATOR)
         if has_begun(run):
             raise RuntimeError("the body enters the Run: pass one that has not been entered")
         self._run = run
