@@ -1,4 +1,4 @@
-"""Version 1 of what the relay keeps in Redis: its keys and entries. See docs/scaling.md.
+"""Version 1 of the relay's keys and entries in Redis. See docs/reference/relay-format.md.
 
 A log is what Redis holds for one use of an id, and a random token names it. A stream's log has the
 stream's events. A run's log has the run's events and those of everything under it, in the order of
