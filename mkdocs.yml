@@ -31,13 +31,16 @@ plugins:
             show_source: false
 nav:
   - index.md
-  - Basics: [events.md, bus.md, client.md, runs.md, providers.md, endings.md, processes.md, migrating.md]
-  - Building on it: [tap.md, front-ends.md, hosts.md, transforms.md, web.md, audit.md, observers.md, scaling.md, testing.md, cli.md]
-  - The project: [guarantees.md, performance.md, compatibility.md, architecture.md]
+  - tutorial.md
+  - Basics: [events.md, bus.md, client.md, requests.md, runs.md, providers.md, endings.md, processes.md, migrating.md]
+  - Building on it: [tap.md, front-ends.md, hosts.md, transforms.md, web.md, audit.md, audit-commands.md, observers.md, scaling.md, testing.md, cli.md]
+  - The project: [guarantees.md, limits.md, performance.md, compatibility.md, architecture.md]
   - Reference:
       - reference/core.md
       - reference/front-ends.md
       - reference/observers.md
       - reference/network.md
       - reference/testing.md
+      - reference/json-format.md
       - reference/audit-format.md
+      - reference/relay-format.md

@@ -4,6 +4,8 @@ A page's blocks run in order, as one program. A comment on the line before a blo
 
     <!-- from: examples/x.py -->   It must be part of that file, which has a test of its own.
     <!-- pytest -->                It is run by pytest, with the page's other such blocks.
+    <!-- window -->                It opens a Tk window, so it runs alone, on a virtual display.
+    <!-- file: x.py -->            The tutorial has its reader save it, and so does its own test.
 """
 
 import os
@@ -11,6 +13,7 @@ import re
 
 import pytest
 from helpers import ROOT, run_python
+from ui_toolkits import virtual_display
 
 from llmevents import ToolCall
 from llmevents.testing import Reply
@@ -55,7 +58,7 @@ def test_page(page, environment, tmp_path):
     for note, code in blocks:
         if note.startswith("from: "):
             assert code in (ROOT / note.removeprefix("from: ")).read_text("utf-8")
-        else:
+        elif note != "window" and not note.startswith("file: "):
             programs[note] += code
     (tmp_path / "page.py").write_text(programs[""], "utf-8")
     runs = [["page.py"]]
@@ -65,6 +68,28 @@ def test_page(page, environment, tmp_path):
     for args in runs:
         done = run_python(*args, cwd=tmp_path, env=environment)
         assert done.returncode == 0 and "Traceback" not in done.stderr, done.stdout + done.stderr
+
+
+# Closes the window when the view shows the answer.
+UNTIL_ANSWERED = """
+import tkinter
+def _mainloop(root, loop=tkinter.Tk.mainloop):
+    def check():
+        shown = view.text.get("1.0", "end")
+        root.destroy() if "more than red." in shown else root.after(10, check)
+    root.after(0, check)
+    loop(root)
+tkinter.Tk.mainloop = _mainloop
+"""
+
+
+def test_the_readmes_window(environment):
+    blocks = [block for page in PAGES for block in BLOCK.findall(page.read_text("utf-8"))]
+    [code] = [code for note, code in blocks if note == "window"]
+    with virtual_display():
+        environment["DISPLAY"] = os.environ.get("DISPLAY", "")
+        done = run_python("-c", PRELUDE + UNTIL_ANSWERED + code, env=environment)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_the_tool_loop_example(llm_server, environment):
