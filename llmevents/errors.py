@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import UnionType
 from typing import TYPE_CHECKING
@@ -100,7 +100,25 @@ def out_of_memory() -> Failure:
 
 
 def subscriber_error(error: BaseException) -> ErrorInfo:
-    return ErrorInfo(ErrorKind.SUBSCRIBER, f"a subscriber raised {type(error).__name__}: {error}")
+    detail = f"a subscriber raised {type(error).__name__}: {safe_str(error)}"
+    return ErrorInfo(ErrorKind.SUBSCRIBER, detail)
+
+
+def safe_str(value: object, convert: Callable[[object], str] = str) -> str:
+    """Return `convert(value)`, or an empty string if that raises.
+
+    Use it for the application's exceptions. A broken `__str__` must not cost a stream its end.
+    """
+    try:
+        return convert(value)
+    except Exception:
+        return ""
+
+
+def describe_exception(error: BaseException) -> str:
+    """Return the exception's class name, followed by its message if it has one."""
+    name, text = type(error).__name__, safe_str(error)
+    return f"{name}: {text}" if text else name
 
 
 def describe(error: ErrorInfo) -> str:

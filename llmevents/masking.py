@@ -10,6 +10,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 import attrs
 
+from llmevents.errors import safe_str
 from llmevents.jsonvalue import fix_surrogates
 from llmevents.outcome import ErrorInfo
 from llmevents.request import Request
@@ -113,7 +114,7 @@ class Masker:
                 if isinstance(error, BaseExceptionGroup):
                     waiting += error.exceptions
         notes = [note for item in seen for note in getattr(item, "__notes__", None) or ()]
-        shown = " ".join(f"{item} {item!r}" for item in [*seen, *notes])
+        shown = " ".join(safe_str(item, how) for item in [*seen, *notes] for how in (str, repr))
         return self.text(shown) != shown
 
     def value(self, value: Any, name: str = "") -> Any:

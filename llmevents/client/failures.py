@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 import attrs
 
+from llmevents.errors import safe_str
 from llmevents.outcome import ErrorInfo, ErrorKind
 
 
@@ -56,7 +57,7 @@ class Progress:
 
 def describe_failure(error: Exception, cause: Cause, server: str, progress: Progress) -> ErrorInfo:
     causes, phase = list(causes_of(error)), progress.phase
-    reason = re.sub(r"^\[.*?\] ", "", str(causes[-1])) or type(causes[-1]).__name__
+    reason = re.sub(r"^\[.*?\] ", "", safe_str(causes[-1])) or type(causes[-1]).__name__
     if isinstance(causes[-1], ConnectionError) and causes[-1].errno:
         reason = os.strerror(causes[-1].errno)  # asyncio says only that its call has failed.
     through = f" through the proxy {progress.proxy}" if progress.proxy else ""
@@ -87,7 +88,7 @@ def describe_failure(error: Exception, cause: Cause, server: str, progress: Prog
     else:
         sent = phase in (Phase.WAITING, Phase.READING)
         what = "the call failed after a request was sent" if sent else "the request was not sent"
-        retryable, detail = False, f"{what}: {type(error).__name__}: {error}"
+        retryable, detail = False, f"{what}: {type(error).__name__}: {safe_str(error)}"
     return ErrorInfo(ErrorKind.CONNECTION, detail, retryable=retryable)
 
 

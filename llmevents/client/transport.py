@@ -23,7 +23,7 @@ from llmevents.client.connections import prepare_adapters
 from llmevents.client.failures import Cause, Phase, Progress, causes_of
 from llmevents.client.opening import Opening
 from llmevents.client.publishing import Publishing
-from llmevents.errors import Failure
+from llmevents.errors import Failure, safe_str
 from llmevents.masking import header_secrets
 from llmevents.outcome import ErrorInfo, ErrorKind
 from llmevents.stream.response import ResponseSource
@@ -107,7 +107,8 @@ class CallSource(Call, SyncSource):
         is_ours = isinstance(error, _NETWORK_ERRORS) and not isinstance(causes[-1], TimeoutError)
         if progress.phase is Phase.READING and is_ours:
             return Cause.BROKEN
-        if isinstance(error, requests.exceptions.ProxyError) or _PROXY_WORDS.search(str(error)):
+        names_proxy = _PROXY_WORDS.search(safe_str(error))
+        if isinstance(error, requests.exceptions.ProxyError) or names_proxy:
             return Cause.PROXY
         if isinstance(error, requests.exceptions.SSLError):
             return Cause.TLS
@@ -151,7 +152,7 @@ class CallSource(Call, SyncSource):
 def _is_network_timeout(error: BaseException, *, is_wrapped: bool) -> bool:
     """A signal handler may raise `TimeoutError` too, and that must not be tried again."""
     if isinstance(error, TimeoutError):
-        return "timed out" in str(error) or (is_wrapped and not error.args)
+        return "timed out" in safe_str(error) or (is_wrapped and not error.args)
     return isinstance(error, requests.Timeout)
 
 

@@ -23,7 +23,7 @@ from typing import Any
 from llmevents import events as ev
 from llmevents.bus.queues import Backlog
 from llmevents.delivery import WorkerThread, current_task
-from llmevents.errors import RunCancelled, describe, subscriber_error
+from llmevents.errors import RunCancelled, describe, describe_exception, subscriber_error
 from llmevents.grammar.runs import STOPPED, error_result
 from llmevents.jsonvalue import fix_surrogates
 from llmevents.message import ToolCall, ToolResult
@@ -233,7 +233,7 @@ class RunBlock(Block):
         if self.fatal:
             return "error", fix_surrogates(subscriber_error(self.fatal).detail)
         if failure := self._failure():
-            return "error", _described(failure)
+            return "error", fix_surrogates(describe_exception(failure))
         if self.inside.cancelled.is_set:
             return "cancelled", ""
         if (reply := self.inside.last_reply) and not reply.complete:
@@ -333,7 +333,7 @@ class ToolBlock(Block):
 
     def _outcome(self) -> tuple[ev.ToolOutcome, ToolResult]:
         if failure := self._failure():
-            return "error", error_result(self.call, _described(failure))
+            return "error", error_result(self.call, fix_surrogates(describe_exception(failure)))
         if self.settled:
             return self.settled
         if self.inside.cancelled.is_set:
@@ -346,13 +346,6 @@ def _only(error: BaseException, is_wanted: Callable[[RunCancelled], bool]) -> bo
     if isinstance(error, BaseExceptionGroup):
         return all(_only(member, is_wanted) for member in error.exceptions)
     return isinstance(error, RunCancelled) and is_wanted(error)
-
-
-def _described(error: Exception) -> str:
-    text = ""
-    with contextlib.suppress(Exception):  # A broken `__str__` must not cost the run its end.
-        text = str(error)
-    return fix_surrogates(f"{type(error).__name__}: {text}" if text else type(error).__name__)
 
 
 def _end_at_exit() -> None:

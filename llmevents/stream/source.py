@@ -6,7 +6,7 @@ both. One that is only sync is read on a thread when its stream is awaited.
 
 from collections.abc import AsyncIterator, Iterator
 
-from llmevents.errors import Failure, out_of_memory
+from llmevents.errors import Failure, describe_exception, out_of_memory, safe_str
 from llmevents.formats.failures import error_from_body
 from llmevents.outcome import ErrorInfo, ErrorKind
 from llmevents.parser.engine import CallInfo
@@ -48,14 +48,15 @@ class Source:
         if isinstance(body, dict) or (body and type(error).__name__.startswith("API")):
             return Failure(error_from_body(body, failed), "provider_error")
         if failed and hasattr(error, "body"):  # An SDK's HTTP error may have a text body, or none.
-            return Failure(error_from_body(body or str(error), failed), "provider_error")
+            return Failure(error_from_body(body or safe_str(error), failed), "provider_error")
         names = [cls.__name__ for cls in type(error).__mro__]
-        detail = f"{names[0]}: {error}" if str(error) else names[0]
+        detail = describe_exception(error)
         if "ResponseError" in names:  # Ollama's SDK.
-            return Failure(error_from_body(str(getattr(error, "error", error))), "provider_error")
+            text = safe_str(getattr(error, "error", error))
+            return Failure(error_from_body(text), "provider_error")
         if "JSONDecodeError" in names:
             return Failure(ErrorInfo(ErrorKind.MALFORMED, detail), "invalid_frame")
-        timed_out = any("Timeout" in name for name in names) or "timed out" in str(error)
+        timed_out = any("Timeout" in name for name in names) or "timed out" in safe_str(error)
         kind = ErrorKind.TIMEOUT if timed_out else ErrorKind.CONNECTION
         return Failure(ErrorInfo(kind, detail, retryable=True), "read_error")
 
