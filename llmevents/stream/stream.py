@@ -405,13 +405,16 @@ class Driver:
     def end_if_idle(self) -> None:
         """Publish the ending on this thread, unless the driver is publishing at this moment.
 
-        The driver still closes the source itself, once it goes on.
+        A driver that has begun may be reading its source, so it closes that itself once it goes on.
         """
         if not self.ended.is_set and self._lock.acquire(blocking=False):
             try:
                 if self.publishing_thread is None:
                     self._publish_ending(None)
-                    self._mark_ended()
+                    if self._claimed.locked():
+                        self._mark_ended()
+                    else:  # Whoever claims it now finds it ended, and reads nothing.
+                        self._close_source()
             finally:
                 self._lock.release()
 

@@ -6,7 +6,7 @@ import pytest
 import requests
 from helpers import DONE, WAIT, chunk, failure_of, rich_reply, run_python
 
-from llmevents import Stream, StreamError, ToolCall
+from llmevents import Run, Stream, StreamError, ToolCall
 from llmevents.testing import EventRecorder, Fault, Reply, check_grammar
 
 BODY = rich_reply().body()
@@ -57,6 +57,17 @@ def test_nothing_happens_until_it_is_driven_and_then_once(bus, event_recorder):
     with pytest.raises(RuntimeError, match="runs once"):
         stream.run()
     assert stream.result() == event_recorder.events[-1].message
+
+
+def test_a_stream_that_is_ended_without_being_driven_closes_its_source():
+    in_run, as_text = Chunks(BODY), Chunks(BODY)
+    with Run():
+        stream = Stream(in_run)
+    deltas = Stream(as_text).text_deltas()
+    deltas.close()
+    assert in_run.closed and as_text.closed
+    assert stream.run().stop_reason == "cancelled" and list(deltas) == []
+    assert in_run.read == as_text.read == 0
 
 
 def test_a_sources_exception_closes_the_grammar_and_is_the_cause(bus, event_recorder):
