@@ -1,11 +1,12 @@
 """`Policy`: how strictly a server's stream is read, and the limits on its size."""
 
 from collections.abc import Callable
+from numbers import Real
 from typing import ClassVar
 
 import attrs
 
-from llmevents.errors import ConfigError
+from llmevents.errors import ConfigError, check_type
 from llmevents.outcome import Observation
 
 
@@ -37,7 +38,10 @@ def _check_tags(policy: object, field: object, tags: object) -> None:
     raise ConfigError('think_tags is True, False or a pair such as ("<think>", "</think>")')
 
 
-_positive = attrs.validators.gt(0)
+def _check_limit(policy: object, field: "attrs.Attribute[int]", limit: int) -> None:
+    check_type(field.name, limit, Real, "a number")
+    if not limit > 0:
+        raise ConfigError(f"{field.name} must be more than 0, not {limit!r}")
 
 
 @attrs.frozen(kw_only=True)
@@ -74,10 +78,10 @@ class Policy:
     strict_blocks: bool = False
     strict_tool_calls: bool = False
     think_tags: bool | tuple[str, str] = attrs.field(default=False, validator=_check_tags)
-    max_frame_bytes: int = attrs.field(default=32 * 2**20, validator=_positive)
-    max_message_bytes: int = attrs.field(default=128 * 2**20, validator=_positive)
-    max_blocks: int = attrs.field(default=10_000, validator=_positive)
-    max_json_depth: int = attrs.field(default=200, validator=_positive)
+    max_frame_bytes: int = attrs.field(default=32 * 2**20, validator=_check_limit)
+    max_message_bytes: int = attrs.field(default=128 * 2**20, validator=_check_limit)
+    max_blocks: int = attrs.field(default=10_000, validator=_check_limit)
+    max_json_depth: int = attrs.field(default=200, validator=_check_limit)
 
 
 Policy.LENIENT = Policy(accept_eof=_accept_always)

@@ -8,6 +8,7 @@ from llmevents.client import dicts
 from llmevents.client.base import BaseClient, ChatOptions
 from llmevents.client.call import Call, Limits, Prepared
 from llmevents.client.keywords import advising
+from llmevents.errors import ConfigTypeError
 from llmevents.message import Message
 from llmevents.policy import Policy
 from llmevents.stream.shutdown import cancel_and_wait
@@ -64,6 +65,8 @@ class Client(BaseClient):
         from llmevents.client.connections import prepare_adapters
         from llmevents.client.transport import Transport, new_session, overrides_request
 
+        if session and not hasattr(session, "adapters"):  # A proxy for a session is accepted too.
+            raise ConfigTypeError(f"session= is a requests.Session, not {type(session).__name__}")
         super().__init__(
             provider,
             model,

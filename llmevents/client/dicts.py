@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 
 from llmevents.converters import as_text
-from llmevents.errors import ConfigError
+from llmevents.errors import ConfigError, check_type
 from llmevents.formats.encoding import name_of_tool
 from llmevents.formats.openai_chat.messages import hints_of, read_call, read_part, read_turn
 from llmevents.jsonvalue import plain_copy
@@ -84,6 +84,7 @@ def _read_call(call: Mapping[str, Any]) -> ToolCall:
 def read_tools(tools: Tools | None) -> tuple[Tool | dict[str, Any], ...]:
     if isinstance(tools, Tool | Mapping | str):
         raise ConfigError("tools is a list: write tools=[...]")
+    check_type("tools", tools or (), Iterable, "a list")
     return tuple(map(_read_tool, tools or ()))
 
 

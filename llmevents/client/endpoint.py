@@ -9,7 +9,7 @@ from urllib.parse import urlsplit, urlunsplit
 import attrs
 
 from llmevents.client.providers import Provider
-from llmevents.errors import ConfigError
+from llmevents.errors import ConfigError, check_type
 from llmevents.masking import Masker, header_secrets, url_secrets
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
@@ -81,6 +81,7 @@ def resolve(
 
 
 def _base_url(name: str, row: Provider, given: str | None) -> str:
+    check_type("base_url", given or "", str, "a string")
     url = (given or os.environ.get(row.url_variable or "") or row.base_url or "").strip()
     if not url:
         variable = f", or set {row.url_variable}" if row.url_variable else ""

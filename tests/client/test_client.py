@@ -6,6 +6,7 @@ import logging
 import traceback
 from email.utils import formatdate
 
+import httpx
 import pytest
 import requests
 from both_clients import client_kind, requests_only  # noqa: F401
@@ -268,6 +269,8 @@ def test_an_unusable_key_is_refused_without_quoting_it(key):
         ("anthropic", {}, "set ANTHROPIC_API_KEY"),
         ("openai-compatible", {"base_url": None}, "pass base_url="),
         ("vllm", {"base_url": "localhost:8000"}, "starts with http://"),
+        ("vllm", {"base_url": httpx.URL("http://127.0.0.1:9")}, "base_url must be a string"),
+        ("vllm", {"session": object()}, "session= is an? .*Session, not object"),
         ("vllm", {"format": "chat"}, "unknown format"),
         ("vllm", {"idle_timeout": 0}, "idle_timeout must be a positive"),
     ],

@@ -147,6 +147,7 @@ def test_azure_paths(suffix, path, llm_server):
         ("Hi", {"output": "json"}, "has no schema"),
         ("Hi", {"headers": {"X-A": "b\nc"}}, "line break"),
         ("Hi", {"tools": WEATHER}, "tools is a list"),
+        ("Hi", {"tools": len}, "tools must be a list"),
         ("Hi", {"tools": [print]}, "a tool is a Tool"),
         ("Hi", {"tools": [WEATHER], "tool_choice": "weather"}, "name of a tool"),
         ("Hi", {"max_tokens": "5"}, "max_tokens"),
