@@ -56,8 +56,15 @@ class Listener:
     )
 
     def wants(self, server: str) -> bool:
-        names = server.lower(), urlsplit(f"//{server}").hostname or ""
-        return self.hosts is None or any(fnmatch(n, host) for host in self.hosts for n in names)
+        hostname = urlsplit(f"//{server}").hostname or ""
+        names = server.lower(), hostname, f"[{hostname}]" if ":" in hostname else hostname
+        return self.hosts is None or any(_matches(n, host) for host in self.hosts for n in names)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """`fnmatch` would read the brackets round an IPv6 address as a set of characters."""
+    is_ipv6 = pattern.startswith("[") and ":" in pattern.partition("]")[0]
+    return fnmatch(name, f"[[]{pattern[1:]}" if is_ipv6 else pattern)
 
 
 listeners: list[Listener] = []  # These are the taps that are installed.

@@ -302,6 +302,17 @@ def test_installing_twice_and_uninstalling_in_any_order(llm_server):
         Tap(Bus(), hosts=["https://api.example.com"])
 
 
+@pytest.mark.parametrize(
+    ("host", "is_heard"),
+    [("[::1]:8080", True), ("[::1]:*", True), ("[::1]", True), ("::1", True), ("[::1]:80", False)],
+)
+def test_hosts_may_be_ipv6_addresses(host, is_heard, bus, event_recorder):
+    transport = httpx.MockTransport(lambda request: httpx.Response(200, content=Reply("Hi").body()))
+    with Tap(bus, hosts=host), httpx.Client(transport=transport) as client:
+        client.post("http://[::1]:8080/v1/chat/completions", json=ASK)
+    assert bool(event_recorder.events) == is_heard
+
+
 def test_an_unknown_version_gives_one_warning(llm_server, bus, event_recorder, monkeypatch):
     monkeypatch.delattr(httpx.Client, "_send_single_request")
     monkeypatch.setattr(patching, "_warned", set())
