@@ -186,7 +186,10 @@ def _result_part(item: object) -> Content:
     if isinstance(item, bytes):
         raise TypeError("a tool's result cannot be bytes: decode them, or pass an Image or a File")
     if not isinstance(item, str):
-        item = json.dumps(item, ensure_ascii=False, default=to_builtins)
+        try:
+            item = json.dumps(item, ensure_ascii=False, default=to_builtins)
+        except TypeError:  # `json` does not call `default` for a key, such as a date or a UUID.
+            item = json.dumps(to_builtins(item), ensure_ascii=False)
     return Text(fix_surrogates(item))
 
 

@@ -1,5 +1,6 @@
 """Messages, errors and the JSON form."""
 
+import datetime
 import json
 import pickle
 from decimal import Decimal
@@ -94,6 +95,11 @@ def test_events_are_frozen_and_equal_without_time():
 )
 def test_a_tool_result_may_be_any_json_value(content, text):
     assert Message.tool_result(CALL, content).parts[0].text == text
+
+
+def test_a_tool_result_may_have_dates_as_keys():
+    result = Message.tool_result(CALL, {"rain": {datetime.date(2026, 1, 2): 3}}).parts[0]
+    assert result.text == '{"rain": {"2026-01-02": 3}}'
 
 
 def test_a_stream_error_pickles_and_prints_on_one_safe_line():
