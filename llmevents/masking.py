@@ -153,6 +153,11 @@ def body_secrets(value: Any, name: str = "") -> list[str]:
     return header_secrets([(name, value)]) if name != _NO_SECRET else []
 
 
+def server_of(url: str) -> str:
+    """Return the host and port of a URL, without the user name and password before them."""
+    return urlsplit(url).netloc.rpartition("@")[2]
+
+
 def url_secrets(url: str) -> list[str]:
     """The password of a URL, and the credentials in its query."""
     parts = urlsplit(url)

@@ -16,7 +16,7 @@ import attrs
 from llmevents.client.failures import Cause, Progress, describe_failure
 from llmevents.client.wire import Body
 from llmevents.errors import Failure
-from llmevents.masking import Masker
+from llmevents.masking import Masker, server_of
 from llmevents.outcome import ErrorInfo, ErrorKind
 from llmevents.parser.engine import CallInfo
 from llmevents.request import Request
@@ -60,7 +60,7 @@ class Call(Source):
             request=prepared.request,
             masker=prepared.masker,
             keep_alive_timeout=idle and idle * KEEP_ALIVE_FACTOR,
-            server=urlsplit(prepared.url).netloc.rpartition("@")[2],
+            server=server_of(prepared.url),
             reply_data=prepared.body.reply_data,
         )
         self._url, self._headers, self._limits = prepared.url, prepared.headers, prepared.limits

@@ -8,7 +8,7 @@ from time import monotonic
 from llmevents.bus.queues import EventQueue, backlog_of, flush, on_other_threads, running_handlers
 from llmevents.delivery import WorkerThread
 from llmevents.process import ExitStep, at_exit, on_fork
-from llmevents.stream.stream import Driver, running, threads_cancelled_at_exit
+from llmevents.stream.stream import Driver, running, running_drivers, threads_cancelled_at_exit
 
 _EXIT_TIMEOUT = 1.0
 _POLL_INTERVAL = 0.01
@@ -28,7 +28,7 @@ def cancel_and_wait(
     for driver in drivers:
         driver.cancel()
     me = threading.get_ident()
-    in_inline_handler = any(driver.publishing_thread == me for driver in _running_drivers())
+    in_inline_handler = any(driver.publishing_thread == me for driver in running_drivers())
     _waiting_threads.add(me)
     try:
         late = _wait_for_ends(unfinished, timeout, may_publish=not in_inline_handler)
@@ -93,20 +93,16 @@ def _thread_of(driver: Driver) -> int | None:
     return driver.publishing_thread or (driver.thread.ident if driver.thread else None)
 
 
-def _running_drivers() -> list[Driver]:
-    return [driver for held in running.valuerefs() if (driver := held())]
-
-
 def _cancel_at_exit() -> None:
     """A call that a handler makes on a worker thread is left to finish, as that queue is."""
-    drivers = [d for d in _running_drivers() if not isinstance(d.thread, WorkerThread)]
+    drivers = [d for d in running_drivers() if not isinstance(d.thread, WorkerThread)]
     threads_cancelled_at_exit.update({d.thread for d in drivers} - {threading.main_thread()})
     cancel_and_wait(drivers, _EXIT_TIMEOUT)
 
 
 def _leave_streams_to_the_parent(_: object) -> None:
     _waiting_threads.clear()
-    for driver in _running_drivers():
+    for driver in running_drivers():
         driver.leave_to_parent()
 
 

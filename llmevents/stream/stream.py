@@ -80,10 +80,14 @@ running: "weakref.WeakValueDictionary[int, Driver]" = weakref.WeakValueDictionar
 threads_cancelled_at_exit: set[threading.Thread | None] = set()
 
 
+def running_drivers() -> list["Driver"]:
+    """Copy `running`. Iterating over it directly fails if another thread starts a stream."""
+    return [driver for held in running.valuerefs() if (driver := held())]
+
+
 def running_streams(stream_id: str) -> list["Driver"]:
-    """The drivers that are making a stream with this id, which a follower's is not."""
-    drivers = (driver for held in running.valuerefs() if (driver := held()))
-    return [each for each in drivers if each.channel.stream_id == stream_id and each.is_original]
+    """Return the drivers that are parsing the stream with this id. Followers are left out."""
+    return [d for d in running_drivers() if d.channel.stream_id == stream_id and d.is_original]
 
 
 class Driven:
@@ -430,7 +434,7 @@ class Driver:
             while not self._end_published:
                 if event := self._publish(one_by_one):  # The inline handlers run in here.
                     if self._fatal:
-                        self._raise_ctrl_c()
+                        self.raise_interrupt()
                     yield event
                     while self._full:
                         queue = self._full.pop()
@@ -442,11 +446,11 @@ class Driver:
         except GeneratorExit:  # The user's loop was left early.
             running[id(self)] = self  # The cycle collector may have cleared weak references to it.
             clean_up.run(lambda: self.end_and_close(None))
-            self._raise_ctrl_c()
+            self.raise_interrupt()
             raise
         except BaseException as error:
             self.end_and_close(error)
-        self._raise_ctrl_c()
+        self.raise_interrupt()
         yield from self._unyielded
         if one_by_one:
             self.result()
@@ -560,7 +564,7 @@ class Driver:
                 while not self._end_published:
                     if event := self._publish(one_by_one):
                         if self._fatal:
-                            self._raise_ctrl_c()
+                            self.raise_interrupt()
                         yield event
                         while self._full:
                             await reader.wait_for_room(self._full.pop(), self.time_left())
@@ -590,7 +594,7 @@ class Driver:
                 await self._wait_for_handlers(briefly=True)
             raise
         await self._wait_for_handlers(briefly=False)
-        self._raise_ctrl_c()
+        self.raise_interrupt()
         if one_by_one:
             self.result()
 
@@ -713,13 +717,13 @@ class Driver:
         self.cancel()
         self._mark_ended()
 
-    def _raise_ctrl_c(self) -> None:
+    def raise_interrupt(self) -> None:
         """Raise a `KeyboardInterrupt`, `SystemExit` or the like that was put off until now."""
         if self._fatal and not isinstance(self._fatal, Exception):
             raise self._fatal
 
     def result(self) -> Message:
-        self._raise_ctrl_c()
+        self.raise_interrupt()
         end, fatal = self.channel.end or self._engine.end, self._fatal
         if self._left_to_parent:
             raise RuntimeError("this stream began before a fork, and only the parent can finish it")

@@ -12,7 +12,7 @@ import msgspec
 from llmevents.client.providers import PROVIDERS
 from llmevents.formats.reading import from_wire
 from llmevents.jsonvalue import loads_frame
-from llmevents.masking import Masker, body_secrets, header_secrets, url_secrets
+from llmevents.masking import Masker, body_secrets, header_secrets, server_of, url_secrets
 from llmevents.request import Request
 
 # Each row has the end of a path, its format, and the sets of fields of which the body has one.
@@ -102,7 +102,7 @@ def recognise(url: str, headers: Iterable[tuple[str, object]], body: object) -> 
         request = attrs.evolve(request, buffered="stream" not in route[0])
     own_tools = [tool for tool in request.tools if isinstance(tool, dict)]
     in_body = [s for s in body_secrets([request.extra_body, own_tools]) if len(s) >= _LEAST_SECRET]
-    masker, server = Masker([*secrets, *in_body]), parts.netloc.rpartition("@")[2]
+    masker, server = Masker([*secrets, *in_body]), server_of(url)
     return ModelCall(format, _provider(parts, format), server, masker.request(request), masker)
 
 

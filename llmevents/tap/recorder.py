@@ -30,6 +30,7 @@ import attrs
 from llmevents.bus.bus import Bus, open_channel
 from llmevents.client.publishing import Publishing, is_published
 from llmevents.errors import Failure, malformed
+from llmevents.masking import server_of
 from llmevents.parser.engine import CallInfo, Engine
 from llmevents.policy import Policy
 from llmevents.process import check_for_fork
@@ -125,9 +126,6 @@ class PushedDriver(Driver):
     def raise_fatal(self) -> None:
         if self._fatal:
             self.result()
-
-    def raise_ctrl_c(self) -> None:
-        self._raise_ctrl_c()
 
     def cancel(self, fatal: BaseException | None = None) -> None:
         """No loop would notice the cancel, so this publishes the ending itself."""
@@ -245,7 +243,7 @@ class Recorder:
             driver.push(step, failure)
         self._is_over = True
         for driver in self._drivers:
-            driver.raise_ctrl_c()
+            driver.raise_interrupt()
 
 
 def begin(url: object, headers: Mapping[str, object], body: object) -> Recorder | None:
@@ -260,7 +258,7 @@ def begin(url: object, headers: Mapping[str, object], body: object) -> Recorder 
         return None
     check_for_fork()
     try:
-        server = urlsplit(str(url)).netloc.rpartition("@")[2]
+        server = server_of(str(url))
         # Two taps on one bus would publish everything twice.
         wanted = {id(each.bus): each for each in reversed(listeners) if each.wants(server)}
         call = recognise(str(url), headers.items(), body) if wanted else None
