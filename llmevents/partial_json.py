@@ -239,8 +239,8 @@ class PartialJson:
             container[key] = value
         self._placed = True
         # A container is copied, so that the change stays empty when members are added later.
-        told = value.copy() if isinstance(value, dict | list) else value
-        self._changes.append(JsonChange("set", tuple(self._keys[1:]), told))
+        reported = value.copy() if isinstance(value, dict | list) else value
+        self._changes.append(JsonChange("set", tuple(self._keys[1:]), reported))
 
     def _open(self, kind: type) -> None:
         self._set(container := kind())

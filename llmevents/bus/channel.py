@@ -72,7 +72,7 @@ class Channel:
         self._inherited: Registrations = ()  # These are the subscribers of its ancestors.
         self._heard_by: Registrations = ()  # These are the two together.
         self._children: weakref.WeakSet[Channel] | None = None
-        self._last: End | None = None  # This is as `end`, but may be a run's end too.
+        self._ending: End | None = None  # Unlike `end`, this may also be a `run_end`.
         self._router = router
         self._masker = masker  # A critical subscriber's error may quote the call's key.
         self._event: Event | None = None
@@ -88,14 +88,14 @@ class Channel:
                 with self._router.lock:
                     receivers = self._router.find_receivers(event, self._heard_by)
             if type(event) is MessageEnd:
-                self.end = self._last = event
+                self.end = self._ending = event
             elif type(event) is RunEnd:
-                self._last = event
+                self._ending = event
             self._receivers, self._remaining = receivers, iter(receivers.in_order)
             self._event = event
         fatal = receiver = None
         while True:
-            event = self._last or event  # A critical subscriber's error changes the ending.
+            event = self._ending or event  # A critical subscriber's error changes the ending.
             try:
                 # `call` is the user's handler itself, or for a queued one a function that queues.
                 # This is one line so that not even a debugger's quit can fall between its parts.
@@ -108,7 +108,7 @@ class Channel:
                 fatal = self._handle_error(error, event, receiver, fatal)
             else:
                 break
-        if self._last:
+        if self._ending:
             self._router.forget(self.stream_id)
         full: tuple[EventQueue, ...] = ()
         for receiver in self._receivers.queued:
@@ -136,7 +136,7 @@ class Channel:
         return self._heard_by
 
     def inherit(self, registrations: Registrations) -> None:
-        if self._last is None:
+        if self._ending is None:
             self._set_registrations(self.registrations, registrations)
 
     def subscribe(
@@ -153,14 +153,14 @@ class Channel:
             subscriber, handlers, via, critical, where, through, report, self._remove
         )
         with self._router.lock, _tree_lock:
-            if self._last is None:
+            if self._ending is None:
                 self._set_registrations((*self.registrations, added), self._inherited)
         return Subscription(added)
 
     @property
     def ending(self) -> End | None:
         """If the latest event was an end, that event as the last subscriber got it."""
-        return self._last
+        return self._ending
 
     @property
     def raises_errors(self) -> bool:
@@ -205,7 +205,7 @@ class Channel:
         if not isinstance(error, Exception):
             return error
         critical = receiver.registration.critical
-        if critical and self._last:
+        if critical and self._ending:
             self._fail_ending((self._masker or Masker()).error(subscriber_error(error)))
         if not self.raises_errors:
             try:
@@ -217,9 +217,9 @@ class Channel:
     def _fail_ending(self, error: ErrorInfo) -> None:
         """The later subscribers must not be told of a success that a critical one has refused."""
         if self.end and not self.end.message.error:
-            self.end = self._last = with_cancellation(self.end, error)
-        elif isinstance(self._last, RunEnd) and self._last.outcome != "error":
-            self._last = attrs.evolve(self._last, outcome="error", detail=error.detail)
+            self.end = self._ending = with_cancellation(self.end, error)
+        elif isinstance(self._ending, RunEnd) and self._ending.outcome != "error":
+            self._ending = attrs.evolve(self._ending, outcome="error", detail=error.detail)
 
 
 class TreeChannel(Channel):
@@ -245,7 +245,7 @@ class TreeChannel(Channel):
 
     @property
     def ending(self) -> End | None:
-        return self._other.ending if self._other else self._last
+        return self._other.ending if self._other else self._ending
 
     def disconnect(self) -> None:
         super().disconnect()

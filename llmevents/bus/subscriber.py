@@ -26,7 +26,7 @@ _STRICT_METHODS = [method for method in _METHODS if method not in _RUN_METHODS]
 _GUESSES = dict.fromkeys(("on_text", "on_token", "on_delta", "on_chunk"), "on_text_delta")
 _GUESSES |= dict.fromkeys(("on_end", "on_finish", "on_done", "on_tool_call"), "on_message_end")
 _GUESSES |= {"on_error": "on_message_end, which has message.error"}
-# English words that are one slip away from a word of ours, as "send" is from "end".
+# These English words look like a misspelling of a word of ours, as "send" does of "end".
 _OTHER_WORDS = frozenset({"send", "star", "stat", "test", "next", "many", "port"})
 _R = TypeVar("_R")
 
@@ -225,12 +225,12 @@ def _may_be_handler(member: object) -> bool:
 def _is_typo(words: list[str], ours: list[str]) -> bool:
     """Compares word by word, or as whole names if the underscores are in other places."""
     if len(words) != len(ours):
-        return _is_one_slip("".join(words), "".join(ours))
-    return all(map(_is_one_slip, words, ours))
+        return _is_misspelling("".join(words), "".join(ours))
+    return all(map(_is_misspelling, words, ours))
 
 
-def _is_one_slip(word: str, ours: str) -> bool:
-    """A slip is letters out of order, or one letter added, dropped or changed."""
+def _is_misspelling(word: str, ours: str) -> bool:
+    """Whether `word` is `ours` with its letters reordered, or one added, dropped or changed."""
     same = sum(takewhile(bool, map(str.__eq__, word, ours)))
     rests = {word[same:], word[same + 1 :]} & {ours[same:], ours[same + 1 :]}
     return bool(rests) or sorted(word) == sorted(ours)

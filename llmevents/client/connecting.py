@@ -32,7 +32,7 @@ on_fork(_Lookup, lambda _: _lookups.clear())
 
 def connect(opening: Opening, host: str, port: int, options: Iterable[Any]) -> socket.socket:
     """Try each address of the host in turn, as `socket.create_connection` does."""
-    failure: OSError = ConnectionAbortedError("the request was called off")
+    failure: OSError = ConnectionAbortedError("the call was stopped")
     for family, kind, protocol, _, address in _addresses(opening, host.strip("[]"), port):
         try:
             with contextlib.ExitStack() as unless_connected:

@@ -181,14 +181,14 @@ class _Connection:
 
     def _new_conn(self: Any) -> socket.socket:
         """This method is private to urllib3. The tests of cancelling guard it."""
-        own_way: Callable[[], socket.socket] = super()._new_conn  # type: ignore[misc]
+        original: Callable[[], socket.socket] = super()._new_conn  # type: ignore[misc]
         opening = current_opening()
         if not (opening and opening.is_inline):
-            return own_way()
-        if not _is_urllib3s_own(own_way):
-            if sock := opening.on_a_thread(own_way):
+            return original()
+        if not _is_urllib3s_own(original):
+            if sock := opening.on_a_thread(original):
                 return sock
-            raise ConnectionAbortedError("the request was called off")
+            raise ConnectionAbortedError("the call was stopped")
         try:
             return connect(opening, self._dns_host, self.port, self.socket_options or ())
         except TimeoutError as error:

@@ -150,7 +150,7 @@ class Opening:
         with self._lock:
             if self.interrupted.is_set:
                 sock.close()
-                raise ConnectionAbortedError("the request was called off")
+                raise ConnectionAbortedError("the call was stopped")
             if isinstance(inner := innermost_socket(sock), socket.socket):
                 self._socket = inner, inner.fileno(), _inode(inner.fileno())
 

@@ -104,8 +104,8 @@ class CallSource(Call, SyncSource):
             progress.phase = Phase.CONNECTING  # An adapter of another kind has not said so.
         if any(_is_network_timeout(cause, is_wrapped=cause is not error) for cause in causes):
             return Cause.TIMEOUT
-        is_ours = isinstance(error, _NETWORK_ERRORS) and not isinstance(causes[-1], TimeoutError)
-        if progress.phase is Phase.READING and is_ours:
+        is_network = isinstance(error, _NETWORK_ERRORS) and not isinstance(causes[-1], TimeoutError)
+        if progress.phase is Phase.READING and is_network:
             return Cause.BROKEN
         names_proxy = _PROXY_WORDS.search(safe_str(error))
         if isinstance(error, requests.exceptions.ProxyError) or names_proxy:

@@ -142,7 +142,8 @@ class Engine:
         self._events = self._assembler.events  # The assembler appends, and `next_event` takes.
         self._end_made = False
         self._mid_step = False  # An exception that interrupts a step leaves this set.
-        self._from_sdk = False
+        # An SDK swallows the end marker, or closes the response before it comes.
+        self._end_marker_optional = False
         self._attempts = 1
         self._earlier_usage = Usage()
         # These are the notes on what has been handed out. Of deltas they keep only the length for
@@ -169,7 +170,7 @@ class Engine:
             # After the first bytes, `feed` is the chosen framer's own: mostly `SseFramer.feed`.
             self._frames = iter(self._framer.feed(data))
         else:
-            self._frames, self._from_sdk = iter([data]), True
+            self._frames, self._end_marker_optional = iter([data]), True
         # If the chunk before this one made no event, the server may be sending only keep-alives.
         if self.last is self._last_at_receive or self._raw_frames:
             self._after_frames = self._check_progress
@@ -517,7 +518,7 @@ class Engine:
         if self._attempt.finish is None:
             self._emit_cancelled()
         else:
-            self._from_sdk = True
+            self._end_marker_optional = True
             self._conclude("closed")
 
     def _emit_cancelled(self) -> None:
@@ -530,7 +531,7 @@ class Engine:
             return True
         finished = attempt.finish is not None or not decoder.has_finish_reason
         marked = attempt.saw_end_marker or not decoder.has_end_marker
-        if self._from_sdk and attempt.finish is not None:  # SDKs swallow the end marker.
+        if self._end_marker_optional and attempt.finish is not None:
             return True
         return finished and marked and attempt.last_frame != "partial"
 

@@ -3,7 +3,7 @@
 Leaving a block cancels the children that are unfinished, and waits for their ends. Then the block's
 own end is published. A child on another thread or task ends itself. One that cannot, such as a
 generator that is suspended on this very thread, has its ending published for it. So has one that
-takes longer than `PATIENCE`, because an application that hangs is worse than a tool that is
+takes longer than `CHILD_TIMEOUT`, because an application that hangs is worse than a tool that is
 reported as cancelled while it still runs.
 
 `step` does one round of that, and returns what to wait for. The caller blocks or awaits, and calls
@@ -33,7 +33,7 @@ from llmevents.run.sender import MakeEvent, Sender
 from llmevents.stream.parents import Parent, choosing_parent
 from llmevents.threads import Latch
 
-PATIENCE = 5.0
+CHILD_TIMEOUT = 5.0
 POLL_INTERVAL = 0.01
 _ABORT_TIMEOUT = 1.0
 _ABORT_ATTEMPTS = 3
@@ -138,9 +138,11 @@ class Block(ABC):
             is_running = awaiting and task and task is not current_task() and not task.done()
         else:
             is_running = self.thread and self.thread.is_alive()
-        if is_running and waited >= PATIENCE:
-            _log.warning("a tool or run was still running %g s after it was cancelled", PATIENCE)
-        return bool(is_running) and waited < PATIENCE
+        if is_running and waited >= CHILD_TIMEOUT:
+            _log.warning(
+                "a tool or run was still running %g s after it was cancelled", CHILD_TIMEOUT
+            )
+        return bool(is_running) and waited < CHILD_TIMEOUT
 
     def end_if_idle(self) -> None:
         self.is_abandoned = self.is_abandoned or self._task() is current_task()
@@ -171,7 +173,7 @@ class Block(ABC):
         error = self.error
         if not isinstance(error, Exception):
             return None
-        is_stop = self.inside.cancelled.is_set and _only(error, lambda stop: True)
+        is_stop = self.inside.cancelled.is_set and _is_run_cancelled(error, lambda stop: True)
         return None if is_stop else error
 
 
@@ -201,7 +203,9 @@ class RunBlock(Block):
 
     def swallows(self, error: BaseException) -> bool:
         id = self.sender.channel.stream_id
-        return self.inside.cancelled.is_set and _only(error, lambda stop: stop.run_id == id)
+        return self.inside.cancelled.is_set and _is_run_cancelled(
+            error, lambda stop: stop.run_id == id
+        )
 
     def _begin(self) -> BaseException | None:
         with choosing_parent(self.inside.above) as above:
@@ -341,10 +345,10 @@ class ToolBlock(Block):
         return "ok", ToolResult(self.call.id, self.call.name, "")
 
 
-def _only(error: BaseException, is_wanted: Callable[[RunCancelled], bool]) -> bool:
-    """Whether `error` is such a `RunCancelled`, or a group of them, as a `TaskGroup` raises."""
+def _is_run_cancelled(error: BaseException, is_wanted: Callable[[RunCancelled], bool]) -> bool:
+    """Whether `error` is a wanted `RunCancelled`, or a `TaskGroup`'s group of only those."""
     if isinstance(error, BaseExceptionGroup):
-        return all(_only(member, is_wanted) for member in error.exceptions)
+        return all(_is_run_cancelled(member, is_wanted) for member in error.exceptions)
     return isinstance(error, RunCancelled) and is_wanted(error)
 
 
@@ -358,11 +362,11 @@ def _end_at_exit() -> None:
                 block.end_if_idle()
 
 
-def _leave_runs_to_the_parent(_: object) -> None:
+def _after_fork(_: object) -> None:
     for block in _open_blocks:
         block.leave_to_parent_process()
     _open_blocks.clear()
 
 
-on_fork(Block, _leave_runs_to_the_parent)
+on_fork(Block, _after_fork)
 at_exit(ExitStep.END_RUNS, _end_at_exit)

@@ -11,7 +11,7 @@ from llmevents.stream.source import AsyncSource, Source, SyncSource
 from llmevents.threads import Latch
 
 _TIME_SLICE = 0.005  # After this many seconds of a burst, other tasks get a turn.
-_BRIEFLY = 1.0
+_BRIEF_TIMEOUT = 1.0
 
 
 class AsyncReader:
@@ -153,7 +153,7 @@ async def wait_for_backlog(backlog: Backlog, *, briefly: bool) -> None:
         return
     try:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_BRIEFLY if briefly else None):
+            async with asyncio.timeout(_BRIEF_TIMEOUT if briefly else None):
                 while backlog:
                     queue, position = next(iter(backlog.items()))
                     await _wait_for_position(queue, position)

@@ -75,7 +75,7 @@ class Parent:
         self._generator: tuple[FrameType, object] | None = None  # Its frame, and who runs that.
 
     def open(self) -> None:
-        self.outer = _skip_closed(_in_context())
+        self.outer = _open_outer(_in_context())
         if frame := _generator_with_the_block():
             self._generator = frame, _thread_and_task()
         if self.state == "new":
@@ -86,7 +86,7 @@ class Parent:
         """A generator may leave its block in another context, so no token can be used."""
         if self.state != "closed":
             self.state = "closing"
-        self.outer, self._generator = _skip_closed(self.outer), None
+        self.outer, self._generator = _open_outer(self.outer), None
         if (held := _current.get()) and held[0] is self:
             _current.set((self.outer, held[1]) if self.outer else None)
 
@@ -172,27 +172,32 @@ def parent_for(given: GivenParent) -> Parent | None:
         raise ConfigTypeError(f"parent= is a Run, a tool run or None, not {type(given).__name__}")
     if not has_begun(given):
         raise RuntimeError("the parent has not begun: enter its `with` block first")
-    return _nearest_open(given._inside)  # noqa: SLF001
+    return _open_ancestor(given._inside)  # noqa: SLF001
 
 
 @contextlib.contextmanager
 def choosing_parent(wanted: Parent | None) -> Iterator[Parent | None]:
     """Gives `wanted`, or what stands for it if it has closed. That stays open during the block."""
     with _lock if wanted else contextlib.nullcontext():
-        yield _nearest_open(wanted)
+        yield _open_ancestor(wanted)
 
 
 def inherited_metadata(parent: Parent | None, own: Mapping[str, Any] | None) -> dict[str, Any]:
     return plain_copy("metadata", (parent.metadata if parent else {}) | plain_copy("metadata", own))
 
 
-def _nearest_open(parent: Parent | None) -> Parent | None:
+def _open_ancestor(parent: Parent | None) -> Parent | None:
+    """Return `parent`, or the nearest of its ancestors that is open. It ignores the context."""
     while parent and parent.state == "closed":
         parent = parent.above
     return parent
 
 
-def _skip_closed(parent: Parent | None) -> Parent | None:
+def _open_outer(parent: Parent | None) -> Parent | None:
+    """Return `parent`, or the nearest open block that was around it in its context.
+
+    That differs from its ancestor if the block was given a `parent=`.
+    """
     while parent and parent.state == "closed":
         parent = parent.outer or parent.above
     return parent

@@ -217,14 +217,14 @@ class Dechunker:
         self.done = False
         self.broken = False
         self._held = b"\r\n"  # A size line includes the line end of the chunk before.
-        self._owed = 0  # This many bytes of the current chunk have yet to come.
+        self._chunk_left = 0  # This many bytes of the current chunk have yet to come.
         self._sizes: dict[bytes, int] = {}  # Size lines repeat, so each is parsed only once.
         self._in_trailers = False
 
     def feed(self, data: bytes) -> bytes:
         if self._held:
             data, self._held = self._held + data, b""
-        size, position = len(data), self._owed
+        size, position = len(data), self._chunk_left
         pieces = [data[:position]] if position else []
         sizes = self._sizes
         while position + 2 < size and not self._in_trailers:
@@ -242,9 +242,9 @@ class Dechunker:
             else:
                 pieces.append(data[start:position])
         if position >= size:
-            self._owed = position - size
+            self._chunk_left = position - size
         else:
-            self._owed, self._held = 0, data[position:]
+            self._chunk_left, self._held = 0, data[position:]
             self.done = self._in_trailers and bool(_TRAILER_END.search(self._held))
             self.broken = self.broken or len(self._held) > _MAX_LINE
         return b"".join(pieces)

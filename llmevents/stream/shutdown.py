@@ -100,11 +100,11 @@ def _cancel_at_exit() -> None:
     cancel_and_wait(drivers, _EXIT_TIMEOUT)
 
 
-def _leave_streams_to_the_parent(_: object) -> None:
+def _after_fork(_: object) -> None:
     _waiting_threads.clear()
     for driver in running_drivers():
-        driver.leave_to_parent()
+        driver.leave_to_parent_process()
 
 
-on_fork(Driver, _leave_streams_to_the_parent)
+on_fork(Driver, _after_fork)
 at_exit(ExitStep.END_STREAMS, _cancel_at_exit)

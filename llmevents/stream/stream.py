@@ -73,7 +73,7 @@ _R = TypeVar("_R")
 _CLOSING_ATTEMPTS = 3
 # A cancelled stream that has not ended after this many seconds is in a read that cannot be woken,
 # or in the body of a user's loop.
-_PATIENCE = 0.25
+_CANCEL_TIMEOUT = 0.25
 
 # `shutdown.py` ends the drivers that are running, and notes the threads that it did that to.
 running: "weakref.WeakValueDictionary[int, Driver]" = weakref.WeakValueDictionary()
@@ -310,7 +310,7 @@ class Driver:
         self._counted = threading.Lock()  # Two threads may both mark the stream as ended.
         self._lock = threading.RLock()
         self._end_published = False
-        self._left_to_parent = False
+        self._began_before_fork = False
         self._chunks: Iterator[object] | None = None
         self._retry: Retry | None = None  # The source has been opened again for this event.
         self._full: list[EventQueue] = []  # The loop must wait for room in these.
@@ -404,7 +404,7 @@ class Driver:
             self.publishing_thread = None
 
     def can_end_itself(self, waited: float, awaiting: bool) -> bool:
-        return self.thread not in (None, threading.current_thread()) and waited < _PATIENCE
+        return self.thread not in (None, threading.current_thread()) and waited < _CANCEL_TIMEOUT
 
     def end_if_idle(self) -> None:
         """Publish the ending on this thread, unless the driver is publishing at this moment.
@@ -707,9 +707,9 @@ class Driver:
             parent.release(self)
         self.ended.set()
 
-    def leave_to_parent(self) -> None:
+    def leave_to_parent_process(self) -> None:
         """In a forked child, the source and the subscribers remain the parent's business."""
-        self._left_to_parent = self.channel.end is None
+        self._began_before_fork = self.channel.end is None
         self.channel.disconnect()
         self.source, self._lock = SyncSource(), threading.RLock()
         self._full, self._backlog = [], {}
@@ -725,7 +725,7 @@ class Driver:
     def result(self) -> Message:
         self.raise_interrupt()
         end, fatal = self.channel.end or self._engine.end, self._fatal
-        if self._left_to_parent:
+        if self._began_before_fork:
             raise RuntimeError("this stream began before a fork, and only the parent can finish it")
         if end is None or (self._unexpected and not end.message.error):
             raise self._unexpected or RuntimeError("the stream could not be closed")

@@ -261,7 +261,7 @@ def test_a_tool_that_ignores_the_cancel_is_not_waited_for_without_end(
             tool.result("Too late")
         return tool.message
 
-    monkeypatch.setattr("llmevents.run.block.PATIENCE", 0.05)
+    monkeypatch.setattr("llmevents.run.block.CHILD_TIMEOUT", 0.05)
     release = threading.Event()
     with ThreadPoolExecutor() as pool:
         with Run(bus=bus) as run:

@@ -239,7 +239,7 @@ def test_async_handlers_have_the_ending_however_the_stream_is_left(leave):
 
 
 def test_a_stuck_handler_does_not_hold_up_a_cancelled_task(monkeypatch):
-    monkeypatch.setattr("llmevents.stream.on_loop._BRIEFLY", 0.01)
+    monkeypatch.setattr("llmevents.stream.on_loop._BRIEF_TIMEOUT", 0.01)
 
     async def stuck(event):
         await asyncio.Event().wait()
