@@ -1,7 +1,7 @@
 """Converters that make a caller's values regular, so that what we accept can be read back.
 
 `Tool("f", None)` has an empty description, and `Text(5)` holds "5". The JSON form is read through
-the same converters, which is how it opens what earlier releases stored without them.
+the same converters, so values that an earlier release stored unconverted can still be loaded.
 """
 
 import json
@@ -11,7 +11,7 @@ from typing import Any
 
 
 def as_text(value: object) -> str:
-    """`None` is empty, and any other JSON value is its JSON text."""
+    """Return a string as it is, `None` as "", and any other JSON value as its JSON text."""
     if isinstance(value, str):
         return value
     try:

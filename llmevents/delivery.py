@@ -55,6 +55,7 @@ class Delivery(ABC):
         self._closed = True
 
     def _is_current(self) -> bool:
+        """Whether the caller is running where the handlers run."""
         return self._thread is threading.current_thread()
 
     def _waits_for_caller(self) -> bool:
@@ -76,7 +77,7 @@ class ThreadDelivery(Delivery):
         on_fork(self, ThreadDelivery._after_fork)
 
     def _after_fork(self) -> None:
-        """Most children never publish, so the child's worker starts with its first event."""
+        """Most forked children never publish, so a child starts its worker at its first event."""
         self._thread = threading.Thread()
 
     def _start(self) -> None:

@@ -22,7 +22,8 @@ _BYTES_PER_CONTAINER = 56
 def encoding_of(head: bytes) -> str:
     """The encoding of a file that an editor or a shell has saved, from its first four bytes."""
     encoding = json.detect_encoding(head)
-    # Without a byte-order mark, that many zeros are Bedrock's binary frames, or a power cut's work.
+    # `json` guesses UTF-32 from zero bytes alone. Without a byte-order mark, such zeros are more
+    # likely Bedrock's binary frames, or a file that a power cut has damaged.
     return "utf-8" if encoding.startswith("utf-32-") else encoding
 
 

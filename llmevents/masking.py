@@ -19,7 +19,7 @@ MASK = "***"
 # `Masker.error` truncates an error's `detail` to this many characters.
 MAX_DETAIL = 2000
 _SECRET_NAME = re.compile(r"authorization|(^|[-_]|api)key$|token$|secret|password|cookie", re.I)
-_NO_SECRET = "prompt_cache_key"
+_NO_SECRET = "prompt_cache_key"  # This field is named like a secret, but holds none.
 # In a query, Azure Functions calls its key "code", and signed URLs have a "sig" or a "signature".
 _SECRET_IN_QUERY = re.compile(r"^(code|auth)$|(key|sig|signature|credential)$", re.I)
 
@@ -133,7 +133,7 @@ class Masker:
         return value
 
     def request(self, request: Request) -> Request:
-        """`extra_body` and a provider's own tools may hold tokens for other services."""
+        """Return the request with `extra_body` and dict tools masked, since they may hold keys."""
         tools = tuple(self.value(t) if isinstance(t, dict) else t for t in request.tools)
         return attrs.evolve(request, tools=tools, extra_body=self.value(request.extra_body))
 

@@ -181,6 +181,7 @@ def _to_parts(content: Iterable[str | Part]) -> tuple[Part, ...]:
 
 
 def _result_part(item: object) -> Content:
+    """Convert one item of a tool's result. Anything but a part or a string becomes JSON text."""
     if isinstance(item, Content):
         return item
     if isinstance(item, bytes):

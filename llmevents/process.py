@@ -5,7 +5,7 @@ nobody will release, queues that nobody will empty, and connections that the par
 So everything that owns one of those registers here, and is reset in the child:
 
     locks               are released
-    connection pools    are emptied, without a word to the server
+    connection pools    are emptied, without telling the server
     running streams     publish nothing more, and leave their connections to the parent
     open runs           publish nothing more, and are nobody's parent
     subscribers' queues are emptied, since the parent delivers those events
@@ -96,7 +96,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class ExitStep(enum.Enum):
-    """In the order in which they run: each passes the closing events on to the next."""
+    """The steps at exit, in the order in which they run. Each may make events for later ones."""
 
     END_STREAMS = enum.auto()
     END_RUNS = enum.auto()

@@ -31,7 +31,7 @@ _ADDED: dict[type, dict[str, object]] = {
     MessageStart: {"parent_id": None, "parent_tool": None, "tapped": False},
 }
 _Loader = Callable[[Any], Any]
-_EventOrMessage = Event | Message  # Making this union takes as long as dumping a delta.
+_EventOrMessage = Event | Message  # It is made once, since that is as slow as dumping a delta.
 
 
 def to_dict(value: Event | Message) -> dict[str, Any]:
@@ -42,7 +42,11 @@ def to_dict(value: Event | Message) -> dict[str, Any]:
 
 
 def event_from_dict(data: Mapping[str, Any]) -> Event:
-    """The inverse of `to_dict`. It takes what later releases add. Faults raise `ValueError`."""
+    """Rebuild an event from the output of `to_dict`. Fields that later releases add are ignored.
+
+    Raises:
+        ValueError: The data is not an event of a type that this release knows.
+    """
     name = data.get("type") if isinstance(data, Mapping) else None
     if not isinstance(name, str) or name not in EVENT_CLASSES:
         raise ValueError(f"not an event: its type is {name!r:.60}")
@@ -52,7 +56,13 @@ def event_from_dict(data: Mapping[str, Any]) -> Event:
 
 
 def message_from_dict(data: Mapping[str, Any]) -> Message:
-    """The inverse of `to_dict`. It takes what later releases add. Faults raise `ValueError`."""
+    """Rebuild a message from the output of `to_dict`. Fields that later releases add are ignored.
+
+    A part of an unknown type is kept as a `ProviderPart`.
+
+    Raises:
+        ValueError: The data is not a message.
+    """
     message: Message = _loader(Message)(data)
     return message
 
@@ -87,7 +97,7 @@ def _dump_record(record: object) -> dict[str, Any]:
 
 
 def to_plain(value: Any) -> Any:
-    """A caller's own dicts may hold anything, and all of it must come out as JSON."""
+    """Return a copy of any value as plain JSON. A value with no JSON form becomes its `str`."""
     if type(value) in _SCALARS:
         return value
     if isinstance(value, float):
@@ -151,7 +161,7 @@ def _expect(value: Any, *kinds: type) -> Any:
 
 
 def _load_number(value: Any) -> Any:
-    """A time that was not finite is stored as `null`. One beyond any float is not used either."""
+    """Load a float. `null`, which stands for a non-finite one, and a huge integer load as 0."""
     return 0.0 if value is None or abs(_expect(value, int, float)) > sys.float_info.max else value
 
 

@@ -87,8 +87,8 @@ class CleanUp:
     it then runs on a thread of its own.
 
     Only the generator or the object may hold the instance. The collector clears weak references to
-    garbage before it closes anything (PEP 442), which is how this can tell. If others
-    must hold the instance too, give it a `token` that only the generator holds.
+    garbage before it closes anything (PEP 442), so a dead weak reference shows that it is running.
+    If others must hold the instance too, give it a `token` that only the generator holds.
     """
 
     _latest: threading.Thread | None = None
@@ -107,6 +107,6 @@ class CleanUp:
         except Failure:
             clean_up()
             return
-        # Usually no lock is in the way, and a short wait has all done when the collector returns.
+        # Usually no lock is held, so with a short wait the clean-up ends before the collector does.
         if not earlier_is_stuck:
             thread.join(_CLEAN_UP_WAIT)

@@ -92,11 +92,12 @@ class Bus(Registrar):
 
 
 def open_channel(bus: Bus, stream_id: str, masker: Masker | None = None) -> Channel:
-    """This is a function, and not a method, because channels are not part of the public API."""
+    """Open a channel for one id. It is a function, not a method, as channels are not public."""
     return Channel(bus._router, stream_id, masker)  # noqa: SLF001
 
 
 def open_tree_channel(bus: Bus, stream_id: str) -> Channel:
+    """As `open_channel`, for a producer that also sends the events of a run's children."""
     return TreeChannel(bus._router, stream_id)  # noqa: SLF001
 
 

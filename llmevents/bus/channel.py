@@ -58,7 +58,7 @@ class SendResult:
 
 
 class Channel:
-    """Made by `open_channel`.
+    """Sends the events of one stream or run to its subscribers. `open_channel` makes one.
 
     Attributes:
         end: The `message_end`, from when its sending begins, as the last subscriber got it.
@@ -121,10 +121,13 @@ class Channel:
         self._router.on_late_error.pop(self.stream_id, None)
         self._receivers, self._remaining = _NOBODY, iter(())
         with self._router.lock, _tree_lock:
-            self._children = None  # A child that outlives its parent still owes those their end.
+            self._children = (
+                None  # A child that outlives this channel keeps the subscribers it has.
+            )
             self._set_registrations((), ())
 
     def set_parent(self, parent: "Channel") -> None:
+        """Have the subscribers of `parent`, and of its ancestors, hear this channel too."""
         with _tree_lock:
             self._set_registrations(self.registrations, parent.add_child(self))
 
@@ -136,6 +139,7 @@ class Channel:
         return self._heard_by
 
     def inherit(self, registrations: Registrations) -> None:
+        """Replace the inherited subscribers. The parent calls this when its own have changed."""
         if self._ending is None:
             self._set_registrations(self.registrations, registrations)
 
@@ -148,6 +152,7 @@ class Channel:
         where: Where = None,
         through: Iterable[Step] = (),
     ) -> Subscription:
+        """Add a subscriber to this channel alone. Unlike the bus's, it is not known to blinker."""
         report = self._router.report_late
         added = Registration(
             subscriber, handlers, via, critical, where, through, report, self._remove

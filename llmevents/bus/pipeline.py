@@ -27,6 +27,8 @@ Report = Callable[[Exception], None]
 
 
 class Stage(ABC):
+    """One subscription's state for a step. A paced stage holds events back until they are due."""
+
     is_paced = False
 
     @abstractmethod
@@ -41,12 +43,19 @@ class Stage(ABC):
 
 
 class Step(ABC):
+    """The base of everything that `through=` takes."""
+
     @abstractmethod
-    def _stages(self) -> list[Stage]: ...
+    def _stages(self) -> list[Stage]:
+        """Make new stages for a `Pipeline`. It is private because stages are not public."""
 
 
 class Pipeline:
-    """It passes on only the streams and runs whose start it has had, and so all of their text."""
+    """The stages of one subscription, in order.
+
+    It drops the events of a stream or run whose start it has not had, since a transform needs the
+    whole of a block's text.
+    """
 
     def __init__(self, through: Iterable[Step]) -> None:
         self._steps = list(through) if isinstance(through, Iterable) else [through]

@@ -82,7 +82,7 @@ def add_to_next_backlog(work: Pending, position: int) -> None:
 
 
 def enclosing_handlers() -> object:
-    """A value that differs between some code and any queued handler that was scheduled from it."""
+    """Return a value to compare with `==`, which tells which queued handlers the caller is in."""
     return _enclosing_handlers.get()
 
 

@@ -8,7 +8,7 @@ receivers in no fixed order, and costs more than all the other work on a delta. 
 a signal's receivers into a list, which a channel then calls.
 
 Those lists are cached, and any change to any signal clears the cache. `lock` guards the signals
-and every change to the cache. Channels read the cache without the lock, on their own threads,
+and every addition to the cache. Channels read the cache without the lock, on their own threads,
 which is safe because a cached list never changes. No handler runs under the lock.
 """
 

@@ -246,7 +246,7 @@ def _ignore(event: Event) -> None:
 
 
 def _default_via(subscriber: object) -> Delivery | None:
-    """A widget says where it must run, so that leaving out `via=` does no harm."""
+    """Return the subscriber's `default_via`. A widget has one, so that it needs no `via=`."""
     owner = subscriber.__self__ if inspect.ismethod(subscriber) else subscriber
     via = getattr(owner, "default_via", None)
     return via if isinstance(via, Delivery) else None

@@ -84,7 +84,11 @@ class _Response(aiohttp.ClientResponse):
 
 
 async def _session_lifetime(tls: ssl.SSLContext | None) -> AsyncGenerator[aiohttp.ClientSession]:
-    """It is a generator because a loop closes those when it ends, and when they are dropped."""
+    """Yield a new session, and close it when this generator is closed.
+
+    An event loop closes async generators when it ends and when they are dropped, so the session is
+    closed even if the application never calls `aclose`.
+    """
     connector = aiohttp.TCPConnector(limit=0, ssl=tls or True)
     jar = aiohttp.DummyCookieJar()
     async with aiohttp.ClientSession(
@@ -117,7 +121,7 @@ def _tls_context() -> ssl.SSLContext:
 
 
 class AsyncCallSource(Call, AsyncSource):
-    """It is its own iterator of chunks. The first read of each attempt sends the request."""
+    """The source of an `AsyncClient`'s call. The first read of each attempt sends the request."""
 
     def __init__(self, transport: AsyncTransport, prepared: Prepared) -> None:
         super().__init__(prepared)
@@ -161,7 +165,7 @@ class AsyncCallSource(Call, AsyncSource):
         self._abandon_attempt()
 
     def _abandon_attempt(self) -> None:
-        """aiohttp has put the connection back in its pool already, if the body came to its end."""
+        """Close the response. If its body was read to the end, its connection is still reused."""
         if self._timer:
             self._timer.cancel()
         if self._response:
@@ -255,14 +259,14 @@ class AsyncCallSource(Call, AsyncSource):
 
 @functools.lru_cache(maxsize=256)
 def _quoted(url: str) -> yarl.URL:
-    """yarl would undo the quoting of a Bedrock model's name, which a signature depends on."""
+    """Quote a URL as requests does. yarl would unquote a Bedrock model's name, which is signed."""
     request = requests.PreparedRequest()
     request.prepare_url(url, None)
     return yarl.URL(request.url or "", encoded=True)
 
 
 async def _upload(body: bytes, progress: Progress, scope: asyncio.Timeout) -> AsyncIterator[bytes]:
-    """aiohttp asks for each piece when it has sent the last, which shows how far it has come."""
+    """Yield the body in pieces, and restart the timeout each time that aiohttp asks for one."""
 
     def enter(phase: Phase, timeout: float | None) -> None:
         if progress.phase is not Phase.READING:  # A server may answer before it has had everything.
@@ -277,7 +281,7 @@ async def _upload(body: bytes, progress: Progress, scope: asyncio.Timeout) -> As
 
 
 def _unread(content: aiohttp.StreamReader) -> bytes:
-    """What came before the connection broke. aiohttp would raise in place of giving it."""
+    """Return the bytes that came before the connection broke, which aiohttp would withhold."""
     error: Any = content.exception()
     content.set_exception(None)  # type: ignore[arg-type]
     data = content.read_nowait()

@@ -22,7 +22,7 @@ from llmevents.parser.engine import CallInfo
 from llmevents.request import Request
 from llmevents.stream.source import Source
 
-MAX_RETRY_AFTER = 120.0  # A longer wait is the application's to decide on.
+MAX_RETRY_AFTER = 120.0  # If a server asks for a longer wait, the call fails instead.
 KEEP_ALIVE_FACTOR = 10  # Keep-alives alone may hold a call for this many times `idle_timeout`.
 
 
@@ -91,7 +91,7 @@ class Call(Source):
         raise NotImplementedError
 
     def _abandon_attempt(self) -> None:
-        """The error may have come in mid-body, with the response still open."""
+        """Let go of the failed attempt's response, which is open if the error came in mid-body."""
 
     def _new_progress(self) -> Progress:
         limits, self.call_info.request_id = self._limits, None

@@ -68,7 +68,7 @@ def _drop_connections(adapter: BaseAdapter) -> None:
 def _send(
     send: Callable[..., Any], request: requests.PreparedRequest, *args: Any, **kwargs: Any
 ) -> Any:
-    """Only here is a request final: a session may change anything about it on the way."""
+    """Wrap an adapter's `send`, which sees a request after all of a session's changes to it."""
     if opening := current_opening():
         return opening.exchange(functools.partial(send, request, *args), request, kwargs)
     return send(request, *args, **kwargs)
@@ -88,7 +88,10 @@ def _with_mixin(mixin: type, base: type) -> type:
 
 
 class _Pool:
-    """Its two methods are private to urllib3. The tests of sessions and forks guard them."""
+    """A mixin for urllib3's pools, which makes them give out only `_Connection`s.
+
+    `_new_conn` and `_get_conn` are private to urllib3. The tests of sessions and forks guard them.
+    """
 
     @property
     def ConnectionCls(self) -> type:  # noqa: N802
@@ -153,7 +156,7 @@ class _FinalResponse(http.client.HTTPResponse):
         sock.settimeout(opening.progress.idle_timeout)
 
     def _read_final_headers(self) -> None:
-        """`http.client` passes over 100 alone. It takes a 102 or a 103 for the response."""
+        """Skip interim replies. `http.client` skips a 100, but takes a 102 or 103 as final."""
         super().begin()
         while http.client.SWITCHING_PROTOCOLS < self.status < http.client.OK:
             self.headers = None  # type: ignore[assignment]

@@ -20,6 +20,8 @@ _ANTHROPIC_VERSION = "2023-06-01"  # Anthropic still serves it, and gateways may
 
 @attrs.frozen(repr=False)
 class Endpoint:
+    """A provider's address and credentials, as one client has resolved them."""
+
     provider: str
     row: Provider
     format: str

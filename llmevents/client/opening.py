@@ -54,12 +54,16 @@ class Opening:
         self._header_deadline = math.inf
         self._pid = os.getpid()
         self._lock = threading.RLock()
-        self._socket: tuple[socket.socket, int, int] | None = None  # It has its number and inode.
+        # This is the socket, with its file descriptor and its inode. See `_shut_down`.
+        self._socket: tuple[socket.socket, int, int] | None = None
 
     def run(
         self, send: Callable[[], requests.Response], is_plain: bool
     ) -> requests.Response | None:
-        """The response, or `None` if this was interrupted."""
+        """Call `send`, and return its response, or `None` if this was interrupted.
+
+        `is_plain` says that `send` runs none of the user's code, so it may need no helper thread.
+        """
         is_main = threading.current_thread() is threading.main_thread()
         self.is_inline = is_plain and os.name == "posix" and not is_main
         if self.is_inline:
@@ -173,10 +177,11 @@ def _inode(descriptor: int) -> int:
 
 
 def _shut_down(sock: socket.socket, descriptor: int, inode: int) -> None:
-    """During a TLS handshake, an object that we cannot reach has taken the descriptor over.
+    """Shut a socket down, even during a TLS handshake.
 
-    It may since have been closed, and its number given to another connection. The inode tells, and
-    a duplicate cannot change after that check.
+    `ssl` then has the descriptor in an object that we cannot reach, so only its number can be used.
+    That number may since have been given to another connection, which a different inode shows. The
+    check is repeated on a duplicate, since no other thread can close that.
     """
     if sock.fileno() != -1:
         socket.socket.shutdown(sock, socket.SHUT_RDWR)

@@ -14,7 +14,7 @@ from llmevents.formats.target import Dialect
 
 @attrs.frozen
 class Provider:
-    """One row.
+    """One provider's row in the table.
 
     Attributes:
         format: The wire format, unless the client is given another.

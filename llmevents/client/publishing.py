@@ -1,6 +1,6 @@
-"""Marks a request that is being published already, so that the tap lets it pass.
+"""Marks a request whose events are being published already, so that the tap does not repeat them.
 
-It is one of our own client's, or one that the tap has met in an outer HTTP library.
+Such a request is made by one of our own clients, or the tap has seen it in an outer HTTP library.
 """
 
 import contextvars

@@ -64,7 +64,7 @@ def overrides_request(session: requests.Session | None) -> bool:
 
 
 class CallSource(Call, SyncSource):
-    """If `record` is set, the last attempt's body goes to it."""
+    """The source of a `Client`'s call. If `record` is set, the last attempt's body goes to it."""
 
     def __init__(self, transport: Transport, prepared: Prepared) -> None:
         super().__init__(prepared)
@@ -115,7 +115,7 @@ class CallSource(Call, SyncSource):
         return Cause.UNREACHABLE if isinstance(error, requests.ConnectionError) else Cause.OTHER
 
     def _send(self, opening: Opening) -> requests.Response:
-        """Through `Session.request`, which is where some sessions add their credentials."""
+        """Send the request with `Session.request`, in which some sessions add their credentials."""
         session, body = self._transport.session, self._body.data if self._body else b""
         options: dict[str, Any] = {"allow_redirects": False, "stream": True}
         if auth := self._auth():
@@ -139,7 +139,7 @@ class CallSource(Call, SyncSource):
             raise
 
     def _auth(self) -> Any:
-        """`None` leaves it to the session. Some add credentials only if no `auth` is given."""
+        """Return the `auth` to pass, if any. Some sessions add credentials only without one."""
         transport, session = self._transport, self._transport.session
         if transport.auth or session.auth:
             return transport.auth

@@ -95,7 +95,7 @@ class Assembler:
         self.begin_attempt()
 
     def begin_attempt(self) -> None:
-        """Start afresh for a retry. There is one only if no block has been published."""
+        """Reset the state for a new attempt. A call is retried only before its first block."""
         self.attempt = Attempt()
         self.blocks: list[ProseBlock | ToolCallBlock | ProviderPart] = []
         self.sources: list[Citation] = []
@@ -234,7 +234,10 @@ class Assembler:
             self._emit_delta(_DELTAS[kind], block.index, "", delta)
 
     def annotate(self, kind: ProseKind, key: Hashable, **data: Any) -> dict[str, Any] | None:
-        """Add provider data to a block, even an ended one. Thinking opens for it if need be."""
+        """Add provider data to a block, even an ended one, and return all that the block has.
+
+        If there is no such block, a thinking block is opened. For text it returns `None`.
+        """
         data = self.keep(data)
         block = self._latest.get((kind == "thinking", key))
         if block is None:
@@ -280,7 +283,7 @@ class Assembler:
         self._other_content += 1
 
     def renew(self, key: Hashable) -> None:
-        """The wire begins a block, perhaps with a key that an earlier one had."""
+        """The wire begins a block. Close and forget any earlier block that had the same key."""
         self._other_content += 1
         self.close_block(key)
         self._latest.pop((False, key), None)
@@ -467,6 +470,7 @@ class Assembler:
     # Opening and ending blocks
 
     def _progress(self) -> tuple[int, int]:
+        """Counts that grow with each delta or call fragment, for `fragment_after_finish`."""
         return self.attempt.tool_fragments, self._prose_deltas
 
     def _content(self) -> tuple[int, ...]:

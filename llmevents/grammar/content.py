@@ -34,7 +34,11 @@ class Kind(enum.Enum):
 
 @attrs.frozen
 class Rule:
-    """`private` is the name under which `reveal=` lets a browser see the field. Most need none."""
+    """What one field holds.
+
+    Attributes:
+        private: If it is set, a browser sees the field only if `reveal=` has this name.
+    """
 
     kind: Kind
     private: Private | None = None
@@ -140,7 +144,7 @@ def rules_of(cls: type) -> dict[str, Rule]:
     return {name: rule for name, rule in rules.items() if rule != _PLAIN}
 
 
-EMPTY = object()
+EMPTY = object()  # `rewrite` turns this into `None`, or an empty value of the field's type.
 
 
 def rewrite(record: _T, change: Callable[[Rule, Any], Any]) -> _T:

@@ -1,6 +1,6 @@
-"""From events alone: the message so far, and an ending for a stream that never got one.
+"""Rebuilds the message so far from a stream's events, and ends a stream that never got its ending.
 
-`Stream.message`, `Aggregator`, audit replay, the relay and `SSEBody` all get these two from here.
+`Stream.message`, `Aggregator`, audit replay, the relay and `SSEBody` all use `Fold` for both jobs.
 """
 
 import io

@@ -302,7 +302,7 @@ class TreeRepairer:
                 run.waiting_ends.append(end)
 
     def _closing_events(self, run: _Run) -> list[ev.Event]:
-        """They come from a copy of the fold, which must hold only what has been published."""
+        """Make a run's closing events on a copy of its fold, since they are not published yet."""
         fold = copy.copy(self._fold_of(run.id))
         fold.open = dict(fold.open)
         return [attrs.evolve(event, time=run.time) for event in fold.close(_UNFINISHED_RUN)]
@@ -332,7 +332,7 @@ class TreeRepairer:
 
 
 def _publish_all(events: list[ev.Event], publish: Callable[[ev.Event], None]) -> None:
-    """If `publish` raises, the rest is still sent."""
+    """Publish every event, even if `publish` raises. The first exception is raised at the end."""
     failure = None
     for event in events:
         try:

@@ -107,7 +107,10 @@ def new_stream_id(given: str | None = None, keyword: str = "stream_id") -> str:
 
 
 class Engine:
-    """Reads one reply. The arguments but `call` and the parent's two are those of `Stream`.
+    """Reads one reply.
+
+    `parent_id` and `parent_tool` go on `message_start`. `call` describes the call that the reply
+    answers. The other arguments are those of `Stream`.
 
     Attributes:
         last: The event that `next_event` gave last. A caller that was interrupted finds it here.
@@ -300,7 +303,7 @@ class Engine:
             self._use(self._format)
 
     def _check_progress(self) -> None:
-        """Keep-alives defeat a socket's timeout, and must not hold a call for ever."""
+        """Fail if only keep-alives have come for too long. They reset a socket's own timeout."""
         progress, limit = self._assembler.seq - self._raw_frame_count, self._call.keep_alive_timeout
         if progress != self._progress:
             self._progress, self._quiet_since = progress, monotonic()
@@ -345,7 +348,7 @@ class Engine:
         return name in ("", "message") or any(decoder_for(f).owns(name) for f in formats)
 
     def _is_foreign(self, name: str, data: bytes) -> bool:
-        """Whether this is a proxy's own kind of frame, with nothing of ours inside it."""
+        """Whether this frame is a proxy's own, and holds neither an error nor part of a reply."""
         if self._is_own_name(name):
             return False
         try:
@@ -449,7 +452,7 @@ class Engine:
     # Ending the stream
 
     def _end_now(self, failure: Failure | None) -> None:
-        """It may be called whatever an exception has interrupted, an earlier call included."""
+        """Make the closing events. This is safe after any interrupt, even one in this method."""
         if self._mid_step or (self.last is None and not self._end_made):
             self._end_from_notes(failure)
         elif not self._end_made:  # This is the usual case.
@@ -514,6 +517,7 @@ class Engine:
         self._emit_end(outcome, reason, None)
 
     def _conclude_early(self) -> None:
+        """End a stream whose reader has stopped. It is cancelled unless its finish reason came."""
         self._assembler.body_ended()
         if self._attempt.finish is None:
             self._emit_cancelled()
@@ -611,7 +615,7 @@ class Engine:
         )
 
     def _usage(self) -> Usage:
-        """If this attempt has reported none, an earlier one's is better than nothing."""
+        """Return this attempt's usage, or an earlier attempt's if this one has reported none."""
         return self._attempt.usage() if self._attempt.counts else self._earlier_usage
 
     def _observe(self, outcome: str) -> Observation:

@@ -74,10 +74,12 @@ class Block(ABC):
         """Join the parent and publish the start. Returns a handler's fatal error."""
 
     @abstractmethod
-    def _publish_end(self) -> None: ...
+    def _publish_end(self) -> None:
+        """Publish the end event. Calling this again publishes nothing more."""
 
     @abstractmethod
-    def swallows(self, error: BaseException) -> bool: ...
+    def swallows(self, error: BaseException) -> bool:
+        """Whether leaving the `with` block suppresses this exception."""
 
     def enter(self) -> None:
         check_for_fork()
@@ -250,7 +252,7 @@ class ToolBlock(Block):
 
     Attributes:
         settled: The outcome and result that the application has set.
-        final: Those that the tool run has ended with.
+        final: The outcome and result that the tool run has ended with.
     """
 
     def __init__(self, run: RunBlock, call: ToolCall, catch: tuple[type, ...]) -> None:
@@ -279,9 +281,8 @@ class ToolBlock(Block):
 
     def cancel(self) -> None:
         super().cancel()
-        with contextlib.suppress(
-            IndexError
-        ):  # Popping is what keeps two threads from both calling.
+        # Each function is popped before it is called, so that two threads cannot both call it.
+        with contextlib.suppress(IndexError):
             while True:
                 function = self._on_cancel.pop(0)
                 try:
@@ -353,7 +354,7 @@ def _is_run_cancelled(error: BaseException, is_wanted: Callable[[RunCancelled], 
 
 
 def _end_at_exit() -> None:
-    """A run in a handler on a worker thread is left to finish, as that handler's queue is."""
+    """End all open runs but those in handlers on worker threads, which exit waits for."""
     deadline = monotonic() + _ABORT_TIMEOUT
     for block in list(_open_blocks):
         if isinstance(block, RunBlock) and not isinstance(block.thread, WorkerThread):

@@ -32,13 +32,16 @@ _Catch = type[Exception] | tuple[type[Exception], ...]
 
 
 class _ContextManager(HasChildren):
-    """Each method has its `try` at the top, so that Ctrl-C has little room to come before it."""
+    """The `with` and `async with` methods of `Run` and `ToolRun`.
+
+    Each has its `try` at the top, so that Ctrl-C is unlikely to come before it.
+    """
 
     _block: Block
 
     @property
     def cancelled(self) -> bool:
-        """Whether it has been told to stop."""
+        """Whether this run or tool run has been cancelled. Check it during long work."""
         return self._inside.cancelled.is_set
 
     def __enter__(self) -> Self:
@@ -207,7 +210,7 @@ class ToolRun(_ContextManager):
     """The running of one call, as a `with` or `async with` block. `Run.tool` makes it.
 
     Settle it once, with `result`, `fail` or `deny`. A block that does not is `ok` with an empty
-    result, or `cancelled` if it was told to stop. An exception ends it as `error`.
+    result, or `cancelled` if it was cancelled. An exception ends it as `error`.
     """
 
     _block: ToolBlock
@@ -255,7 +258,7 @@ class ToolRun(_ContextManager):
         self._settle("denied", reason)
 
     def on_cancel(self, function: _F) -> _F:
-        """Call `function()` once if the tool run is told to stop, or at once if it has been.
+        """Call `function()` once if the tool run is cancelled, or at once if it has been.
 
         It is called on the thread that cancels, so it must not block. `process.kill` is typical.
         """

@@ -42,7 +42,7 @@ class Sender:
         self._full: set[EventQueue] = set()
 
     def send(self, make: MakeEvent) -> BaseException | None:
-        """Return the fatal error of a handler, if there was one. See `SendResult`."""
+        """Send an event, and return a handler's fatal error if there was one. See `SendResult`."""
         with self.lock:
             self._waiting.append(make)
             fatal = self._send_waiting()
@@ -80,7 +80,7 @@ class Sender:
                 queue.wait(queue.room_position(), None, cancelled)
 
     def _send_waiting(self) -> BaseException | None:
-        """Hold `lock`. Inside one of this run's own handlers it does nothing."""
+        """Send the waiting events, unless called from their own handlers. Hold `lock`."""
         if self._sending.locked():
             return None
         self._thread, fatal = threading.get_ident(), None

@@ -25,7 +25,7 @@ class AsyncReader:
         self._waiting: asyncio.Task[object] | None = None  # This task is waiting for a chunk.
         self._has_cancelled_task = False
         self._earlier_cancels = 0
-        self._busy = 0.0  # These seconds have passed since other tasks were known to have a turn.
+        self._busy = 0.0  # This counts the seconds since other tasks last had a turn.
         self._last_read = monotonic()
         self._watching = contextlib.ExitStack()
         self._watching.enter_context(cancelled.calling(threadsafe(self._loop, self._end_wait)))
@@ -88,7 +88,10 @@ class AsyncReader:
         return ThreadedRead(self._source.open)
 
     def _end_wait(self) -> None:
-        """End the read as `asyncio.timeout` would. Entering one for each read costs far more."""
+        """Cancel the task that is waiting for a chunk, as `Interrupter` would.
+
+        Making an `Interrupter` or an `asyncio.timeout` for each read would be too slow.
+        """
         if self._waiting and not self._has_cancelled_task:
             self._has_cancelled_task = self._waiting.cancel()
 

@@ -58,9 +58,11 @@ class Parent:
 
     Attributes:
         tool: The tool run's index, or `None` for the run's own block.
-        above: The parent of this block.
+        above: The parent of this block, whose id is on its start event.
+        outer: The block that was current in the context when this one was entered. It is `above`,
+            unless `parent=` named another, or the block was entered elsewhere than it was made.
         state: A block that is "closing" has been left, and cancels each new child.
-        last_reply: That of the last stream to end directly in this block.
+        last_reply: The reply of the last stream to end directly in this block.
     """
 
     def __init__(self, bus: Bus, channel: Channel, fold: RunFold, metadata: dict[str, Any]) -> None:
@@ -71,8 +73,9 @@ class Parent:
         self.cancelled = Latch()
         self.children: dict[Child, None] = {}
         self.last_reply: Message | None = None
-        self.outer: Parent | None = None  # The context had this one before the block.
-        self._generator: tuple[FrameType, object] | None = None  # Its frame, and who runs that.
+        self.outer: Parent | None = None
+        # If the block is in a generator, this has its frame, and the thread and task that run it.
+        self._generator: tuple[FrameType, object] | None = None
 
     def open(self) -> None:
         self.outer = _open_outer(_in_context())
@@ -83,7 +86,10 @@ class Parent:
         _current.set((self, enclosing_handlers()))
 
     def leave(self) -> None:
-        """A generator may leave its block in another context, so no token can be used."""
+        """Make the outer block current again.
+
+        `ContextVar.reset` cannot be used, since a generator may leave its block in another context.
+        """
         if self.state != "closed":
             self.state = "closing"
         self.outer, self._generator = _open_outer(self.outer), None
@@ -106,7 +112,7 @@ class Parent:
             return not self.children
 
     def adopt(self, child: Child) -> None:
-        """Call this inside `choosing_parent`."""
+        """Hold a new child until it ends. Call this inside `choosing_parent`."""
         self.children[child] = None
         if self.cancelled.is_set or self.state == "closing":
             child.cancel()
@@ -131,7 +137,10 @@ class Parent:
 
 
 class HasChildren:
-    """The base of `Run` and `ToolRun`, which users pass as `parent=`."""
+    """The base of `Run` and `ToolRun`, which users pass as `parent=`.
+
+    `_inside` is private because users must not depend on it. Only this module reads it for others.
+    """
 
     _inside: Parent
 
@@ -163,7 +172,7 @@ def _in_context() -> Parent | None:
 
 
 def parent_for(given: GivenParent) -> Parent | None:
-    """The meaning of a `parent=` argument."""
+    """Return the block that a `parent=` argument names. The default, `...`, is the current one."""
     if given is ...:
         return current_parent()
     if given is None:
@@ -177,7 +186,7 @@ def parent_for(given: GivenParent) -> Parent | None:
 
 @contextlib.contextmanager
 def choosing_parent(wanted: Parent | None) -> Iterator[Parent | None]:
-    """Gives `wanted`, or what stands for it if it has closed. That stays open during the block."""
+    """Yield `wanted` or its nearest open ancestor, which cannot close until the block is left."""
     with _lock if wanted else contextlib.nullcontext():
         yield _open_ancestor(wanted)
 

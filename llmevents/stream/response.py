@@ -44,8 +44,8 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 
-# A urllib3 response has this attribute if the tap is watching its reads, so they must go through
-# it.
+# The tap sets this attribute on a urllib3 response that it watches. Such a response must be read
+# through urllib3's public methods, which are where the tap listens.
 TAP_MARK = "llmevents_tap"
 
 

@@ -18,9 +18,10 @@ _waiting_threads: set[int] = set()  # These are inside `cancel_and_wait`.
 def cancel_and_wait(
     drivers: Collection[Driver], timeout: float, more_queues: Iterable[EventQueue] = ()
 ) -> int:
-    """Cancel streams, and wait until their subscribers have the endings. Returns how many have not.
+    """Cancel streams, and wait until their subscribers have had the endings.
 
-    It also waits for `more_queues`. From inside a handler it waits for no queue.
+    It also waits for `more_queues`. From inside a handler it waits for no queue. It returns the
+    number of streams that had not ended by the timeout.
     """
     deadline = monotonic() + timeout
     unfinished = [driver for driver in drivers if id(driver) in running]
@@ -94,7 +95,7 @@ def _thread_of(driver: Driver) -> int | None:
 
 
 def _cancel_at_exit() -> None:
-    """A call that a handler makes on a worker thread is left to finish, as that queue is."""
+    """Cancel all streams but those of handlers on worker threads, which exit waits for."""
     drivers = [d for d in running_drivers() if not isinstance(d.thread, WorkerThread)]
     threads_cancelled_at_exit.update({d.thread for d in drivers} - {threading.main_thread()})
     cancel_and_wait(drivers, _EXIT_TIMEOUT)

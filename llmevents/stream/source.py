@@ -37,7 +37,11 @@ class Source:
         """The stream is now being driven, so its time begins to count."""
 
     def explain(self, error: Exception) -> Failure:
-        """Say what an exception from reading means. This knows other clients' by their names."""
+        """Turn an exception from reading into the failure that ends the attempt.
+
+        Other libraries' exceptions are told by their class names and attributes, so that none of
+        those libraries has to be imported.
+        """
         if isinstance(error, Failure):
             return error
         if isinstance(error, MemoryError):
@@ -61,7 +65,7 @@ class Source:
         return Failure(ErrorInfo(kind, detail, retryable=True), "read_error")
 
     def begin_drain(self) -> float:
-        """The reply is whole. Returns the seconds that reading the rest of the body is worth."""
+        """The reply is whole. Return the most seconds to spend on reading the rest of the body."""
         return 0.0
 
     def close(self) -> None:

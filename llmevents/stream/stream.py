@@ -4,7 +4,7 @@
 the events that the engine has, and when there are none it reads a chunk from the source. `_events`
 is that loop on a thread, and `_aevents` is the same loop in a task. A driver's states are:
 
-    new         Nothing has been sent. `claim` gives the one run to whoever asks first.
+    new         Nothing has been sent. The first caller of `claim` gets to drive it.
     running     The thread or task that claimed it reads, publishes, and runs the inline handlers.
     published   `message_end` is out. The source may still be drained and closed.
     ended       `ended` is set, and the result can be read.
@@ -97,7 +97,7 @@ class Driven:
 
 
 def driver_of(stream: Driven) -> "Driver":
-    """This is a function, and not a method, because drivers are not part of the public API."""
+    """Return a stream's driver. It is a function, not a method, as drivers are not public."""
     return stream._driver  # noqa: SLF001
 
 
@@ -321,7 +321,7 @@ class Driver:
         self._fatal: BaseException | None = None
         # This came out of our own code, as a `MemoryError` may, and made the stream fail.
         self._unexpected: Exception | None = None
-        # This is that exception, or else the source's. It becomes the `StreamError`'s `__cause__`.
+        # This is `_unexpected` or the source's exception, and becomes a `StreamError`'s cause.
         self._cause: BaseException | None = None
         self._iterator: Callable[[], Any] = lambda: None  # It weakly holds the user's iterator.
         self._loop: Any = None
@@ -404,6 +404,7 @@ class Driver:
             self.publishing_thread = None
 
     def can_end_itself(self, waited: float, awaiting: bool) -> bool:
+        """See `Child`. A driver on the caller's own thread is not waited for, even in a task."""
         return self.thread not in (None, threading.current_thread()) and waited < _CANCEL_TIMEOUT
 
     def end_if_idle(self) -> None:
@@ -649,7 +650,7 @@ class Driver:
     # What both loops share
 
     def claim(self) -> bool:
-        """Take the stream's one run. False if it has been taken."""
+        """Take the right to drive the stream. False if another caller has taken it."""
         check_for_fork()
         if threads_cancelled_at_exit and threading.current_thread() in threads_cancelled_at_exit:
             self.cancel()
@@ -678,7 +679,7 @@ class Driver:
 
     def _receive_error(self, error: Exception) -> None:
         if not self.cancelled.is_set:
-            # Our own interruption or deadline is no cause to show.
+            # An exception that our own cancel or deadline has provoked is not shown as the cause.
             if not (self.source.interrupted.is_set or self.time_left() == 0):
                 self._note_cause(error)
             self._engine.receive_end(self.source.explain(error))
@@ -708,7 +709,7 @@ class Driver:
         self.ended.set()
 
     def leave_to_parent_process(self) -> None:
-        """In a forked child, the source and the subscribers remain the parent's business."""
+        """End the stream in a forked child, without touching its source or its subscribers."""
         self._began_before_fork = self.channel.end is None
         self.channel.disconnect()
         self.source, self._lock = SyncSource(), threading.RLock()
@@ -723,6 +724,7 @@ class Driver:
             raise self._fatal
 
     def result(self) -> Message:
+        """Return the message of a stream that has ended, or raise what made it fail."""
         self.raise_interrupt()
         end, fatal = self.channel.end or self._engine.end, self._fatal
         if self._began_before_fork:

@@ -8,7 +8,10 @@ from urllib3.response import HTTPResponse, MultiDecoder
 
 
 def inflater(content_encoding: str) -> Callable[[bytes], bytes] | None:
-    """The HTTP libraries ignore an encoding that they do not know, so this does too."""
+    """Return a function that decompresses successive chunks, or `None` if they need none.
+
+    The HTTP libraries ignore an encoding that they do not know, so this does too.
+    """
     names = [name.strip() for name in content_encoding.lower().split(",")]
     if known := [name for name in names if name in HTTPResponse.CONTENT_DECODERS]:
         return MultiDecoder(",".join(known)).decompress

@@ -9,7 +9,7 @@ from typing import Any
 
 Method = Callable[..., Any]
 
-# Each has a class, a method's name, the original, and our wrapper.
+# Each patch has a class, a method's name, the original, and our wrapper.
 _patches: list[tuple[type, str, Method, Method]] = []
 _warned: set[str] = set()
 
@@ -36,7 +36,10 @@ def patch(cls: type, name: str, wrap: Callable[[Method], Method]) -> None:
 
 
 def restore_all() -> None:
-    """A wrapper that another tool has since wrapped must stay. With no tap, it does nothing."""
+    """Put the original methods back.
+
+    A wrapper that another tool has since wrapped must stay. It does nothing while no tap listens.
+    """
     for each in list(_patches):
         cls, name, original, wrapper = each
         if vars(cls).get(name) is wrapper:
@@ -46,7 +49,7 @@ def restore_all() -> None:
 
 @contextlib.contextmanager
 def warning_if_unknown(library: str) -> Iterator[None]:
-    """The block relies on how `library` is built. If that fails, the application still works."""
+    """Turn an exception in the block into one warning that this version of `library` is unknown."""
     try:
         yield
     except Exception as error:

@@ -58,7 +58,7 @@ _LEAST_SECRET = 12
 
 @attrs.frozen(repr=False)
 class ModelCall:
-    """A request that is one. `request` has no credentials, and `masker` knows them."""
+    """A recognised model call. Its credentials are not in `request`, and `masker` knows them."""
 
     format: str
     provider: str | None
@@ -68,12 +68,12 @@ class ModelCall:
 
 
 def may_be_model_call(url: str) -> bool:
-    """This is all the work that most other requests cost. `url` may be only a path."""
+    """A quick check of the URL, which rules out most other requests. `url` may be only a path."""
     return url.partition("?")[0].rstrip("/").endswith(_ENDINGS)
 
 
 def may_be_prompt(body: object) -> bool:
-    """This spares most other APIs that have such a path the parsing of their bodies."""
+    """A quick check of the body, so that other APIs with a similar path are seldom parsed."""
     if isinstance(body, str):
         return bool(_KEY_IN_TEXT.search(body))
     return isinstance(body, bytes | bytearray) and bool(_KEY_IN_BYTES.search(body))
@@ -132,7 +132,7 @@ def _has(data: Any, field: str) -> bool:
 
 
 def _read(data: dict[str, Any], format: str, in_path: str | None) -> Request:
-    """A request that we cannot decode is still recorded, whole."""
+    """Decode the request. If that fails, its whole body is kept as `extra_body`."""
     model = data["model"] if isinstance(data.get("model"), str) else in_path
     try:
         return from_wire(data, format, model=model or "")

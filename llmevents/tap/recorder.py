@@ -75,8 +75,8 @@ class PushedDriver(Driver):
     """A driver with no loop of its own: the application reads, and each chunk is pushed in.
 
     Args:
-        is_child: Its run counts it, and the run's subscribers hear it. That is so for only one of
-            the taps that hear a call.
+        is_child: The parent run adds up this call's usage, and the run's subscribers hear it. If
+            several taps hear one call, this is true for only one of them.
     """
 
     def __init__(
@@ -160,7 +160,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
-        """The block of one read. A library that closes the response there does so for an error."""
+        """Wrap one read. `closed` is ignored inside it, since a library closes on an error too."""
         try:
             self._reader = threading.get_ident()
             yield
@@ -220,7 +220,7 @@ class Recorder:
             self._clean_up.run(lambda: self._finish(lambda engine, _: engine.receive_close(), None))
 
     def raise_fatal(self) -> None:
-        """Raise a subscriber's fatal error. The application gets no more, so no tap does."""
+        """Raise a subscriber's fatal error. That ends the read, so every tap's stream ends."""
         try:
             for driver in self._drivers:
                 driver.raise_fatal()

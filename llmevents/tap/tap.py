@@ -1,4 +1,4 @@
-"""The tap as users hold it."""
+"""`Tap`, which installs the hooks and removes them."""
 
 import importlib
 import importlib.util
@@ -57,7 +57,7 @@ class Tap:
         return self
 
     def uninstall(self) -> None:
-        """Stop listening. Open calls end as `cancelled` on the bus, but themselves go on."""
+        """Stop listening. Open calls end as `cancelled` on the bus, but are not interrupted."""
         with _lock:
             if self._listener in listeners:
                 listeners.remove(self._listener)
