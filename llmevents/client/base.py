@@ -79,9 +79,9 @@ class BaseClient(ABC):
         row = provider_named(provider)
         format = check_format(format or row.format)
         if type(limits.max_retries) is not int or limits.max_retries < 0:
-            raise ConfigError(f"max_retries must be 0 or more, not {limits.max_retries!r}")
+            raise ConfigError(f"max_retries must be an int, 0 or more, not {limits.max_retries!r}")
         if type(pool_size) is not int or pool_size < 1:
-            raise ConfigError(f"pool_size must be 1 or more, not {pool_size!r}")
+            raise ConfigError(f"pool_size must be an int, 1 or more, not {pool_size!r}")
         if needs_no_key:
             row = attrs.evolve(row, needs_key=False)
         self._endpoint = resolve(provider, row, format, base_url, api_key, headers or {}, has_auth)
