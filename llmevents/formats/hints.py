@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import attrs
 
-from llmevents.formats.encoding import cache_mark
+from llmevents.formats.encoding import Json, cache_mark
 from llmevents.formats.target import Target
 from llmevents.message import File, Image, Message, Part, Text, ToolCall, ToolResult
 from llmevents.request import Request, Tool
@@ -27,7 +27,7 @@ _LABELS = {
 }
 SIGNED = ("thinking_blocks", "reasoning_details")
 # Claude refuses a request with more marks than this, on any host.
-_MOST_MARKS = 4
+_MAX_MARKS = 4
 _MARK = {"type": "ephemeral"}
 
 
@@ -54,22 +54,22 @@ def place(request: Request, target: Target, taken: Collection[str]) -> Request:
     tools = tuple(keep(t, for_tools) if isinstance(t, Tool) else t for t in request.tools)
     messages = list(map(keep_in, request.messages))
     if request.cache and "cache" in taken:
-        messages = _marked(messages, tools)
-    room = _MOST_MARKS - _count_tool_marks(tools)
-    return attrs.evolve(request, tools=tools, messages=_within(room, messages, target))
+        messages = _add_marks(messages, tools)
+    messages = list(map(_with_one_mark_per_result, messages))
+    return _limit_marks(attrs.evolve(request, tools=tools, messages=tuple(messages)), target)
 
 
-def _marked(messages: list[Message], tools: tuple[Any, ...]) -> list[Message]:
+def _add_marks(messages: list[Message], tools: tuple[Tool | Json, ...]) -> list[Message]:
     """Mark the end of the history, and the end of the system prompt, which other chats share.
 
     No mark may come before a longer-lived one. So if one of the caller's has a `ttl`, only the end
     of the history is marked.
     """
-    said = [n for n, message in enumerate(messages) if message.role != "system"]
+    conversation = [n for n, message in enumerate(messages) if message.role != "system"]
     system = [n for n, message in enumerate(messages) if message.role == "system"]
     given = [mark for m in messages for part in m.parts if (mark := cache_mark(part))]
-    wanted = said[-1:] + ([] if any("ttl" in mark for mark in given) else system[-1:])
-    ends = wanted[: max(0, _MOST_MARKS - len(given) - _count_tool_marks(tools))]
+    wanted = conversation[-1:] + ([] if any("ttl" in mark for mark in given) else system[-1:])
+    ends = wanted[: max(0, _MAX_MARKS - len(given) - sum(map(_is_marked, tools)))]
     return [
         attrs.evolve(message, parts=with_mark(message.parts, _MARK)) if n in ends else message
         for n, message in enumerate(messages)
@@ -91,25 +91,58 @@ def with_mark(parts: tuple[Part, ...], mark: Any) -> tuple[Part, ...]:
     return parts
 
 
-def _within(room: int, messages: list[Message], target: Target) -> tuple[Message, ...]:
-    """Remove the earliest marks that there is no room for. A later mark covers their text too."""
-    extra = sum(bool(cache_mark(part)) for m in messages for part in m.parts) - room
+def _with_one_mark_per_result(message: Message) -> Message:
+    """Keep only the last mark in each tool result, since most formats mark a result as a whole."""
+
+    def last_only(result: ToolResult) -> ToolResult:
+        earlier = [n for n, item in enumerate(result.content) if cache_mark(item)][:-1]
+        content = [
+            _unmarked(item) if n in earlier else item for n, item in enumerate(result.content)
+        ]
+        return attrs.evolve(result, content=content)
+
+    if message.role != "tool":
+        return message
+    parts = [last_only(part) if isinstance(part, ToolResult) else part for part in message.parts]
+    return attrs.evolve(message, parts=parts)
+
+
+def _limit_marks(request: Request, target: Target) -> Request:
+    """Remove the earliest marks that are over the limit. A later mark covers their text too.
+
+    The tools keep their marks in preference to the messages.
+    """
+    on_tools = [n for n, tool in enumerate(request.tools) if _is_marked(tool)]
+    in_messages = sum(_is_marked(part) for message in request.messages for part in message.parts)
+    excess = len(on_tools) + in_messages - _MAX_MARKS
+    if excess <= 0:
+        return request
+    target.warn(f"Only the last {_MAX_MARKS} cache marks are sent.")
 
     def trim(part: Part) -> Part:
-        nonlocal extra
-        if extra <= 0 or isinstance(part, ToolResult) or not cache_mark(part):
+        nonlocal excess
+        if excess <= 0 or not _is_marked(part):
             return part
-        extra -= 1
-        target.warn(f"Only the last {_MOST_MARKS} cache marks are sent.")
-        return _without(part, ["cache_control"])
+        excess -= 1
+        return _unmarked(part)
 
-    return tuple(_map_parts(message, trim) if extra > 0 else message for message in messages)
-
-
-def _count_tool_marks(tools: tuple[Any, ...]) -> int:
-    return sum(
-        bool(cache_mark(t) if isinstance(t, Tool) else t.get("cache_control")) for t in tools
+    dropped = on_tools[:-_MAX_MARKS]
+    return attrs.evolve(
+        request,
+        tools=tuple(_unmarked(t) if n in dropped else t for n, t in enumerate(request.tools)),
+        messages=tuple(_map_parts(message, trim) for message in request.messages),
     )
+
+
+def _is_marked(item: Part | Tool | Json) -> bool:
+    return bool(item.get("cache_control") if isinstance(item, dict) else cache_mark(item))
+
+
+def _unmarked(item: Any) -> Any:
+    """Return a part, a tool or the dict of a provider's own tool, without its cache mark."""
+    if isinstance(item, dict):
+        return {name: value for name, value in item.items() if name != "cache_control"}
+    return _without(item, ["cache_control"])
 
 
 def _map_parts(message: Message, change: Callable[[Any], Any]) -> Message:

@@ -6,7 +6,7 @@ import pytest
 from acceptance import CHECKS
 from helpers import PROVIDER_OF, body_for
 
-from llmevents import Message, ProviderPart, Tool
+from llmevents import Image, Message, ProviderPart, Text, Tool, ToolCall
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -88,3 +88,31 @@ def test_the_system_prompt_is_marked_unless_a_longer_lived_mark_follows(mark, is
     turn = HINTS["cache_control"] | {"cache_control": mark}
     system = body_for([turn], "anthropic", system="Rules", cache=True)["system"]
     assert ("cache_control" in str(system)) == is_marked
+
+
+def count_marks(body):
+    return sum(map(json.dumps(body).count, ['"cache_control"', '"cachePoint"']))
+
+
+@pytest.mark.parametrize("provider", ["anthropic", "bedrock", "openrouter"])
+def test_a_tool_result_with_several_marks_counts_as_one(provider):
+    marked, call = {"cache_control": MARK}, ToolCall("c1", "f")
+    text = Text("Hi", provider_data=marked)
+    image = Image(data=b"\x89PNG\r\n\x1a\n", provider_data=marked)
+    history = [
+        Message.user("Go"),
+        Message.assistant(call),
+        Message.tool_result(call, [text, image]),
+    ]
+    assert count_marks(body_for([*history, *[Message.user(text)] * 3], provider)) == 4
+    with pytest.warns(UserWarning, match="last 4"):
+        assert count_marks(body_for([*history, *[Message.user(text)] * 4], provider)) == 4
+
+
+def test_the_limit_on_marks_holds_for_tools():
+    tools = [{"type": "web_search_20250305", "name": "web_search", "cache_control": MARK}]
+    tools += [Tool(f"f{n}", provider_data={"cache_control": MARK}) for n in range(5)]
+    with pytest.warns(UserWarning, match="last 4"):
+        sent = body_for("Hi", "anthropic", tools=tools, cache=True)
+    assert ["cache_control" in tool for tool in sent["tools"]] == [False] * 2 + [True] * 4
+    assert count_marks(sent) == 4
