@@ -94,6 +94,13 @@ def test_bedrocks_documents_get_names_that_it_takes():
     assert [d["document"]["name"] for d in documents] == ["Q3 report pdf", "Q3 report pdf (2)"]
 
 
+@pytest.mark.parametrize("names", [["a", "a", "a (2)"], ["a (2)", "a", "a"]])
+def test_a_number_added_to_a_documents_name_does_not_repeat_another_name(names):
+    documents = [File(data=PDF, name=name) for name in names]
+    (turn,) = body_for([Message.user("Compare", *documents)], "bedrock")["messages"]
+    assert len({block["document"]["name"] for block in turn["content"][1:]}) == 3
+
+
 @pytest.mark.parametrize(
     ("fields", "words"),
     [

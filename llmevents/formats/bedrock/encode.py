@@ -7,7 +7,6 @@ own. Thinking is set in `additionalModelRequestFields`, in the words of the mode
 """
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from urllib.parse import quote
 
@@ -104,7 +103,7 @@ def history(messages: Sequence[Message], target: Target) -> Json:
 
 def _complete_documents(turns: list[Json]) -> None:
     """No two documents may have one name, and a turn that has a document must also have text."""
-    seen: Counter[str] = Counter()
+    uses: dict[str, int] = {}
     for turn in turns:
         blocks = turn["content"]
         if any("document" in b for b in blocks) and not any("text" in b for b in blocks):
@@ -112,10 +111,13 @@ def _complete_documents(turns: list[Json]) -> None:
         in_results = [item for b in blocks for item in b.get("toolResult", {}).get("content", ())]
         for block in (*in_results, *blocks):
             if "document" in block:
-                name = str(block["document"].get("name"))
-                seen[name] += 1
-                if seen[name] > 1:
-                    block["document"] = block["document"] | {"name": f"{name} ({seen[name]})"}
+                name = unique = str(block["document"].get("name"))
+                while unique in uses:
+                    uses[name] += 1
+                    unique = f"{name} ({uses[name]})"
+                uses[unique] = 1
+                if unique != name:
+                    block["document"] = block["document"] | {"name": unique}
 
 
 def options(request: Request, target: Target) -> Json:
