@@ -285,3 +285,10 @@ def test_that_refusal_fails_a_call_that_has_no_thinking_to_leave_out(llm_server)
 def test_an_empty_result_whose_call_is_gone_sends_no_empty_text():
     (turn,) = to_wire([Message.tool_result(CLOCK, "")], "gemini")["contents"]
     assert turn["parts"] == [{"text": "Result of clock: "}]
+
+
+def test_a_shell_result_that_looks_like_deep_json_is_sent_as_text():
+    call = ToolCall("c1", "shell_call", provider_data={"item": {"type": "shell_call"}})
+    output = "[" * 100_000
+    history = [Message.user("Go"), Message.assistant(call), Message.tool_result(call, output)]
+    assert body_for(history, "openai")["input"][-1]["output"][0]["stdout"] == output

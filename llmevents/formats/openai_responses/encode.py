@@ -250,7 +250,7 @@ def _json_list(result: ToolResult) -> list[Json]:
     """Return the result's text parsed as a JSON list of objects, or `[]` if it is not one."""
     try:
         value = loads(result.text)
-    except ValueError:
+    except (ValueError, RecursionError):
         return []
     return value if isinstance(value, list) and all(isinstance(v, dict) for v in value) else []
 
