@@ -33,6 +33,8 @@ _DONE = "data: [DONE]\n\n"
 
 
 class AiSdk(Translation):
+    """Encodes one stream as one step of a UI message."""
+
     headers: ClassVar[Mapping[str, str]] = {"x-vercel-ai-ui-message-stream": "v1"}
 
     def __init__(self) -> None:

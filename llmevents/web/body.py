@@ -1,4 +1,13 @@
-"""The response body: it starts a stream or run, sends keep-alives, and cancels when it is left."""
+"""The response body, which starts a stream or a run, and cancels it if the browser goes away.
+
+A feed (`feeds.py`) reads the events on a thread or in a task of its own, so the body can wait for
+them with a timeout and send a keep-alive comment when none come. Each batch of events passes
+through any transforms, and `encoder.py` turns it into one chunk of the response. For a `Run`, the
+source of the events is a `RunLoop` (`loop.py`), which also calls the application's function.
+
+`_claim` is a lock that is never released. Whichever comes first, iteration or `close`, acquires it.
+If that is `close`, the source has not been started, and `close` itself has to end it.
+"""
 
 import contextvars
 import logging
@@ -26,7 +35,7 @@ from llmevents.web.protocol import OwnProtocol, Protocol
 ProtocolName = Literal["llmevents", "ag-ui", "ai-sdk"]
 
 _KEEP_ALIVE = b": keep-alive\n\n"
-# No `connection`: WSGI and HTTP/2 forbid it.
+# There is no `connection` header, because WSGI and HTTP/2 forbid it.
 _HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache, no-transform",
@@ -102,16 +111,17 @@ class SSEBody:
         chosen = _protocol_named(protocol, thread_id, run_id)
         self._pipeline = Pipeline(through) if through else None
         if self._pipeline:
-            if _resumed_at(stream):
+            if _resume_point(stream):
                 raise ConfigError("a transform needs the whole text, so through= cannot resume")
             chosen.resumes = False
-        self._last: Batch | None = None  # This ended the source, while transforms still held text.
+        # The source's last batch is remembered until the transforms hold no more text.
+        self._last: Batch | None = None
         self.headers: dict[str, str] = {**_HEADERS, **chosen.headers}
         self._stream = stream
-        self._encoder = Encoder(chosen, PrivacyFilter(reveal), _resumed_at(stream), own_run_id)
+        self._encoder = Encoder(chosen, PrivacyFilter(reveal), _resume_point(stream), own_run_id)
         self._keep_alive = keep_alive
-        self._quiet_until = 0.0
-        # This is the view's context, in which handlers can see its request and its trace.
+        self._next_keep_alive = 0.0
+        # Handlers run in the web view's context, so that they can see its request and its trace.
         self._context = contextvars.copy_context()
         self._claim = threading.Lock()
         self._feed: ThreadFeed | TaskFeed | None = None
@@ -134,7 +144,7 @@ class SSEBody:
             return
         try:
             batch = Batch()
-            yield self._chunk(batch)  # A keep-alive, which makes the server send the headers.
+            yield self._chunk(batch)  # This keep-alive makes the server send the headers.
             while not batch.last:
                 batch = self._transformed(feed.take(self._timeout()))
                 if chunk := self._chunk(batch):
@@ -167,13 +177,13 @@ class SSEBody:
         if not self._claim.acquire(blocking=False):
             return
         if isinstance(self._stream, Stream):
-            with self._stream:  # Closes its source, and sends no request.
+            with self._stream:  # This closes the stream's source, and sends no request.
                 pass
         elif isinstance(self._stream, RunLoop):
             self._stream.end_unstarted()
 
     def __del__(self) -> None:
-        # ASGI frameworks drop, without a word, a body whose browser left before the first chunk.
+        # ASGI frameworks do not close a body whose browser left before the first chunk.
         self._cancel()
 
     def _begin(self) -> None:
@@ -186,7 +196,7 @@ class SSEBody:
             self._stream.cancel()
 
     def _timeout(self) -> float:
-        left = self._quiet_until - monotonic()
+        left = self._next_keep_alive - monotonic()
         return min(left, TICK) if self._pipeline and self._pipeline.is_holding() else left
 
     def _transformed(self, batch: Batch) -> Batch:
@@ -201,7 +211,10 @@ class SSEBody:
         return Batch(events)
 
     def _chunk(self, batch: Batch) -> bytes:
-        """Silence counts from the last bytes sent, since some events cause none."""
+        """Return the bytes to send for `batch`, or a keep-alive if one is due.
+
+        A keep-alive is timed from the last bytes that were sent, since some events produce none.
+        """
         chunk = self._encoder.encode(batch.events)
         if self._encoder.refused:
             self._cancel()
@@ -210,8 +223,8 @@ class SSEBody:
                 self._needs_cancel = False
             return chunk + self._encoder.close(batch.raised, cancelled=self._closed)
         now = monotonic()
-        if chunk or now >= self._quiet_until:
-            self._quiet_until = now + self._keep_alive
+        if chunk or now >= self._next_keep_alive:
+            self._next_keep_alive = now + self._keep_alive
             return chunk or _KEEP_ALIVE
         return b""
 
@@ -220,8 +233,11 @@ def _log_error(error: Exception) -> None:
     logging.getLogger("llmevents.web").error("a transform of an SSEBody raised", exc_info=error)
 
 
-def _resumed_at(source: object) -> tuple[str, int] | None:
-    """From the middle of a tree, the events alone show neither their run nor their place in it."""
+def _resume_point(source: object) -> tuple[str, int] | None:
+    """Return the source's `id` and `after`, if it resumes after an earlier SSE id.
+
+    Events from the middle of a run's tree show neither their run nor their position in it.
+    """
     id, after = getattr(source, "id", None), getattr(source, "after", None)
     return (id, after) if isinstance(id, str) and isinstance(after, int) and after >= 0 else None
 

@@ -1,4 +1,9 @@
-"""A stream's or a run's events to the bytes of a body, which is closed however the events end."""
+"""Encodes a stream's or a run's events as the bytes of a body that always ends properly.
+
+Each event is recorded in a fold, which tracks what is open. It then passes through the privacy
+filter, and the protocol turns it into frames. If the source stops before its last event, the fold
+supplies the missing end events, so that the browser gets an end for every start.
+"""
 
 import logging
 from collections.abc import Iterable
@@ -17,7 +22,7 @@ _log = logging.getLogger("llmevents.web")
 
 
 class Encoder:
-    """It does no I/O, and has no thread of its own. The first event tells a run from a stream.
+    """Encodes one body, with no I/O. The first event shows whether it is for a run or a stream.
 
     Args:
         resumed: The id that the source follows, and the SSE id after which its events begin.
@@ -35,49 +40,49 @@ class Encoder:
         self._privacy = privacy
         self._resumed = resumed
         self._run_id = run_id
-        self._framer: _StreamFramer | _RunFramer | None = None
+        self._inner: _StreamEncoder | _RunEncoder | None = None
 
     @property
     def ended(self) -> bool:
-        return self._framer is not None and self._framer.ended
+        return self._inner is not None and self._inner.ended
 
     @property
     def refused(self) -> bool:
         """Whether the events could not be served, so that the body has ended without them."""
-        return isinstance(self._framer, _RunFramer) and self._framer.refused
+        return isinstance(self._inner, _RunEncoder) and self._inner.refused
 
     def encode(self, events: Iterable[ev.Event]) -> bytes:
         frames = []
         for event in events:
-            self._framer = self._framer or self._framer_for(event)
-            if self._framer.ended:
+            self._inner = self._inner or self._inner_for(event)
+            if self._inner.ended:
                 break
-            frames.append(self._framer.add(event))
+            frames.append(self._inner.add(event))
         return "".join(frames).encode()
 
     def close(self, raised: BaseException | None, *, cancelled: bool) -> bytes:
-        """Closing events, if none came. They get no SSE ids, since the source never made them."""
+        """Return any missing end events. They get no SSE ids, since the source never made them."""
         if isinstance(raised, Exception) and not isinstance(raised, StreamError | Failure):
             what = "the loop" if self._run_id else "reading the events"
             _log.error("%s of an SSEBody failed", what, exc_info=raised)
-        if self._framer is None and self._protocol.resumes and not (raised or cancelled):
+        if self._inner is None and self._protocol.resumes and not (raised or cancelled):
             return b""  # The browser has resumed after the last event.
-        framer = self._framer = self._framer or self._framer_for(None)
-        error = None if cancelled else _error_of(raised, framer.last_event)
+        inner = self._inner = self._inner or self._inner_for(None)
+        error = None if cancelled else _error_of(raised, inner.last_event)
         outcome = "cancelled" if cancelled else "read_error" if raised else "clean_eof"
-        return framer.close(error, outcome).encode()
+        return inner.close(error, outcome).encode()
 
-    def _framer_for(self, first: ev.Event | None) -> "_StreamFramer | _RunFramer":
+    def _inner_for(self, first: ev.Event | None) -> "_StreamEncoder | _RunEncoder":
         id, after = self._resumed or (self._run_id, None)
         if first and (isinstance(first, ev.RunEvent) or id not in (None, first.stream_id)):
-            return _RunFramer(self._protocol, self._privacy, id or first.stream_id, after)
+            return _RunEncoder(self._protocol, self._privacy, id or first.stream_id, after)
         if self._run_id:
-            return _RunFramer(self._protocol, self._privacy, self._run_id, None)
-        return _StreamFramer(self._protocol, self._privacy)
+            return _RunEncoder(self._protocol, self._privacy, self._run_id, None)
+        return _StreamEncoder(self._protocol, self._privacy)
 
 
-class _StreamFramer:
-    """The frames of one stream, whose SSE ids are its `seq`."""
+class _StreamEncoder:
+    """Encodes the events of one stream, whose SSE ids are its `seq`."""
 
     last_event = "message_end"
 
@@ -102,8 +107,8 @@ class _StreamFramer:
         return _encode(event, self._protocol, self._privacy)
 
 
-class _RunFramer:
-    """The frames of a run's tree, whose SSE ids count all its events from 0."""
+class _RunEncoder:
+    """Encodes a run's tree, whose SSE ids count all its events from 0."""
 
     last_event = "run_end"
 
@@ -125,12 +130,15 @@ class _RunFramer:
         if not (self._tree.open or (is_own and isinstance(event, ev.RunStart))):
             return self._refuse()
         self._tree.add(event)
-        owed = ""
+        child_ends = ""
         if is_own and isinstance(event, ev.RunEnd):
             # A child can outlive its run, if the run was left from inside one of its handlers.
-            self.ended, owed = True, "".join(map(self._frames, self._tree.close(None, "cancelled")))
+            self.ended, child_ends = (
+                True,
+                "".join(map(self._frames, self._tree.close(None, "cancelled"))),
+            )
         id, self._next_id = self._next_id, self._next_id + 1
-        return owed + f"id: {id}\n" * self._protocol.resumes + self._frames(event)
+        return child_ends + f"id: {id}\n" * self._protocol.resumes + self._frames(event)
 
     def close(self, error: ErrorInfo | None, outcome: str) -> str:
         if self.ended:
@@ -164,6 +172,6 @@ def _encode(event: ev.Event, protocol: Protocol, privacy: PrivacyFilter) -> str:
 def _error_of(raised: BaseException | None, last_event: str) -> ErrorInfo:
     if isinstance(raised, StreamError | Failure):
         return raised.error
-    if raised:  # Its text has not been masked, so only the log gets that.
+    if raised:  # The exception's text may hold a credential, so only the log gets it.
         return ErrorInfo(ErrorKind.CONNECTION, f"reading the events raised {type(raised).__name__}")
     return ErrorInfo(ErrorKind.TRUNCATED, f"the events ended before {last_event}")

@@ -1,10 +1,10 @@
 """Read events in a thread or a task of their own, so that a body can wait with a timeout.
 
-A feed that has been released reads on and discards. Its stream has been cancelled by then, so
-that is brief, and the stream's subscribers get their closing events.
+When the body closes, it cancels the stream and calls the feed's `release`. The feed then reads the
+remaining events and discards them, so that the stream's subscribers still get their end events.
 
-A feed whose buffer is full holds its stream back, but only until the stream is cancelled or runs
-out of time. It then takes what is left, which is no more than the stream has already read.
+A feed whose buffer is full stops reading, which slows the stream. Once the stream is cancelled or
+runs out of time, the feed ignores that limit: all that is left is what the stream has already read.
 """
 
 import asyncio
@@ -35,7 +35,7 @@ class Batch:
 
 
 class ThreadFeed:
-    """For WSGI. `_changed` guards the batch, which the reading thread fills and `take` empties."""
+    """Reads on a thread, for WSGI. `_changed` guards the batch, which `take` empties."""
 
     def __init__(self, source: Iterable[object], context: contextvars.Context) -> None:
         self._batch = Batch()
@@ -61,10 +61,10 @@ class ThreadFeed:
         try:
             for event in source:
                 with self._changed:
-                    while _holds_back(self._batch, source) and not self._released:
+                    while _must_wait(self._batch, source) and not self._released:
                         self._changed.wait(POLL_INTERVAL)
                     if not self._released:
-                        self._batch.events.append(_checked(event))
+                        self._batch.events.append(_require_event(event))
                         self._changed.notify_all()
         except BaseException as error:
             raised = error
@@ -74,7 +74,7 @@ class ThreadFeed:
 
 
 class TaskFeed:
-    """For ASGI. With its own task, the stream can still clean up when the framework cancels."""
+    """Reads in a task, for ASGI, so the stream can clean up if the body's task is cancelled."""
 
     def __init__(
         self, source: AsyncIterable[object] | Iterable[object], context: contextvars.Context
@@ -105,9 +105,9 @@ class TaskFeed:
             async for event in events:
                 if self._released:
                     continue
-                self._batch.events.append(_checked(event))
+                self._batch.events.append(_require_event(event))
                 self._ready.set()
-                while _holds_back(self._batch, source) and not self._released:
+                while _must_wait(self._batch, source) and not self._released:
                     self._room.clear()
                     await wait_for(self._room, POLL_INTERVAL)
         except Exception as error:
@@ -125,7 +125,7 @@ def start_task(
     task.add_done_callback(_tasks.discard)
 
 
-def _holds_back(batch: Batch, source: object) -> bool:
+def _must_wait(batch: Batch, source: object) -> bool:
     """Whether reading should wait for room. It must not, once the stream is about to end."""
     if len(batch.events) < MAX_BUFFERED:
         return False
@@ -133,7 +133,7 @@ def _holds_back(batch: Batch, source: object) -> bool:
     return not (driver and (driver.cancelled.is_set or driver.time_left() == 0))
 
 
-def _checked(event: object) -> Event:
+def _require_event(event: object) -> Event:
     if not isinstance(event, Event):
         raise TypeError(f"an SSEBody takes events, and was given {type(event).__name__}")
     return event

@@ -2,7 +2,7 @@
 
 The loop has a thread or a task of its own, and its events may come from any number of threads. They
 wait in an ordinary subscriber's queue, whose handlers run only when the reader asks for more. So a
-slow browser holds the run back just as any slow subscriber does, and cannot hold off a cancel.
+slow browser slows the run just as any slow subscriber does, and cannot delay a cancel.
 """
 
 import asyncio
@@ -21,11 +21,11 @@ from llmevents.stream.parents import has_begun
 from llmevents.threads import start_thread
 from llmevents.web.feeds import MAX_BUFFERED, start_task
 
-_NO_GENERATOR = "loop= must not yield: the body hears the run's events by itself"
+_NO_GENERATOR = "loop= must not yield: the body subscribes to the run's events itself"
 
 
 class _Reader(Delivery):
-    """Keeps the queue's callbacks until `events` is called. `wake` says that there is one."""
+    """Keeps the queue's callbacks until `events` is called. `wake` is called for each one."""
 
     def __init__(self, wake: Callable[[], object]) -> None:
         super().__init__(coalesce=False, max_pending=MAX_BUFFERED)
@@ -138,7 +138,7 @@ class RunLoop:
 
     def _run_plain(self, server_loop: asyncio.AbstractEventLoop | None) -> None:
         with self._run:
-            # A lambda may return a coroutine, and nothing tells that before it is called.
+            # A lambda may return a coroutine, which cannot be known until it has been called.
             if inspect.isawaitable(result := self._call()):
                 if server_loop:
                     asyncio.run_coroutine_threadsafe(_awaited(result), server_loop).result()

@@ -18,7 +18,8 @@ class PrivacyFilter:
                 raise unknown_name("thing to reveal", name, get_args(Private))
 
     def event(self, event: Event) -> Event:
-        # The content table goes by field, but only its outcome says that a result is an error's.
+        # A failed tool's result is error text. The content table cannot express that, because it
+        # depends on the event's outcome and not only on the field.
         hides_errors = "errors" not in self._revealed
         if isinstance(event, ToolRunEnd) and event.outcome == "error" and hides_errors:
             event = attrs.evolve(event, result=attrs.evolve(event.result, content=()))

@@ -30,7 +30,10 @@ def present(**members: Any) -> Json:
 
 
 def unused_id(wanted: str, used: set[str]) -> str:
-    """Some servers use one call id in every reply, and a client would merge those calls."""
+    """Return `wanted`, with a number after it if it is in `used`, and add the result to `used`.
+
+    Some servers use one call id in every reply, and a client would merge those calls.
+    """
     id, uses = wanted, 1
     while id in used:
         uses += 1
@@ -62,7 +65,7 @@ def with_call_ids(event: ev.Event, new_id: Callable[[str], str]) -> ev.Event:
 
 
 class Protocol:
-    """Encodes the events of one stream or run as server-sent events. Each needs a new one.
+    """Encodes the events of one stream or run as server-sent events. Use it only once.
 
     Attributes:
         headers: The extra HTTP response headers that the protocol needs.
@@ -125,7 +128,7 @@ class Translation(Protocol):
             events += [event] if self._from_start else [*_events_from_message(event), event]
         elif self._from_start and not _should_skip(event):
             events.append(event)
-        return "".join(frame(chunk) for told in events for chunk in self.translate(told))
+        return "".join(frame(chunk) for each in events for chunk in self.translate(each))
 
     def translate(self, event: ev.Event) -> Iterator[Json]:
         """Yield the protocol's JSON chunks for `event`."""
@@ -141,17 +144,17 @@ def ending_code(message: Message) -> str:
     return str(message.error.kind if message.error else message.stop_reason)
 
 
-def is_hidden_frame(event: ev.Event) -> bool:
+def is_emptied_raw_frame(event: ev.Event) -> bool:
     return isinstance(event, ev.RawFrame) and not (event.name or event.data)
 
 
 def _should_skip(event: ev.Event) -> bool:
     """Return whether `event` should be skipped.
 
-    That is so for a raw frame whose content was hidden, and for `message_start`, because
+    That is so for a raw frame that the privacy filter emptied, and for `message_start`, because
     `Translation.encode` supplies one of its own.
     """
-    return is_hidden_frame(event) or isinstance(event, ev.MessageStart)
+    return is_emptied_raw_frame(event) or isinstance(event, ev.MessageStart)
 
 
 def _events_from_message(end: ev.MessageEnd) -> Iterator[ev.Event]:

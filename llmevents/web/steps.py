@@ -22,7 +22,7 @@ from llmevents.web.protocol import (
     Protocol,
     ending_code,
     frame,
-    is_hidden_frame,
+    is_emptied_raw_frame,
     posted_ids,
     unused_id,
     with_call_ids,
@@ -98,7 +98,7 @@ class RunTranslation(Protocol, ABC):
         self._used_ids |= posted_ids(request)
 
     def encode(self, event: ev.Event) -> str:
-        return "" if is_hidden_frame(event) else "".join(map(frame, self._translate(event)))
+        return "" if is_emptied_raw_frame(event) else "".join(map(frame, self._translate(event)))
 
     def _translate(self, event: ev.Event) -> Iterator[Json]:
         id = event.stream_id
