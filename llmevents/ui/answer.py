@@ -19,9 +19,9 @@ from llmevents.ui.markdown import EARLIER, Container, Leaf, block_of, leaves_of,
 from llmevents.ui.pieces import MAX_CHARACTERS, MAX_LINES, Block, Page, Piece
 
 # A last line like this may yet become a marker, a rule, a fence or part of a table's header.
-_UNDECIDED = re.compile(r"[-+*_=#>|:~`\s]*|[>\s]*\d{1,9}[.)]?\s*|[>\s]*(?:```|~~~)[\w+#-]*")
+_AMBIGUOUS_LINE = re.compile(r"[-+*_=#>|:~`\s]*|[>\s]*\d{1,9}[.)]?\s*|[>\s]*(?:```|~~~)[\w+#-]*")
 # A paragraph is not cut inside emphasis, code or a link, until it is this many times too long.
-_PATIENCE = 2
+_MAX_FULLNESS = 2
 
 
 @attrs.frozen
@@ -57,7 +57,8 @@ class Answer:
         self._lines: list[str] = []
         self._line = ""  # This is the last line, whose newline has not arrived yet.
         self._listing: Listing | None = None  # This is the code that the last piece continues.
-        self._has_ended = False  # The piece is full, and more blank lines would change nothing.
+        # This is true once the piece is full, and more blank lines would change nothing.
+        self._skips_blank_lines = False
         first.blocks = self._growing_blocks
 
     def prepare(self, text: str) -> Iterator[None]:
@@ -87,14 +88,14 @@ class Answer:
 
     def _extend_line(self, text: str) -> None:
         self._line += text
-        while len(self._line) > MAX_CHARACTERS * _PATIENCE:
+        while len(self._line) > MAX_CHARACTERS * _MAX_FULLNESS:
             self._break_line()
 
     def _end_line(self) -> None:
         line, self._line = self._line, ""
-        if self._has_ended and not line.strip():
+        if self._skips_blank_lines and not line.strip():
             return
-        self._has_ended = False
+        self._skips_blank_lines = False
         may_start_block = line[:1].strip() and self._lines and not self._lines[-1].strip()
         self._lines.append(line)
         if not (may_start_block or self._fullness() >= 1):
@@ -109,12 +110,13 @@ class Answer:
             # Blank lines follow the last block, and one of them means as much as many.
             if not any(line.strip("> \t") for line in self._lines[-2:]):
                 self._lines.pop()
-                self._has_ended = not line.strip()
+                self._skips_blank_lines = not line.strip()
         elif self._can_cut(leaves[-1]):
             self._cut_inside(leaves[-1], self._lines[:-1])
             self._lines.append(line)
 
     def _fullness(self) -> float:
+        """Return the size of the last piece as a fraction of the size limit."""
         own = self._lines[len(self._start.containers) :]
         return max(len(own) / (MAX_LINES + 1), sum(map(len, own)) / MAX_CHARACTERS)
 
@@ -122,7 +124,7 @@ class Answer:
         """Return whether the last line of `leaf` can start a piece."""
         kind, length = leaf.block.kind, leaf.end - leaf.start
         if kind == "paragraph" and length > 1 + self._start.continued:
-            return self._fullness() > _PATIENCE or _is_closed(leaf.content.rpartition("\n")[0])
+            return self._fullness() > _MAX_FULLNESS or _is_closed(leaf.content.rpartition("\n")[0])
         if kind == "code":
             # The last line may be the closing fence, which must not be alone in a piece.
             return leaf.content.count("\n") + 1 + leaf.fenced == length > 1 + leaf.fenced
@@ -174,7 +176,7 @@ class Answer:
         self._begin(_Start(leaf.containers, continued=True), opening)
 
     def _begin(self, start: _Start, lines: list[str]) -> None:
-        self._start, self._has_ended = start, False
+        self._start, self._skips_blank_lines = start, False
         self._lines = [*(container.opening for container in start.containers), *lines]
         piece = Piece("text", self._growing_blocks, self._piece.depth)
         self._piece = self._page.add_after(piece, self._piece)
@@ -205,7 +207,7 @@ class Answer:
         self._page.changed(self._piece)
 
     def _growing_blocks(self) -> list[Block]:
-        lines = self._lines if _UNDECIDED.fullmatch(self._line) else [*self._lines, self._line]
+        lines = self._lines if _AMBIGUOUS_LINE.fullmatch(self._line) else [*self._lines, self._line]
         return _blocks(tuple(lines), self._start, self._listing, None, growing=True)
 
 

@@ -32,8 +32,8 @@ class Card:
         self._output, self._result = self._texts[1:]
         # The hash tells whether the result only repeats the output.
         self._output_hash = hashlib.sha256()
-        self._started: float | None = None  # This is by the events' clock.
-        self._seen_running = 0.0  # This is by our own clock, for the time that counts up.
+        self._started: float | None = None  # This is the `time` of `tool_run_start`.
+        self._seen_running = 0.0  # The time shown while the tool runs counts from here.
         self._seconds: float | None = None
         heading.blocks = self._heading_blocks
         self._set("waiting")

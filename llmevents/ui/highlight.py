@@ -114,9 +114,8 @@ class Listing:
         self.rest = ""  # This is the text after the last stretch.
         self._language = language
         self._stretches: list[Stretch] = []
-        self._context = (
-            ""  # This is the text since the last line break outside a string or comment.
-        )
+        # This is the text since the last line break outside a string or comment.
+        self._context = ""
 
     def source(self) -> str:
         return ("".join(s.text for s in self._stretches) + self.rest).removesuffix("\n")

@@ -24,8 +24,8 @@ from llmevents.ui.transcript import Transcript
 
 __all__ = ["StreamView"]
 
-_FRAME = 0.1  # The least seconds between two updates.
-_CHARACTERS_A_SECOND = 300_000  # After a large update, the next one waits longer.
+_FRAME_SECONDS = 0.1  # Two updates are at least this far apart.
+_CHARACTERS_PER_SECOND = 300_000  # After a large update, the next one waits longer.
 _MAX_QUEUED = 5000  # With this many events queued, their publisher waits for them to be applied.
 _MAX_OPEN = 1000
 
@@ -44,8 +44,8 @@ class StreamView:
 
         self._transcript = Transcript(prompts=prompts)
         self._outputs = Outputs(self._transcript, display)
-        self._drawing = new_lock()  # It guards those two.
-        self._lock = new_lock()  # It guards the open streams and the thread.
+        self._draw_lock = new_lock()  # This guards the transcript and the outputs.
+        self._lock = new_lock()  # This guards the open streams and the thread.
         self._reset()
         on_fork(self, StreamView._reset)
 
@@ -59,7 +59,7 @@ class StreamView:
 
     def load(self, history: Iterable[Message]) -> None:
         """Show a saved conversation below this cell. The next call does not repeat it."""
-        with self._drawing:
+        with self._draw_lock:
             self._transcript.load(history)
             self._outputs.forget()
             self._draw()
@@ -79,12 +79,12 @@ class StreamView:
     def _replace_thread(self, is_turn: bool) -> None:
         self._end_thread()
         if is_turn:
-            with self._drawing:
+            with self._draw_lock:
                 self._outputs.begin_another()
         self._thread, view, stop = None, weakref.ref(self), Latch()
         self._stop, loop = stop, CellLoop()
         self._thread = start_thread(
-            "llmevents-notebook", lambda: StreamView._keep_up(view, stop, loop)
+            "llmevents-notebook", lambda: StreamView._draw_until_stopped(view, stop, loop)
         )
 
     def _end_thread(self) -> None:
@@ -93,26 +93,26 @@ class StreamView:
             self._thread.join()
 
     @staticmethod
-    def _keep_up(held: "weakref.ref[StreamView]", stop: Latch, loop: CellLoop) -> None:
+    def _draw_until_stopped(held: "weakref.ref[StreamView]", stop: Latch, loop: CellLoop) -> None:
         """The view is held weakly, since one that is unsubscribed mid-stream never gets the end."""
-        pause, is_last = _FRAME, False
+        pause, is_last = _FRAME_SECONDS, False
         while not is_last:
             is_last = stop.wait(pause)
             loop.wake()
             if not (view := held()):
                 return
-            pause = max(_FRAME, StreamView._draw(view) / _CHARACTERS_A_SECOND)
+            pause = max(_FRAME_SECONDS, StreamView._draw(view) / _CHARACTERS_PER_SECOND)
             del view
 
     def _apply(self) -> None:
-        with self._drawing:
+        with self._draw_lock:
             for _ in range(len(self._queue)):
                 self._transcript.add(self._queue.popleft())
             self._transcript.catch_up()
 
     def _draw(self) -> int:
         """Update the notebook, and return the number of characters that were sent."""
-        with self._drawing:
+        with self._draw_lock:
             self._apply()
             size = self._outputs.send()
             if not self._open.states:

@@ -14,7 +14,7 @@ from llmevents.ui.notebook_html import Row, page_html, page_text, rows_of
 from llmevents.ui.pieces import Piece
 from llmevents.ui.transcript import Transcript
 
-_FULL = 20_000  # An output with this many characters of HTML gets no further paragraph or card.
+_MAX_HTML = 20_000  # An output with this many characters gets no further paragraph or card.
 
 
 @attrs.define(eq=False)
@@ -74,7 +74,7 @@ class Outputs:
         sizes = dict.fromkeys(self._outputs, 0)
         output = next(filter(None, known), None)
         for index, section in enumerate(sections):
-            if index > last_known and (self._begin_another or sizes[self._outputs[-1]] > _FULL):
+            if index > last_known and (self._begin_another or sizes[self._outputs[-1]] > _MAX_HTML):
                 self._outputs.append(_Output())
                 self._begin_another = False
             output = known[index] or (output if index < last_known else None) or self._outputs[-1]

@@ -9,7 +9,7 @@ from llmevents.ui.transcript import Transcript
 
 _FRAME_MS = 25
 _CATCH_UP_MS = 2  # With 0, the toolkit's idle work would never get a turn.
-_TICK_MS = 250  # This paces the waiting mark and a running tool's time.
+_TICK_MS = 250  # The waiting mark and a running tool's time are redrawn this often.
 
 
 class Painter:

@@ -129,10 +129,6 @@ class Piece:
     def text(self) -> str:
         return "\n".join(block.text for block in self.blocks())
 
-    @property
-    def gap(self) -> bool:
-        return any(block.gap for block in self.blocks()[:1])
-
 
 # A view's `draw(piece, distance)` function. It replaces the piece's previous rendering, which is
 # `piece.size` units long and ends `distance` units before the end of the view, and returns the new

@@ -2,8 +2,8 @@
 
 Streams publish events on their own threads, but widgets may be used only on the application's
 thread. `QtDelivery` passes each callback to a `_Dispatcher`, which emits it as a queued signal, and
-Qt then runs it in the event loop. The relay has the only lock in this module. It guards the relay's
-open flag, so that no thread emits the signal once Python has begun to exit.
+Qt then runs it in the event loop. The dispatcher has the only lock in this module. The lock guards
+its open flag, so that no thread emits the signal once Python has begun to exit.
 
 `StreamView` runs entirely on the application's thread. It queues events in a `Transcript`, and a
 timer has the pieces that changed written to the document by `qt_text.py`. `qt_boxes.py` paints the
@@ -64,10 +64,10 @@ class _Dispatcher(QtCore.QObject):
 
 
 @functools.lru_cache(maxsize=1)
-def _relay(application: QtCore.QCoreApplication) -> _Dispatcher:
-    """Return the relay that all deliveries share.
+def _shared_dispatcher(application: QtCore.QCoreApplication) -> _Dispatcher:
+    """Return the dispatcher that all deliveries share.
 
-    A relay for each delivery could be deleted on one thread while another thread emits its signal.
+    If each delivery had its own, one thread could delete it while another emits its signal.
     """
     return _Dispatcher()
 
@@ -93,13 +93,13 @@ class QtDelivery(Delivery):
         if application is None or QtCore.QThread.currentThread() != application.thread():
             raise RuntimeError("create a QtDelivery after the QApplication, and on its thread")
         super().__init__(coalesce=coalesce, max_pending=max_pending)
-        self._relay = _relay(application)
+        self._dispatcher = _shared_dispatcher(application)
         if owner is not None:
             close = weakref.WeakMethod(self.close)
             owner.destroyed.connect(lambda: (method := close()) and method())
 
     def schedule(self, callback: Callable[[], None]) -> None:
-        self._relay.post(callback)
+        self._dispatcher.post(callback)
 
 
 class StreamView(QtWidgets.QTextBrowser):

@@ -45,13 +45,13 @@ class Reply:
         """Show an event from between the start and the end, yielding after each small step."""
         match event:
             case ev.ThinkingDelta():
-                yield from self._think(event.delta)
+                yield from self._write_thinking(event.delta)
             case ev.ThinkingEnd() if self._prose:
                 self._end_prose()
             case ev.TextStart():
                 self._open_text = event.block
             case ev.TextDelta():
-                yield from self._say(event.delta)
+                yield from self._write_answer(event.delta)
             case ev.TextEnd():
                 self._open_text, self._last_text = None, event.block
                 self._mark_cited()
@@ -79,14 +79,14 @@ class Reply:
         """Show a saved reply as its events would have."""
         for block, part in enumerate(message.parts):
             if isinstance(part, Text):
-                yield from self._say(part.text)
+                yield from self._write_answer(part.text)
                 self._open_text = block
                 for citation in part.citations:
                     self._cite(citation, block)
                 self._mark_cited()
             elif isinstance(part, Thinking) and part.text:
                 self._end_prose()
-                yield from self._think(part.text)
+                yield from self._write_thinking(part.text)
             elif isinstance(part, ToolCall):
                 yield from self._show_call(part)
             elif isinstance(part, ProviderPart):
@@ -116,14 +116,14 @@ class Reply:
         for card in self.cards.values():
             card.close("cancelled")
 
-    def _think(self, text: str) -> Iterator[None]:
+    def _write_thinking(self, text: str) -> Iterator[None]:
         if not isinstance(self._prose, PlainText):
             self._end_prose()
             self._prose = self.conversation.add_text("thinking", folds=True)
             self._prose.write("Thinking: ")
         return in_steps(self._prose.write, text)
 
-    def _say(self, text: str) -> Iterator[None]:
+    def _write_answer(self, text: str) -> Iterator[None]:
         # Citations can split one sentence over several text blocks, so those share an answer.
         if not isinstance(self._prose, Answer):
             self._end_prose()

@@ -33,8 +33,8 @@ with needs("rich", "llmevents.ui.rich"):
 __all__ = ["RichRenderer"]
 
 # The seconds between an event and the redraw of the unfinished text.
-_FRAME = 0.05
-_TICK = 0.25  # With no events, this paces the waiting mark and a running tool's time.
+_FRAME_SECONDS = 0.05
+_TICK_SECONDS = 0.25  # The waiting mark and a running tool's time are redrawn this often.
 
 
 class RichRenderer:
@@ -72,7 +72,7 @@ class RichRenderer:
             if isinstance(event, End | ToolRunEnd) and not self._transcript.pieces:
                 self._stop_live()
             else:
-                self._redraw_in(_FRAME)
+                self._redraw_in(_FRAME_SECONDS)
 
     def load(self, history: Iterable[Message]) -> None:
         """Print a saved conversation. The next call does not repeat it."""
@@ -93,7 +93,7 @@ class RichRenderer:
             with self._lock:
                 self._pauses -= 1
                 if self._transcript.pieces:
-                    self._redraw_in(_FRAME)
+                    self._redraw_in(_FRAME_SECONDS)
 
     def _redraw_in(self, seconds: float) -> None:
         if self._pauses or not self._console.is_interactive:
@@ -134,7 +134,7 @@ class RichRenderer:
                 self._live = live
             self._live.update(self._tail(), refresh=True)
             if self._transcript.moving:
-                self._redraw_in(_TICK)
+                self._redraw_in(_TICK_SECONDS)
 
     def _stop_live(self) -> None:
         if self._timer:

@@ -18,7 +18,7 @@ Line = list[Segment]
 
 _STYLES = {"strong": "bold", "emphasis": "italic", "strike": "strike"}
 _HEADINGS = {1: "bold reverse", 2: "bold underline", 3: "bold"}
-_ON_SHADE = ("#1f2328", "#e3e6eb")
+_CODE_FOREGROUND = ("#1f2328", "#e3e6eb")
 _MIN_TEXT = 12  # Indentation leaves at least this many cells for text.
 _MIN_COLUMN = 4
 _COLUMN_GAP = "  "
@@ -46,7 +46,7 @@ class _Renderer:
     def lines(self, piece: Piece, width: int) -> Iterator[Line]:
         base = " ".join(
             [
-                self._ink(palette.colour(piece, dark=self.dark is not False)),
+                self._colour(palette.colour(piece, dark=self.dark is not False)),
                 "bold" * (piece.kind in palette.BOLD),
                 "italic" * (piece.kind == "thinking"),
             ]
@@ -71,7 +71,7 @@ class _Renderer:
     def _line_style(self) -> Style:
         return _style("dim" if self.dark is None else palette.LINE[self.dark])
 
-    def _ink(self, colour: str | None) -> str:
+    def _colour(self, colour: str | None) -> str:
         return (colour and (palette.TERMINAL[colour] if self.dark is None else colour)) or ""
 
     def _block(self, block: Block, base: str, width: int) -> Iterator[Line]:
@@ -101,16 +101,16 @@ class _Renderer:
     def _span_style(self, span: Span, base: str) -> Style:
         dark, words = self.dark is not False, [_STYLES.get(name) for name in sorted(span.styles)]
         if "dim" in span.styles:
-            return _style(self._ink(palette.DIM[dark]))
+            return _style(self._colour(palette.DIM[dark]))
         if "code" in span.styles:
-            words.append(self._ink(palette.CODE[dark]))
+            words.append(self._colour(palette.CODE[dark]))
         if span.link:
-            words += ["underline", self._ink(palette.LINK[dark])]
+            words += ["underline", self._colour(palette.LINK[dark])]
         return _style(base, *words)
 
     def _code(self, block: Block, width: int) -> Iterator[Line]:
         dark = self.dark is not False
-        shade = f"{_ON_SHADE[dark]} on {palette.SHADE[dark]}"
+        shade = f"{_CODE_FOREGROUND[dark]} on {palette.SHADE[dark]}"
         code = [
             Segment(span.text, _style(shade, palette.token_colour(span.token, dark=dark)))
             for span in block.spans

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from llmevents.ui.tk_style import Style
 from llmevents.ui.tk_text import Target
 
-_SLACK = 4  # A press and a release that are more pixels apart than this are not a click.
+# A press and a release that are more pixels apart than this are not a click.
+_CLICK_TOLERANCE = 4
 
 
 class Pointer:
@@ -32,7 +33,10 @@ class Pointer:
         # Tk gives the nearest character, which may be far from the pointer.
         index = self._text.index(f"@{event.x},{event.y}")
         x, y, width, height = self._text.bbox(index) or (0, 0, -1, -1)
-        inside = x <= event.x <= x + width and y - _SLACK <= event.y <= y + height + _SLACK
+        inside = (
+            x <= event.x <= x + width
+            and y - _CLICK_TOLERANCE <= event.y <= y + height + _CLICK_TOLERANCE
+        )
         return self._find(index) if inside else None
 
     def _hover(self, event: "tk.Event[tk.Text]") -> Target | None:
@@ -55,7 +59,7 @@ class Pointer:
     def _release(self, event: "tk.Event[tk.Text]") -> None:
         if self._pressed:
             (target, x, y), self._pressed = self._pressed, None
-            if max(abs(event.x - x), abs(event.y - y)) <= _SLACK:
+            if max(abs(event.x - x), abs(event.y - y)) <= _CLICK_TOLERANCE:
                 if target.source:
                     self._show_hint("Copied", event)
                 self._act(target)

@@ -37,7 +37,7 @@ from llmevents.ui.reply import Reply
 
 _FRAME_SECONDS = 0.012  # The seconds after which one call of `paint` starts no more work.
 _MAX_DIRTY = 50  # `paint` stops applying events while this many pieces are waiting to be drawn.
-_MAX_OPEN = 1000  # Beyond this many open streams or runs, the one silent for longest is given up.
+_MAX_OPEN = 1000  # Beyond this many open streams or runs, the longest idle one is abandoned.
 
 
 @attrs.define

@@ -1,4 +1,4 @@
-"""The loop of model calls and tools behind `llmevents tui`."""
+"""The loop of model calls and tools behind `llmevents tui` and the coding demo."""
 
 from collections.abc import Callable
 from typing import Any
