@@ -10,7 +10,7 @@ from llmevents.request import Request, Tool
 
 Json = dict[str, Any]
 
-# This is the assistant's turn between a tool result and a user's words, where one must part them.
+# Some hosts refuse a user message directly after a tool result. This reply is put between them.
 AFTER_RESULTS = "Done."
 
 

@@ -1,4 +1,10 @@
-"""Takes values out of a request's JSON, names the place of a fault, and keeps what is left."""
+"""Reads typed values from a request's JSON, and keeps track of the fields that were not read.
+
+The readers must lose nothing, so every field that they leave becomes `extra_body` or provider data.
+The methods of `Fields` differ in what they do with a value of the wrong type. `get`, `need`,
+`child` and `each` raise a `ValueError` that gives the field's path, which suits the history.
+`take`, `within`, `count`, `number` and `strings` leave the value unread, which suits the options.
+"""
 
 import json
 import sys

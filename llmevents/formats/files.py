@@ -11,8 +11,8 @@ from llmevents.jsonvalue import encoding_of
 from llmevents.message import File, Image
 
 
-def regular(part: Image | File) -> Image | File:
-    """The part as what it really is, an image or a file. A text file's bytes become UTF-8."""
+def normalise(part: Image | File) -> Image | File:
+    """Return an `Image` or a `File`, as the media type demands. A text file becomes UTF-8."""
     if isinstance(part, Image):
         found = _file_type(part)
         if found is None:
@@ -42,7 +42,7 @@ def regular(part: Image | File) -> Image | File:
 
 
 def _file_type(image: Image) -> str | None:
-    """The media type of an `Image` that is no image, or else `None`."""
+    """The media type of an `Image` that holds some other kind of file, or else `None`."""
     # An image service may render a page of a PDF at a URL that ends in ".pdf".
     by_url = image.media_type or media.type_of_url(image.url or "")
     found = media.type_of_data(image.data) if image.data else by_url

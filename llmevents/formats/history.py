@@ -21,7 +21,7 @@ from collections.abc import Iterable, Sequence
 import attrs
 
 from llmevents.formats.encoding import name_of_tool
-from llmevents.formats.files import regular
+from llmevents.formats.files import normalise
 from llmevents.formats.hints import SIGNED
 from llmevents.formats.registry import encoder_for
 from llmevents.formats.target import Target
@@ -40,6 +40,7 @@ from llmevents.message import (
 from llmevents.request import Request
 
 NO_RESULT = "This call was not run."
+# This is the first user message, for providers that refuse a history that begins with a reply.
 OPENING = "(The conversation so far follows.)"
 # A reply has this flag in its provider data if it was made without the thinking of earlier ones.
 WITHOUT_EARLIER_THINKING = "without_earlier_thinking"
@@ -68,11 +69,11 @@ def prepare(request: Request, target: Target) -> tuple[Message, ...]:
         else:
             turn.add(message, target)
     prepared += turn.close(names)
-    # Replies alone are no request. `to_wire` converts them for a history that the caller keeps.
-    asks = any(message.role in ("user", "tool") for message in request.messages)
+    # A history of only replies gets no opening, since `to_wire`'s caller adds it to a longer one.
+    has_input = any(message.role in ("user", "tool") for message in request.messages)
     first = next((n for n, message in enumerate(prepared) if message.role != "system"), None)
     opens_with_reply = first is not None and prepared[first].role == "assistant"
-    if asks and opens_with_reply and encoder_for(target.format).needs_user_first(target):
+    if has_input and opens_with_reply and encoder_for(target.format).needs_user_first(target):
         prepared.insert(first or 0, Message.user(OPENING))
     return tuple(prepared)
 
@@ -124,7 +125,7 @@ def _sendable(parts: Iterable[Part], target: Target) -> list[Content]:
     content: list[Content] = []
     for part in parts:
         if isinstance(part, Image | File):
-            content.append(regular(part))
+            content.append(normalise(part))
         elif isinstance(part, ProviderPart) and not encoder_for(target.format).takes(part):
             target.leave_out(f"a ProviderPart of the kind {part.kind!r:.60}")
         elif isinstance(part, Text | ProviderPart):

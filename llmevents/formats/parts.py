@@ -89,10 +89,11 @@ def read_image(url: str, data: Json) -> Image:
     return Image(url=url, provider_data=data)
 
 
-def checked(source: str) -> str:
-    """The source for `read_file` or `read_image`, unless they would lose some of it.
+def require_base64(source: str) -> str:
+    """Return `source`, or raise `ValueError` if it is neither a link nor standard base64.
 
-    They skip characters that are not base64, which callers' dicts have always been allowed.
+    `read_file` and `read_image` skip other characters, because a caller's dicts may have them. In a
+    request that is being read, that would silently corrupt the data.
     """
     is_link = "://" in source[:20] and not source.startswith("data:")
     encoded = "" if is_link else source.partition(";base64,")[2] or source

@@ -45,7 +45,7 @@ class PendingParts(dict[Hashable, _Part]):
         super().__init__()
         self._assembler = assembler
 
-    def open(self, key: Hashable, kind: str, data: dict[str, Any], *, known: bool = True) -> None:
+    def open(self, key: Hashable, kind: str, data: dict[str, Any], *, known: bool) -> None:
         self._assembler.expect_block(len(self))
         self._assembler.held_content()
         self[key] = _Part(kind, self._assembler.keep(data), known)

@@ -29,7 +29,7 @@ def from_wire(
         body: A dict, or JSON text. The result shares nothing with it.
         format: A wire format, or `"ai-sdk"` or `"ag-ui"`. Those two are untrusted: they may hold no
             system turn, no file id, and no URL other than `http:`, `https:` and `data:`.
-        model: In place of the body's. Gemini and Bedrock name the model in the URL.
+        model: The model's name, which overrides the body's. Gemini and Bedrock have it in the URL.
 
     Raises:
         ValueError: The body is not a request in this format. The message names the place.

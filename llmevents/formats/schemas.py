@@ -1,8 +1,9 @@
 """Rewrites an output schema into the part of JSON Schema that a provider can enforce.
 
-OpenAI, Anthropic and Bedrock want every object closed, and refuse keywords that they do not know. A
-constraint that they would refuse moves into the description, where the model still reads it, and
-`Message.parse` checks it afterwards. Other providers take the schema as it is.
+OpenAI, Anthropic and Bedrock want every object closed (`additionalProperties: false`), and refuse
+keywords that they do not know. A constraint that they would refuse moves into the description,
+where the model still reads it, and `Message.parse` checks it afterwards. Other providers take the
+schema as it is.
 """
 
 import re
@@ -21,7 +22,7 @@ _CLAUDE = _SHAPES | _SHARED
 _OPENAI = (_SHAPES - {"allOf"}) | _SHARED | {"pattern", "minItems", "maxItems", "multipleOf"}
 _OPENAI |= {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
-_OF_NO_USE_TO_A_MODEL = ("$schema", "$id", "$comment", "discriminator")
+_DROPPED_KEYWORDS = ("$schema", "$id", "$comment", "discriminator")
 _TYPE_NAMES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 
 
@@ -66,7 +67,7 @@ def _restrict(schema: Any, keywords: set[str], where: str, *, require_all: bool)
 
     if not isinstance(schema, dict):
         raise _NotEnforceableError(f"{where} allows any value")
-    node = _in_plain_words(schema)
+    node = _with_common_keywords(schema)
     refused = {k: v for k, v in node.items() if k not in keywords}
     if node.get("format", "date") not in _FORMATS:
         refused["format"] = node["format"]
@@ -76,7 +77,7 @@ def _restrict(schema: Any, keywords: set[str], where: str, *, require_all: bool)
     if not _SHAPES & node.keys():
         raise _NotEnforceableError(f"{where} allows any value")
     if "object" in _types(node):
-        _close(node, where, require_all=require_all)
+        _close_object(node, where, require_all=require_all)
     for key in ("properties", "$defs", "definitions"):
         if isinstance(node.get(key), dict):
             node[key] = {name: inner(member, key, name) for name, member in node[key].items()}
@@ -90,9 +91,9 @@ def _restrict(schema: Any, keywords: set[str], where: str, *, require_all: bool)
     return node
 
 
-def _in_plain_words(schema: Json) -> Json:
+def _with_common_keywords(schema: Json) -> Json:
     """A copy that says the same, or allows a little more, in keywords that providers know."""
-    node = {key: value for key, value in schema.items() if key not in _OF_NO_USE_TO_A_MODEL}
+    node = {key: value for key, value in schema.items() if key not in _DROPPED_KEYWORDS}
     if "oneOf" in node and "anyOf" not in node:
         node["anyOf"] = node.pop("oneOf")
     if node.get("prefixItems") and not node.get("items"):
@@ -106,7 +107,7 @@ def _in_plain_words(schema: Json) -> Json:
     return node
 
 
-def _close(node: Json, where: str, *, require_all: bool) -> None:
+def _close_object(node: Json, where: str, *, require_all: bool) -> None:
     properties = node.get("properties")
     extra = node.get("additionalProperties", not isinstance(properties, dict))
     if extra is not False and (extra is not True or not properties):

@@ -9,8 +9,8 @@ from llmevents.request import Request
 # The API requires `max_tokens`, which counts thinking. This much is left for the answer.
 DEFAULT_MAX_TOKENS = 8192
 # `True` leaves the effort to the model, whose default is "high".
-_MAX_TOKENS_AT = {"medium": 16000, "high": 32000, True: 32000, "xhigh": 64000, "max": 64000}
-_LEAST_BUDGET = 1024
+_MAX_TOKENS_BY_EFFORT = {"medium": 16000, "high": 32000, True: 32000, "xhigh": 64000, "max": 64000}
+_MIN_BUDGET = 1024
 
 
 def thinking_fields(request: Request, target: Target) -> Json:
@@ -22,7 +22,7 @@ def thinking_fields(request: Request, target: Target) -> Json:
             "max_tokens": request.max_tokens or DEFAULT_MAX_TOKENS + budget,
             "thinking": {"type": "enabled", "budget_tokens": budget},
         }
-    default = _MAX_TOKENS_AT.get(thinking, DEFAULT_MAX_TOKENS)
+    default = _MAX_TOKENS_BY_EFFORT.get(thinking, DEFAULT_MAX_TOKENS)
     fields: Json = {"max_tokens": request.max_tokens or default}
     if thinking is None:
         return fields
@@ -40,11 +40,11 @@ def _fit_budget(budget: int, request: Request, target: Target) -> int:
             'pass thinking=False, or tool_choice="auto"'
         )
     limit = request.max_tokens
-    is_callers = type(request.thinking) is int
-    if limit and not is_callers:
-        budget = max(min(budget, limit // 2), _LEAST_BUDGET)
+    is_explicit = type(request.thinking) is int
+    if limit and not is_explicit:
+        budget = max(min(budget, limit // 2), _MIN_BUDGET)
     # With tools and interleaved thinking, a budget is for the whole turn and may exceed the limit.
-    if limit and budget >= limit and not (is_callers and request.tools):
+    if limit and budget >= limit and not (is_explicit and request.tools):
         raise ConfigError(
             f"{target.model} thinks within max_tokens, so that must be more than the thinking "
             f"budget of {budget}, and is {limit}"

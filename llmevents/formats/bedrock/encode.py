@@ -3,7 +3,7 @@
 The URL names the model and says whether to stream. System messages go in the top-level `system`
 field. The other messages alternate between "user" and "assistant", so tool results are blocks of a
 user message. Images and files must be bytes, or in S3. A cache mark is a `cachePoint` block of its
-own. Thinking is set in `additionalModelRequestFields`, in the words of the model's maker.
+own. Thinking is set in `additionalModelRequestFields`, in fields that differ by the model's maker.
 """
 
 import re
@@ -40,6 +40,7 @@ _FILE_FORMATS = {
 }
 # A model's id begins with its maker, as in "us.meta.llama4-scout-17b-instruct-v1:0".
 _MAKER = re.compile(r"([a-z][a-z0-9]*)\.[a-z][^/]*$")
+# These makers' models refuse a turn that has both tool results and a user's message.
 _RESULTS_ALONE = ("meta", "mistral", "writer")
 
 

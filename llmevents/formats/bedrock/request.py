@@ -145,7 +145,7 @@ def _tool_choice(choice: Fields) -> str | None:
 
 
 def _thinking(own: Fields) -> bool | int | str | None:
-    """The setting, in the words of whichever maker the model has."""
+    """Read the thinking setting from any maker's fields."""
     if (claude := thinking_of(own)) is not None:
         return claude
     nova, typed = own.within("reasoningConfig"), own.within("reasoning_config")

@@ -31,7 +31,7 @@ def attachment(
     try:
         data = None if encoded is None else parts.decode_base64(encoded)
         if inline := media.read_data_url(url or ""):
-            parts.checked(url or "")
+            parts.require_base64(url or "")
             (data, media_type), url = inline, None
         elif url is not None:
             _check_url(url)

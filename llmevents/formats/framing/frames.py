@@ -1,4 +1,4 @@
-"""What a framer is: it cuts a body's bytes into frames, and knows nothing of their meaning."""
+"""The interface of a framer, which cuts a body into frames and knows nothing of their meaning."""
 
 import enum
 from typing import Protocol
@@ -7,7 +7,7 @@ DONE = b"[DONE]"
 
 
 class Notice(enum.Enum):
-    """Something about the body that is no frame. It takes a frame's place, to keep the order."""
+    """A fact about the body other than a frame. It is listed among the frames, to keep order."""
 
     COMMENT = enum.auto()
     OVERSIZE = enum.auto()  # A frame is over `Policy.max_frame_bytes`.
@@ -28,4 +28,4 @@ class Framer(Protocol):
         """The frames that these bytes complete."""
 
     def close(self) -> list[Frame]:
-        """The body has ended: what is to be made of the bytes that are left."""
+        """Return the frames and notices for the bytes that are left when the body ends."""

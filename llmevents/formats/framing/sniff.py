@@ -12,9 +12,10 @@ _WEB_PAGE = b"the server sent a web page, not a model's reply. Check the URL and
 
 
 class SniffingFramer:
-    """Once it has chosen, `feed` is the chosen framer's own method, so this adds no cost.
+    """Passes a body to the framer that its first bytes call for.
 
-    Until then it holds back at most a byte-order mark or a `[`.
+    Until it has chosen, it holds back at most a byte-order mark or a `[`. After that, `feed` is the
+    chosen framer's own method, so this class adds no cost.
     """
 
     def __init__(self, max_frame_bytes: int) -> None:
@@ -41,7 +42,7 @@ class SniffingFramer:
             return []
         if head[:1] == b"<":
             return [(Notice.CORRUPT, _WEB_PAGE)]
-        if head[0] < 8:  # This is no text, but the high byte of an AWS frame's length.
+        if head[0] < 8:  # This is not text, but the high byte of an AWS frame's length.
             self._framer = EventStreamFramer(self._limit)
         elif head[:1] == b"[" and head[1:].lstrip()[:1] in (b"{", b"]"):
             self._framer, head = JsonFramer(self._limit, in_array=True), head[1:]

@@ -91,6 +91,7 @@ class SseFramer:
         return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
     def _learn(self, head: bytes) -> None:
+        """Remember the bytes before a record's `data: `, so that `feed` can take its fast path."""
         if self._saw_field and len(self._names) < _MAX_HEADS and (plain := _HEAD.fullmatch(head)):
             self._names[head] = (plain[1] or b"").decode()
 

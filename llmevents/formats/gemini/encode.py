@@ -44,7 +44,7 @@ _PLACEHOLDER_SIGNATURE = "skip_thought_signature_validator"
 _NOT_PARTS = ("continuation", "searchEntryPoint")
 _USER_PARTS = ("inlineData", "fileData", "inline_data", "file_data")
 _FILES_URL = "https://generativelanguage.googleapis.com/v1beta/files/"
-_MOST_STOPS = 5
+_MAX_STOPS = 5
 
 
 def path(request: Request, target: Target) -> str:
@@ -94,7 +94,7 @@ def options(request: Request, target: Target) -> Json:
         generationConfig=given(
             maxOutputTokens=request.max_tokens,
             temperature=request.temperature,
-            stopSequences=stop_sequences(request, target, _MOST_STOPS),
+            stopSequences=stop_sequences(request, target, _MAX_STOPS),
             responseMimeType=request.output and "application/json",
             responseJsonSchema=request.output,
             thinkingConfig=_thinking(thinking_for(request, target)),

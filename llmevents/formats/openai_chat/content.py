@@ -55,9 +55,10 @@ def _file(file: File, target: Target) -> Json:
         bytes_of = [name for name in ("document", "audio", "video") if name in dialect.files]
         urls_of = [name.removesuffix("_url") for name in dialect.files if name.endswith("_url")]
         ways = [f"{', '.join(['text', *bytes_of])} as bytes"]
-        ways += [f"{', '.join(urls_of)} by URL"] * bool(urls_of) + ["an id"] * (
-            "id" in dialect.files
-        )
+        if urls_of:
+            ways.append(f"{', '.join(urls_of)} by URL")
+        if "id" in dialect.files:
+            ways.append("an id")
         raise files.cannot_take(file, target, "; ".join(ways))
     if dialect.file_parts == "mistral":
         return _mistral_file(file, kind)

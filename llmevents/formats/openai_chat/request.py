@@ -106,7 +106,7 @@ def _media(part: Fields, kind: str) -> Part | None:
     if kind == "file" and (id := part.take("file_id", str)):
         return File(id=id, provider_data=part.data(cache_control=mark))
     if kind in _HOSTS_FILES and (is_text or kind != "input_audio"):
-        source = parts.checked(part.take(kind, str) or part.child(kind).need("url", str))
+        source = parts.require_base64(part.take(kind, str) or part.child(kind).need("url", str))
         name = part.take("document_name", str)
         file = parts.read_file(source, name=name, provider_data=part.data(cache_control=mark))
         return file if media.kind_of(file.media_type) == _HOSTS_FILES[kind] else None
@@ -118,7 +118,7 @@ def _media(part: Fields, kind: str) -> Part | None:
         inner = part.child(kind)
         value = {name: text for name in _MEDIA_FIELDS[kind] if (text := inner.take(name, str))}
     for name in value.keys() & {"url", "data", "file_data"}:
-        parts.checked(value[name])
+        parts.require_base64(value[name])
     return _with_rest(read_part({"type": kind, kind: value, "cache_control": mark}), part)
 
 

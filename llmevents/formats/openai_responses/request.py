@@ -95,7 +95,7 @@ def _media(part: Fields, kind: str) -> Content | None:
     if kind in ("input_image", "computer_screenshot"):
         detail = part.take("detail", str)
         if url := part.take("image_url", str):
-            return parts.read_image(parts.checked(url), part.data(detail=detail))
+            return parts.read_image(parts.require_base64(url), part.data(detail=detail))
         # The encoder needs to know only that an upload is an image, and not of which type.
         id = part.take("file_id", str)
         return File(id=id, media_type="image/*", provider_data=part.data(detail=detail))
@@ -107,7 +107,7 @@ def _media(part: Fields, kind: str) -> Content | None:
     source = part.take("file_data", str) or part.take("file_url", str)
     if not source:
         return None
-    return parts.read_file(parts.checked(source), name=name, provider_data=part.data())
+    return parts.read_file(parts.require_base64(source), name=name, provider_data=part.data())
 
 
 def _reasoning(item: Fields) -> Thinking:
