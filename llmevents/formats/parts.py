@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import string
 from typing import Any
 
 from llmevents import media
@@ -12,6 +13,8 @@ from llmevents.message import File, Image, ToolCall
 from llmevents.request import Tool
 
 CHOICES = ("auto", "none", "required")
+# Line breaks are allowed anywhere, but the padding "=" only at the end.
+_BASE64_CHARACTERS = f"{string.ascii_letters}{string.digits}+/\r\n".encode()
 
 
 def parse_object(text: str, max_depth: int = MAX_DEPTH) -> Json | None:
@@ -96,8 +99,8 @@ def require_base64(source: str) -> str:
     request that is being read, that would silently corrupt the data.
     """
     is_link = "://" in source[:20] and not source.startswith("data:")
-    encoded = "" if is_link else source.partition(";base64,")[2] or source
-    if any(character in encoded for character in " -_<"):
+    encoded = "" if is_link else source.split(";base64,", 1)[-1]
+    if encoded.rstrip("=\r\n").encode().translate(None, _BASE64_CHARACTERS):
         raise ValueError("it is not base64")
     return source
 

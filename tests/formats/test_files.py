@@ -7,7 +7,17 @@ import pytest
 from acceptance import CHECKS
 from helpers import PROVIDER_OF, body_for
 
-from llmevents import ConfigError, File, Image, Message, ToolCall, message_from_dict, to_dict
+from llmevents import (
+    ConfigError,
+    File,
+    Image,
+    Message,
+    ProviderPart,
+    ToolCall,
+    from_wire,
+    message_from_dict,
+    to_dict,
+)
 
 PDF = b"%PDF-1.7 report"
 WAV = b"RIFF\0\0\0\0WAVEfmt "
@@ -123,3 +133,22 @@ def test_a_file_of_no_known_type_is_taken_for_text(name):
 def test_an_images_own_type_wins_over_its_url():
     (turn,) = body_for([Message.user(Image(url=URL, media_type="image/png"))], "groq")["messages"]
     assert turn["content"] == [{"type": "image_url", "image_url": {"url": URL}}]
+
+
+def read_image_url(encoded):
+    part = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{encoded}"}}
+    request = from_wire({"messages": [{"role": "user", "content": [part]}]}, "openai-chat")
+    return part, request.messages[0].parts[0]
+
+
+@pytest.mark.parametrize("encoded", ["AAAA[REDACTED]AAAA", "AA%2BAAA%2FA%2BAAAAA%2FA", "AA==AAAA"])
+def test_data_that_is_not_base64_is_never_read_as_other_bytes(encoded):
+    part, read = read_image_url(encoded)
+    assert read == ProviderPart("image_url", part)
+    posted = {"type": "file", "mediaType": "image/png", "url": part["image_url"]["url"]}
+    with pytest.raises(ValueError, match="not base64"):
+        from_wire({"messages": [{"role": "user", "parts": [posted]}]}, "ai-sdk")
+
+
+def test_base64_may_be_wrapped_into_lines():
+    assert read_image_url("AAAA\r\nAA==\n")[1].data == bytes(4)
