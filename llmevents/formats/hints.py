@@ -124,7 +124,7 @@ def _limit_marks(request: Request, target: Target) -> Request:
         if excess <= 0 or not _is_marked(part):
             return part
         excess -= 1
-        return _unmarked(part)
+        return _without(part, ["cache_control"])
 
     dropped = on_tools[:-_MAX_MARKS]
     return attrs.evolve(
