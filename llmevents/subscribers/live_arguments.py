@@ -1,17 +1,15 @@
 """A subscriber that reports a tool call's parsed arguments while they stream."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import attrs
 
-from llmevents.errors import ConfigTypeError
 from llmevents.events import ToolCallDelta, ToolCallEnd, ToolCallStart
 from llmevents.jsonvalue import dumps
 from llmevents.partial_json import JsonChange, PartialJson
 from llmevents.process import new_lock
-from llmevents.subscribers.live import LiveStreams
+from llmevents.subscribers.live import LiveStreams, check_callback
 
 
 @attrs.frozen
@@ -49,10 +47,7 @@ class LiveArguments:
     """
 
     def __init__(self, callback: Callable[[ArgumentsUpdate], object]) -> None:
-        if not callable(callback) or inspect.iscoroutinefunction(callback):
-            raise ConfigTypeError(
-                f"LiveArguments takes a plain function of one update, not {callback!r}"
-            )
+        check_callback(callback, required=True)
         self._callback = callback
         self._lock = new_lock()
         # Each stream's state is its open calls, by block.

@@ -10,7 +10,14 @@ from helpers import outcome_of, rich_reply
 
 from llmevents import ErrorInfo, Message, Usage
 from llmevents.grammar.fold import Fold
-from llmevents.subscribers import Aggregator, CallRecorder, EventLogger, Totals
+from llmevents.subscribers import (
+    Aggregator,
+    CallRecorder,
+    EventLogger,
+    LiveArguments,
+    LiveJson,
+    Totals,
+)
 from llmevents.testing import Fault, Reply, check_grammar
 
 
@@ -128,10 +135,13 @@ def test_times_come_from_the_events():
     assert (r.started, r.duration, r.time_to_first_token, r.tokens_per_second) == (10, 5, 3, 2.5)
 
 
-@pytest.mark.parametrize("cls", [Aggregator, CallRecorder])
+@pytest.mark.parametrize("cls", [Aggregator, CallRecorder, LiveArguments, LiveJson])
 def test_a_callback_that_would_never_run_is_refused(cls):
     async def callback(*args): ...
 
-    for wrong in (callback, []):
+    class AsyncCallable:
+        async def __call__(self, *args): ...
+
+    for wrong in (callback, AsyncCallable(), []):
         with pytest.raises(TypeError, match="plain function"):
             cls(wrong)
