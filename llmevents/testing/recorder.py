@@ -2,7 +2,7 @@
 
 import threading
 
-from llmevents.errors import unknown_name
+from llmevents.errors import ConfigError, unknown_name
 from llmevents.events import EVENT_CLASSES, Event
 from llmevents.process import new_lock
 
@@ -33,7 +33,11 @@ class EventRecorder:
         """
         if type not in EVENT_CLASSES:
             raise unknown_name("event type", type, EVENT_CLASSES)
+        if count < 1:
+            raise ConfigError(f"count must be 1 or more, not {count!r}")
         with self._arrived:
             if not self._arrived.wait_for(lambda: self.types.count(type) >= count, timeout):
-                raise TimeoutError(f"no {type} within {timeout} s; the last were {self.types[-5:]}")
+                types = self.types
+                found = f"only {types.count(type)} of {count}" if type in types else "no"
+                raise TimeoutError(f"{found} {type} within {timeout} s; the last were {types[-5:]}")
             return [event for event in self.events if event.type == type][count - 1]

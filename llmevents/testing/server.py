@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from llmevents.client.client import Client
 from llmevents.client.providers import provider_named
+from llmevents.errors import ConfigError
 from llmevents.process import on_fork
 from llmevents.testing.playback import Playback, RecordedRequest
 from llmevents.testing.reply import Reply
@@ -81,7 +82,12 @@ class FakeServer:
         return client
 
     def wait_for_request(self, number: int = 1, timeout: float = 10) -> RecordedRequest:
-        """Block until the `number`th request has come, and return it."""
+        """Block until the `number`th request has come, counting from 1, and return it.
+
+        Raises `TimeoutError` if that takes more than `timeout` seconds.
+        """
+        if number < 1:
+            raise ConfigError(f"number must be 1 or more, not {number!r}")
         with self._changed:
             if not self._changed.wait_for(lambda: len(self.requests) >= number, timeout):
                 raise TimeoutError(f"request {number} did not come within {timeout} s")

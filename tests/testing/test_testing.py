@@ -6,7 +6,7 @@ import attrs
 import pytest
 from helpers import ROOT, failure_of, rich_reply, run_python
 
-from llmevents import ErrorInfo, Retry, StopReason, ToolCall, Usage
+from llmevents import ConfigError, ErrorInfo, Retry, StopReason, ToolCall, Usage
 from llmevents.testing import Fault, GrammarError, Reply, check_grammar
 from llmevents.testing.snapshots import describe
 
@@ -191,3 +191,36 @@ def test_token_counts_read_back_as_given(provider, no_place_for, llm_server):
     for message in (client.stream("Hi").run(), client.chat("Hi")):
         assert message.usage == attrs.evolve(usage, **dict.fromkeys(no_place_for))
         assert message.model == "mine" or provider == "bedrock"  # Its replies name no model.
+
+
+@pytest.mark.parametrize("number", [0, -1])
+def test_waits_count_from_one(number, event_recorder, llm_server):
+    for event in GOOD:
+        event_recorder.on_any(event)
+    with pytest.raises(ConfigError, match="count must be 1 or more"):
+        event_recorder.wait_for("text_delta", count=number)
+    with pytest.raises(ConfigError, match="number must be 1 or more"):
+        llm_server.wait_for_request(number)
+
+
+def test_a_wait_that_times_out_says_how_many_came(event_recorder):
+    event_recorder.on_any(GOOD[0])
+    with pytest.raises(TimeoutError, match="only 1 of 2 message_start"):
+        event_recorder.wait_for("message_start", count=2, timeout=0)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"delta_size": 0},
+        {"delta_size": -1},
+        {"pace": -1},
+        {"transfer": "chunk"},
+        {"stop_reason": "max_tokens"},
+        {"fault": "cut"},
+        {"fault": Fault.cut},
+    ],
+)
+def test_a_bad_option_is_refused_when_the_reply_is_made(option):
+    with pytest.raises(ConfigError, match=next(iter(option))):
+        Reply("Hello", **option)
