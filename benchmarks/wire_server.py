@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection
 
 from llmevents import ToolCall
 from llmevents.testing import Reply
+from llmevents.testing.reply import plan_of
 
 WORDS = "The sky is blue as air bends light of short waves more, n'est-ce pas, café guests? "
 DELTA_SIZE = 4
@@ -33,7 +34,8 @@ def content(deltas: int) -> str:
 def chunks(format: str, kind: str, deltas: int) -> list[bytes]:
     text = content(deltas)
     part = text if kind == "text" else ToolCall("call_1", "write_file", {"body": text})
-    frames = [frame for frame, _ in Reply(part, delta_size=DELTA_SIZE)._plan.frames(format, False)]
+    plan = plan_of(Reply(part, delta_size=DELTA_SIZE))
+    frames = [frame for frame, _ in plan.frames(format, buffered=False)]
     for plain, real in REALISM.items():
         frames = [
             frame.replace(plain, real) if b'"choices":[],' not in frame else frame
