@@ -294,3 +294,11 @@ def test_without_the_price_list(audit, shop, monkeypatch):
     monkeypatch.setitem(sys.modules, "genai_prices", None)
     assert re.search(r"^all .* - +100$", audit(f"stats {shop}"), re.M)
     assert "pip install genai-prices" in audit.err
+
+
+def test_show_marks_a_picture_in_a_tool_result_of_the_history(audit):
+    start, *rest = call("a")
+    picture = Image(url="https://example.com/a.png")
+    result = Message.tool_result(ToolCall("c", "screenshot"), ["See: ", picture])
+    write("a.jsonl", [attrs.evolve(start, request=Request(model="m", messages=[result])), *rest])
+    assert "result: See: [image]\n" in audit("show a.jsonl")

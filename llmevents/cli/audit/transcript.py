@@ -111,7 +111,8 @@ def _turn(message: Message) -> Iterator[str]:
                 text = f"{part.name} {part.raw_arguments or dumps(part.arguments)}"
                 yield _labelled("call" if part.complete else "incomplete call", text)
             case ToolResult():
-                yield _labelled("error result" if part.is_error else "result", part.text)
+                label = "error result" if part.is_error else "result"
+                yield _labelled(label, wording.result_text(part))
             case _:
                 yield _labelled(message.role, part_label(part))
     for citation in (*citations, *message.sources):
