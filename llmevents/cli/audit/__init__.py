@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from llmevents import Bus
-from llmevents.cli.audit import convert, erase, prune
+from llmevents.cli.audit import maintenance
 from llmevents.cli.common import KEY_VARIABLE, Commands, add_json_option, key_from_environment
 
 _TAKE_A_STREAM = ("show", "replay")
@@ -71,8 +71,7 @@ def register(commands: Commands) -> None:
     export.add_argument("--output", type=Path, metavar="FILE", help="instead of standard output")
     for action in (listing, show, replay, stats, export):
         _add_filters(action)
-    for module in (erase, prune, convert):
-        module.register(actions)
+    maintenance.register(actions)
 
 
 def _add_filters(action: argparse.ArgumentParser) -> None:

@@ -47,8 +47,8 @@ class Selection:
     @classmethod
     def from_options(cls, args: argparse.Namespace) -> Self:
         tags = wanted_tags(args.where)
-        since = -math.inf if args.since is None else parse_moment("--since", args.since, 0)
-        until = math.inf if args.until is None else parse_moment("--until", args.until, 86400)
+        since = -math.inf if args.since is None else parse_time("--since", args.since).timestamp()
+        until = math.inf if args.until is None else _parse_until(args.until)
         if since >= until:
             raise ConfigError(f"--since {args.since} is not before --until {args.until}")
         words = [f"--where {pair}" for pair in args.where]
@@ -126,13 +126,8 @@ def _tools_of(entry: Entry) -> set[str]:
     return {entry.name} if isinstance(entry, LoggedTool) else set()
 
 
-def parse_moment(option: str, text: str, seconds_into_day: int) -> float:
-    try:
-        day = date.fromisoformat(text)
-    except ValueError:
-        pass
-    else:
-        return datetime(day.year, day.month, day.day, tzinfo=UTC).timestamp() + seconds_into_day
+def parse_time(option: str, text: str) -> datetime:
+    """Parse an ISO time, which is in UTC unless it has a zone. A date means its beginning."""
     try:
         moment = datetime.fromisoformat(text)
     except ValueError:
@@ -140,4 +135,14 @@ def parse_moment(option: str, text: str, seconds_into_day: int) -> float:
             f"{option} takes an ISO date, such as 2026-03-14 or 2026-03-14T09:30+01:00, "
             f"not {text!r}"
         ) from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return moment.replace(tzinfo=moment.tzinfo or UTC)
+
+
+def _parse_until(text: str) -> float:
+    """Return `--until` in seconds since the epoch. A date means the end of that day."""
+    seconds = parse_time("--until", text).timestamp()
+    try:
+        date.fromisoformat(text)
+    except ValueError:
+        return seconds
+    return seconds + 86400

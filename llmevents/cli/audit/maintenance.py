@@ -1,0 +1,112 @@
+"""`llmevents audit erase`, `prune` and `convert`: the actions that write, to logs that are closed.
+
+Every command imports this module as it starts, so each action imports `llmevents.audit` itself.
+"""
+
+import argparse
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from llmevents.cli.audit.progress import ProgressBar
+from llmevents.cli.audit.tags import has_tags, wanted_tags
+from llmevents.cli.common import KEY_VARIABLE, Commands, key_from_environment
+from llmevents.subscribers.wording import one_line
+
+
+def register(actions: Commands) -> None:
+    def add(
+        name: str, run: Callable[[argparse.Namespace], int], help: str, description: str
+    ) -> argparse.ArgumentParser:
+        description += f" A key is read from ${KEY_VARIABLE}."
+        parser = actions.add_parser(name, help=help, description=description)
+        parser.set_defaults(run=run)
+        return parser
+
+    erase = add(
+        "erase",
+        _erase,
+        "remove the content and tags of some calls and runs",
+        "Remove the content and tags of some calls and runs, for good. `audit list` with the same "
+        "--where shows which.",
+    )
+    prune = add(
+        "prune",
+        _prune,
+        "delete the files that are older than a date",
+        "Delete the oldest files, as far as all their events are from before a date.",
+    )
+    convert = add(
+        "convert",
+        _convert,
+        "write a version 1 log again in version 2",
+        "Verify a log, and write it again in version 2, which can be erased.",
+    )
+    for parser in (erase, prune):
+        parser.add_argument("logs", type=Path, nargs="+", metavar="FILE", help="a log, or a folder")
+    erase.add_argument(
+        "--where", action="append", required=True, metavar="KEY=VALUE", help="with this tag"
+    )
+    prune.add_argument(
+        "--before", required=True, metavar="DATE", help="an ISO date or time, UTC by default"
+    )
+    convert.add_argument("file", type=Path, metavar="FILE", help="the log, which is left as it is")
+    convert.add_argument("target", type=Path, metavar="NEW", help="the log to write")
+    convert.add_argument("--after", metavar="HASH", help="the head of the files that were archived")
+
+
+def _erase(args: argparse.Namespace) -> int:
+    from llmevents.audit.erasing import erase
+
+    wanted = wanted_tags(args.where)
+
+    def change(path: Path, key: str | None, bar: ProgressBar) -> str:
+        ids = erase(path, key, where=lambda tags: has_tags(tags, wanted), progress=bar)
+        return f"calls and runs erased: {len(ids):,}"
+
+    return _change_each(args.logs, change)
+
+
+def _prune(args: argparse.Namespace) -> int:
+    from llmevents.audit.pruning import prune
+    from llmevents.cli.audit.selection import parse_time
+
+    before = parse_time("--before", args.before)
+
+    def change(path: Path, key: str | None, bar: ProgressBar) -> str:
+        return f"files deleted: {len(prune(path, key, before=before, progress=bar)):,}"
+
+    return _change_each(args.logs, change)
+
+
+def _convert(args: argparse.Namespace) -> int:
+    from llmevents.audit.converting import convert
+
+    key = key_from_environment()
+    with ProgressBar() as bar:
+        head = convert(args.file, args.target, key, after=args.after, progress=bar)
+    print(f"head: {head}")
+    print(one_line(f"{args.file} still has all its content. Delete its files when you are ready."))
+    return 0
+
+
+def _change_each(paths: list[Path], change: Callable[[Path, str | None, ProgressBar], str]) -> int:
+    """Call `change` for each log, even after one has failed, and return the exit status.
+
+    `change` is given the log and the key, and returns the line to print about what it did.
+    """
+    from llmevents.audit import AuditError
+    from llmevents.cli.audit.finding import find_logs
+
+    key, status = key_from_environment(), 0
+    for path in find_logs(paths):
+        try:
+            with ProgressBar() as bar:
+                done = change(path, key, bar)
+        except (AuditError, OSError) as error:
+            reason = f"{path}: {error.strerror}" if isinstance(error, OSError) else str(error)
+            print(one_line(f"llmevents: {reason}"), file=sys.stderr)
+            status = 1
+        else:
+            print(one_line(f"{path}: {done}"))
+    return status
