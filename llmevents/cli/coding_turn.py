@@ -2,11 +2,14 @@
 
 import time
 from functools import partial
+from typing import TYPE_CHECKING
 
 from llmevents import Client, Message, Run, Thinking, Tool, ToolCall, Usage
 from llmevents.run.run import ToolRun
-from llmevents.testing import RecordedRequest, Reply
 from llmevents.ui.turn import take_turn
+
+if TYPE_CHECKING:
+    from llmevents.testing import RecordedRequest, Reply
 
 QUESTION = "test_backoff fails on CI. Can you find out why, and fix it?"
 TOOLS = [Tool(name) for name in ("read_file", "run", "edit_file", "ask_agent")]
@@ -74,8 +77,10 @@ class CodingTurn:
     def __init__(self, pace: float) -> None:
         self._pace = pace
 
-    def reply(self, request: RecordedRequest) -> Reply:
+    def reply(self, request: "RecordedRequest") -> "Reply":
         """Return the next step, judged by the tool results since the last prompt."""
+        from llmevents.testing import Reply  # Every command imports this module, and few need this.
+
         step = 0
         for message in reversed(request.json["messages"][::2]):
             last = message["content"][-1]

@@ -170,3 +170,24 @@ def test_a_time_beyond_any_calendar(action, time, tmp_path, capsys):
     write(tmp_path / "log", [attrs.evolve(first, time=time), *rest])
     assert main(["audit", action, str(tmp_path / "log")]) == 0
     assert (f"{time:g}" in capsys.readouterr().out) == (action in ("list", "show"))
+
+
+def test_watch_does_not_take_an_empty_key_for_none(tmp_path, monkeypatch):
+    script, log = tmp_path / "program.py", tmp_path / "watch.jsonl"
+    script.write_text("print('it ran')")
+    monkeypatch.setenv("LLMEVENTS_AUDIT_KEY", "")
+    done = run_python("-m", "llmevents", "watch", "--audit", str(log), str(script))
+    assert done.returncode == 2 and not done.stdout and not log.exists()
+
+
+def test_a_chain_is_not_called_verified_while_the_key_is_empty(audit, monkeypatch):
+    monkeypatch.setenv("LLMEVENTS_AUDIT_KEY", "")
+    printed = audit("export")
+    assert "The chain was not checked" in printed and "LLMEVENTS_AUDIT_KEY is empty" in printed
+
+
+@pytest.mark.parametrize(
+    ("before", "deleted"), [("0001-01-01T00:00+01:00", 0), ("9999-12-31T23:59-01:00", 1)]
+)
+def test_prune_takes_a_time_at_either_end_of_the_calendar(audit, before, deleted):
+    assert f"files deleted: {deleted}" in audit("prune", "--before", before)

@@ -152,3 +152,10 @@ def test_a_binary_capture_is_not_taken_for_utf_32(tmp_path, capsys):
     (tmp_path / "saved").write_bytes(rich_reply().body("bedrock"))
     assert main(["parse", str(tmp_path / "saved")]) == 0
     assert capsys.readouterr().out == ANSWER
+
+
+def test_starting_a_command_does_not_import_what_only_others_need():
+    code = "import sys, llmevents.cli; llmevents.cli.build_parser(); print(*sys.modules)"
+    loaded = set(run_python("-c", code).stdout.split())
+    assert "llmevents.cli.watch" in loaded
+    assert not loaded & {"llmevents.audit", "llmevents.testing", "llmevents.tap"}

@@ -3,7 +3,6 @@
 import heapq
 import itertools
 import math
-import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +15,7 @@ from llmevents.audit.logged import Logged, logged_events
 from llmevents.audit.reading import BadLine, refuse_pipe, scan
 from llmevents.cli.audit.progress import ProgressBar
 from llmevents.cli.audit.repeats import without_repeats
-from llmevents.cli.common import KEY_VARIABLE
+from llmevents.cli.common import KEY_VARIABLE, key_from_environment
 from llmevents.subscribers.wording import one_line
 
 _MOST_NAMED = 10  # Further damaged lines are only counted, since a file may be all damage.
@@ -116,7 +115,10 @@ class Logs:
     def _check(self, path: Path) -> Chain:
         if path.is_fifo():
             return Chain(path, "not checked", "a pipe can be read only once")
-        key = os.environ.get(KEY_VARIABLE) or None
+        try:
+            key = key_from_environment()
+        except ConfigError as error:  # The log can still be read, but not called verified.
+            return Chain(path, "not checked", str(error))
         report = audit.verify(path, key, progress=self.bar)
         if report.ok:
             lost = f", {report.lost:,} events could not be written" if report.lost else ""

@@ -7,8 +7,7 @@ import os
 import sys
 
 from llmevents import Bus, ConfigError, Event
-from llmevents.audit import AuditError, AuditLog
-from llmevents.cli.common import KEY_VARIABLE, Commands
+from llmevents.cli.common import Commands, key_from_environment
 from llmevents.cli.watch.display import CallDisplay, summary
 from llmevents.cli.watch.program import run_program
 from llmevents.subscribers import CallRecorder
@@ -35,6 +34,7 @@ def register(commands: Commands) -> None:
 
 def prepare(args: argparse.Namespace) -> int:
     """Install the tap. It is taken down at exit, after the program's threads and exit handlers."""
+    from llmevents.audit import AuditError, AuditLog
     from llmevents.tap import Tap
 
     if args.command[:1] == ["--"]:
@@ -52,7 +52,7 @@ def prepare(args: argparse.Namespace) -> int:
             print(f"llmevents: {one_line(str(error))}", file=stderr)
 
     bus = Bus(on_error=report)
-    log = AuditLog(args.audit, key=os.environ.get(KEY_VARIABLE) or None) if args.audit else None
+    log = AuditLog(args.audit, key=key_from_environment()) if args.audit else None
     has_prices = importlib.util.find_spec("genai_prices") is not None
     calls = CallRecorder(prices=has_prices)
     for subscriber in filter(None, (log, calls, None if args.quiet else CallDisplay(stderr))):
