@@ -80,7 +80,7 @@ def erase_with(
         for file, lines in itertools.groupby(
             _lines_until(last, writer.path, progress), lambda line: line.file
         ):
-            plan.look_over(file, lines)
+            plan.find_in_file(file, lines)
         calls = [(id, *span) for id, spans in plan.calls.items() for span in spans]
         erasure = Erasure(time.time(), calls, sorted(plan.pieces), sorted(plan.torn))
         writer.append_record("erasure", erasure)
@@ -149,7 +149,7 @@ class _Plan:
     files: list[Path] = attrs.Factory(list)
     in_version_1: int = 0
 
-    def takes(self, record: Record) -> bool:
+    def removes(self, record: Record) -> bool:
         if record.salt is None:
             return False
         if record.event is None:
@@ -187,7 +187,7 @@ class _Plan:
         for id, first, last in unfinished:
             self._add(id, first, last)
 
-    def look_over(self, file: Path, lines: Iterator[Line]) -> None:
+    def find_in_file(self, file: Path, lines: Iterator[Line]) -> None:
         """Find the pieces and torn lines of one file that are to go."""
         pieces: dict[int, tuple[object, list[int]]] = {}  # Each has its `after`, and what it names.
         # For each piece that is needed, it holds the length of the longest stretch that ends there.
@@ -204,7 +204,7 @@ class _Plan:
             if record.piece and record.salt is not None:
                 named = [n for n in record.shared.values() if isinstance(n, int)]
                 pieces[record.n] = record.piece.get("after"), named
-            elif self.takes(record):
+            elif self.removes(record):
                 is_affected = True
             else:
                 for part in record.shared.values():
@@ -251,7 +251,7 @@ def _write_copy(file: Path, copy: Path, plan: _Plan) -> None:
             if record.n not in plan.torn:
                 new.writelines(torn)
             torn.clear()
-            new.write(records.erase_line(data, record) + b"\n" if plan.takes(record) else line)
+            new.write(records.erase_line(data, record) + b"\n" if plan.removes(record) else line)
             if record.n == plan.last:
                 break
         new.writelines(torn)

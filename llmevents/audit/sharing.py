@@ -45,7 +45,7 @@ class Sharer:
         self._links: dict[tuple[int | None, int], int] = {}
         # The piece that a message was last used in, by the piece that holds its value.
         self._latest: dict[int, int] = {}
-        self._recall(path, first)
+        self._load_pieces(path, first)
 
     def share(self, event: dict[str, Any]) -> tuple[dict[str, Any], Shared]:
         """The event without what it shares, and the pieces that hold that. New ones are written."""
@@ -108,7 +108,9 @@ class Sharer:
                 piece = self._links[last, holder]
             elif last is None:
                 piece = self._latest[holder]
-            elif len(stretches) + 1 < _MOST_STRETCHES and self._goes_on(holder, stored, index):
+            elif len(stretches) + 1 < _MOST_STRETCHES and self._is_followed_as_before(
+                holder, stored, index
+            ):
                 stretches.append((last, count))
                 piece, count = self._latest[holder], 0
             else:
@@ -119,12 +121,14 @@ class Sharer:
         assert last is not None
         return [*stretches, (last, count)]
 
-    def _goes_on(self, holder: int, stored: list[tuple[bytes, Any, Shared]], index: int) -> bool:
+    def _is_followed_as_before(
+        self, holder: int, stored: list[tuple[bytes, Any, Shared]], index: int
+    ) -> bool:
         """Whether the message after the one at `index` is known to follow it where it was last."""
         piece, following = self._latest[holder], stored[index + 1 : index + 2]
         return any((piece, self._values.get(digest)) in self._links for digest, _, _ in following)
 
-    def _recall(self, path: Path, first: int) -> None:
+    def _load_pieces(self, path: Path, first: int) -> None:
         """A program that opens its log for each turn must not store the history each time."""
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             start = max(0, len(data) - _LOOK_BACK)
@@ -138,9 +142,9 @@ class Sharer:
                 except AuditError:
                     continue
                 if record and record.salt and record.n >= first:
-                    self._learn(record)
+                    self._index_piece(record)
 
-    def _learn(self, record: Record) -> None:
+    def _index_piece(self, record: Record) -> None:
         if not (piece := record.piece):
             return
         holder = record.shared.get("value")

@@ -64,7 +64,7 @@ class Syncer:
     def __init__(self, sync_now: Callable[[], None]) -> None:
         self.nested_backlog: Backlog = {}  # It stays empty, and is part of being in a backlog.
         self._sync_now = sync_now
-        self._turn = new_lock()  # It is held during a sync.
+        self._sync_lock = new_lock()  # It is held during a sync.
         self._lock = new_lock()  # It guards the rest, and is never held for long.
         self._asked = self._done = 0
         self._busy_until = 0.0
@@ -101,7 +101,7 @@ class Syncer:
         callback()
 
     def _reach(self, position: int) -> None:
-        with self._turn:
+        with self._sync_lock:
             if not self.has_reached(position):
                 covered = self._asked
                 self._sync_now()

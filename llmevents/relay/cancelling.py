@@ -8,7 +8,14 @@ import contextlib
 
 from llmevents.errors import check_seconds
 from llmevents.jsonvalue import fix_surrogates
-from llmevents.relay.connection import CommandError, Connection, RelayError, Server, log, succeeded
+from llmevents.relay.connection import (
+    CommandError,
+    Connection,
+    RelayError,
+    Server,
+    logger,
+    succeeded,
+)
 from llmevents.relay.entries import ANY_LOG, Keys, check_name, latest_announcement
 from llmevents.relay.outbox import Log
 from llmevents.run.block import open_runs
@@ -57,4 +64,4 @@ def cancel_here(wanted: Log) -> None:
         try:
             live.cancel()
         except BaseException:  # An `on_cancel` function that exits must not end all relaying.
-            log.exception("cancelling %r raised", wanted.stream_id)
+            logger.exception("cancelling %r raised", wanted.stream_id)

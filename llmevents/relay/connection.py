@@ -21,7 +21,7 @@ with needs("redis", "llmevents.relay"):
     import redis
     import redis.asyncio
 
-log = logging.getLogger("llmevents.relay")
+logger = logging.getLogger("llmevents.relay")
 
 # The first connection would import this, and a fork in mid-import leaves the child without it.
 codecs.lookup("idna")
@@ -218,12 +218,12 @@ class Outage:
 
     def note(self, error: CommandError) -> None:
         if error.permanent and not (self.error and self.error.permanent):
-            log.error("%s (nothing is relayed until that is put right)", error)
+            logger.error("%s (nothing is relayed until that is put right)", error)
         elif self.error is None:
-            log.warning("%s (trying again)", error)
+            logger.warning("%s (trying again)", error)
         self.error = error
 
     def end(self) -> None:
         if self.error:
-            log.info("Redis answers again")
+            logger.info("Redis answers again")
         self.error = None

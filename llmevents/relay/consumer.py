@@ -41,7 +41,7 @@ from llmevents.relay.connection import (
     Server,
     Timer,
     blocking,
-    log,
+    logger,
     succeeded,
 )
 from llmevents.relay.entries import BEGINNING, Announcement, Entry, Keys, check_name
@@ -185,7 +185,7 @@ class RedisConsumer:
         """True if there is more to do at once. It can be repeated after a `CommandError`."""
         if not self._joined:
             self._join()
-        self._check_in()
+        self._keep_alive()
         taking, checking = self._deadline == math.inf, monotonic() >= self._next_check
         if checking:
             self._next_check = monotonic() + self._interval
@@ -218,12 +218,12 @@ class RedisConsumer:
     def _acknowledge(self) -> None:
         if any(self._handled.values()):
             for queue in queues_of(self._bus):
-                queue.wait(queue.end_position(), on_progress=self._check_in)
+                queue.wait(queue.end_position(), on_progress=self._keep_alive)
             for group, ids in self._handled.items():
                 group.acknowledge(ids)
                 ids.clear()
 
-    def _check_in(self) -> None:
+    def _keep_alive(self) -> None:
         """Show the group that this consumer is alive, so that no other takes its streams over.
 
         It is called whenever a subscriber has handled an event, since a round can take any time.
@@ -250,8 +250,8 @@ class RedisConsumer:
                 if result.fatal:
                     raise result.fatal
                 for queue in result.full:
-                    queue.wait(queue.room_position(), None, self._overdue, self._check_in)
-            self._check_in()
+                    queue.wait(queue.room_position(), None, self._overdue, self._keep_alive)
+            self._keep_alive()
         if claim.reader.end:
             self._mark_handled(claim)
 
@@ -291,7 +291,7 @@ class RedisConsumer:
         try:
             announcement = entries.read_announcement(entry, group.of_runs)
         except ValueError as error:
-            log.warning("passed over entry %s of the index: %s", entry_id.decode(), error)
+            logger.warning("passed over entry %s of the index: %s", entry_id.decode(), error)
             if not isinstance(error, entries.LaterVersionError):  # That is left for an upgrade.
                 self._handled[group].add(entry_id)
             return

@@ -14,7 +14,7 @@ import msgspec
 from llmevents.errors import ConfigError
 from llmevents.events import EVENT_CLASSES, Event, MessageStart, RunStart
 from llmevents.jsonvalue import fix_surrogates
-from llmevents.relay.connection import log
+from llmevents.relay.connection import logger
 from llmevents.serialize import event_from_dict
 
 ALIVE, GIVEN_UP = b"alive", b"given-up"  # These are the values of a heartbeat key.
@@ -184,7 +184,7 @@ def latest_announcement(stream_id: str, found: list[tuple[Entry, bool]]) -> Anno
         try:
             latest = read_announcement(entry, is_run)
         except ValueError as error:
-            log.warning("passed over a notice of stream %r: %s", stream_id, error)
+            logger.warning("passed over a notice of stream %r: %s", stream_id, error)
     return latest
 
 

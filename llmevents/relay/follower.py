@@ -131,7 +131,7 @@ class _RedisSource(SyncSource, AsyncSource):
         self._timeout = timeout
         self._token: str | None = None
         self._cursor = BEGINNING
-        self._notice_cursors = {False: BEGINNING, True: BEGINNING}  # By `is_run`.
+        self._latest_cursors = {False: BEGINNING, True: BEGINNING}  # By `is_run`.
         self._silence, self._outage = Timer(timeout), Timer(timeout)
         self._async_connection: AsyncConnection | None = None
 
@@ -166,8 +166,8 @@ class _RedisSource(SyncSource, AsyncSource):
         block = blocking(min(MAX_BLOCK, self._timeout / 4))
         read, keys = ("XREAD", "COUNT", _ENTRIES_PER_READ, *block, "STREAMS"), self._keys
         if self._token is None:
-            latest = [keys.latest(self._stream_id, is_run) for is_run in self._notice_cursors]
-            return [(*read, *latest, *self._notice_cursors.values())]
+            latest = [keys.latest(self._stream_id, is_run) for is_run in self._latest_cursors]
+            return [(*read, *latest, *self._latest_cursors.values())]
         return [
             (*read, keys.events(self._token), self._cursor),
             ("GET", keys.heartbeat(self._token)),
@@ -187,11 +187,11 @@ class _RedisSource(SyncSource, AsyncSource):
             raise unfinished(PRODUCER_GONE)
         return entries
 
-    def _find_log(self, notices: dict[bytes, list[Entry]]) -> None:
+    def _find_log(self, announcements: dict[bytes, list[Entry]]) -> None:
         found = []
-        for is_run in self._notice_cursors:
-            for entry in notices.get(self._keys.latest(self._stream_id, is_run).encode(), ()):
-                self._notice_cursors[is_run] = entry[0]
+        for is_run in self._latest_cursors:
+            for entry in announcements.get(self._keys.latest(self._stream_id, is_run).encode(), ()):
+                self._latest_cursors[is_run] = entry[0]
                 found.append((entry, is_run))
         if announcement := latest_announcement(self._stream_id, found):
             self._token, self._reader.is_run = announcement.token, announcement.is_run
@@ -207,7 +207,7 @@ class _RedisSource(SyncSource, AsyncSource):
         # The producer needs time to reconnect too, and Redis may come back with other entry ids.
         self._silence.reset()
         self._cursor = BEGINNING
-        self._notice_cursors = dict.fromkeys(self._notice_cursors, BEGINNING)
+        self._latest_cursors = dict.fromkeys(self._latest_cursors, BEGINNING)
         if error.permanent or self._outage.has_run_out():
             raise unfinished(str(error), ErrorKind.AUTH if error.denied else ErrorKind.CONNECTION)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from llmevents.relay.connection import CommandError, Connection, blocking, log
+from llmevents.relay.connection import CommandError, Connection, blocking, logger
 from llmevents.relay.entries import Entry, Keys, id_order, previous_id
 
 TAKE = 100
@@ -34,12 +34,12 @@ class Group:
         else:
             self._furthest = (0, 0)
             if self._joined:
-                log.error(
+                logger.error(
                     "Redis has lost group %r. Any %ss that it had not read are lost",
                     *(self._name, self._noun),
                 )
             else:
-                log.warning(
+                logger.warning(
                     "group %r is new to Redis: it begins at the oldest %s", self._name, self._noun
                 )
         self._joined = True
@@ -49,14 +49,14 @@ class Group:
         trimmed, place = self._last_trimmed(), self._place()
         if place < self._furthest:
             self._furthest = place
-            log.error(
+            logger.error(
                 "Redis has gone back to an earlier state. "
                 "Any later %ss that group %r had not read are lost",
                 *(self._noun, self._name),
             )
         if max(place, self._reported) < trimmed:
             self._reported = trimmed
-            log.error(
+            logger.error(
                 "group %r fell so far behind that the %ss after entry %d-%d, up to %d-%d, "
                 "were trimmed away unread",
                 *(self._name, self._noun, *place, *trimmed),
@@ -76,7 +76,7 @@ class Group:
             *(self._scanned, "COUNT", 10 * TAKE),
         )
         if any(trimmed):
-            log.error(
+            logger.error(
                 "%d %s(s) were trimmed away before group %r had finished them",
                 *(len(trimmed[0]), self._noun, self._name),
             )

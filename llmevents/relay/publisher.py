@@ -5,7 +5,7 @@ from typing import Self
 from llmevents.errors import ConfigError, check_seconds
 from llmevents.events import Event
 from llmevents.process import check_for_fork, on_fork
-from llmevents.relay.connection import RelayError, Server, log
+from llmevents.relay.connection import RelayError, Server, logger
 from llmevents.relay.entries import Keys
 from llmevents.relay.sender import CLOSE_TIMEOUT, Sender, Settings
 
@@ -71,7 +71,7 @@ class RedisPublisher:
         except RelayError as error:
             if exc_type is None:
                 raise
-            log.error("%s", error)  # It must not hide the exception that is on its way.
+            logger.error("%s", error)  # It must not hide the exception that is on its way.
 
     def _new_sender(self) -> None:
         """Threads do not survive a fork, and the parent's events are the parent's to send."""

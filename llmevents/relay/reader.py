@@ -21,7 +21,7 @@ from llmevents.grammar.fold import Fold
 from llmevents.grammar.runs import RunFold, TreeFold
 from llmevents.masking import Masker
 from llmevents.outcome import ErrorInfo, ErrorKind
-from llmevents.relay.connection import log
+from llmevents.relay.connection import logger
 from llmevents.relay.entries import Entry, read_event_entry
 from llmevents.relay.result import Result
 
@@ -94,7 +94,7 @@ class EntryReader:
             found = read_event_entry(entry, self.stream_id, self.is_run)
         except ValueError as error:
             if self._problem is None:
-                log.warning(
+                logger.warning(
                     "passed over entry %s of stream %r: %s (no more are logged for this stream)",
                     *(entry[0].decode(), self.stream_id, error),
                 )
@@ -140,7 +140,7 @@ class EntryReader:
             )
             self._tree.add(closing[-1])
             for event in closing:
-                self._hand_out(event)
+                self._emit(event)
 
     def _add(self, event: Event) -> None:
         """This may be repeated for one event. Only deltas and citations would count twice."""
@@ -148,10 +148,10 @@ class EntryReader:
         fold = self._tree.open.get(event.stream_id)
         if not (fold and fold.last is event and isinstance(event, ev.Delta | ev.CitationAdded)):
             self._tree.add(event)
-        self._hand_out(event)
+        self._emit(event)
         self._adding = None
 
-    def _hand_out(self, event: Event, *, always: bool = False) -> None:
+    def _emit(self, event: Event, *, always: bool = False) -> None:
         if self._counted[0] is not event:
             self._counted = event, self._counted[1] + 1 if self.is_run else event.seq
         is_wanted = always or self._counted[1] > self._after
@@ -170,7 +170,7 @@ class EntryReader:
         *closing, end = self._tree.close(error, outcome)
         self._result.error = error
         for event in closing:
-            self._hand_out(event)
+            self._emit(event)
         # A browser that has had more events than Redis now holds must still get the end.
         seq = end.seq if self.is_run else max(end.seq, self._after + 1)
-        self._hand_out(attrs.evolve(end, seq=seq), always=True)
+        self._emit(attrs.evolve(end, seq=seq), always=True)

@@ -29,7 +29,7 @@ from llmevents.relay.connection import (
     Outage,
     RelayError,
     Server,
-    log,
+    logger,
 )
 from llmevents.relay.outbox import Log, Outbox, Write
 from llmevents.serialize import to_dict
@@ -107,10 +107,10 @@ class Sender:
 
     def _run(self) -> None:
         connection, outbox = Connection(self._settings.server), self._outbox
-        next_beat = next_look = 0.0
+        next_beat = next_cancel_check = 0.0
         while True:
             with self._changed:
-                wake = min(next_beat, next_look) if outbox.is_publishing else next_beat
+                wake = min(next_beat, next_cancel_check) if outbox.is_publishing else next_beat
                 wait = wake - monotonic() if outbox.logs else None
                 self._changed.wait_for(lambda: outbox.due or self._stopped, wait)
                 if self._stopped:
@@ -121,9 +121,9 @@ class Sender:
                 writes = outbox.take()
             if writes:
                 sleep(_PAUSE if self._send(connection, writes) else RETRY_DELAY)
-            if monotonic() >= next_look:
+            if monotonic() >= next_cancel_check:
                 answered = self._look_for_cancels(connection)
-                next_look = monotonic() + (_CANCEL_INTERVAL if answered else RETRY_DELAY)
+                next_cancel_check = monotonic() + (_CANCEL_INTERVAL if answered else RETRY_DELAY)
         connection.close()
 
     def _look_for_cancels(self, connection: Connection) -> bool:
@@ -135,7 +135,7 @@ class Sender:
         except CommandError as error:
             if error.permanent and not (self._outage.error or self._cancel_refusal_logged):
                 self._cancel_refusal_logged = True
-                log.error("%s (cancel() has no effect until that is put right)", error)
+                logger.error("%s (cancel() has no effect until that is put right)", error)
             return False
         for each in wanted:
             with self._lock:
@@ -189,7 +189,7 @@ def _close_open_senders() -> None:
         try:
             sender.close(CLOSE_TIMEOUT)
         except RelayError as error:
-            log.error("%s", error)
+            logger.error("%s", error)
 
 
 on_fork(Sender, lambda _: _open.clear())

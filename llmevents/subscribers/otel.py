@@ -104,10 +104,10 @@ _TOKENS = [4**power for power in range(14)]
 
 @attrs.define
 class _Spanned:
-    """The state that is kept for a stream or a run until it ends. `labels` are the user's own."""
+    """The state that is kept for a stream or a run until it ends."""
 
     span: trace.Span
-    labels: dict[str, Any] | None = attrs.field(default=None, kw_only=True)
+    user_attributes: dict[str, Any] | None = attrs.field(default=None, kw_only=True)
 
     def end(self, time: int | None = None) -> None:
         self.span.end(time)
@@ -186,10 +186,14 @@ class OpenTelemetry:
             state = self._live.state_for(event)
         try:
             # The end also has the metadata, in case the start came before this was subscribed.
-            if self._attributes and state.labels is None and isinstance(event, ev.Start | ev.End):
-                state.labels = {}  # If the function raises, it is not called again.
-                state.labels = _labels(self._attributes(event.metadata))
-                state.span.set_attributes(state.labels)
+            if (
+                self._attributes
+                and state.user_attributes is None
+                and isinstance(event, ev.Start | ev.End)
+            ):
+                state.user_attributes = {}  # If the function raises, it is not called again.
+                state.user_attributes = _user_attributes(self._attributes(event.metadata))
+                state.span.set_attributes(state.user_attributes)
         finally:
             self._add(state, event)
 
@@ -255,7 +259,7 @@ class OpenTelemetry:
                 self._set_outcome(run.span, event.outcome, _RUN_ERRORS, event.detail)
 
     def _begin_tool(self, run: _Run, event: ev.Event, call: ToolCall) -> trace.Span:
-        attributes = (run.labels or {}) | _named(
+        attributes = (run.user_attributes or {}) | _named(
             operation=_TOOL, agent=run.name, tool=call.name, tool_type="function", call_id=call.id
         )
         if self._content and isinstance(event, ev.ToolRunStart):
@@ -362,7 +366,7 @@ def _named(**values: Any) -> dict[str, Any]:
     }
 
 
-def _labels(given: object) -> dict[str, Any]:
+def _user_attributes(given: object) -> dict[str, Any]:
     """Return the user's attributes, leaving out any `None` and the names that are set here."""
     if not isinstance(given, Mapping | None):
         raise TypeError(f"attributes= must return a dict, not {type(given).__name__}")

@@ -57,7 +57,7 @@ class Redact(Step):
             return _Scanner(self._patterns, self._replacement)
 
         matcher = PatternMatcher([each.whole for each in self._patterns], self._replacement)
-        return [_FieldStage(matcher, new_scanner), TextStage(new_scanner, is_secret=True)]
+        return [_FieldStage(matcher, new_scanner), TextStage(new_scanner, is_redacting=True)]
 
 
 @attrs.frozen

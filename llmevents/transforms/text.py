@@ -47,20 +47,24 @@ class TextStage(Stage):
     """Applies a transform to each block.
 
     Args:
-        is_secret: Also transform thinking and tools' output, and never flush text that was cut off.
+        new_transform: Makes the transform for one block.
+        is_redacting: Also transform thinking and tools' output. Never flush text that was cut off,
+            since it may end in the beginning of a secret.
     """
 
-    def __init__(self, new_transform: Callable[[], Transform], *, is_secret: bool = False) -> None:
+    def __init__(
+        self, new_transform: Callable[[], Transform], *, is_redacting: bool = False
+    ) -> None:
         self._new_transform = new_transform
-        self._is_secret = is_secret
+        self._is_redacting = is_redacting
         self._replies: dict[str, _Reply] = {}
         self._outputs: dict[tuple[str, int], _Guarded] = {}  # These are the open tool runs'.
 
     def push(self, event: ev.Event, report: Report) -> list[ev.Event]:
         if isinstance(event, ev.RunEvent):
-            return self._push_output(event, report) if self._is_secret else [event]
+            return self._push_output(event, report) if self._is_redacting else [event]
         if isinstance(event, ev.MessageStart):
-            self._replies[event.stream_id] = _Reply(self._new_transform, self._is_secret)
+            self._replies[event.stream_id] = _Reply(self._new_transform, self._is_redacting)
         reply = self._replies[event.stream_id]
         if isinstance(event, ev.MessageEnd):
             del self._replies[event.stream_id]
@@ -131,9 +135,9 @@ class _Prose:
 class _Reply:
     """The transformed copy of one stream."""
 
-    def __init__(self, new_transform: Callable[[], Transform], is_secret: bool) -> None:
+    def __init__(self, new_transform: Callable[[], Transform], is_redacting: bool) -> None:
         self._new_transform = new_transform
-        self._is_secret = is_secret
+        self._is_redacting = is_redacting
         self._fold = Fold()
         self._numbers: dict[int, int] = {}  # It gives each block's number in the copy.
         self._prose: _Prose | None = None
@@ -148,7 +152,7 @@ class _Reply:
             prose = None
         is_own = prose and getattr(event, "block", None) == prose.start.block
         if isinstance(event, ev.TextStart) or (
-            self._is_secret and isinstance(event, ev.ThinkingStart)
+            self._is_redacting and isinstance(event, ev.ThinkingStart)
         ):
             self._prose = _Prose(event, _Guarded(self._new_transform), [event])
             if isinstance(event, ev.ThinkingStart):
@@ -169,7 +173,7 @@ class _Reply:
             if missed := event.text[prose.fed :]:  # The deltas' signal may have been muted.
                 self._write(prose, event, prose.transform.feed(missed, report))
             # A block that the token limit has cut is complete on the wire.
-            if self._is_secret and event.complete:
+            if self._is_redacting and event.complete:
                 prose.end = event
             else:
                 self._end_prose(prose, event, report, is_cut=not event.complete)
@@ -191,7 +195,7 @@ class _Reply:
     def _end_prose(
         self, prose: _Prose, end: ev.TextEnd | ev.ThinkingEnd, report: Report, *, is_cut: bool
     ) -> None:
-        if not (is_cut and self._is_secret):
+        if not (is_cut and self._is_redacting):
             self._write(prose, end, prose.transform.flush(report))
         self._prose, self._error = None, self._error or prose.transform.error
         if end.block in self._numbers:

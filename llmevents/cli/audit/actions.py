@@ -26,13 +26,13 @@ from llmevents.cli.audit.calls import (
 from llmevents.cli.audit.export_csv import write_csv
 from llmevents.cli.audit.export_html import write_html
 from llmevents.cli.audit.finding import is_log
-from llmevents.cli.audit.history import remembering
+from llmevents.cli.audit.history import open_history
 from llmevents.cli.audit.logs import Logs
 from llmevents.cli.audit.progress import ProgressBar
 from llmevents.cli.audit.selection import Selection
 from llmevents.cli.audit.tags import tag_pairs
 from llmevents.cli.audit.totals import COLUMNS, NO_PRICES, Grouping, Pricer, cells, count_text
-from llmevents.cli.audit.transcript import ABSENT, NESTING, clock, transcript
+from llmevents.cli.audit.transcript import ABSENT, NESTING, time_text, transcript
 from llmevents.cli.common import KEY_VARIABLE, print_json
 from llmevents.subscribers import ConsoleRenderer
 from llmevents.subscribers.wording import one_line
@@ -105,7 +105,7 @@ def list_calls(logs: Logs, selection: Selection) -> None:
 
 def show(logs: Logs, selection: Selection) -> None:
     number = None
-    with remembering() as history:
+    with open_history() as history:
         for number, root in enumerate(_turns(logs, selection)):
             logs.bar.clear()
             print("\n" * bool(number) + "\n".join(transcript(root, history)))
@@ -163,9 +163,9 @@ def stats(logs: Logs, selection: Selection, by: str) -> None:
 def export(logs: Logs, selection: Selection, format: str, path: Path | None) -> None:
     with contextlib.nullcontext(sys.stdout) if path is None else _create(path, logs) as output:
         if format == "csv":
-            write_csv(_clearing(logs, _turns(logs, selection)), output)
+            write_csv(_with_bar_cleared(logs, _turns(logs, selection)), output)
         else:
-            write_html(_turns(logs, selection), logs, selection.words, output)
+            write_html(_turns(logs, selection), logs, selection.options, output)
 
 
 def _create(path: Path, logs: Logs) -> TextIO:
@@ -178,7 +178,7 @@ def _create(path: Path, logs: Logs) -> TextIO:
     )
 
 
-def _clearing(logs: Logs, turns: Iterator[Turn]) -> Iterator[Turn]:
+def _with_bar_cleared(logs: Logs, turns: Iterator[Turn]) -> Iterator[Turn]:
     for turn in turns:
         logs.bar.clear()
         yield turn
@@ -208,7 +208,7 @@ def _row(entry: Entry, depth: int, inherited: dict[str, Any]) -> str:
         tags = [ABSENT["erased"]]
     return _LIST_ROW.format(
         one_line(id),
-        clock(entry.event.time if isinstance(entry, Emitted) else entry.time),
+        time_text(entry.event.time if isinstance(entry, Emitted) else entry.time),
         "-" if seconds is None else f"{seconds:.1f}",
         count_text(usage.input_tokens),
         count_text(usage.output_tokens),
@@ -220,4 +220,4 @@ def _row(entry: Entry, depth: int, inherited: dict[str, Any]) -> str:
 
 def _note_empty(logs: Logs, selection: Selection) -> None:
     logs.bar.clear()
-    print("No calls match." if selection.words else "The log holds no calls.", file=sys.stderr)
+    print("No calls match." if selection.options else "The log holds no calls.", file=sys.stderr)

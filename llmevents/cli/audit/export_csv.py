@@ -9,7 +9,7 @@ from llmevents import Text, ToolCall, ToolResult
 from llmevents.cli.audit.calls import Call, LoggedRun, Turn, ending_of, walk
 from llmevents.cli.audit.history import since_last_answer
 from llmevents.cli.audit.totals import Pricer
-from llmevents.cli.audit.transcript import clock, part_label
+from llmevents.cli.audit.transcript import part_label, time_text
 from llmevents.jsonvalue import dumps
 from llmevents.message import Part
 from llmevents.subscribers.wording import printable, result_text
@@ -37,7 +37,7 @@ def _row(call: Call, run_id: str | None, pricer: Pricer) -> list[object]:
     return [
         call.id,
         run_id,
-        clock(call.time),
+        time_text(call.time),
         round(record.duration, 3) if call.finished and record.duration is not None else None,
         record.provider,
         record.model,

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import TextIO
 
 from llmevents.cli.audit.calls import Call, LoggedTool, Turn, has_failed, walk
-from llmevents.cli.audit.history import remembering, since_last_answer
+from llmevents.cli.audit.history import open_history, since_last_answer
 from llmevents.cli.audit.html_chart import chart
 from llmevents.cli.audit.html_style import STYLE
 from llmevents.cli.audit.html_turns import chips, entry_html, escaped, when
@@ -34,7 +34,7 @@ _TURNS = (
 
 def write_html(turns: Iterable[Turn], logs: Logs, options: Iterable[str], output: TextIO) -> None:
     days, models, pricer = Grouping("day"), Grouping("model"), Pricer()
-    with scratch(_TURNS) as database, remembering() as history:
+    with scratch(_TURNS) as database, open_history() as history:
         for place, turn in enumerate(turns):
             entries = [entry for _, entry in walk(turn)]
             calls = [entry for entry in entries if isinstance(entry, Call)]
@@ -95,7 +95,9 @@ def _totals(days: Grouping, pricer: Pricer) -> Iterator[str]:
     yield "</dl>"
     if unpriced := days.overall.unpriced:
         advice = "" if pricer.has_prices else f" {NO_PRICES}"
-        yield _note(f"The cost leaves out {_some(unpriced, 'call')} with no known price.{advice}")
+        yield _note(
+            f"The cost leaves out {_counted(unpriced, 'call')} with no known price.{advice}"
+        )
 
 
 def _charts(days: Grouping) -> Iterator[str]:
@@ -123,7 +125,7 @@ def _conversations(database: sqlite3.Connection) -> Iterator[str]:
     )
     number = None
     for number, time, title, calls, tools, failed in summaries:
-        counts = _some(calls, "call") + (f", {_some(tools, 'tool run')}" if tools else "")
+        counts = _counted(calls, "call") + (f", {_counted(tools, 'tool run')}" if tools else "")
         failures = f'<span class="bad">{failed:,} failed</span>, ' if failed else ""
         yield f'<details class="conversation"><summary><span class="note">{when(time)}</span>'
         yield f'{title}<span class="note">{failures}{counts}</span></summary><div>'
@@ -142,7 +144,7 @@ def _title(turn: Turn, calls: list[Call]) -> str:
     return f'<span class="first"><bdi>{escaped(text)}</bdi>{tags}</span>'
 
 
-def _some(count: int, noun: str) -> str:
+def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 

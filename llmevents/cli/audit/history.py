@@ -36,7 +36,7 @@ class Added:
 
 
 @contextlib.contextmanager
-def remembering() -> Iterator["History"]:
+def open_history() -> Iterator["History"]:
     with scratch("seen (key PRIMARY KEY, value) WITHOUT ROWID") as database:
         yield History(database)
 
@@ -91,11 +91,11 @@ class History:
         return attrs.evolve(added, system=request.system)
 
     def note_result(self, result: ToolResult) -> None:
-        self._put(_digest(self._scope, _essence(result)), 1)
+        self._put(_digest(self._scope, _identity(result)), 1)
 
     def _holds_shown_results(self, message: Message) -> bool:
         return message.role == "tool" and all(
-            self._get(_digest(self._scope, _essence(part))) for part in message.parts
+            self._get(_digest(self._scope, _identity(part))) for part in message.parts
         )
 
     def _continued(self, turn: Turn, asked: tuple[Message, ...]) -> int | None:
@@ -138,18 +138,18 @@ def _exchange_keys(turn: Turn, exchange: list[Message]) -> list[bytes]:
 
 def _message_digest(message: Message) -> bytes:
     """A reply that comes back from a browser or a database may have lost its thinking and ids."""
-    parts = [_essence(part) for part in message.parts if not isinstance(part, Thinking)]
+    parts = [_identity(part) for part in message.parts if not isinstance(part, Thinking)]
     return _digest(message.role, parts)
 
 
-def _essence(part: Part) -> object:
+def _identity(part: Part) -> object:
     match part:
         case Text():
             return part.text
         case ToolCall():
             return part.id, part.name, part.arguments or part.raw_arguments
         case ToolResult():
-            return part.call_id, part.is_error, list(map(_essence, part.content))
+            return part.call_id, part.is_error, list(map(_identity, part.content))
         case Image() | File() if part.data is not None:
             return part.type, hashlib.sha256(part.data).digest()
     return part

@@ -10,7 +10,7 @@ from llmevents import File, Image, Message, Text, Thinking, ToolCall, ToolResult
 from llmevents.cli.audit.calls import Call, Emitted, Entry, LoggedRun, LoggedTool, ending_of
 from llmevents.cli.audit.history import History
 from llmevents.cli.audit.tags import tag_pairs
-from llmevents.cli.audit.transcript import ABSENT, clock, earlier_note, part_label
+from llmevents.cli.audit.transcript import ABSENT, earlier_note, part_label, time_text
 from llmevents.jsonvalue import dumps
 from llmevents.message import Part
 from llmevents.subscribers import wording
@@ -25,7 +25,7 @@ def chips(pairs: list[str]) -> str:
 
 
 def when(seconds: float) -> str:
-    return clock(seconds).replace("T", " ").removesuffix("Z")
+    return time_text(seconds).replace("T", " ").removesuffix("Z")
 
 
 def entry_html(entry: Entry, history: History, inherited: dict[str, Any]) -> Iterator[str]:

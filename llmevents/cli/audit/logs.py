@@ -12,7 +12,7 @@ import attrs
 
 from llmevents import ConfigError, audit
 from llmevents.audit.logged import Logged, logged_events
-from llmevents.audit.reading import BadLine, refuse_pipe, scan
+from llmevents.audit.reading import BadLine, refuse_pipe, scan_records
 from llmevents.cli.audit.progress import ProgressBar
 from llmevents.cli.audit.repeats import without_repeats
 from llmevents.cli.common import KEY_VARIABLE, key_from_environment
@@ -87,7 +87,7 @@ class Logs:
     def _ids(self) -> Iterator[str]:
         self.refuse_pipes()
         for path in self.paths:
-            for line in scan(path, self.bar, _ignore):
+            for line in scan_records(path, self.bar, _ignore):
                 if line.record and line.record.event:
                     yield str(line.record.event.get("stream_id"))
 

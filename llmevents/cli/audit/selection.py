@@ -34,7 +34,7 @@ class Selection:
 
     Attributes:
         tags: The values that each tag may have.
-        words: The options as they were given, for a report to quote.
+        options: The options as they were given, for a report to quote.
     """
 
     tags: dict[str, set[str]]
@@ -42,7 +42,7 @@ class Selection:
     until: float
     tools: frozenset[str]
     failed: bool
-    words: tuple[str, ...]
+    options: tuple[str, ...]
 
     @classmethod
     def from_options(cls, args: argparse.Namespace) -> Self:
@@ -58,7 +58,7 @@ class Selection:
 
     def choose(self, turns: Iterable[Turn]) -> Iterator[Turn]:
         for turn in turns:
-            for root in self._pruned([turn]):
+            for root in self._filtered([turn]):
                 assert isinstance(root, Turn)
                 entries = [entry for _, entry in walk(root)]
                 has_tool = not self.tools or any(self.tools & _tools_of(e) for e in entries)
@@ -68,7 +68,7 @@ class Selection:
     @contextlib.contextmanager
     def events_of(self, logs: Logs) -> Iterator[Callable[[], Iterator[Logged]]]:
         """Gives a function that reads the chosen events. Choosing them takes a reading too."""
-        if not self.words:
+        if not self.options:
             yield logs.events
             return
         with scratch("chosen (id, time, PRIMARY KEY (id, time))") as database:
@@ -79,28 +79,31 @@ class Selection:
                 database.executemany("INSERT OR IGNORE INTO chosen VALUES (?, ?)", rows)
 
             def events() -> Iterator[Logged]:
-                heard: set[str] = set()
+                open_ids: set[str] = set()
 
                 def is_chosen(event: ev.Event) -> bool:
                     id = event.stream_id
                     if isinstance(event, ev.Start):
-                        heard.discard(id)
+                        open_ids.discard(id)
                     query = "SELECT 1 FROM chosen WHERE id = ? AND time = ?"
-                    if id not in heard and not database.execute(query, (id, event.time)).fetchone():
+                    if (
+                        id not in open_ids
+                        and not database.execute(query, (id, event.time)).fetchone()
+                    ):
                         return False
-                    (heard.discard if isinstance(event, ev.End) else heard.add)(id)
+                    (open_ids.discard if isinstance(event, ev.End) else open_ids.add)(id)
                     return True
 
                 return only(is_chosen, logs.events())
 
             yield events
 
-    def _pruned(self, entries: list[Entry]) -> list[Entry]:
+    def _filtered(self, entries: list[Entry]) -> list[Entry]:
         """A run that does not fit gives its place to the calls and runs under it that do."""
         kept: list[Entry] = []
         for entry in entries:
             if isinstance(entry, LoggedRun | LoggedTool):
-                entry.children = self._pruned(entry.children)
+                entry.children = self._filtered(entry.children)
             if isinstance(entry, LoggedTool | Emitted) or self._fits(entry):
                 kept.append(entry)
             elif isinstance(entry, LoggedRun):

@@ -7,7 +7,7 @@ import attrs
 
 from llmevents.cli.audit.calls import Call
 from llmevents.cli.audit.tags import tag_text
-from llmevents.cli.audit.transcript import clock
+from llmevents.cli.audit.transcript import time_text
 from llmevents.subscribers import CallRecord, CallRecorder, Totals
 from llmevents.subscribers.calls import add_up
 
@@ -54,7 +54,7 @@ class Grouping:
         if self.by == "model":
             name = record.model or "-"
         elif self.by == "day":
-            name = clock(call.time).partition("T")[0]
+            name = time_text(call.time).partition("T")[0]
         else:
             name = tag_text(call.tags.get(self.by.removeprefix("tag:"), "-"))
         self.groups[name] = add_up(self.groups.get(name, Totals()), record)

@@ -45,7 +45,7 @@ def _children(children: list[Entry], has_content: bool, history: History) -> Ite
 
 
 def _run(run: LoggedRun, history: History) -> Iterator[str]:
-    yield from _heading([f"run {run.id}", clock(run.time), run.name], run)
+    yield from _heading([f"run {run.id}", time_text(run.time), run.name], run)
     yield from _children(run.children, run.content == "kept", history)
     ending = (wording.run_mark(run.end) or "Run ok") if run.end else "Run unfinished"
     seconds = None if run.duration is None else f"{run.duration:.1f} s"
@@ -53,7 +53,7 @@ def _run(run: LoggedRun, history: History) -> Iterator[str]:
 
 
 def _tool(tool: LoggedTool, has_content: bool, history: History) -> Iterator[str]:
-    yield one_line(f"== tool {tool.index} | {clock(tool.time)} | {tool.name}")
+    yield one_line(f"== tool {tool.index} | {time_text(tool.time)} | {tool.name}")
     if tool.call and has_content:
         yield _labelled("arguments", tool.call.raw_arguments or dumps(tool.call.arguments))
     yield from _children(tool.children, has_content, history)
@@ -69,14 +69,14 @@ def _tool(tool: LoggedTool, has_content: bool, history: History) -> Iterator[str
 def _emitted(emitted: Emitted) -> Iterator[str]:
     event = emitted.event
     during = [f"during tool {', '.join(map(str, emitted.during))}"] if emitted.during else []
-    yield one_line(" | ".join(["== event", clock(event.time), event.name, *during]))
+    yield one_line(" | ".join(["== event", time_text(event.time), event.name, *during]))
     if event.data is not None:
         yield _labelled("data", dumps(event.data))
 
 
 def _call(call: Call, history: History) -> Iterator[str]:
     record, added = call.record(), history.added_by(call)
-    yield from _heading([call.id, clock(call.time), record.provider, record.model], call)
+    yield from _heading([call.id, time_text(call.time), record.provider, record.model], call)
     if added.system:
         yield _labelled("system", added.system)
     elif added.system_as_in:
@@ -84,9 +84,9 @@ def _call(call: Call, history: History) -> Iterator[str]:
     if added.earlier:
         yield f"({earlier_note(added.earlier)})"
     for message in added.messages:
-        yield from _turn(message)
+        yield from _message(message)
     if call.content != "erased":
-        yield from _turn(call.fold.message())
+        yield from _message(call.fold.message())
     yield f"[{wording.closing_line(call.fold.message(), record.duration)}]"
 
 
@@ -98,7 +98,7 @@ def _heading(title: list[str | None], entry: Turn) -> Iterator[str]:
         yield ABSENT[entry.content]
 
 
-def _turn(message: Message) -> Iterator[str]:
+def _message(message: Message) -> Iterator[str]:
     citations: list[Citation] = []
     for part in message.parts:
         match part:
@@ -124,7 +124,7 @@ def _labelled(label: str, text: str) -> str:
     return f"{label}: " + wording.printable(text).replace("\n", "\n    ")
 
 
-def clock(seconds: float) -> str:
+def time_text(seconds: float) -> str:
     try:
         return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
     except (OverflowError, OSError, ValueError):  # No calendar goes that far.

@@ -86,7 +86,7 @@ def _block(part: Scripted) -> Json:
 
 
 def _finish(script: Script) -> str:
-    return script.word("end_turn", "tool_use", "max_tokens", "refusal")
+    return script.wire_stop_reason("end_turn", "tool_use", "max_tokens", "refusal")
 
 
 def _input_usage(script: Script) -> Json:

@@ -49,7 +49,9 @@ def stream(script: Script) -> Iterator[Written]:
 def whole(script: Script) -> Json:
     return {
         "output": {"message": {"role": "assistant", "content": list(map(_block, script.parts))}},
-        "stopReason": script.word("end_turn", "tool_use", "max_tokens", "content_filtered"),
+        "stopReason": script.wire_stop_reason(
+            "end_turn", "tool_use", "max_tokens", "content_filtered"
+        ),
         "usage": _usage(script),
         "metrics": {"latencyMs": 1},
     }

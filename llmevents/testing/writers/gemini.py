@@ -57,7 +57,7 @@ def _part(script: Script, part: Scripted, text: str) -> Json:
 
 
 def _ending(script: Script) -> Json:
-    return {"finishReason": script.word("STOP", "STOP", "MAX_TOKENS", "SAFETY")}
+    return {"finishReason": script.wire_stop_reason("STOP", "STOP", "MAX_TOKENS", "SAFETY")}
 
 
 def _reply(script: Script, parts: list[Json], ending: Json) -> Json:

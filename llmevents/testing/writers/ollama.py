@@ -55,7 +55,7 @@ def _reply(script: Script, content: Sequence[tuple[Scripted, str]]) -> Json:
 def _ending(script: Script) -> Json:
     return {
         "done": True,
-        "done_reason": script.word("stop", "stop", "length", "content_filter"),
+        "done_reason": script.wire_stop_reason("stop", "stop", "length", "content_filter"),
         "prompt_eval_count": script.input_tokens,
         "eval_count": script.output_tokens,
     }

@@ -69,7 +69,7 @@ def _call(call: ToolCall, arguments: str) -> Json:
 
 
 def _finish(script: Script) -> str:
-    return script.word("stop", "tool_calls", "length", "content_filter")
+    return script.wire_stop_reason("stop", "tool_calls", "length", "content_filter")
 
 
 def _usage(script: Script) -> Json:

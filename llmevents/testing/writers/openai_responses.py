@@ -34,7 +34,9 @@ def stream(script: Script) -> Iterator[Written]:
 
 
 def whole(script: Script) -> Json:
-    reason = script.word("completed", "completed", "max_output_tokens", "content_filter")
+    reason = script.wire_stop_reason(
+        "completed", "completed", "max_output_tokens", "content_filter"
+    )
     usage = {
         "input_tokens": script.input_tokens,
         "input_tokens_details": {

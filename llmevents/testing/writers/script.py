@@ -47,20 +47,18 @@ class Script:
         text = content_of(part)
         return [text[at : at + self.delta_size] for at in range(0, len(text), self.delta_size)]
 
-    def word(self, stop: str, calls: str, length: str, filtered: str, other: str = "") -> str:
+    def wire_stop_reason(self, stop: str, calls: str, length: str, filtered: str) -> str:
         """Return a wire format's name for the stop reason, chosen from the names given.
 
-        Any other reason gives `other`, or by default its own name, with `pause` as `pause_turn`.
+        Any other reason keeps its own name, with `pause` as `pause_turn`.
         """
-        words = {
+        names = {
             StopReason.STOP: stop,
             StopReason.TOOL_CALLS: calls,
             StopReason.LENGTH: length,
             StopReason.CONTENT_FILTER: filtered,
         }
-        return (
-            words.get(self.stop_reason) or other or self.stop_reason.replace("pause", "pause_turn")
-        )
+        return names.get(self.stop_reason) or self.stop_reason.replace("pause", "pause_turn")
 
 
 class Writer(Protocol):
