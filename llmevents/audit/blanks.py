@@ -1,4 +1,8 @@
-"""What is left of an event without its content: at the `metadata` level, and after erasure."""
+"""What is left of an event without its content: at the `metadata` level, and after erasure.
+
+An event's blank is a dict of the values that erasure puts in place of its content and its tags. It
+is written on the event's own line, so that any release can erase that line.
+"""
 
 import re
 from typing import Any, get_args
@@ -7,7 +11,7 @@ from llmevents import events as ev
 from llmevents.grammar.content import EMPTY, Kind, Rule, rewrite, rules_of
 from llmevents.serialize import to_dict
 
-# These events still tell something when their content is gone.
+# These are the types of event that are still worth reading when their content is gone.
 OUTLINE_TYPES = frozenset(
     cls.type
     for cls in get_args(ev.MessageStart | ev.Retry | ev.MessageEnd | ev.RunEvent)
@@ -17,19 +21,19 @@ ERASED_TAGS = {"erased": True}
 
 _WORD = re.compile(r"[\w.:-]{1,64}", re.ASCII)
 _WITH_A_PART = ev.ToolCallEnd | ev.CitationAdded | ev.PartAdded
-# The blanks of the most frequent events are the same every time.
+# The blanks of the most frequent events are the same every time, so they are cached here.
 _CONSTANT: dict[type, dict[str, Any] | None] = dict.fromkeys(
     get_args(ev.Delta | ev.RawFrame | ev.ToolRunProgress)
 )
 
 
 def without_content(event: ev.Event) -> ev.Event:
-    """It keeps its tags."""
+    """Return a copy of `event` with its content emptied. Its tags are kept."""
     return rewrite(event, _empty_part if isinstance(event, _WITH_A_PART) else _empty)
 
 
 def blank_of(event: ev.Event) -> dict[str, Any]:
-    """The members of an event's JSON form that erasure replaces, as it leaves them."""
+    """Return the members of an event's JSON form that erasure replaces, with their new values."""
     cls: type = type(event)
     if blank := _CONSTANT.get(cls):
         return blank

@@ -93,7 +93,7 @@ def _settings(opening: Record) -> dict[str, Any]:
 def _event_and_blank(
     line: Line, record: Record, data: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Whatever a later release has added counts as content."""
+    """Return the event to write and its blank. What a later release added counts as content."""
     if line.is_erased:
         return data, {}
     event = line.event()

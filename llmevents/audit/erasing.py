@@ -54,7 +54,7 @@ def erase(
     """Do what `AuditLog.erase` does, to a log that no process has open.
 
     Raises:
-        AuditError: As there, or the log is in use or has another key.
+        AuditError: As for `AuditLog.erase`, or the log is in use or has another key.
         OSError: The log cannot be read.
     """
     is_wanted, path = selector(where), Path(path).resolve()
@@ -129,10 +129,10 @@ class _Call:
 
 @attrs.define
 class _Plan:
-    """What an erasure is to remove.
+    """What an erasure is to remove. A "call" in this module is a stream or a run.
 
     Attributes:
-        last: The number of the last record that it looks at.
+        last: The number of the last record that the erasure covers.
         under_way: The open calls that the writer has chosen. Their tags may have been pruned.
         calls: The numbers of the first and last records of each call, by its id.
         pieces: The numbers of the pieces.
@@ -189,8 +189,9 @@ class _Plan:
 
     def find_in_file(self, file: Path, lines: Iterator[Line]) -> None:
         """Find the pieces and torn lines of one file that are to go."""
-        pieces: dict[int, tuple[object, list[int]]] = {}  # Each has its `after`, and what it names.
-        # For each piece that is needed, it holds the length of the longest stretch that ends there.
+        # For each piece, this holds its `after` and the other pieces that it refers to.
+        pieces: dict[int, tuple[object, list[int]]] = {}
+        # For each piece that must stay, this holds the length of the longest stretch ending there.
         needed: dict[int, int] = {}
         is_affected = follows_torn = False
         for line in lines:
@@ -235,7 +236,7 @@ class _Plan:
 
 
 def _write_copy(file: Path, copy: Path, plan: _Plan) -> None:
-    """Copy a file, up to the plan's last record, without what the plan takes."""
+    """Copy a file, up to the plan's last record, without what the plan removes."""
     open_private(copy).close()
     shutil.copymode(file, copy)
     if sys.platform != "win32":

@@ -1,4 +1,4 @@
-"""The subscriber. It decides what is kept of each event, and gives that to the writer."""
+"""`AuditLog`, which decides what is kept of each event, and gives that to the writer."""
 
 import contextlib
 import datetime
@@ -90,7 +90,7 @@ class AuditLog:
             try:
                 self._log(event, again=True)
             except AuditError:
-                pass  # It has been counted as lost.
+                pass  # The writer has counted the event as lost.
             except BaseException:
                 self._writer.note_loss()
             raise
@@ -105,16 +105,16 @@ class AuditLog:
             where: Tags that must all match, or a function of the tags, as on `Bus.subscribe`.
 
         Returns:
-            Their ids.
+            The ids of the streams and runs that were erased.
 
         Raises:
-            AuditError: A line is damaged, or a file cannot be written. Or some of them are in
-                records of version 1, and then all the others have been erased.
+            AuditError: A line is damaged, or a file cannot be written. Or some of the chosen calls
+                are in records of version 1, and then all the others have been erased.
         """
         return erase_with(self._writer, selector(where))
 
     def prune(self, *, before: datetime.date) -> tuple[Path, ...]:
-        """Delete the oldest files, as far as all their events are from before a time.
+        """Delete the oldest files, up to the first that has an event from `before` or later.
 
         Args:
             before: A `datetime`, or a `date` for its beginning. It is in UTC unless it has a zone.

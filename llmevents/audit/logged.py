@@ -14,7 +14,12 @@ Content = Literal["kept", "not logged", "erased"]
 
 @attrs.define
 class Logged:
-    """An event. With `follows_gap`, some may have been lost between the one before and this."""
+    """An event that was read from a log.
+
+    Attributes:
+        content: Whether the log has the event's content, and if not, why.
+        follows_gap: Events may have been lost between the previous one and this one.
+    """
 
     event: Event
     content: Content = "kept"

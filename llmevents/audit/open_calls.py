@@ -1,28 +1,32 @@
-"""Knows which of the streams and runs that are under way have been erased."""
+"""Tracks which open streams and runs were erased, so that their later content is not logged."""
 
 from collections.abc import Callable
 from typing import Any
 
 from llmevents.audit.records import END_TYPES, START_TYPES
 
-IsWanted = Callable[[dict[str, Any]], object]  # It is given the tags.
+IsWanted = Callable[[dict[str, Any]], object]  # The function is given a call's tags.
 
 
 class OpenCalls:
-    """It is given events in their JSON form, under the writer's mutex. One may be given twice."""
+    """The streams and runs that have started and not ended. The writer's mutex guards it.
+
+    Its methods take events in their JSON form, and may be called twice for one event.
+    """
 
     def __init__(self) -> None:
         self._tags: dict[str, dict[str, Any]] = {}
         self._erased: dict[str, IsWanted] = {}
 
     def erase(self, is_wanted: IsWanted) -> set[str]:
-        """Returns the ids of all that have been erased and have not ended."""
+        """Mark the matching calls as erased, and return the ids of all open calls that are."""
         for id in [id for id, tags in self._tags.items() if is_wanted(tags)]:
             self._erased[id] = is_wanted
             del self._tags[id]
         return set(self._erased)
 
     def is_erased(self, event: dict[str, Any]) -> bool:
+        """Return whether the event's call was erased. A start event also begins tracking it."""
         id = event["stream_id"]
         if event["type"] in START_TYPES:
             self._erased.pop(id, None)  # The id may have been used before.

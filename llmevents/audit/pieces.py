@@ -19,7 +19,7 @@ from llmevents.events import Event, MessageStart
 from llmevents.message import Message
 from llmevents.serialize import event_from_dict
 
-_CACHE_BYTES = 8 * 2**20  # It counts the messages' JSON.
+_CACHE_BYTES = 8 * 2**20  # The cached messages are measured by the size of their JSON.
 
 
 class Pieces:
@@ -46,7 +46,10 @@ class Pieces:
             raise AuditError(f"cannot use the temporary directory: {error}") from error
 
     def whole_event(self, record: Record) -> Event:
-        """Raises `ValueError` if the record, or a piece that it names, is at fault."""
+        """Return the record's event with its pieces put back.
+
+        Raises `ValueError` if the record, or a piece that it names, is damaged.
+        """
         try:
             stretches = record.shared.get(MESSAGES)
             event = event_from_dict(self._filled(record, record.event))
@@ -64,30 +67,30 @@ class Pieces:
             body = _with(body, place.split("/"), value)
         return body
 
-    def _piece(self, n: int, user: int) -> Any:
-        """`user` is the number of the record that names it, which must be a later one."""
+    def _piece(self, n: int, referrer: int) -> Any:
+        """Load piece `n` for the record numbered `referrer`, which must be a later one."""
         query = "SELECT line FROM pieces WHERE n = ?"
-        row = self._database and n < user and self._database.execute(query, (n,)).fetchone()
+        row = self._database and n < referrer and self._database.execute(query, (n,)).fetchone()
         if not (row and (record := records.parse(row[0]))):
             raise ValueError(f"it shares content with record {n}, which is missing")
         self._loaded_bytes += len(row[0])
         return self._filled(record, record.piece)
 
-    def _stretch(self, stretch: Stretch, user: int) -> list[Message]:
+    def _stretch(self, stretch: Stretch, referrer: int) -> list[Message]:
         (n, count), messages, cache = stretch, [], self._messages
         for _ in range(count):
-            if n < user and n in cache:
+            if n < referrer and n in cache:
                 cache.move_to_end(n)
                 message, before, _ = cache[n]
             else:
-                message, before = self._load_message(n, user)
+                message, before = self._load_message(n, referrer)
             messages.append(message)
-            n, user = before, n
+            n, referrer = before, n
         return messages[::-1]
 
-    def _load_message(self, n: int, user: int) -> tuple[Message, Any]:
+    def _load_message(self, n: int, referrer: int) -> tuple[Message, Any]:
         loaded_before = self._loaded_bytes
-        piece = self._piece(n, user)
+        piece = self._piece(n, referrer)
         size = self._loaded_bytes - loaded_before
         message = _requested_message(piece["value"])
         self._messages[n] = message, piece.get("after"), size
@@ -108,7 +111,7 @@ def _with(container: Any, place: list[str], value: Any) -> Any:
 
 
 def _requested_message(data: Any) -> Message:
-    """It is loaded inside a request, where odd values are forgiven."""
+    """Load a message as part of a request, since requests are validated less strictly."""
     start = {"type": "message_start", "stream_id": "", "seq": 0, "time": 0}
     event = event_from_dict(start | {"request": {"model": "", "messages": [data]}})
     assert isinstance(event, MessageStart) and event.request

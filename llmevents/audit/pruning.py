@@ -1,6 +1,7 @@
 """Deletes a log's oldest files, after a record in the chain that says so.
 
-The record comes first and the oldest file goes first, so a kill leaves a log that verifies.
+The record is written before anything is deleted, and the oldest file is deleted first. So the log
+still verifies if the process is killed part of the way.
 """
 
 import datetime
@@ -24,7 +25,7 @@ def prune(
     """Do what `AuditLog.prune` does, to a log that no process has open.
 
     Raises:
-        AuditError: As there, or the log is in use or has another key.
+        AuditError: As for `AuditLog.prune`, or the log is in use or has another key.
         OSError: The log cannot be read.
     """
     moment = moment_of(before)
@@ -45,23 +46,24 @@ def prune_with(writer: Writer, before: float, progress: Progress | None = None) 
         old = dict(_old_files(writer.path, before))
         if writer.path in old:  # No event has come for so long that the current file is old too.
             writer.rotate()
-            old = dict(_old_files(writer.path, before))  # One may have come just now.
+            old = dict(_old_files(writer.path, before))  # An event may have come meanwhile.
             old.pop(writer.path, None)
         if not old:
             return ()
-        # Pruning must not hide tampering. Older files that are gone already are past caring about.
+        # Pruning must not hide tampering, so the log is verified from its oldest remaining record.
         first = next(line.record for line in scan_records(writer.path) if line.record)
         verify_intact(writer.path, writer.key, after=first.prev, progress=progress)
         last = list(old.values())[-1]
         writer.append_record("prune", Prune(time.time(), before, last.n, last.hash))
         for file in old:
             file.unlink()
-            sync_directory(file.parent)  # A power cut must not bring back one before a gap.
+            # Otherwise a power cut could restore this file but not the next, and leave a gap.
+            sync_directory(file.parent)
         return tuple(old)
 
 
 def _old_files(path: Path, before: float) -> Iterator[tuple[Path, Record]]:
-    """The oldest files, as far as they have no event from `before` on, with their last records."""
+    """Yield each file and its last record, up to the first with an event from `before` on."""
     for file, lines in itertools.groupby(scan_records(path), lambda line: line.file):
         last, has_events = None, False
         for line in lines:

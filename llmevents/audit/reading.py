@@ -18,7 +18,7 @@ from llmevents.events import EVENT_CLASSES, Event
 from llmevents.jsonvalue import encoding_of
 from llmevents.serialize import event_from_dict
 
-Progress = Callable[[int, int], None]  # It is given the bytes read, and the total.
+Progress = Callable[[int, int], None]  # The arguments are the bytes read and the total.
 
 
 @attrs.define
@@ -29,7 +29,7 @@ class Line:
     number: int
     data: bytes
     record: Record | None = None
-    pieces: Pieces | None = None  # They are those of its file, which its event may name.
+    pieces: Pieces | None = None  # These are its file's pieces, which its event may refer to.
 
     @property
     def is_erased(self) -> bool:
@@ -39,7 +39,7 @@ class Line:
         """The event, with its whole request.
 
         It is `None` for other records, for a type of event that a later release added, and for
-        what was erased from between a reply's start and end, where nothing is left to tell.
+        an erased event that is not in `OUTLINE_TYPES`, such as a delta.
         """
         record = self.record
         if record is None or record.event is None:
@@ -95,7 +95,7 @@ def refuse_pipe(path: StrPath) -> None:
 def scan(
     path: StrPath, progress: Progress | None = None, on_damage: OnDamage = refuse_damage
 ) -> Iterator[Line]:
-    """Every record, and each run of torn lines as one. Any other line goes to `on_damage`."""
+    """Yield each record, and adjacent torn lines as one. Any other line goes to `on_damage`."""
     file, pieces = None, Pieces()
     for line in scan_records(path, progress, on_damage):
         if line.file is not file:
@@ -200,5 +200,5 @@ def lines_in(file: io.BufferedReader) -> Iterator[bytes]:
     with io.TextIOWrapper(file, encoding, errors) as text:
         for line in text:
             yield line.encode(errors="surrogateescape")
-            if not line.endswith("\n"):  # It may be half written, and its rest is no new line.
+            if not line.endswith("\n"):  # If a writer adds the rest, that is not a new line.
                 return

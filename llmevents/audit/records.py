@@ -22,7 +22,8 @@ from llmevents.jsonvalue import encode, is_whole
 VERSIONS = (1, 2)
 Key = str | bytes | None
 StrPath = str | os.PathLike[str]
-Stretch = tuple[int, int]  # It is the piece that holds the last of some messages, and their count.
+# A stretch is consecutive messages: the number of the last one's piece, and how many there are.
+Stretch = tuple[int, int]
 Shared = dict[str, int | list[Stretch]]
 START_TYPES = ("message_start", "run_start")
 END_TYPES = ("message_end", "run_end")
@@ -107,7 +108,11 @@ def chain_name(key: bytes | None) -> str:
 
 
 class Sealer:
-    """Makes and checks lines with one key, or with none. Each `seal` gives a line and its hash."""
+    """Makes and checks lines, with a key or without one.
+
+    To seal a record is to encode it and append its hash. The `seal` methods return the line and
+    the hash.
+    """
 
     def __init__(self, key: bytes | None) -> None:
         # Copying a hash that has its key is much faster than making one.
@@ -163,12 +168,12 @@ class Sealer:
 
 
 def _new_salts() -> list[bytes]:
-    """Each has 128 bits. Many are made at once, to save a system call for each record."""
+    """Return many salts of 128 bits at once, to save a system call for each record."""
     return os.urandom(16 * 64).hex(" ", 16).encode().split()
 
 
 def erase_line(line: bytes, record: Record) -> bytes:
-    """What is left of a line that has a salt. Neither has a line ending."""
+    """Return the erased form of a line that has a salt. Both forms lack the line ending."""
     kept = line[: record.keep].replace(b',"salt":' + encode(record.salt), b"", 1)
     return _erased_body(kept, bytes(record.blank), line[:-_SEAL_SIZE]) + line[-_SEAL_SIZE:]
 
@@ -184,7 +189,7 @@ def _last_members(members: bytes) -> bytes:
 
 
 def parse(line: bytes) -> Record | None:
-    """The record on a line, if it holds one. Raises `AuditError` for another version's."""
+    """The record on a line, if it holds one. Raises `AuditError` for an unknown version."""
     record = None
     try:
         record = _decode(line)

@@ -26,7 +26,10 @@ _LAST_IN_QUEUE = ev.MessageEnd | ev.ToolRunEnd
 
 
 class Redactor:
-    """It needs no lock, since each stream or run has its own queues and sends its events singly."""
+    """Redacts the events of one log.
+
+    It needs no lock, since each stream or run has its own queues and sends one event at a time.
+    """
 
     def __init__(self, matcher: Matcher) -> None:
         self._matcher = matcher
@@ -41,7 +44,8 @@ class Redactor:
     def feed(self, event: ev.Event) -> Iterator[ev.Event]:
         """The events that can now be written, redacted and in their stream's order.
 
-        If this is interrupted, feed the same event again. The one being written is given again.
+        After an interrupt, feed the same event again. The event that was being written at the time
+        is then yielded again.
         """
         if not isinstance(event, ev.RunEvent):
             return self._enqueue(self._streams, event.stream_id, event)
@@ -70,7 +74,7 @@ class Redactor:
         queues.pop(key, None)
 
     def release_all(self) -> list[ev.Event]:
-        """What is held, less the text of open blocks and tools, which may stop in mid-secret."""
+        """Return what is held, but for open blocks' and tools' text, which may end mid-secret."""
         self._tools = {}
         queues, self._streams = list(self._streams.values()), {}
         return [event for queue in queues for event in queue.release(everything=True)]

@@ -42,7 +42,7 @@ def replay(
         speed: 1 is the pace of the recording and 2 twice that, without the pauses in which no
             call or run was open. By default there is no waiting.
         where: Only the streams and runs whose starts have this metadata, as on `Bus.subscribe`.
-        progress: As for `verify`, while the log is looked over before anything is published.
+        progress: As for `verify`, during the check of the log that comes before any publishing.
 
     Raises:
         AuditError: The log is damaged, lacks the stream, or has it at the `metadata` level.
@@ -71,7 +71,11 @@ def check_speed(speed: float | None) -> None:
 
 
 def play(first: Iterable[Logged], second: Iterable[Logged], bus: Bus, speed: float | None) -> None:
-    """Look over one reading of some events, and then publish a second reading of the same."""
+    """Publish events, given two iterables of the same ones.
+
+    `first` is read through to find what never ends, and to raise any error before publishing
+    begins. `second` is then published.
+    """
     survey = _survey(first)
     repairer = TreeRepairer(bus.publish, survey.without_start)
     began = origin = 0.0

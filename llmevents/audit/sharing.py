@@ -23,7 +23,7 @@ from llmevents.audit import records
 from llmevents.audit.records import AuditError, Record, Shared, Stretch
 from llmevents.jsonvalue import encode
 
-# It is given a piece, its blank and what it shares, and returns the number of its record.
+# The function is given a piece, its blank and what it shares, and returns its record's number.
 WritePiece = Callable[[dict[str, Any], dict[str, Any], Shared], int]
 
 MESSAGES = "request/messages"
@@ -34,7 +34,7 @@ _LOOK_BACK = 64 * 2**20  # This many bytes at the end of a reopened file are sea
 
 
 class Sharer:
-    """Knows the pieces in the file at `path`, from the record numbered `first` on."""
+    """Writes new pieces, and reuses those in the file at `path` from the record `first` on."""
 
     TYPES = frozenset({"message_start", "message_end", "tool_run_end"})
 
@@ -129,7 +129,7 @@ class Sharer:
         return any((piece, self._values.get(digest)) in self._links for digest, _, _ in following)
 
     def _load_pieces(self, path: Path, first: int) -> None:
-        """A program that opens its log for each turn must not store the history each time."""
+        """Index the file's pieces, so that reopening a log does not store each history again."""
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             start = max(0, len(data) - _LOOK_BACK)
             end = max(start, data.rfind(b',"erasure":{"time":', start))
@@ -156,5 +156,5 @@ class Sharer:
 
 
 def _digest(kind: str, value: Any, shared: Shared) -> bytes:
-    """It is only ever kept in memory."""
+    """Return a key for a value. It is never written, since it would let content be guessed."""
     return hashlib.sha256(encode([kind, value, shared])).digest()

@@ -35,7 +35,7 @@ if sys.platform == "win32":
 else:
 
     def sync_directory(path: Path) -> None:
-        with contextlib.suppress(OSError):  # Not every file system can.
+        with contextlib.suppress(OSError):  # Not every file system can sync a directory.
             sync_and_close(os.open(path, os.O_RDONLY))
 
     def sync_file(descriptor: int) -> None:
@@ -59,13 +59,17 @@ def sync_and_close(descriptor: int) -> None:
 
 
 class Syncer:
-    """Thread-safe. `sync_now` syncs all that has been written, or raises `OSError`."""
+    """Lets callers share syncs. It is thread-safe.
+
+    Args:
+        sync_now: Syncs all that has been written, or raises `OSError`.
+    """
 
     def __init__(self, sync_now: Callable[[], None]) -> None:
-        self.nested_backlog: Backlog = {}  # It stays empty, and is part of being in a backlog.
+        self.nested_backlog: Backlog = {}  # Every entry of a backlog needs one. It stays empty.
         self._sync_now = sync_now
-        self._sync_lock = new_lock()  # It is held during a sync.
-        self._lock = new_lock()  # It guards the rest, and is never held for long.
+        self._sync_lock = new_lock()  # This lock is held during a sync.
+        self._lock = new_lock()  # This lock guards the rest, and is never held for long.
         self._asked = self._done = 0
         self._busy_until = 0.0
         self._has_thread = False

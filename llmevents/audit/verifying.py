@@ -12,9 +12,9 @@ A torn line is the start of a record whose write was cut short, as by a crash. `
 only at the very end of the log, or when the next record holds its hash. `_Chain` checks the
 reverse: a record that holds such a hash must follow a torn line.
 
-Erasure changes no hash, so anybody could erase a line. `_Chain` therefore notes all that is
-missing, and crosses it off when it comes to the `erasure` or `prune` record that accounts for it.
-What is still noted at the end of the log is a fault.
+Erasure changes no hash, so anybody could erase a line. `_Chain` therefore keeps a list of all
+that is missing, and removes an item when it reaches the `erasure` or `prune` record that accounts
+for it. Anything still on the list at the end of the log is a fault.
 
 A log whose last records were removed is still a valid chain. Only `expect_head` can detect that.
 """

@@ -104,7 +104,12 @@ def open_for_maintenance(path: Path, key: bytes | None) -> Iterator["Writer"]:
 
 
 class Writer:
-    """Thread-safe. `settings` go into every `open` record."""
+    """Appends to one log. It is thread-safe.
+
+    Args:
+        settings: These go into every `open` record.
+        if_in_use: The advice in the error that is raised if another writer has the log.
+    """
 
     def __init__(
         self,
@@ -126,14 +131,14 @@ class Writer:
         self._day_ends = self._rotate_at = math.inf
         self._syncer = Syncer(self._sync_now)
         self._open_calls = OpenCalls()
-        self._sharer: Sharer | None = None  # It is made when the open file first needs it.
-        self._share_from = 0  # An erasure may take any piece before the record of this number.
+        self._sharer: Sharer | None = None  # The sharer is made when the file first needs it.
+        self._share_from = 0  # An erasure may remove any piece before this record.
         self._maintenance = new_lock()
         self._may_rotate = True
         self._max_bytes = max_bytes
         self._settings = settings
         self._mutex = new_lock()
-        # Its `last` is the event that this thread wrote last, which `again` must not repeat.
+        # `_this_thread.last` is the event that this thread wrote last. `again` skips that one.
         self._this_thread = threading.local()
         self._inherited = False
         self._file: io.FileIO | None = None
@@ -221,7 +226,7 @@ class Writer:
                 self._may_rotate = True
 
     def begin_erasure(self, is_wanted: IsWanted) -> tuple[int, int, set[str]]:
-        """Keep what is to be erased out of all later records, so that it can be done at leisure.
+        """Keep what is to be erased out of all later records, so that erasing needs no mutex.
 
         Returns the number of the last record so far, the size of the current file, and the ids of
         the erased streams and runs that are under way.
@@ -284,7 +289,7 @@ class Writer:
             raise AuditError(f"the audit log {self.path} is closed: unsubscribe it first")
 
     def _sync_now(self) -> None:
-        """It takes no lock, since a signal handler may wait for it while holding the mutex."""
+        """Sync the file without the mutex, which a signal handler that waits for this may hold."""
         if file := self._file:
             try:
                 descriptor = os.dup(file.fileno())
@@ -337,7 +342,7 @@ class Writer:
     def _seal_event(
         self, event: dict[str, Any], blank: dict[str, Any], is_erased: bool
     ) -> tuple[bytes, str]:
-        """It first writes the pieces that the event needs and the file lacks."""
+        """Write the pieces that the event needs and the file lacks, and return its sealed line."""
         if self.version == 1:
             return self._seal("event", event)
         if is_erased:
@@ -385,7 +390,7 @@ class Writer:
             file.close()
 
     def _open(self, reason: str) -> io.FileIO:
-        """Carry on from what the file holds, whatever happened to the last write."""
+        """Open the file and append an `open` record, whatever happened to the last write."""
         self._drop_file()
         file = self._file = open_private(self.path)
         self._size = file.seek(0, os.SEEK_END)
@@ -437,7 +442,7 @@ class Writer:
             while written < len(data):
                 written += os.write(file.fileno(), data[written:])
         except OSError:
-            # Take back our own half line. If that fails too, it counts as torn.
+            # Truncate the partly written line. If that fails too, the line counts as torn.
             with contextlib.suppress(OSError):
                 file.truncate(file.seek(0, os.SEEK_END) - written)
             raise

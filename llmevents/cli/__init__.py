@@ -35,7 +35,7 @@ def _prepare_stdout() -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exits with 1 if a stream or a check failed, 2 for a mistake in the call, 130 on Ctrl-C."""
+    """Return the exit status: 1 if a stream or a check failed, 2 for bad usage, 130 on Ctrl-C."""
     args = build_parser().parse_args(argv)
     if "then" not in args:
         _prepare_stdout()

@@ -48,7 +48,7 @@ def _fill(head: bytes, chunks: Iterator[bytes], enough: Callable[[bytes], bool])
 
 
 def _to_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """PowerShell's `>` writes UTF-16."""
+    """Return the chunks in UTF-8, since PowerShell's `>` writes UTF-16."""
     head = _fill(b"", chunks, lambda data: len(data) >= 4)
     everything = itertools.chain([head], chunks)
     if (encoding := encoding_of(head)).startswith("utf-8"):

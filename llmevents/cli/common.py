@@ -31,7 +31,7 @@ def add_json_option(parser: argparse.ArgumentParser) -> None:
 
 def key_from_environment() -> str | None:
     key = os.environ.get(KEY_VARIABLE)
-    if key == "":  # Most likely a secret that failed to load, which must not mean "no key".
+    if key == "":  # A secret probably failed to load, which must not mean "no key".
         raise ConfigError(f"{KEY_VARIABLE} is empty: set it to the key, or unset it")
     return key
 
@@ -60,7 +60,7 @@ def _renderer() -> object:
 
 def show(stream: Stream, *, as_json: bool) -> int:
     """Run a stream, with the answer on standard output. Returns the exit status."""
-    # It is critical, so that a closed pipe stops the model too.
+    # The printer is critical, so that a closed pipe stops the model too.
     stream.subscribe(print_json if as_json else _renderer(), critical=True)
     try:
         stream.run()

@@ -36,7 +36,7 @@ class ValueRedactor:
                 return attrs.evolve(rewrite(bare, self._field), **self._arguments(value))
             case _ if attrs.has(type(value)):
                 return rewrite(value, self._field)
-        return self._json(to_plain(value))  # It is a caller's own value, as it would be written.
+        return self._json(to_plain(value))  # A caller's own value is redacted in its JSON form.
 
     def _field(self, rule: Rule, value: Any) -> Any:
         if rule.kind is Kind.STRUCTURE:
@@ -45,12 +45,13 @@ class ValueRedactor:
             return self._mark.encode() if rule.kind is Kind.OPAQUE else value
         if rule.kind is not Kind.OPAQUE:
             return self.redact(value)
-        # It cannot be searched, and a signature would no longer fit its text. Only flags are kept.
+        # An opaque value cannot be searched, and a signature would no longer fit its text. So only
+        # boolean flags are kept.
         is_dict = isinstance(value, dict)
         return {k: v for k, v in value.items() if isinstance(v, bool)} if is_dict else self._mark
 
     def _json(self, value: Any) -> Any:
-        """A number that matches becomes a string."""
+        """Redact a JSON value. A number that matches becomes a string."""
         match value:
             case None | bool():
                 return value

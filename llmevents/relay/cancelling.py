@@ -31,7 +31,7 @@ def cancel(url: str, id: str, *, prefix: str = "llmevents", timeout: float = 15)
     Args:
         url: As for `RedisPublisher`.
         id: The run or the stream, which need not have begun.
-        prefix: The publisher's.
+        prefix: The same as the publisher's.
         timeout: Seconds for which the request waits for an id that has not begun.
 
     Raises:

@@ -28,8 +28,8 @@ codecs.lookup("idna")
 
 Command = Sequence[str | bytes | int]
 RETRY_DELAY = 0.2
-MAX_BLOCK = 1.0  # Seconds for which Redis is asked to hold a read back.
-_POLL_INTERVAL = 0.05  # How often a blocked read looks whether it is still wanted.
+MAX_BLOCK = 1.0  # Redis is asked to block a read for at most this many seconds.
+_POLL_INTERVAL = 0.05  # A blocked read checks this often whether it was interrupted.
 _DEFAULTS = {"socket_timeout": 5, "socket_connect_timeout": 2}
 _FIXED = {"protocol": 2, "decode_responses": False}
 # These are phrases of Redis's errors, in lower case. Inside a script, errors have no code.
@@ -183,7 +183,7 @@ class AsyncConnection:
 
 
 def blocking(seconds: float) -> Command:
-    """To Redis, BLOCK 0 would mean for ever."""
+    """Return the BLOCK option of a read, or nothing for 0, which Redis takes to mean for ever."""
     return ("BLOCK", math.ceil(seconds * 1000)) if seconds else ()
 
 

@@ -89,7 +89,7 @@ class RedisConsumer:
         group: Each group gets every stream. The consumers of one group share them, a whole
             stream at a time. A new group begins at the oldest that Redis has.
         bus: Where to publish. Subscribe with `critical=True` what must not miss a stream.
-        prefix: The publisher's.
+        prefix: The same as the publisher's.
         timeout: Seconds to wait for a producer whose heartbeats have stopped, and before taking
             over the streams of a consumer that has died.
     """
@@ -226,7 +226,7 @@ class RedisConsumer:
     def _keep_alive(self) -> None:
         """Show the group that this consumer is alive, so that no other takes its streams over.
 
-        It is called whenever a subscriber has handled an event, since a round can take any time.
+        It is called whenever a subscriber has handled an event, since a round can be very long.
         For the same reason, this is where the deadline is noticed.
         """
         now = monotonic()
@@ -256,7 +256,7 @@ class RedisConsumer:
             self._mark_handled(claim)
 
     def _must_wait(self, claim: _Claim, id: str) -> bool:
-        """Two uses of an id must not mingle. Nor may two runs wait for each other for ever."""
+        """Whether another claim has `id` open on the bus, and waiting for it cannot deadlock."""
         holder = waited_for = self._open.get(id)
         while waited_for and waited_for is not claim and waited_for.held_back:
             waited_for = self._open.get(waited_for.held_back.stream_id)
@@ -274,7 +274,7 @@ class RedisConsumer:
             self._adopt_from = monotonic() + self._timeout
 
     def _take(self, adopting: bool) -> int:
-        """Claim new streams, and with `adopting` those of dead consumers. Counts the new."""
+        """Claim new streams and return their number. `adopting` adds those of dead consumers."""
         count = 0
         for group in self._groups:
             if adopting and monotonic() >= self._adopt_from:
@@ -292,7 +292,7 @@ class RedisConsumer:
             announcement = entries.read_announcement(entry, group.of_runs)
         except ValueError as error:
             logger.warning("passed over entry %s of the index: %s", entry_id.decode(), error)
-            if not isinstance(error, entries.LaterVersionError):  # That is left for an upgrade.
+            if not isinstance(error, entries.LaterVersionError):  # A later release can read it.
                 self._handled[group].add(entry_id)
             return
         if announcement.is_within_run or announcement.token in self._published:

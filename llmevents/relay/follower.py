@@ -52,7 +52,7 @@ class RedisFollower(Driven):
         after: The last `seq` that the reader has had. A `Last-Event-ID` header will do as it is.
             For a run it is the number of events that the reader has had, of any id, minus one.
         bus: Where to publish.
-        prefix: The publisher's.
+        prefix: The same as the publisher's.
         timeout: Seconds to wait for a stream to appear, for a producer whose heartbeats have
             stopped, or for Redis to come back. A silent model is waited for without limit.
     """
@@ -120,7 +120,7 @@ class RedisFollower(Driven):
 
 
 class _RedisSource(SyncSource, AsyncSource):
-    """Its chunks are lists of entries. It raises `Failure` when it gives up."""
+    """A source whose chunks are lists of Redis entries. It raises `Failure` when it gives up."""
 
     def __init__(self, server: Server, reader: EntryReader, keys: Keys, timeout: float) -> None:
         super().__init__()

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from llmevents.relay.connection import CommandError, Connection, blocking, logger
 from llmevents.relay.entries import Entry, Keys, id_order, previous_id
 
-TAKE = 100
+TAKE = 100  # One read takes at most this many new entries.
 # All members share one name. What shows that an entry has an owner is that it is kept from going
 # idle, so a dead member leaves nothing to be cleared away.
 _MEMBER = "member"
@@ -13,6 +13,8 @@ _LONG_AGO = 10**10  # An entry that has been idle for this many milliseconds is 
 
 
 class Group:
+    """One consumer's commands for one index: that of runs, or that of streams."""
+
     def __init__(self, connection: Connection, keys: Keys, name: str, *, of_runs: bool) -> None:
         self.of_runs = of_runs
         self._noun = "run" if of_runs else "stream"
@@ -83,9 +85,11 @@ class Group:
         return [entry for entry in entries if entry]
 
     def hold(self, ids: Collection[bytes]) -> None:
+        """Reset the entries' idle time, so that no other consumer takes them over."""
         self._set_idle(ids, 0)
 
     def release(self, ids: Collection[bytes]) -> None:
+        """Let another consumer take the entries over at once."""
         self._set_idle(ids, _LONG_AGO)
 
     def acknowledge(self, ids: Collection[bytes]) -> None:

@@ -130,7 +130,7 @@ class Outbox:
         return {log for log in list(self.logs) if not log.is_delivered}
 
     def make_all_due(self) -> None:
-        """A write with no entries is a heartbeat."""
+        """Schedule a write of every log. A write with no entries is a heartbeat."""
         self.due.update(dict.fromkeys(self.logs))
 
     def take(self) -> list[Write]:
@@ -172,7 +172,7 @@ class Outbox:
         return source
 
     def _make_room(self, log: Log, data: bytes) -> str | None:
-        """Returns the problem, if there is no room to be had."""
+        """Evict confirmed entries until `data` fits. If it cannot fit, return the reason."""
         needed = len(data) + _PER_ENTRY + (0 if log in self.logs else _PER_LOG)
         while self._bytes + needed > self._max_bytes:
             if not self._evictable:

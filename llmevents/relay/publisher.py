@@ -18,10 +18,10 @@ class RedisPublisher:
 
     Args:
         url: As for redis-py: `redis://`, `rediss://` or `unix://`.
-        prefix: Begins every key. Followers and consumers need the same.
+        prefix: The beginning of every key. Followers and consumers need the same one.
         retention: Seconds for which a stream is kept after it ends.
         max_buffer: Bytes of events to hold while Redis is slow or away.
-        heartbeat: Seconds between the signs of life of a stream that is silent.
+        heartbeat: Seconds between the writes that show that a silent stream's producer is alive.
     """
 
     def __init__(

@@ -34,9 +34,10 @@ def unfinished(detail: str, kind: ErrorKind = ErrorKind.TRUNCATED) -> Failure:
 
 
 class EntryReader:
-    """Events up to the place `after` count towards the result, but are not handed out.
+    """Reads one log: `receive` entries, and take each `next_event`.
 
-    In a stream, an event's place is its `seq`. In a run, it is the number of events before it.
+    Events up to the place `after` count towards the result, but are not returned. In a stream, an
+    event's place is its `seq`. In a run, it is the number of events before it.
 
     Attributes:
         is_run: Whether the log is a run's. It may be set until the first entry is received.
@@ -53,7 +54,7 @@ class EntryReader:
         self._unread: deque[Entry] = deque()
         self._ready: deque[Event] = deque()
         self._next_seq = 0
-        self._problem: str | None = None  # It says why the latest bad entry was passed over.
+        self._problem: str | None = None  # This is why the latest bad entry was passed over.
         self._adding: Event | None = None  # If Ctrl-C interrupts `_add`, `_close` finishes it.
 
     @property

@@ -8,7 +8,7 @@ from llmevents.outcome import ErrorInfo, ErrorKind, Observation, StopReason
 
 
 class Result:
-    """It is given the events of one log. Adding an event twice is harmless.
+    """Builds the result from the events of one log. Adding an event twice is harmless.
 
     Attributes:
         end: A stream's `message_end`, once that has come. After a `run_end` it is one that is never

@@ -14,12 +14,12 @@ _S = TypeVar("_S")
 
 
 class LiveStreams(Generic[_S]):
-    """Holds one state object for each stream in progress. It is not thread-safe.
+    """Holds one state object for each stream or run in progress. It is not thread-safe.
 
     Args:
         create: Builds a stream's state from the first event that is seen of it.
         limit: Beyond this many streams, the one that has been silent longest is dropped.
-        dropped: Called with a state that is discarded before its `message_end`, either because
+        dropped: Called with a state that is discarded before its end event, either because
             of `limit` or because a new stream has started with the same id.
     """
 
@@ -39,8 +39,8 @@ class LiveStreams(Generic[_S]):
     def state_for(self, event: Event) -> _S:
         """Return the state of the event's stream, creating it if the stream is new.
 
-        The first event need not be `message_start`. At `message_end`, the state is returned for the
-        last time and removed.
+        The first event need not be the start. At the end event, the state is returned for the last
+        time and removed.
         """
         states, stream_id = self.states, event.stream_id
         if type(event) in (MessageStart, RunStart) and stream_id in states:

@@ -28,7 +28,7 @@ _FORMATS = {
     "/converse-stream": "bedrock",
     "/converse": "bedrock",
 }
-_TICK = 0.02  # A stall sends a keep-alive, and looks whether it is over, this often.
+_TICK = 0.02  # A stall sends a keep-alive, and checks whether it is over, this often.
 _LINGER_OFF = struct.pack("HH" if os.name == "nt" else "ii", 1, 0)
 
 
@@ -37,10 +37,10 @@ class RecordedRequest:
     """A request as the server saw it.
 
     Attributes:
-        path: With its query.
-        headers: By lower-case name.
-        json: The parsed body.
-        connection: Counts from 1. Equal numbers mean that a connection was used again.
+        path: The path, with its query.
+        headers: The headers, by lower-case name.
+        json: The parsed body, or `None` if it is not JSON.
+        connection: The connection's number, from 1. Equal numbers mean that it was reused.
         stalled: Set when the reply reaches its stall.
         hung_up: Set when the client is seen to close the connection before the reply's end.
     """
@@ -54,7 +54,12 @@ class RecordedRequest:
 
 
 class Playback(BaseHTTPRequestHandler):
-    """`answer` gives the reply to a request, and the event that ends a stall of that reply."""
+    """Serves one connection.
+
+    Args:
+        number: The connection's number, for `RecordedRequest.connection`.
+        answer: Returns the reply to a request, and the event that ends a stall of that reply.
+    """
 
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True

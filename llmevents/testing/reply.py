@@ -27,7 +27,7 @@ def writer_for(format: str) -> Writer:
 
 @attrs.frozen
 class Fault:
-    """Something that goes wrong. Make one with a class method.
+    """A failure to inject into a `Reply`. Make one with a class method.
 
     `at` is a byte offset in the body, or some of the reply's content, meaning right after the
     delta that completes it. By default the fault comes after the last delta.
@@ -39,12 +39,12 @@ class Fault:
 
     @classmethod
     def stall_before_headers(cls) -> Self:
-        """Say nothing at all, until `FakeServer.resume()` or the client hangs up."""
+        """Send nothing at all, until `FakeServer.resume()` or the client hangs up."""
         return cls("stall_before_headers")
 
     @classmethod
     def stall(cls, at: Place = None) -> Self:
-        """Fall silent, until `FakeServer.resume()` or the client hangs up."""
+        """Stop sending, until `FakeServer.resume()` or the client hangs up."""
         return cls("stall", at)
 
     @classmethod
@@ -83,9 +83,9 @@ class Reply:
         usage: The token counts to report, where the format has a place for them. By default, 10
             of input and 5 of output.
         model: The model that the reply says has answered.
-        delta_size: Characters a delta.
+        delta_size: The most characters in one delta.
         pace: Seconds between frames.
-        fault: What goes wrong.
+        fault: A `Fault` to inject into the response.
         headers: Further response headers.
         transfer: A chunked body, or one that ends when the connection closes.
         gzip: Compress the body, flushing each frame.

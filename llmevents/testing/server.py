@@ -26,7 +26,7 @@ class _Listener(socketserver.ThreadingTCPServer):
 
 class _LoopbackClient(Client):
     def bypass_proxies(self, *, keep_environment: bool) -> None:
-        """TLS needs the environment, for REQUESTS_CA_BUNDLE."""
+        """Connect directly. With TLS, keep the environment for its `REQUESTS_CA_BUNDLE`."""
         self._transport.session.proxies = {"no_proxy": "127.0.0.1"}
         self._transport.session.trust_env = keep_environment
 
@@ -34,7 +34,7 @@ class _LoopbackClient(Client):
 class FakeServer:
     """Answers each request in the format that its path asks for, streamed or not.
 
-    It listens from the start; close it, or use `with`.
+    It listens as soon as it is made. Close it, or use `with`.
 
     Args:
         replies: Played in order, and the last one again after that. A string is a `Reply` of
@@ -71,7 +71,7 @@ class FakeServer:
         self._replies += replies
 
     def client(self, provider: str = "openai-chat", **options: Any) -> Client:
-        """A `Client` for this server, with a stand-in key and model. It is closed with it."""
+        """Return a `Client` for this server, with a fake key and model. `close` closes it too."""
         format = options.get("format") or provider_named(provider).format
         base_url = self.url + "/v1" * format.startswith("openai")
         options = {"model": "fake-model", "api_key": "fake-api-key", "base_url": base_url} | options
@@ -94,7 +94,7 @@ class FakeServer:
             return self.requests[number - 1]
 
     def resume(self) -> None:
-        """End the stall, present or to come, of every request that has arrived."""
+        """End the stall of every request that has arrived, even one that has yet to stall."""
         with self._changed:
             self._resumed.set()
             self._resumed = threading.Event()

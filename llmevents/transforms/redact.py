@@ -62,7 +62,13 @@ class Redact(Step):
 
 @attrs.frozen
 class _Pattern:
-    """`undecided` never matches, but is a partial match wherever more text could change `whole`."""
+    """One pattern, compiled in two forms.
+
+    Attributes:
+        whole: The pattern as it was given.
+        undecided: It never matches, but is a partial match wherever more text could change what
+            `whole` matches.
+    """
 
     whole: Any
     undecided: Any
@@ -181,7 +187,7 @@ class _FieldStage(Stage):
         return [event]
 
     def _without_cut_match(self, part: _P) -> _P:
-        """Arguments that were cut off may end in the beginning of a match."""
+        """Drop the end of arguments that were cut off, if it may be the beginning of a match."""
         if not isinstance(part, ToolCall) or part.complete:
             return part
         return attrs.evolve(part, raw_arguments=self._new_scanner().feed(part.raw_arguments))

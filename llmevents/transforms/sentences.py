@@ -61,7 +61,7 @@ class Sentences(Transform):
         return "".join(self._head) + self._text
 
     def _ends_sentence(self, found: re.Match[str], before: str) -> bool | None:
-        """`before` is the sentence's end so far. `None` means that more text must tell."""
+        """Return `None` if more text is needed to tell. `before` is the text before `found`."""
         if found["wide"]:
             said = before + found[0]
             in_quote = sum(map(said.count, _OPENERS)) > sum(map(said.count, _WIDE_CLOSERS))

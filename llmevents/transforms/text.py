@@ -58,7 +58,7 @@ class TextStage(Stage):
         self._new_transform = new_transform
         self._is_redacting = is_redacting
         self._replies: dict[str, _Reply] = {}
-        self._outputs: dict[tuple[str, int], _Guarded] = {}  # These are the open tool runs'.
+        self._outputs: dict[tuple[str, int], _Guarded] = {}  # Each open tool run has one.
 
     def push(self, event: ev.Event, report: Report) -> list[ev.Event]:
         if isinstance(event, ev.RunEvent):
@@ -139,7 +139,7 @@ class _Reply:
         self._new_transform = new_transform
         self._is_redacting = is_redacting
         self._fold = Fold()
-        self._numbers: dict[int, int] = {}  # It gives each block's number in the copy.
+        self._numbers: dict[int, int] = {}  # This maps a block's number to its new number.
         self._prose: _Prose | None = None
         self._error: str | None = None
         self._made: list[ev.Event] = []

@@ -120,7 +120,7 @@ def replay(logs: Logs, selection: Selection, speed: float, *, as_json: bool) -> 
     played: set[str] = set()
     bus.subscribe(lambda event: played.add(event.type))
     bus.subscribe(lambda event: logs.bar.clear(), critical=True)
-    # It is critical, so that a closed pipe ends the replay.
+    # The printer is critical, so that a closed pipe ends the replay.
     bus.subscribe(print_json if as_json else ConsoleRenderer(), critical=True)
     with selection.events_of(logs) as events:
         play(events(), events(), bus, speed)
@@ -169,7 +169,7 @@ def export(logs: Logs, selection: Selection, format: str, path: Path | None) -> 
 
 
 def _create(path: Path, logs: Logs) -> TextIO:
-    """An export holds what the log holds, so it is as private."""
+    """Open the output file. A new one gets the log's mode, since it holds the same content."""
     read = [file for log in logs.paths for file in (log, *rotated_files(log)) if file.exists()]
     if path.is_file() and (is_log(path) or any(map(path.samefile, read))):
         raise ConfigError(f"--output {path} would overwrite a log")
@@ -189,7 +189,7 @@ def _turns(logs: Logs, selection: Selection, *, brief: bool = False) -> Iterator
 
 
 def _row(entry: Entry, depth: int, inherited: dict[str, Any]) -> str:
-    """The tree is drawn after the figures, so that they stay aligned."""
+    """Return one row of `list`. The nesting comes after the figures, so that they line up."""
     id, seconds, usage = "-", None, Usage()
     match entry:
         case Call():

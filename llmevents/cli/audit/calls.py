@@ -1,4 +1,7 @@
-"""A log as calls and trees of runs, for the actions that list, show and count them."""
+"""A log as calls and trees of runs, for the actions that list, show and count them.
+
+An `Entry` is any node of a tree. A `Turn` is an entry that can be the root: a call or a run.
+"""
 
 import functools
 from collections.abc import Iterable, Iterator
@@ -169,7 +172,7 @@ class _Tree:
 
 
 def trees_in(events: Iterable[Logged], *, brief: bool = False) -> Iterator[Turn]:
-    """The calls and runs that have no parent, in the order of their ends, then those with none.
+    """The calls and runs that have no parent, in the order of their ends, unfinished ones last.
 
     A tree is held in memory until it ends. With `brief`, it lacks requests and tools' output.
     """

@@ -1,4 +1,4 @@
-"""`export --format csv`: a row a call."""
+"""`export --format csv`: one row for each call."""
 
 import csv
 import unicodedata
@@ -65,5 +65,5 @@ def _cell(value: object) -> object:
     if not isinstance(value, str):
         return value
     text = printable(value)
-    first = unicodedata.normalize("NFKC", text.lstrip()[:1])  # Some take full-width signs too.
+    first = unicodedata.normalize("NFKC", text.lstrip()[:1])  # Full-width signs can count too.
     return f"'{text}" if first in ("=", "+", "-", "@") or text[:1] in ("\t", "\n") else text

@@ -11,7 +11,7 @@ _ROTATED_OR_LOCK = re.compile(r"(?<=.)\.([0-9]{12}|lock|erasing)$")
 
 
 def find_logs(paths: Iterable[Path]) -> list[Path]:
-    """Each log once, by its own name, though a pattern such as `audit*` names its other files."""
+    """Return each log once, even if a pattern such as `audit*` also named its other files."""
     named = [log for path in paths for log in (_logs_in(path) if path.is_dir() else [path])]
     logs = {path.resolve(): path for path in named}
     return [
@@ -57,4 +57,5 @@ def _is_named_as_log(path: Path) -> bool:
 
 
 def _owner(path: Path) -> Path:
+    """Return the log that a rotated, lock or scratch file belongs to, or else `path` itself."""
     return path.with_name(_ROTATED_OR_LOCK.sub("", path.name))

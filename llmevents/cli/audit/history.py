@@ -42,7 +42,7 @@ def open_history() -> Iterator["History"]:
 
 
 class History:
-    """Give it the calls and tool results in the order in which they are shown."""
+    """Remembers what was shown. Pass it calls and tool results in the order of their showing."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
@@ -50,7 +50,7 @@ class History:
         self._scope = 0
 
     def enter_conversation(self, turn: Turn) -> int:
-        """Number the turn's conversation. From here on, only what it has shown is left out."""
+        """Return the number of the turn's conversation, and from now on compare only within it."""
         requests = [(call, _asked(call)) for _, call in walk(turn) if isinstance(call, Call)]
         if "conversation" in turn.tags:
             named = _digest("conversation", turn.tags["conversation"], turn.tags.get("user"))
@@ -116,7 +116,7 @@ class History:
 
 
 def since_last_answer(messages: tuple[Message, ...]) -> tuple[Message, ...]:
-    """What a request asks. A beginning of the reply, which some requests end with, is included."""
+    """Return the messages after the last answer. A prefill at the end is not an answer."""
     for place in reversed(range(len(messages) - 1)):
         if messages[place].role == "assistant":
             return messages[place + 1 :]
@@ -137,7 +137,7 @@ def _exchange_keys(turn: Turn, exchange: list[Message]) -> list[bytes]:
 
 
 def _message_digest(message: Message) -> bytes:
-    """A reply that comes back from a browser or a database may have lost its thinking and ids."""
+    """Digest a message without its thinking and ids, which a browser or database may drop."""
     parts = [_identity(part) for part in message.parts if not isinstance(part, Thinking)]
     return _digest(message.role, parts)
 

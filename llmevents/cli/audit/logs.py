@@ -31,7 +31,7 @@ class Chain:
 
 
 class Logs:
-    """Several logs, merged by time. Reading them again gives the same events, though they grow.
+    """Several logs, merged by time. A second reading gives the same events, even if they grew.
 
     Attributes:
         chains: The result of `check_chains`.
@@ -92,9 +92,10 @@ class Logs:
                     yield str(line.record.event.get("stream_id"))
 
     def _timed(self, path: Path) -> Iterator[tuple[float, Logged | None]]:
-        """The first pair has only a time, so that the log stays closed until the merge is there.
+        """Yield each event of one log with its time.
 
-        A server that replaces its workers leaves more logs than a process may have open.
+        The first pair has only a time, so that the log stays closed until the merge reaches it. A
+        server that replaces its workers can leave more logs than a process may have open.
         """
         if len(self.paths) > 1 and not path.is_fifo():
             first = next(logged_events(path, on_damage=_ignore), None)

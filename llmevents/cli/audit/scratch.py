@@ -1,4 +1,4 @@
-"""A temporary database, for what a command must remember of every call without growing."""
+"""A temporary database, so that a command can remember every call in bounded memory."""
 
 import contextlib
 import sqlite3
@@ -7,7 +7,10 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def scratch(table: str) -> Iterator[sqlite3.Connection]:
-    """SQLite keeps it in a small cache, and the rest in a private file that it deletes itself."""
+    """Open a database with one table, given as in `CREATE TABLE`.
+
+    SQLite keeps a small cache in memory, and the rest in a private file that it deletes itself.
+    """
     try:
         with contextlib.closing(sqlite3.connect("")) as database:
             database.executescript("PRAGMA cache_size = -512; PRAGMA temp_store = FILE")

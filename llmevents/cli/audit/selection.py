@@ -67,7 +67,7 @@ class Selection:
 
     @contextlib.contextmanager
     def events_of(self, logs: Logs) -> Iterator[Callable[[], Iterator[Logged]]]:
-        """Gives a function that reads the chosen events. Choosing them takes a reading too."""
+        """Read the logs once to choose, and yield a function that reads the chosen events."""
         if not self.options:
             yield logs.events
             return
@@ -99,7 +99,7 @@ class Selection:
             yield events
 
     def _filtered(self, entries: list[Entry]) -> list[Entry]:
-        """A run that does not fit gives its place to the calls and runs under it that do."""
+        """Keep the entries that match. A run that does not is replaced by its children that do."""
         kept: list[Entry] = []
         for entry in entries:
             if isinstance(entry, LoggedRun | LoggedTool):

@@ -26,7 +26,7 @@ def has_tags(tags: dict[str, Any], wanted: dict[str, set[str]]) -> bool:
 
 
 def tag_pairs(tags: dict[str, Any], inherited: dict[str, Any] | None = None) -> list[str]:
-    """`key=value` for each tag that is not inherited. Quotes keep one from passing for two."""
+    """`key=value` for each tag that is not inherited. Quotes keep odd text unambiguous."""
     own = [item for item in tags.items() if item not in (inherited or {}).items()]
     return [f"{_word(key)}={_word(tag_text(value))}" for key, value in own]
 

@@ -37,7 +37,7 @@ class Pricer:
                 self._recorder.on_any(call.fold.start)
             assert call.fold.end is not None
             self._recorder.on_any(call.fold.end)
-        except (OverflowError, OSError):  # No calendar has the call's time, so no price list does.
+        except (OverflowError, OSError):  # The call's time is out of range, so it has no price.
             pass
         return attrs.evolve(record, cost=self._records.pop().cost)
 

@@ -127,5 +127,5 @@ def _labelled(label: str, text: str) -> str:
 def time_text(seconds: float) -> str:
     try:
         return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
-    except (OverflowError, OSError, ValueError):  # No calendar goes that far.
+    except (OverflowError, OSError, ValueError):  # The time is out of range for a date.
         return f"{seconds:g}"

@@ -23,7 +23,7 @@ class CallDisplay:
         self._lock = new_lock()
         self._numbers = itertools.count(1)
         self._renderers: dict[str, ConsoleRenderer] = {}
-        self._held: dict[int, list[str]] = {}  # It is the text that waits for the end of its line.
+        self._held: dict[int, list[str]] = {}  # By call, this text waits for the end of its line.
         self._streaming: int | None = None  # This call has the open line.
 
     def on_any(self, event: ev.Event) -> None:
