@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from llmevents.errors import ConfigError
+from llmevents.errors import check_count
 from llmevents.process import new_lock, on_fork
 
 if TYPE_CHECKING:
@@ -30,8 +30,7 @@ class Delivery(ABC):
     """
 
     def __init__(self, *, coalesce: bool = True, max_pending: int = 1000) -> None:
-        if type(max_pending) is not int or max_pending < 1:
-            raise ConfigError(f"max_pending must be 1 or more, not {max_pending!r}")
+        check_count("max_pending", max_pending)
         self.coalesce = coalesce
         self.max_pending = max_pending
         self._thread = threading.current_thread()

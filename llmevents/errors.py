@@ -138,6 +138,13 @@ def check_type(name: str, value: object, kind: type | UnionType, wanted: str) ->
         raise ConfigTypeError(f"{name} must be {wanted}, not {type(value).__name__}")
 
 
+def check_count(name: str, value: int, least: int = 1) -> None:
+    if type(value) is not int:  # A bool is refused too.
+        raise ConfigTypeError(f"{name} must be an int, not {value!r}")
+    if value < least:
+        raise ConfigError(f"{name} must be {least} or more, not {value}")
+
+
 def check_seconds(name: str, value: float, least: float = 0.01) -> float:
     if not (isinstance(value, int | float) and least <= value < math.inf):
         raise ConfigError(f"{name} must be a number of seconds from {least} up, not {value!r}")

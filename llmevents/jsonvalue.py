@@ -10,6 +10,8 @@ import msgspec
 
 from llmevents.errors import ConfigError, over_limit
 
+Json = dict[str, Any]
+
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ABOVE_ONE_BYTE = re.compile("[^\x00-\xff]")
 _ABOVE_TWO_BYTES = re.compile("[^\x00-\uffff]")

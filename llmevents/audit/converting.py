@@ -1,6 +1,7 @@
 """Writes a log again in version 2, as a new log with a chain of its own."""
 
 import contextlib
+import errno
 import os
 import tempfile
 import time
@@ -51,6 +52,8 @@ def convert(
     path, target = Path(path).resolve(), Path(target).resolve()
     if target.exists() or records.rotated_files(target):
         raise AuditError(f"{target} exists: convert into a new log")
+    if not target.parent.is_dir():
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(target.parent))
     with contextlib.ExitStack() as stack:
         # An archive may be read-only, and then has no writer to keep out.
         if os.access(path.parent, os.W_OK) and (path.exists() or records.rotated_files(path)):

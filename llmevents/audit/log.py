@@ -14,7 +14,7 @@ from llmevents.audit.records import VERSIONS, AuditError, Key, StrPath, key_byte
 from llmevents.audit.redaction import Redactor
 from llmevents.audit.writer import Writer
 from llmevents.bus.where import Where
-from llmevents.errors import ConfigError, unknown_name
+from llmevents.errors import ConfigError, check_count, unknown_name
 from llmevents.process import check_for_fork
 from llmevents.redaction.matching import Redact, matcher_for
 from llmevents.serialize import to_dict
@@ -57,8 +57,8 @@ class AuditLog:
     ) -> None:
         if level not in get_args(Level):
             raise unknown_name("audit level", level, get_args(Level))
-        if max_bytes is not None and (type(max_bytes) is not int or max_bytes < 1):
-            raise ConfigError(f"max_bytes must be a whole number above 0, not {max_bytes!r}")
+        if max_bytes is not None:
+            check_count("max_bytes", max_bytes)
         if type(version) is not int or version not in VERSIONS:
             raise ConfigError(f"the audit log's version must be 1 or 2, not {version!r}")
         self._level = level

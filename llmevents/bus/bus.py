@@ -59,8 +59,8 @@ class Bus(Registrar):
             via: Where it runs. By default inline, on the thread that drives the stream.
             critical: It runs inline, first, and even when muted. If it raises, the stream stops
                 with a `subscriber` error.
-            where: Hear only the streams and runs whose metadata has these items, or for whose
-                metadata this function is true. Those that have already begun are not heard.
+            where: Receive only the streams and runs whose metadata has these items, or for whose
+                metadata this function is true. Those that have already begun are left out.
             through: Transforms, such as `Smooth()`, that are applied to this subscriber's events.
         """
         handlers = find_handlers(subscriber, critical)
@@ -102,5 +102,5 @@ def open_tree_channel(bus: Bus, stream_id: str) -> Channel:
 
 
 def queues_of(bus: Bus) -> list[EventQueue]:
-    """The queues of the subscribers that hear the whole bus."""
+    """The queues of the subscribers to the whole bus."""
     return [queue for each in open_channel(bus, "").audience() for queue in each.queues()]

@@ -10,8 +10,9 @@ A signal handler can raise, as Ctrl-C does, between any two instructions. So the
 the event that it is sending and the receivers that have yet to get it. A producer that was
 interrupted sends the same event again, and each subscriber ends up having had it once.
 
-A channel may have a parent, which is a run's. The parent's subscribers then hear it too, even if it
-is on another bus. They are copied down whenever they change, so that `send` looks in one place.
+A channel may have a parent, which is a run's. The parent's subscribers receive its events too, even
+if it is on another bus. They are copied down whenever they change, so that `send` looks in one
+place.
 
 One thread at a time may send on a channel. Any thread may subscribe to it.
 """
@@ -127,7 +128,7 @@ class Channel:
             self._set_registrations((), ())
 
     def set_parent(self, parent: "Channel") -> None:
-        """Have the subscribers of `parent`, and of its ancestors, hear this channel too."""
+        """Deliver this channel's events to the subscribers of `parent` and its ancestors too."""
         with _tree_lock:
             self._set_registrations(self.registrations, parent.add_child(self))
 
@@ -178,7 +179,7 @@ class Channel:
         self._router.on_late_error[self.stream_id] = weakref.WeakMethod(cancel)
 
     def audience(self) -> Registrations:
-        """Everyone who hears this channel: the subscribers of the bus, its parents' and its own."""
+        """This channel's receivers: the subscribers of the bus, its parents' and its own."""
         return self._router.registrations + self._heard_by
 
     def async_backlog(self) -> Backlog:

@@ -1,4 +1,4 @@
-"""The state that a bus and all its channels share: who hears what, and where errors go.
+"""The state that a bus and all its channels share: who receives what, and where errors go.
 
 blinker keeps the connections: each event type has a signal, and each handler on the bus is one of
 its receivers. So are "plain" receivers, which users connect with blinker's own API.
@@ -39,7 +39,7 @@ _AFTER_ALL_OTHERS = 2**63  # This is the `order` of plain blinker receivers.
 
 @attrs.frozen
 class Receivers:
-    """Who hears one type of event."""
+    """The receivers of one type of event."""
 
     in_order: list[Receiver]
     queued: list[Receiver]  # These are the ones whose queues may fill up.
@@ -90,7 +90,7 @@ class Router:
                 self.signals[receiver.event_type].disconnect(receiver)
 
     def find_receivers(self, event: Event, own: Registrations) -> Receivers:
-        """Work out who hears an event on a channel with the registrations `own`. Hold `lock`."""
+        """Find the receivers of an event on a channel with the registrations `own`. Hold `lock`."""
         signal = self.signals[event.type]
         connected = list(signal.receivers.values())
         found = [receiver for receiver in connected if isinstance(receiver, Receiver)]

@@ -192,7 +192,9 @@ def _can_be_called(handler: Handler, critical: bool) -> bool:
         if critical and is_async(handler):
             raise ConfigTypeError("a critical subscriber's handlers cannot be async")
     except TypeError as error:
-        warnings.warn(f"{error}, so it will not hear runs", RuntimeWarning, stacklevel=4)
+        warnings.warn(
+            f"{error}, so it will not receive the events of runs", RuntimeWarning, stacklevel=4
+        )
         return False
     return True
 

@@ -25,7 +25,7 @@ def matcher_of(where: Where) -> Callable[[dict[str, Any]], object]:
 
 
 class Filter:
-    """Decides at each start whether a subscriber hears that stream or run, and remembers it."""
+    """Decides at each start whether a subscriber receives that stream or run, and remembers."""
 
     def __init__(self, where: Where) -> None:
         self._is_wanted = matcher_of(where)

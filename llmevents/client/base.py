@@ -17,7 +17,7 @@ from llmevents.client.keywords import advising
 from llmevents.client.providers import provider_named
 from llmevents.client.wire import Body, give_warning, target_for
 from llmevents.delivery import ThreadDelivery
-from llmevents.errors import ConfigError, check_seconds, check_type
+from llmevents.errors import ConfigError, check_count, check_seconds, check_type
 from llmevents.formats.registry import check_format, encoder_for
 from llmevents.jsonvalue import plain_copy
 from llmevents.output import schema_of
@@ -78,10 +78,8 @@ class BaseClient(ABC):
         check_type("policy", policy, Policy, "a Policy, such as Policy.STRICT")
         row = provider_named(provider)
         format = check_format(format or row.format)
-        if type(limits.max_retries) is not int or limits.max_retries < 0:
-            raise ConfigError(f"max_retries must be an int, 0 or more, not {limits.max_retries!r}")
-        if type(pool_size) is not int or pool_size < 1:
-            raise ConfigError(f"pool_size must be an int, 1 or more, not {pool_size!r}")
+        check_count("max_retries", limits.max_retries, least=0)
+        check_count("pool_size", pool_size)
         if needs_no_key:
             row = attrs.evolve(row, needs_key=False)
         self._endpoint = resolve(provider, row, format, base_url, api_key, headers or {}, has_auth)
@@ -100,7 +98,7 @@ class BaseClient(ABC):
 
     @property
     def bus(self) -> Bus:
-        """The bus that hears every call."""
+        """The bus on which every call is published."""
         return self._bus
 
     @advising('A provider\'s own field goes in extra_body={"{}": ...}')

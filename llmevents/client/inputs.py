@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from llmevents.errors import ConfigError
+from llmevents.errors import ConfigError, check_count
 from llmevents.formats.encoding import name_of_tool
 from llmevents.message import Message, Text
 from llmevents.request import Request
@@ -32,8 +32,8 @@ def check(request: Request) -> None:
     if not any(m.role != "system" and _has_content(m) for m in request.messages):
         raise ConfigError("there is nothing to send: messages is empty")
     tokens, temperature = request.max_tokens, request.temperature
-    if tokens is not None and (type(tokens) is not int or tokens < 1):
-        raise ConfigError(f"max_tokens must be a positive integer, not {tokens!r}")
+    if tokens is not None:
+        check_count("max_tokens", tokens)
     if temperature is not None and not _is_number(temperature):
         raise ConfigError(f"temperature must be a number, not {temperature!r}")
     if not isinstance(request.system, str | None):

@@ -10,12 +10,11 @@ from llmevents.client.dicts import Messages, read_messages
 from llmevents.client.providers import provider_named
 from llmevents.errors import check_type
 from llmevents.formats import hints
-from llmevents.formats.encoding import Json
 from llmevents.formats.failures import is_stale_thinking
 from llmevents.formats.history import WITHOUT_EARLIER_THINKING, prepare, without_thinking
 from llmevents.formats.registry import check_format, encoder_for
 from llmevents.formats.target import Target
-from llmevents.jsonvalue import dumps, fix_surrogates
+from llmevents.jsonvalue import Json, dumps, fix_surrogates
 from llmevents.message import Message
 from llmevents.outcome import ErrorInfo
 from llmevents.request import Request

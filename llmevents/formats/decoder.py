@@ -15,11 +15,11 @@ import msgspec
 
 from llmevents.formats.failures import error_from_body
 from llmevents.grammar.assembler import Assembler
+from llmevents.jsonvalue import Json
 from llmevents.message import Citation
 from llmevents.outcome import DOLLARS
 
 W = TypeVar("W", bound=msgspec.Struct)
-Json = dict[str, Any]
 
 
 class Wire(msgspec.Struct, gc=False):

@@ -5,10 +5,9 @@ from typing import Any
 
 from llmevents.errors import ConfigError
 from llmevents.formats.target import Target
+from llmevents.jsonvalue import Json
 from llmevents.message import Content, Message, Part, Text, ToolCall, ToolResult
 from llmevents.request import Request, Tool
-
-Json = dict[str, Any]
 
 # Some hosts refuse a user message directly after a tool result. This reply is put between them.
 AFTER_RESULTS = "Done."

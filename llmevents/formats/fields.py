@@ -13,8 +13,8 @@ from typing import Any, Self, TypeVar
 
 import msgspec
 
-from llmevents.formats.encoding import Json, given
-from llmevents.jsonvalue import clean, is_deeper, to_builtins
+from llmevents.formats.encoding import given
+from llmevents.jsonvalue import Json, clean, is_deeper, to_builtins
 from llmevents.message import Text
 from llmevents.policy import Policy
 

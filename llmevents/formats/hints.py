@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 
 import attrs
 
-from llmevents.formats.encoding import Json, cache_mark
+from llmevents.formats.encoding import cache_mark
 from llmevents.formats.target import Target
+from llmevents.jsonvalue import Json
 from llmevents.message import File, Image, Message, Part, Text, ToolCall, ToolResult
 from llmevents.request import Request, Tool
 

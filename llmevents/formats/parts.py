@@ -6,9 +6,9 @@ import string
 from typing import Any
 
 from llmevents import media
-from llmevents.formats.encoding import Json, given
+from llmevents.formats.encoding import given
 from llmevents.formats.fields import MAX_DEPTH, Fields
-from llmevents.jsonvalue import dumps, is_deeper, loads
+from llmevents.jsonvalue import Json, dumps, is_deeper, loads
 from llmevents.message import File, Image, ToolCall
 from llmevents.request import Tool
 

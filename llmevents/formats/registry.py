@@ -9,8 +9,8 @@ from typing import Any, Protocol, cast
 
 from llmevents.errors import unknown_name
 from llmevents.formats.decoder import Decoder
-from llmevents.formats.encoding import Json
 from llmevents.formats.target import Target
+from llmevents.jsonvalue import Json
 from llmevents.message import Message, ProviderPart
 from llmevents.request import Request
 

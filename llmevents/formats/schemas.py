@@ -10,9 +10,8 @@ import re
 from typing import Any
 
 from llmevents.errors import ConfigError
-from llmevents.formats.encoding import Json
 from llmevents.formats.target import Target
-from llmevents.jsonvalue import dumps
+from llmevents.jsonvalue import Json, dumps
 from llmevents.request import Request
 
 _SHAPES = {"type", "enum", "const", "anyOf", "allOf", "$ref"}

@@ -6,7 +6,7 @@ from itertools import groupby
 
 import attrs
 
-from llmevents.formats.encoding import Json
+from llmevents.jsonvalue import Json
 from llmevents.message import Content, Message, Part, Role, Text, ToolCall, ToolResult
 from llmevents.outcome import StopReason
 

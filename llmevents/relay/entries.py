@@ -184,7 +184,7 @@ def latest_announcement(stream_id: str, found: list[tuple[Entry, bool]]) -> Anno
         try:
             latest = read_announcement(entry, is_run)
         except ValueError as error:
-            logger.warning("passed over a notice of stream %r: %s", stream_id, error)
+            logger.warning("passed over an announcement of stream %r: %s", stream_id, error)
     return latest
 
 

@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from llmevents.errors import ConfigError, check_seconds
+from llmevents.errors import check_count, check_seconds
 from llmevents.events import Event
 from llmevents.process import check_for_fork, on_fork
 from llmevents.relay.connection import RelayError, Server, logger
@@ -33,8 +33,7 @@ class RedisPublisher:
         max_buffer: int = 64 << 20,
         heartbeat: float = 1,
     ) -> None:
-        if type(max_buffer) is not int or max_buffer < 1:
-            raise ConfigError(f"max_buffer must be a whole number above 0, not {max_buffer!r}")
+        check_count("max_buffer", max_buffer)
         check_seconds("heartbeat", heartbeat)
         check_seconds("retention", retention, least=2 * heartbeat)
         self._settings = Settings(Server(url), Keys(prefix), retention, heartbeat, max_buffer)

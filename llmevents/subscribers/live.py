@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from llmevents.bus.subscriber import is_async
-from llmevents.errors import ConfigError, ConfigTypeError
+from llmevents.errors import ConfigTypeError, check_count
 from llmevents.events import Event, MessageEnd, MessageStart, RunEnd, RunStart
 
 MAX_STREAMS = 10_000
@@ -29,8 +29,7 @@ class LiveStreams(Generic[_S]):
         limit: int = MAX_STREAMS,
         dropped: Callable[[_S], object] = lambda state: None,
     ) -> None:
-        if type(limit) is not int or limit < 1:
-            raise ConfigError(f"max_streams must be 1 or more, not {limit!r}")
+        check_count("max_streams", limit)
         self.states: OrderedDict[str, _S] = OrderedDict()
         self._create = create
         self._limit = limit

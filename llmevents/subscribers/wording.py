@@ -1,5 +1,7 @@
 """The labels and notices that all renderers and views show, and helpers to make text safe."""
 
+from decimal import Decimal
+
 from llmevents.errors import describe
 from llmevents.events import Retry, RunEnd
 from llmevents.message import Citation, File, Image, Message, ProviderPart, Text, ToolResult
@@ -99,6 +101,12 @@ def token_counts(usage: Usage) -> str | None:
     counts = (("in", usage.input_tokens), ("out", usage.output_tokens))
     known = [f"{count:,} {direction}" for direction, count in counts if count is not None]
     return f"tokens: {', '.join(known)}" if known else None
+
+
+def dollars_text(cost: Decimal | None) -> str:
+    if cost is None:
+        return "-"
+    return "<$0.0001" if 0 < cost < Decimal("0.00005") else f"${cost:,.4f}"
 
 
 def closing_line(message: Message, seconds: float | None) -> str:

@@ -75,8 +75,8 @@ class PushedDriver(Driver):
     """A driver with no loop of its own: the application reads, and each chunk is pushed in.
 
     Args:
-        is_child: The parent run adds up this call's usage, and the run's subscribers hear it. If
-            several taps hear one call, this is true for only one of them.
+        is_child: The parent run adds up this call's usage, and the run's subscribers get it. If
+            several taps read one call, this is true for only one of them.
     """
 
     def __init__(

@@ -33,7 +33,7 @@ class Tap:
 
     Args:
         bus: Where to publish.
-        hosts: Hear only these servers, such as `"api.openai.com"`, `"*.azure.com"` or
+        hosts: Read only these servers, such as `"api.openai.com"`, `"*.azure.com"` or
             `"localhost:8080"`. By default, all.
         policy: How strictly replies are read. It affects only the events.
     """

@@ -2,7 +2,7 @@
 
 import threading
 
-from llmevents.errors import ConfigError, unknown_name
+from llmevents.errors import check_count, unknown_name
 from llmevents.events import EVENT_CLASSES, Event
 from llmevents.process import new_lock
 
@@ -33,8 +33,7 @@ class EventRecorder:
         """
         if type not in EVENT_CLASSES:
             raise unknown_name("event type", type, EVENT_CLASSES)
-        if count < 1:
-            raise ConfigError(f"count must be 1 or more, not {count!r}")
+        check_count("count", count)
         with self._arrived:
             if not self._arrived.wait_for(lambda: self.types.count(type) >= count, timeout):
                 types = self.types

@@ -8,7 +8,14 @@ from typing import Any, Literal, Self, cast
 
 import attrs
 
-from llmevents.errors import ConfigError, ConfigTypeError, check_seconds, check_type, unknown_name
+from llmevents.errors import (
+    ConfigError,
+    ConfigTypeError,
+    check_count,
+    check_seconds,
+    check_type,
+    unknown_name,
+)
 from llmevents.formats.registry import check_format
 from llmevents.jsonvalue import dumps
 from llmevents.message import Text, Thinking, ToolCall
@@ -111,10 +118,9 @@ class Reply:
             raise unknown_name("stop_reason", stop_reason, StopReason)
         if transfer not in ("chunked", "close"):
             raise unknown_name("transfer", transfer, ("chunked", "close"))
-        if type(delta_size) is not int or delta_size < 1:
-            raise ConfigError(f"delta_size must be a whole number above 0, not {delta_size!r}")
-        check_seconds("pace", pace, least=0)
-        check_type("fault", fault, Fault | None, "a Fault, such as Fault.cut()")
+        check_count("delta_size", delta_size)
+        check_seconds("pace", pace or 0, least=0)
+        check_type("fault", fault or None, Fault | None, "a Fault, such as Fault.cut()")
         calls = any(isinstance(part, ToolCall) for part in parts)
         usage = usage or Usage(input_tokens=10, output_tokens=5)
         script = Script(

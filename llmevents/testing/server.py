@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from llmevents.client.client import Client
 from llmevents.client.providers import provider_named
-from llmevents.errors import ConfigError
+from llmevents.errors import check_count
 from llmevents.process import on_fork
 from llmevents.testing.playback import Playback, RecordedRequest
 from llmevents.testing.reply import Reply
@@ -86,8 +86,7 @@ class FakeServer:
 
         Raises `TimeoutError` if that takes more than `timeout` seconds.
         """
-        if number < 1:
-            raise ConfigError(f"number must be 1 or more, not {number!r}")
+        check_count("number", number)
         with self._changed:
             if not self._changed.wait_for(lambda: len(self.requests) >= number, timeout):
                 raise TimeoutError(f"request {number} did not come within {timeout} s")

@@ -14,12 +14,12 @@ use AG-UI's own events.
 from collections.abc import Iterator
 
 from llmevents import events as ev
-from llmevents.jsonvalue import dumps
+from llmevents.jsonvalue import Json, dumps
 from llmevents.message import Message, Text, ToolCall
 from llmevents.outcome import StopReason, Usage, add_usage
 from llmevents.serialize import to_dict
 from llmevents.subscribers.wording import ending_mark, run_mark
-from llmevents.web.protocol import Json, Protocol, Translation, block_id, ending_code, present
+from llmevents.web.protocol import Protocol, Translation, block_id, ending_code, present
 from llmevents.web.steps import RunTranslation, Step
 
 

@@ -12,11 +12,12 @@ from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
 from llmevents import events as ev
+from llmevents.jsonvalue import Json
 from llmevents.message import Citation, Message, ToolCall
 from llmevents.outcome import StopReason, Usage
 from llmevents.serialize import to_dict, to_plain
 from llmevents.subscribers.wording import ending_mark
-from llmevents.web.protocol import Json, Protocol, Translation, block_id, present
+from llmevents.web.protocol import Protocol, Translation, block_id, present
 from llmevents.web.steps import RunTranslation, Step
 
 _FINISH_REASONS: dict[StopReason | None, str] = {

@@ -8,11 +8,10 @@ import attrs
 
 from llmevents import events as ev
 from llmevents.formats.registry import BROWSER_FORMATS
+from llmevents.jsonvalue import Json
 from llmevents.message import Message, ProviderPart, Text, Thinking, ToolCall
 from llmevents.request import Request
 from llmevents.serialize import to_dict
-
-Json = dict[str, Any]
 
 
 def frame(value: Json) -> str:

@@ -13,12 +13,12 @@ from collections.abc import Iterator
 import attrs
 
 from llmevents import events as ev
+from llmevents.jsonvalue import Json
 from llmevents.message import Message, ToolCall
 from llmevents.request import Request
 from llmevents.serialize import to_dict
 from llmevents.subscribers.wording import ending_mark, result_text, run_mark
 from llmevents.web.protocol import (
-    Json,
     Protocol,
     ending_code,
     frame,

@@ -253,6 +253,13 @@ def test_version_1_records_are_named_and_converting_lets_them_go(path, tmp_path_
     assert verify(new, "k", expect_head=head) and of_bob(new) == OF_BOB
 
 
+def test_converting_into_a_missing_folder_names_it(path, tmp_path):
+    write(path, OF_ANN, version=1)
+    with pytest.raises(FileNotFoundError) as raised:
+        convert(path, tmp_path / "missing" / "log")
+    assert raised.value.filename == str(tmp_path / "missing")
+
+
 def test_converting_counts_what_it_does_not_know_as_content(path, tmp_path_factory):
     start, sealer, head = to_dict(OF_ANN[0]), records.Sealer(None), write(path, [], version=1).head
     later = {"type": "later", "stream_id": "a1", "seq": 1, "time": 1.0, "said": SECRET}

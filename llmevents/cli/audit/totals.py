@@ -1,7 +1,6 @@
 """Adds up calls and their cost, by a tag, the day or the model."""
 
 import contextlib
-from decimal import Decimal
 
 import attrs
 
@@ -10,6 +9,7 @@ from llmevents.cli.audit.tags import tag_text
 from llmevents.cli.audit.transcript import time_text
 from llmevents.subscribers import CallRecord, CallRecorder, Totals
 from llmevents.subscribers.calls import add_up
+from llmevents.subscribers.wording import dollars_text
 
 COLUMNS = ("Calls", "Failed", "Cancelled", "Tokens in", "Tokens out", "Seconds", "Cost", "Unpriced")
 NO_PRICES = "For list prices, run: pip install genai-prices"
@@ -63,12 +63,6 @@ class Grouping:
 
 def count_text(count: int | None) -> str:
     return "-" if count is None else f"{count:,}"
-
-
-def dollars_text(cost: Decimal | None) -> str:
-    if cost is None:
-        return "-"
-    return "<$0.0001" if 0 < cost < Decimal("0.00005") else f"${cost:,.4f}"
 
 
 def cells(totals: Totals) -> list[str]:

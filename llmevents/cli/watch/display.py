@@ -4,6 +4,7 @@ import functools
 import io
 import itertools
 from collections.abc import Iterable
+from decimal import Decimal
 from typing import TextIO
 
 from llmevents import events as ev
@@ -87,7 +88,7 @@ def summary(totals: Iterable[Totals], has_prices: bool) -> str:
     counts += [f"{n:,} {word}" for n, word in ((failed, "failed"), (cancelled, "cancelled")) if n]
     usage = functools.reduce(add_usage, (each.usage for each in models), Usage())
     known = [each.known_cost for each in models if each.known_cost is not None]
-    cost = f"cost: ${sum(known):.4f}" if known else "cost: unknown"
+    cost = f"cost: {wording.dollars_text(sum(known, Decimal()))}" if known else "cost: unknown"
     if known and unpriced:
         cost += f", and {unpriced:,} unpriced"
     if unpriced and not has_prices:

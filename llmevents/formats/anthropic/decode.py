@@ -20,7 +20,6 @@ import msgspec
 from llmevents.errors import malformed
 from llmevents.formats.decoder import (
     Decoder,
-    Json,
     SplitInputUsage,
     Wire,
     count,
@@ -33,7 +32,7 @@ from llmevents.formats.decoder import (
 )
 from llmevents.formats.pending import PendingParts
 from llmevents.grammar.assembler import Assembler
-from llmevents.jsonvalue import dumps
+from llmevents.jsonvalue import Json, dumps
 
 
 class _Delta(Wire):

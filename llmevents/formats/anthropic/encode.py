@@ -14,15 +14,9 @@ from llmevents import media
 from llmevents.errors import ConfigError
 from llmevents.formats import files, schemas
 from llmevents.formats.anthropic.thinking import thinking_fields
-from llmevents.formats.encoding import (
-    Json,
-    arguments_of,
-    cache_mark,
-    given,
-    merge_turns,
-    system_texts,
-)
+from llmevents.formats.encoding import arguments_of, cache_mark, given, merge_turns, system_texts
 from llmevents.formats.target import Target
+from llmevents.jsonvalue import Json
 from llmevents.message import File, Image, Message, Part, ProviderPart, Text, Thinking, ToolCall
 from llmevents.outcome import StopReason
 from llmevents.request import Request, Tool

@@ -5,10 +5,11 @@ Its replies get the parts that the decoder makes, so the encoder sends them back
 
 from llmevents.formats import parts
 from llmevents.formats.decoder import to_citation
-from llmevents.formats.encoding import Json, given
+from llmevents.formats.encoding import given
 from llmevents.formats.fields import Fields
 from llmevents.formats.hints import with_mark
 from llmevents.formats.turns import Turns
+from llmevents.jsonvalue import Json
 from llmevents.message import Content, File, Image, Part, ProviderPart, Role, Text, Thinking
 from llmevents.request import Tool
 

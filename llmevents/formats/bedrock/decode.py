@@ -19,7 +19,6 @@ import msgspec
 
 from llmevents.formats.decoder import (
     Decoder,
-    Json,
     SplitInputUsage,
     Wire,
     count,
@@ -30,7 +29,7 @@ from llmevents.formats.decoder import (
 )
 from llmevents.formats.pending import PendingParts
 from llmevents.grammar.assembler import Assembler
-from llmevents.jsonvalue import dumps
+from llmevents.jsonvalue import Json, dumps
 
 
 class _Event(Wire, rename="camel"):

@@ -16,7 +16,6 @@ from llmevents.formats import files, schemas
 from llmevents.formats.anthropic.thinking import thinking_fields
 from llmevents.formats.encoding import (
     AFTER_RESULTS,
-    Json,
     arguments_of,
     cache_mark,
     effort_of,
@@ -25,7 +24,7 @@ from llmevents.formats.encoding import (
 )
 from llmevents.formats.models import family_of, thinking_for
 from llmevents.formats.target import Target
-from llmevents.jsonvalue import dumps
+from llmevents.jsonvalue import Json, dumps
 from llmevents.message import File, Image, Message, Part, ProviderPart, Text, Thinking, ToolCall
 from llmevents.request import Request, Tool
 

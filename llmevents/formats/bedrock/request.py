@@ -11,11 +11,11 @@ from llmevents import media
 from llmevents.formats import parts
 from llmevents.formats.anthropic.request import thinking_of
 from llmevents.formats.decoder import string, to_citation
-from llmevents.formats.encoding import Json, cache_mark, given
+from llmevents.formats.encoding import cache_mark, given
 from llmevents.formats.fields import Fields
 from llmevents.formats.hints import with_mark
 from llmevents.formats.turns import Turns
-from llmevents.jsonvalue import dumps
+from llmevents.jsonvalue import Json, dumps
 from llmevents.message import Content, Part, ProviderPart, Role, Text, Thinking
 from llmevents.request import Tool
 

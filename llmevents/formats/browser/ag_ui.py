@@ -10,9 +10,10 @@ import attrs
 from llmevents import media
 from llmevents.formats import parts
 from llmevents.formats.browser import untrusted
-from llmevents.formats.encoding import Json, given
+from llmevents.formats.encoding import given
 from llmevents.formats.fields import Fields
 from llmevents.formats.turns import Turns
+from llmevents.jsonvalue import Json
 from llmevents.message import Content, Image, Part, Role, Text, Thinking, ToolCall
 from llmevents.outcome import StopReason
 

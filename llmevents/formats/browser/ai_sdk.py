@@ -10,10 +10,10 @@ import attrs
 from llmevents.formats import parts
 from llmevents.formats.browser import untrusted
 from llmevents.formats.decoder import string
-from llmevents.formats.encoding import Json, given
+from llmevents.formats.encoding import given
 from llmevents.formats.fields import Fields
 from llmevents.formats.turns import Turns
-from llmevents.jsonvalue import dumps
+from llmevents.jsonvalue import Json, dumps
 from llmevents.message import Content, Part, Text, Thinking, ToolCall, ToolResult
 from llmevents.outcome import StopReason
 

@@ -13,7 +13,6 @@ from urllib.parse import quote
 from llmevents import media
 from llmevents.formats import files
 from llmevents.formats.encoding import (
-    Json,
     arguments_of,
     attachments,
     given,
@@ -23,6 +22,7 @@ from llmevents.formats.encoding import (
 )
 from llmevents.formats.models import Setting, thinking_for
 from llmevents.formats.target import Target
+from llmevents.jsonvalue import Json
 from llmevents.message import (
     File,
     Image,

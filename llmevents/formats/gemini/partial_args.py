@@ -17,8 +17,7 @@ import re
 from typing import Any
 
 from llmevents.errors import malformed, over_limit
-from llmevents.formats.decoder import Json
-from llmevents.jsonvalue import dumps
+from llmevents.jsonvalue import Json, dumps
 
 Path = tuple[str | int, ...]
 _STEP = re.compile(r"""\.([^.\[]+)|\[(\d{1,9})\]|\['([^']*)'\]|\["([^"]*)"\]""")

@@ -9,10 +9,10 @@ import re
 from typing import Any, Self
 
 from llmevents.formats import parts
-from llmevents.formats.encoding import Json, given
+from llmevents.formats.encoding import given
 from llmevents.formats.fields import Fields
 from llmevents.formats.turns import Turns
-from llmevents.jsonvalue import dumps
+from llmevents.jsonvalue import Json, dumps
 from llmevents.message import Content, Part, ProviderPart, Role, Text, Thinking, ToolResult
 from llmevents.request import Tool
 

@@ -11,10 +11,11 @@ from collections.abc import Sequence
 
 from llmevents.errors import ConfigError
 from llmevents.formats import files
-from llmevents.formats.encoding import Json, arguments_of, forces_tool, given, result_text
+from llmevents.formats.encoding import arguments_of, forces_tool, given, result_text
 from llmevents.formats.models import thinking_for
 from llmevents.formats.openai_chat.encode import tool_of
 from llmevents.formats.target import Target
+from llmevents.jsonvalue import Json
 from llmevents.message import File, Image, Message, Part, ProviderPart, ToolCall, ToolResult
 from llmevents.request import Request
 

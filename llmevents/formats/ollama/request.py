@@ -1,10 +1,10 @@
 """Reads a request for Ollama's /api/chat, or for /api/generate, whose prompt is one user's turn."""
 
 from llmevents.formats import parts
-from llmevents.formats.encoding import Json
 from llmevents.formats.fields import Fields
 from llmevents.formats.openai_chat.request import call_of, tool_of
 from llmevents.formats.turns import Turns
+from llmevents.jsonvalue import Json
 from llmevents.message import Content, Image, ProviderPart, Text, Thinking
 
 

@@ -23,7 +23,6 @@ import msgspec
 from llmevents.errors import malformed
 from llmevents.formats.decoder import (
     Decoder,
-    Json,
     Wire,
     count,
     dollars,
@@ -38,7 +37,7 @@ from llmevents.formats.openai_chat.thinking import ThinkingBlocks
 from llmevents.grammar.assembler import Assembler
 from llmevents.grammar.blocks import Block
 from llmevents.grammar.ending import NORMAL, meaning_of
-from llmevents.jsonvalue import dumps, fix_surrogates
+from llmevents.jsonvalue import Json, dumps, fix_surrogates
 from llmevents.message import Citation
 from llmevents.outcome import StopReason
 

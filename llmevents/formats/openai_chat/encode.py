@@ -13,7 +13,6 @@ from llmevents.errors import ConfigError
 from llmevents.formats import schemas
 from llmevents.formats.encoding import (
     AFTER_RESULTS,
-    Json,
     arguments_of,
     attachments,
     cache_mark,
@@ -27,7 +26,7 @@ from llmevents.formats.encoding import (
 from llmevents.formats.models import thinking_for
 from llmevents.formats.openai_chat.content import PART_TYPES, content_of, join_content
 from llmevents.formats.target import Target
-from llmevents.jsonvalue import dumps
+from llmevents.jsonvalue import Json, dumps
 from llmevents.message import Message, ProviderPart, Text, Thinking, ToolCall, ToolResult
 from llmevents.request import Request, Tool
 

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from llmevents import media
-from llmevents.formats.encoding import Json, given
+from llmevents.formats.encoding import given
 from llmevents.formats.fields import MAX_DEPTH
 from llmevents.formats.hints import with_mark
 from llmevents.formats.parts import function_call, read_file, read_image
-from llmevents.jsonvalue import dumps, plain_copy
+from llmevents.jsonvalue import Json, dumps, plain_copy
 from llmevents.message import Content, File, Part, Role, Text, Thinking, ToolCall, ToolResult
 
 THINKING_FIELDS = ("reasoning_content", "reasoning")

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 from llmevents import media
 from llmevents.formats import parts
-from llmevents.formats.encoding import Json
 from llmevents.formats.fields import Fields
 from llmevents.formats.openai_chat.messages import THINKING_FIELDS, read_call, read_part, read_turn
 from llmevents.formats.turns import Turns
+from llmevents.jsonvalue import Json
 from llmevents.message import Content, File, Part, ProviderPart, Text, Thinking, ToolCall
 from llmevents.request import Tool
 

@@ -20,7 +20,6 @@ import msgspec
 
 from llmevents.formats.decoder import (
     Decoder,
-    Json,
     Wire,
     count,
     is_blank,
@@ -32,7 +31,7 @@ from llmevents.formats.openai_responses import items
 from llmevents.formats.openai_responses.items import Item
 from llmevents.grammar.assembler import Assembler
 from llmevents.grammar.blocks import ProseKind
-from llmevents.jsonvalue import dumps
+from llmevents.jsonvalue import Json, dumps
 from llmevents.outcome import StopReason
 
 

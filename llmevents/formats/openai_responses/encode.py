@@ -12,18 +12,11 @@ from collections.abc import Sequence
 from llmevents import media
 from llmevents.errors import ConfigError
 from llmevents.formats import files, schemas
-from llmevents.formats.encoding import (
-    Json,
-    attachments,
-    chosen_own_tool,
-    effort_of,
-    given,
-    result_text,
-)
+from llmevents.formats.encoding import attachments, chosen_own_tool, effort_of, given, result_text
 from llmevents.formats.models import family_of, thinking_for
 from llmevents.formats.openai_responses.items import BUILT_IN_CALLS, USER_ITEMS
 from llmevents.formats.target import Target
-from llmevents.jsonvalue import dumps, loads
+from llmevents.jsonvalue import Json, dumps, loads
 from llmevents.message import (
     File,
     Image,

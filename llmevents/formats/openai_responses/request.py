@@ -7,12 +7,12 @@ named after its type. The items of a tool that the server has run are provider p
 
 from llmevents.formats import parts
 from llmevents.formats.decoder import string, to_citation
-from llmevents.formats.encoding import Json, given
+from llmevents.formats.encoding import given
 from llmevents.formats.fields import Fields
 from llmevents.formats.openai_chat.request import tool_of
 from llmevents.formats.openai_responses import items
 from llmevents.formats.turns import Turns
-from llmevents.jsonvalue import dumps
+from llmevents.jsonvalue import Json, dumps
 from llmevents.message import Content, File, ProviderPart, Role, Text, Thinking, ToolCall
 
 _ROLES: dict[str, Role] = {"user": "user", "assistant": "assistant"}

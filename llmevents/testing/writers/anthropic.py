@@ -4,16 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from llmevents.formats.encoding import given
+from llmevents.jsonvalue import Json
 from llmevents.message import Text, Thinking
-from llmevents.testing.writers.script import (
-    SIGNATURE,
-    Json,
-    Script,
-    Scripted,
-    Written,
-    rest,
-    sse,
-)
+from llmevents.testing.writers.script import SIGNATURE, Script, Scripted, Written, rest, sse
 
 CONTENT_TYPE = "text/event-stream"
 KEEP_ALIVE = sse({"type": "ping"}, named=True)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from zlib import crc32
 
 from llmevents.formats.encoding import given
-from llmevents.jsonvalue import dumps
+from llmevents.jsonvalue import Json, dumps
 from llmevents.message import Text, Thinking, ToolCall
-from llmevents.testing.writers.script import SIGNATURE, Json, Script, Scripted, Written, rest
+from llmevents.testing.writers.script import SIGNATURE, Script, Scripted, Written, rest
 
 CONTENT_TYPE = "application/vnd.amazon.eventstream"
 

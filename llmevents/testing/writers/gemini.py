@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 
 from llmevents.formats.encoding import given
-from llmevents.jsonvalue import dumps
+from llmevents.jsonvalue import Json, dumps
 from llmevents.message import Thinking, ToolCall
 from llmevents.testing.writers.script import (
     SIGNATURE,
-    Json,
     Script,
     Scripted,
     Written,

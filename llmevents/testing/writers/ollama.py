@@ -2,16 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from llmevents.jsonvalue import dumps
+from llmevents.jsonvalue import Json, dumps
 from llmevents.message import Thinking, ToolCall
-from llmevents.testing.writers.script import (
-    Json,
-    Script,
-    Scripted,
-    Written,
-    content_of,
-    whole_arguments,
-)
+from llmevents.testing.writers.script import Script, Scripted, Written, content_of, whole_arguments
 
 CONTENT_TYPE = "application/x-ndjson"
 KEEP_ALIVE = b"\n"

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from llmevents.formats.encoding import given
+from llmevents.jsonvalue import Json
 from llmevents.message import Text, Thinking, ToolCall
-from llmevents.testing.writers.script import Json, Script, Written, content_of, sse
+from llmevents.testing.writers.script import Script, Written, content_of, sse
 
 CONTENT_TYPE = "text/event-stream"
 KEEP_ALIVE = b": keep-alive\n\n"

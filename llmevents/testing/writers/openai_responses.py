@@ -3,17 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
+from llmevents.jsonvalue import Json
 from llmevents.message import Text, Thinking
 from llmevents.testing.writers import openai_chat
-from llmevents.testing.writers.script import (
-    SIGNATURE,
-    Json,
-    Script,
-    Scripted,
-    Written,
-    content_of,
-    sse,
-)
+from llmevents.testing.writers.script import SIGNATURE, Script, Scripted, Written, content_of, sse
 
 CONTENT_TYPE = "text/event-stream"
 KEEP_ALIVE = openai_chat.KEEP_ALIVE

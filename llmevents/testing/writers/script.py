@@ -1,15 +1,14 @@
 """The scripted reply that a writer receives, and the interface that each writer implements."""
 
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Protocol
 
 import attrs
 
-from llmevents.jsonvalue import dumps
+from llmevents.jsonvalue import Json, dumps
 from llmevents.message import Text, Thinking, ToolCall
 from llmevents.outcome import StopReason
 
-Json = dict[str, Any]
 Scripted = Text | Thinking | ToolCall
 # A frame's bytes, and the part of the reply's content that the frame carries. The content is used
 # to find the byte offset of a fault that is placed by text.
