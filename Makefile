@@ -3,15 +3,21 @@ VENV ?= .venv
 LIVE_DIR ?= .live
 SECONDS ?= 300
 BIN := $(VENV)/bin
+# Many tests start Python, which is slow without its bytecode cache.
+SUITE := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 3 --dist loadfile
 
-.PHONY: demo test test-live lint docs snapshots fuzz soak bench
+.PHONY: demo test test-full test-live lint docs snapshots fuzz soak bench
 
 demo: $(VENV)/.base
 	@$(BIN)/llmevents demo
 
-# Many tests start Python, which is slow without its bytecode cache.
+# This takes a fixed sample of each exhaustive sweep, and leaves out the browser tests.
 test: $(VENV)/.dev
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 3 --dist loadfile
+	$(SUITE) $(PYTEST_ARGS)
+
+# This runs every case of each sweep, and the browser tests, whose programs .ci/programs installs.
+test-full: $(VENV)/.dev
+	HYPOTHESIS_PROFILE=full $(SUITE) -m 'not live' $(PYTEST_ARGS)
 
 # Against real llama.cpp and Ollama servers, which are installed in LIVE_DIR on first use.
 test-live: $(VENV)/.dev

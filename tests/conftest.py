@@ -1,7 +1,8 @@
+import gc
 import os
 
 import pytest
-from helpers import ROOT
+from helpers import PROFILE, ROOT
 from hypothesis import HealthCheck, settings
 
 from llmevents import Bus
@@ -13,18 +14,38 @@ collect_ignore = ["hosts"]  # `.ci/hosts` runs these, in an environment of their
 
 pytest.register_assert_rewrite("sdk_matrix")
 
+# `make test` uses "quick", `make test-full` uses "full", and `make fuzz` uses "long". Only "quick"
+# takes a sample of each sweep (see `helpers.stride`), and only "long" differs from run to run.
 settings.register_profile(
-    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "full", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
+settings.register_profile("quick", settings.get_profile("full"), max_examples=25)
 settings.register_profile(
-    "long", settings.get_profile("quick"), derandomize=False, max_examples=1500
+    "long", settings.get_profile("full"), derandomize=False, max_examples=1500
 )
-settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+settings.load_profile(PROFILE)
 
 
 def pytest_configure(config):
     """The tests of every folder keep their snapshots in one place."""
     config.option.snapshot_dirname = str(ROOT / "snapshots")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing the SDKs makes many objects and little garbage, so the collector is paused."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _freeze_older_objects():
+    """Each full garbage collection would otherwise go through all that has been imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

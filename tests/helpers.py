@@ -28,6 +28,16 @@ DROPPED_IN_FINALIZERS = pytest.mark.filterwarnings(
     "ignore::pytest.PytestUnraisableExceptionWarning"
 )
 POLICIES = {"lenient": Policy.LENIENT, "default": Policy.DEFAULT, "strict": Policy.STRICT}
+# The profile says how thorough both Hypothesis and the sweeps are. `conftest.py` lists the choices.
+PROFILE = os.environ.get("HYPOTHESIS_PROFILE", "quick")
+
+
+def stride(quick):
+    """The step for a sweep over many cases: `quick` in `make test`, and 1 in `make test-full`.
+
+    A prime is the best choice, because it does not fall into step with a pattern in the cases.
+    """
+    return quick if PROFILE == "quick" else 1
 
 
 def rich_reply(**options):
@@ -166,16 +176,17 @@ def raising_at(number, error, *, lines=False):
     places, raised = itertools.count(), []
 
     def watch(frame, kind, argument):
-        if (
-            kind == "line"
-        ):  # Python gives a `with` line twice, and never runs a handler at its exit.
+        if not is_ours(frame):
+            return None  # Python then does not trace the lines of this frame, which saves time.
+        if kind == "line":
+            # Python gives a `with` line twice, and never runs a handler at its exit.
             line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
             counts = not line.lstrip().startswith(("with ", "async with "))
         elif kind == "c_return":  # Nor does it between a lock's `__enter__` and the block.
             counts = argument.__name__ != "__enter__"
         else:
             counts = kind == "call" and not lines and not is_back_from_await(frame)
-        if counts and is_ours(frame) and next(places) == number:
+        if counts and next(places) == number:
             raised.append(True)
             raise error
         return watch

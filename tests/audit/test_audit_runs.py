@@ -11,7 +11,7 @@ import sys
 import attrs
 import pytest
 from audit_helpers import events_of, play_turn, replayed, rich_events, turn_events, write
-from helpers import DROPPED_IN_FINALIZERS, ROOT, WAIT, raising_at
+from helpers import DROPPED_IN_FINALIZERS, ROOT, WAIT, raising_at, stride
 
 from llmevents import Bus, Run, ToolCall
 from llmevents.audit import AuditError, AuditLog, read, replay, verify
@@ -180,7 +180,7 @@ def test_an_id_selects_all_under_it(path):
 def test_any_stretch_of_a_turn_replays(paths, options):
     """The log is closed early, attached late, or loses a few events, at every point."""
     events = turn_events(SECRET)
-    for cut in range(1, len(events)):
+    for cut in range(1, len(events), stride(3)):
         write(early := next(paths), events[:cut], **options)
         assert replayed(early)[-1].outcome == "error"
         if options:
@@ -197,7 +197,7 @@ def test_any_stretch_of_a_turn_replays(paths, options):
 
 def test_any_loss_at_all_replays(paths):
     events = turn_events()
-    for seed in range(200):
+    for seed in range(0, 200, stride(5)):
         rng = random.Random(seed)
         kept = [event for event in events if rng.random() < 0.7]
         write(path := next(paths), kept)
@@ -254,7 +254,7 @@ def test_a_replay_that_is_interrupted_anywhere_closes_its_runs(path, error):
 
 @DROPPED_IN_FINALIZERS
 def test_ctrl_c_anywhere_loses_and_repeats_no_output(paths):
-    for number in itertools.count():
+    for number in itertools.count(0, stride(13)):
         with AuditLog(path := next(paths), redact=[PATTERN]) as log, Run() as run:
             run.subscribe(log, critical=True)
             run.subscribe((heard := []).append)

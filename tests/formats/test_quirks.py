@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from helpers import ROOT, feed, parse
+from helpers import ROOT, feed, parse, stride
 
 from llmevents import Parser, Text, event_from_dict, to_dict
 from llmevents.testing import check_grammar
@@ -42,7 +42,7 @@ def test_quirk(path, event_snapshot):
 def test_no_cut_passes_as_whole(path):
     body, format = path.read_bytes(), path.parent.name
     whole = feed([body], format)
-    for cut in range(0, len(body), 3):
+    for cut in range(0, len(body), 3 * stride(13)):
         events = feed([body[:cut]], format)
         check_grammar(events)
         end = events[-1]

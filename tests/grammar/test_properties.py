@@ -197,7 +197,7 @@ SSE_BITS = [b"data: ", b"data:", b"event: a", b"event: ", b'{"a":1}', b"{", b":"
 SSE_BITS += [b"\n", b"\n\n", b"data: 1\n\n", b"event: a\ndata: {}\n\n"] * 2
 
 
-@settings(max_examples=500)
+@settings(max_examples=settings.default.max_examples * 5)
 @given(st.lists(st.sampled_from(SSE_BITS), max_size=20).map(b"".join), st.data())
 def test_whole_sse_records_read_as_they_do_a_byte_at_a_time(body, data):
     def frames(reads):

@@ -6,7 +6,7 @@ import threading
 import time
 
 import pytest
-from helpers import DROPPED_IN_FINALIZERS, WAIT, closed_port_url, raising_at
+from helpers import DROPPED_IN_FINALIZERS, WAIT, closed_port_url, raising_at, stride
 from relay_helpers import Heard, drained, renamed, send, until, user_with, words
 
 from llmevents import Bus
@@ -128,7 +128,7 @@ def test_so_is_a_cluster(has_slots, unstarted):
 def test_a_follower_keeps_the_grammar_wherever_an_exit_lands(relay):
     relay.publish(words(count=1))
     drained(RedisFollower(relay.url, "s"))
-    for number in itertools.count():
+    for number in itertools.count(0, stride(13)):
         bus, heard = Bus(), []
         bus.subscribe(heard.append)
         follower = RedisFollower(relay.url, "s", bus=bus)

@@ -6,7 +6,7 @@ import itertools
 import threading
 
 import pytest
-from helpers import DROPPED_IN_FINALIZERS, WAIT, raising_at
+from helpers import DROPPED_IN_FINALIZERS, WAIT, raising_at, stride
 from relay_helpers import (
     CALL,
     SOON,
@@ -197,7 +197,7 @@ def test_a_follower_of_a_run_keeps_the_grammar_wherever_an_exit_lands(relay):
         Reply("Hi").stream().run()
     relay.publish(here.events)
     drained(RedisFollower(relay.url, "r"))
-    for number in itertools.count():
+    for number in itertools.count(0, stride(13)):
         bus, heard = Bus(), []
         bus.subscribe(heard.append)
         follower = RedisFollower(relay.url, "r", bus=bus)

@@ -10,7 +10,7 @@ import threading
 import time
 
 import pytest
-from helpers import DROPPED_IN_FINALIZERS, WAIT, raising_at
+from helpers import DROPPED_IN_FINALIZERS, WAIT, raising_at, stride
 
 from llmevents import Bus, Parser, Stream, StreamError, Thinking, ToolCall
 from llmevents.audit import AuditLog, read, verify
@@ -35,8 +35,8 @@ def _pythons_own_handler():
 def everywhere(error, prepare, drive=Stream.run, *, lines=False, body=BODY, format="openai-chat"):
     """Interrupts a new stream at each place in turn. `prepare(stream)` gives its events later."""
     drive(Stream(body))  # Imports the decoder.
-    endings = set()
-    for number in itertools.count():
+
+    def ending_after_interrupt_at(number):
         stream = Stream(body, format)
         with (
             prepare(stream) as heard,
@@ -46,12 +46,18 @@ def everywhere(error, prepare, drive=Stream.run, *, lines=False, body=BODY, form
         ):
             drive(stream)
         if not raised:
-            break
+            return None
         check_grammar(heard, coalesced=True)
         assert heard[-1].message == stream.message
-        endings.add(heard[-1].message.stop_reason)
-    assert number > 300
-    return endings
+        return heard[-1]
+
+    step = stride(31)
+    ends = list(itertools.takewhile(bool, map(ending_after_interrupt_at, itertools.count(0, step))))
+    beyond = len(ends) * step
+    assert beyond > 300
+    # Only the last places leave the reply whole, so a sample takes all those of its last step.
+    ends += filter(None, map(ending_after_interrupt_at, range(beyond - step + 1, beyond)))
+    return {end.message.stop_reason for end in ends}
 
 
 @contextlib.contextmanager
@@ -146,7 +152,7 @@ def test_so_does_an_audit_log(redact, tmp_path, monkeypatch):
 
 
 def test_so_does_a_plain_blinker_receiver():
-    for number in itertools.count():
+    for number in itertools.count(0, stride(13)):
         bus, heard = Bus(), []
         for name in ("message_start", "text_start", "text_delta", "text_end", "message_end"):
             bus.signal(name).connect(lambda _, event, to=heard: to.append(event), weak=False)
@@ -160,7 +166,7 @@ def test_so_does_a_plain_blinker_receiver():
 
 def test_a_parser_that_was_interrupted_gives_its_closing_events_next():
     first, rest = BODY[:400], BODY[400:]
-    for number in itertools.count():
+    for number in itertools.count(0, stride(13)):
         parser = Parser()
         events = parser.feed(first)
         with contextlib.suppress(SystemExit), raising_at(number, SystemExit) as raised:
@@ -177,7 +183,7 @@ def test_sys_exit_from_a_real_signal_handler(request):
     began, moments, exits = time.perf_counter(), random.Random(0), 0
     Stream(BODY).run()
     longest = time.perf_counter() - began
-    while exits < 1000:
+    while exits < 1000 // stride(10):
         with every_inline_kind(stream := Stream(BODY)) as heard, stream:
             try:
                 try:
@@ -200,7 +206,7 @@ def test_no_signal_handler_is_replaced():
 
 
 def test_a_signal_handler_may_cancel_wherever_the_driver_is():
-    for number in itertools.count():
+    for number in itertools.count(0, stride(13)):
         stream = Reply("Hi", fault=Fault.stall()).stream()
         stream.subscribe(recorder := EventRecorder())
         places, seen = itertools.count(), []
