@@ -3,6 +3,7 @@
 import socket
 
 import flask
+import pytest
 import requests
 from helpers import ROOT, WAIT, need_program
 from playwright.sync_api import sync_playwright
@@ -26,6 +27,7 @@ LISTEN = """() => {
 }"""
 
 
+@pytest.mark.browser
 def test_chromium_resumes_and_reloads(relay):
     chromium = need_program("chromium", "chromium-browser", "google-chrome")
     events, publisher = words(), relay.publisher()

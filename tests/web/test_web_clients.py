@@ -11,6 +11,8 @@ from web_helpers import QUIRKS, SyncEvents, with_fastapi
 from llmevents.testing import FakeServer, Fault, Reply
 from llmevents.web import SSEBody
 
+pytestmark = pytest.mark.browser
+
 FOLDER = ROOT / "tests/web_clients"
 SOURCES = [{"url_citation": {"url": url}} for url in ("https://example.com/a", "javascript:x()")]
 # Two calls that interleave with each other and with text, and are both whole; then a third begins.

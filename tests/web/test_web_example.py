@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 
+import pytest
 from helpers import ROOT, WAIT, need_program, run_python
 from playwright.sync_api import expect, sync_playwright
 
@@ -41,6 +42,7 @@ def ask(page, text):
     return page.locator(".assistant").last
 
 
+@pytest.mark.browser
 def test_a_conversation(llm_server):
     expect.set_options(timeout=WAIT * 1000)
     stalled = Reply("Once upon a time", " there was", fault=Fault.stall(at="a time"))

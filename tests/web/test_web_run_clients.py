@@ -15,6 +15,8 @@ from llmevents import Run, Thinking, ToolCall
 from llmevents.testing import EventRecorder, Fault, Reply
 from llmevents.web import SSEBody
 
+pytestmark = pytest.mark.browser
+
 FOLDER = ROOT / "tests/web_clients"
 A, B, C = (ToolCall(id, "weather", {"city": id}) for id in "abc")
 each_client = pytest.mark.parametrize("client", ["ag-ui", "ai", "ai6"])
