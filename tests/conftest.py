@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import pytest
 from helpers import PROFILE, ROOT
@@ -58,6 +59,14 @@ def _no_real_credentials(monkeypatch):
             monkeypatch.delenv(name)
     monkeypatch.delenv("NO_COLOR", raising=False)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+
+
+@pytest.fixture(autouse=True)
+def _pythons_own_handler():
+    """A shell that runs the tests in the background has told them to ignore SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture(params=[1, 2], ids="v{}".format)

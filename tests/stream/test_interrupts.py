@@ -24,14 +24,6 @@ BODY = REPLY.body()
 SHORT = Reply("Hello", delta_size=3).body()
 
 
-@pytest.fixture(autouse=True)
-def _pythons_own_handler():
-    """A shell that runs the tests in the background has told them to ignore SIGINT."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 def everywhere(error, prepare, drive=Stream.run, *, lines=False, body=BODY, format="openai-chat"):
     """Interrupts a new stream at each place in turn. `prepare(stream)` gives its events later."""
     drive(Stream(body))  # Imports the decoder.
