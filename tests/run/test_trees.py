@@ -145,8 +145,8 @@ class Application:
     ],
 )
 def test_any_tree_with_a_stop_at_any_point(on_tasks, stop, caplog):
-    outcomes = set()
-    for seed in range(0, 60, stride(5)):
+    outcomes, step = set(), stride(5)
+    for seed in range(0, 60, step):
         rng = random.Random(seed)
         steps = plan(rng)
         points = next(Application(stop, -1).play(steps, on_tasks).points)
@@ -157,7 +157,11 @@ def test_any_tree_with_a_stop_at_any_point(on_tasks, stop, caplog):
         for format, check in CHECKS.items():
             provider = PROVIDER_OF[format]
             check(body_for(rng.choice(played.histories), provider), provider)
-    assert outcomes == {"ok", "error", "denied", "cancelled"} and "still running" not in caplog.text
+    expected = {"ok", "error", "denied", "cancelled"}
+    if step > 1 and (on_tasks, stop) == (False, InjectedError):
+        # Here a tool is cancelled only if its thread outlasts the run, and a sample may miss that.
+        expected.remove("cancelled")
+    assert expected <= outcomes <= {*expected, "cancelled"} and "still running" not in caplog.text
 
 
 @pytest.mark.parametrize("lines", [False, True])
