@@ -13,6 +13,8 @@ from llmevents import Run, Thinking, ToolCall, from_wire
 from llmevents.testing import FakeServer, Reply
 from llmevents.web import SSEBody
 
+pytestmark = pytest.mark.browser
+
 FOLDER = ROOT / "tests/web_clients"
 each_client = pytest.mark.parametrize("client", ["ag-ui", "ai", "ai6"])
 
