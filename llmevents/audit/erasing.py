@@ -24,6 +24,7 @@ import sys
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import attrs
 
@@ -42,9 +43,11 @@ from llmevents.audit.records import (
 )
 from llmevents.audit.syncing import sync_directory, sync_file
 from llmevents.audit.writer import Writer, last_version, open_for_maintenance, open_private
-from llmevents.bus.where import Where, matcher_of
+from llmevents.bus.where import Where, matcher_of, tag_text
 from llmevents.errors import ConfigError
+from llmevents.jsonvalue import plain_copy
 
+_MAX_NAMES = 20
 _CONVERT = "which cannot be erased. Convert the log with `llmevents audit convert`, and erase again"
 
 
@@ -57,16 +60,40 @@ def erase(
         AuditError: As for `AuditLog.erase`, or the log is in use or has another key.
         OSError: The log cannot be read.
     """
-    is_wanted, path = selector(where), Path(path).resolve()
+    is_wanted, path = Selector(where), Path(path).resolve()
     _refuse_version_1(path, last_version(path))
     with open_for_maintenance(path, records.key_bytes(key)) as writer:
         return erase_with(writer, is_wanted, progress)
 
 
-def selector(where: Where) -> IsWanted:
-    if where is None or (isinstance(where, Mapping) and not where):
-        raise ConfigError('where= is empty, which would erase every call: try {"user": "u-17"}')
-    return matcher_of(where)
+class Selector:
+    """Chooses the calls to erase, and can say what it saw if it chose none.
+
+    A value in a dict also matches a tag that has the same text, as `--where` does. An id is often a
+    number in one part of an application and a string in another, and both must be erased.
+    """
+
+    def __init__(self, where: Where) -> None:
+        if where is None or (isinstance(where, Mapping) and not where):
+            raise ConfigError('where= is empty, which would erase every call: try {"user": "u-17"}')
+        self._matches = matcher_of(where)
+        self._items = plain_copy("where", where) if isinstance(where, Mapping) else {}
+        self._names: set[str] = set()
+
+    def __call__(self, tags: dict[str, Any]) -> bool:
+        self._names.update(tags)
+        if not self._items:
+            return bool(self._matches(tags))
+        return all(
+            name in tags and (tags[name] == value or tag_text(tags[name]) == tag_text(value))
+            for name, value in self._items.items()
+        )
+
+    def explain_no_match(self) -> str:
+        """The tags' values are left out of the text, since they may be personal data."""
+        names = ", ".join(map(repr, sorted(self._names)[:_MAX_NAMES]))
+        found = f"The tags in use include: {names}" if names else "No call has any tags"
+        return f"nothing was erased, because no call matches. {found}"
 
 
 def erase_with(

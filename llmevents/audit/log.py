@@ -2,13 +2,14 @@
 
 import contextlib
 import datetime
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, Self, get_args
 
 from llmevents import events as ev
 from llmevents.audit.blanks import OUTLINE_TYPES, blank_of, without_content
-from llmevents.audit.erasing import erase_with, selector
+from llmevents.audit.erasing import Selector, erase_with
 from llmevents.audit.pruning import moment_of, prune_with
 from llmevents.audit.records import VERSIONS, AuditError, Key, StrPath, key_bytes
 from llmevents.audit.redaction import Redactor
@@ -103,15 +104,19 @@ class AuditLog:
 
         Args:
             where: Tags that must all match, or a function of the tags, as on `Bus.subscribe`.
+                Here a value also matches a tag with the same text, so `"17"` matches `17`.
 
         Returns:
-            The ids of the streams and runs that were erased.
+            The ids of the streams and runs that were erased. If there are none, it also warns.
 
         Raises:
             AuditError: A line is damaged, or a file cannot be written. Or some of the chosen calls
                 are in records of version 1, and then all the others have been erased.
         """
-        return erase_with(self._writer, selector(where))
+        selector = Selector(where)
+        if not (ids := erase_with(self._writer, selector)):
+            warnings.warn(f"{self._writer.path}: {selector.explain_no_match()}", stacklevel=2)
+        return ids
 
     def prune(self, *, before: datetime.date) -> tuple[Path, ...]:
         """Delete the oldest files, up to the first that has an event from `before` or later.

@@ -36,6 +36,10 @@ class AuditError(LLMEventsError):
     """An audit log cannot be written, read or replayed. The message says why."""
 
 
+class BadSealError(AuditError):
+    """A log's last record does not match its hash, which usually means that the key is wrong."""
+
+
 class Erasure(msgspec.Struct):
     """What is about to be erased.
 

@@ -424,7 +424,7 @@ class Writer:
                     continue
                 if record := records.parse(line):
                     if not self._sealer.is_sealed(line, record):
-                        raise AuditError(
+                        raise records.BadSealError(
                             f"cannot continue {path}: it was written with another key, or one "
                             "side has no key, or its last record was changed"
                         )

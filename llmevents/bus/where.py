@@ -7,9 +7,14 @@ from llmevents.bus.queues import Handler
 from llmevents.bus.subscriber import is_async
 from llmevents.errors import ConfigTypeError
 from llmevents.events import End, Event, Start
-from llmevents.jsonvalue import plain_copy
+from llmevents.jsonvalue import dumps, plain_copy
 
 Where = Mapping[str, Any] | Callable[[dict[str, Any]], object] | None
+
+
+def tag_text(value: Any) -> str:
+    """Return a metadata value as it is written on the command line."""
+    return value if isinstance(value, str) else dumps(value)
 
 
 def matcher_of(where: Where) -> Callable[[dict[str, Any]], object]:

@@ -23,6 +23,7 @@ _OTHER_NAMES = {
     "total_timeout": "timeout",
     "buffered": "stream",
     "cache": "cache_control",
+    "metadata": "tags",
 }
 
 

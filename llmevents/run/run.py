@@ -1,6 +1,7 @@
 """`Run` and `ToolRun`, which users hold. Their work is done by the blocks of `block.py`."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -126,6 +127,7 @@ class Run(_ContextManager, Registrar):
             raise ConfigTypeError(f"a run's name is a string, not {type(name).__name__}{hint}")
         check_type("bus", bus, Bus | None, "a Bus, such as client.bus")
         above = parent_for(parent)
+        self._has_default_bus = not (bus or above)
         bus = bus or (above.bus if above else Bus())
         self._channel = open_channel(bus, new_stream_id(run_id, "run_id"))
         sender = Sender(self._channel)
@@ -169,6 +171,10 @@ class Run(_ContextManager, Registrar):
             )
         block = ToolBlock(self._block, call, kinds)
         block.check_run_is_open()
+        channel = self._channel
+        if self._has_default_bus and channel.had_watched_child and not channel.audience():
+            advice = "this run has no bus=, so the subscribers of its model calls miss its tools"
+            warnings.warn(f"{advice}: pass Run(bus=client.bus)", RuntimeWarning, stacklevel=2)
         return ToolRun(block)
 
     def emit(self, name: str, data: object = None) -> None:

@@ -167,7 +167,9 @@ class Stream(Driven, Registrar):
                 above.adopt(self._driver)
 
     def __repr__(self) -> str:
-        return f"<Stream {self.id}>"
+        # A notebook keeps a cell's value, so there `Driver.__del__` does not get to warn.
+        hint = ", not started: call run() or start()" if self._driver.is_unstarted else ""
+        return f"<Stream {self.id}{hint}>"
 
     @property
     def id(self) -> str:
@@ -331,9 +333,13 @@ class Driver:
         if self._loop and self._loop.is_closed() and not self.ended.is_set:
             # The loop was closed before it had closed our generator, so nothing else will.
             self._clean_up.run(self.end_if_idle)
-        elif self.source.sends_request and not (self._claimed.locked() or self.cancelled.is_set):
+        elif self.source.sends_request and self.is_unstarted:
             advice = "a Stream was never driven, so nothing was sent: call run() or start()"
             warnings.warn(advice, RuntimeWarning, stacklevel=2)
+
+    @property
+    def is_unstarted(self) -> bool:
+        return not (self._claimed.locked() or self.cancelled.is_set)
 
     # Publishing and cancelling
 

@@ -253,6 +253,31 @@ def test_version_1_records_are_named_and_converting_lets_them_go(path, tmp_path_
     assert verify(new, "k", expect_head=head) and of_bob(new) == OF_BOB
 
 
+@pytest.mark.parametrize("given", [17, "17"])
+def test_an_id_is_erased_whether_it_is_a_number_or_a_string(path, given):
+    users = {"a": 17, "b": "17", "c": 170}
+    write(path, [e for id, user in users.items() for e in call_events(id, [HERS], user=user)])
+    with AuditLog(path) as log:
+        assert log.erase(where={"user": given}) == ("a", "b")
+
+
+def test_erasing_nothing_names_the_tags_but_not_their_values(path, capsys):
+    write(path, call_events("a", [HERS], user="u-17"))
+    advice = "nothing was erased, because no call matches. The tags in use include: 'user'"
+    with AuditLog(path) as log, pytest.warns(UserWarning, match=f"{advice}$"):
+        assert log.erase(where={"usr": "u-17"}) == ()
+    assert main(["audit", "erase", str(path), "--where", "usr=u-17"]) == 0
+    assert capsys.readouterr().err == f"llmevents: {advice}\n"
+    assert main(["audit", "erase", str(path), "--where", "user=u-17"]) == 0
+    assert capsys.readouterr().err == ""
+
+
+def test_the_command_says_where_a_missing_key_belongs(path, capsys):
+    write(path, OF_ANN, key="k")
+    assert main(["audit", "erase", str(path), "--where", "user=u-17"]) == 1
+    assert "The key is read from LLMEVENTS_AUDIT_KEY" in capsys.readouterr().err
+
+
 def test_converting_into_a_missing_folder_names_it(path, tmp_path):
     write(path, OF_ANN, version=1)
     with pytest.raises(FileNotFoundError) as raised:

@@ -75,7 +75,10 @@ def test_the_program_cannot_tell(how, ending, tmp_path):
     assert watched.stderr == f"{alone.stderr}llmevents: 0 calls\n"
 
 
-@pytest.mark.parametrize(("args", "words"), [([], "give a script"), (["absent.py"], "no script")])
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [([], "give a script"), (["python", "a.py"], "no script python: name a Python file")],
+)
 def test_mistakes(args, words):
     done = watch(*args)
     assert done.returncode == 2 and words in done.stderr

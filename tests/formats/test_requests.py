@@ -165,6 +165,7 @@ def test_mistakes_are_raised_before_sending(messages, options, words, llm_server
     ("keyword", "advice"),
     [
         ("extra_headers", "Did you mean headers="),
+        ("tags", "Did you mean metadata="),
         ("stop_sequences", "Did you mean stop="),
         ("response_format", "Did you mean output="),
         ("top_k", 'extra_body={"top_k"'),

@@ -14,7 +14,7 @@ OUTPUT_OF = dict(re.findall(r"^\$ (.*)\n((?:(?![$`]).*\n)*)", PAGE, re.MULTILINE
 
 # Runs main.py, asks a question, and does ACTION once the view shows the start of the answer.
 READER = """
-import runpy, tkinter
+import contextlib, runpy, tkinter
 
 def mainloop(window, loop=tkinter.Tk.mainloop):
     def when_shown(text, action):
@@ -25,13 +25,21 @@ def mainloop(window, loop=tkinter.Tk.mainloop):
         window.button.invoke()
         when_shown("Run stopped", window.destroy)
 
+    def interrupt():
+        window.quit()
+        errors.append(KeyboardInterrupt)
+
+    errors = []
     window.entry.insert(0, "Do I need a coat in Oslo?")
     window.ask(None)
     when_shown("It is", ACTION)
     loop(window)
+    for error in errors:
+        raise error
 
 tkinter.Tk.mainloop = mainloop
-runpy.run_path("main.py", run_name="__main__")
+with contextlib.suppress(KeyboardInterrupt):
+    runpy.run_path("main.py", run_name="__main__")
 """
 
 
@@ -68,7 +76,7 @@ def test_the_tool():
     enter("python assistant.py")
 
 
-@pytest.mark.parametrize("action", ["stop", "window.destroy"])
+@pytest.mark.parametrize("action", ["stop", "window.destroy", "interrupt"])
 def test_the_window_and_its_audit_log(action, tmp_path):
     with virtual_display():
         done = run_python("-c", READER.replace("ACTION", action))

@@ -9,6 +9,7 @@ import itertools
 import json
 import logging
 import threading
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
@@ -492,3 +493,21 @@ def test_a_queued_handler_may_emit_while_a_stream_waits_for_it(bus, events):
             pass
         slow.flush()
     assert len(of_type(events, "custom")) == 20
+
+
+def test_a_forgotten_bus_warns_only_if_the_tools_would_reach_nobody(bus):
+    def use_a_tool(run, bus):
+        with run:
+            Reply("Hi").stream(bus=bus).run()
+            with run.tool(ToolCall("a", "refund")):
+                pass
+
+    with pytest.warns(RuntimeWarning, match="miss its tools: pass Run") as caught:
+        use_a_tool(Run(), bus)
+    assert caught[0].filename == __file__
+
+    (watched := Run()).subscribe(lambda event: None)
+    with warnings.catch_warnings(action="error"):
+        for run in (Run(bus=bus), Run(bus=Bus()), watched):
+            use_a_tool(run, bus)
+        use_a_tool(Run(), Bus())

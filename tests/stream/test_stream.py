@@ -215,3 +215,10 @@ def test_an_sdks_chunk_is_written_as_compact_json():
     chunks = [{"choices": [{"delta": {"content": "é"}, "finish_reason": "stop"}]}]
     frame = next(e for e in Stream(chunks, raw_frames=True) if e.type == "raw_frame")
     assert frame.data == '{"choices":[{"delta":{"content":"é"},"finish_reason":"stop"}]}'
+
+
+def test_the_repr_says_if_it_has_not_been_started():
+    stream = Reply("Hi").stream(stream_id="s")
+    assert repr(stream) == "<Stream s, not started: call run() or start()>"
+    stream.run()
+    assert repr(stream) == "<Stream s>"

@@ -56,15 +56,20 @@ def register(actions: Commands) -> None:
 
 
 def _erase(args: argparse.Namespace) -> int:
-    from llmevents.audit.erasing import erase
+    from llmevents.audit.erasing import Selector, erase
 
     wanted = wanted_tags(args.where)
+    selector = Selector(lambda tags: has_tags(tags, wanted))
+    counts = []
 
     def change(path: Path, key: str | None, bar: ProgressBar) -> str:
-        ids = erase(path, key, where=lambda tags: has_tags(tags, wanted), progress=bar)
-        return f"calls and runs erased: {len(ids):,}"
+        counts.append(len(erase(path, key, where=selector, progress=bar)))
+        return f"calls and runs erased: {counts[-1]:,}"
 
-    return _change_each(args.logs, change)
+    status = _change_each(args.logs, change)
+    if status == 0 and not any(counts):
+        print(one_line(f"llmevents: {selector.explain_no_match()}"), file=sys.stderr)
+    return status
 
 
 def _prune(args: argparse.Namespace) -> int:
@@ -96,6 +101,7 @@ def _change_each(paths: list[Path], change: Callable[[Path, str | None, Progress
     `change` is given the log and the key, and returns the line to print about what it did.
     """
     from llmevents.audit import AuditError
+    from llmevents.audit.records import BadSealError
     from llmevents.cli.audit.finding import find_logs
 
     key, status = key_from_environment(), 0
@@ -105,6 +111,8 @@ def _change_each(paths: list[Path], change: Callable[[Path, str | None, Progress
                 done = change(path, key, bar)
         except (AuditError, OSError) as error:
             reason = f"{path}: {error.strerror}" if isinstance(error, OSError) else str(error)
+            if isinstance(error, BadSealError):
+                reason += f". The key is read from {KEY_VARIABLE}"
             print(one_line(f"llmevents: {reason}"), file=sys.stderr)
             status = 1
         else:

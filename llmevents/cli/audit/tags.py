@@ -3,11 +3,8 @@
 from typing import Any
 
 from llmevents import ConfigError
+from llmevents.bus.where import tag_text
 from llmevents.jsonvalue import dumps
-
-
-def tag_text(value: Any) -> str:
-    return value if isinstance(value, str) else dumps(value)
 
 
 def wanted_tags(pairs: list[str]) -> dict[str, set[str]]:

@@ -4,8 +4,8 @@ import contextlib
 
 import attrs
 
+from llmevents.bus.where import tag_text
 from llmevents.cli.audit.calls import Call
-from llmevents.cli.audit.tags import tag_text
 from llmevents.cli.audit.transcript import time_text
 from llmevents.subscribers import CallRecord, CallRecorder, Totals
 from llmevents.subscribers.calls import add_up

@@ -42,7 +42,8 @@ def prepare(args: argparse.Namespace) -> int:
     if not args.command:
         raise ConfigError("give a script to run, or -m and a module")
     if not (args.is_module or os.path.exists(args.command[0])):
-        raise ConfigError(f"there is no script {args.command[0]}")
+        advice = "name a Python file, or -m and a module, with no `python` before it"
+        raise ConfigError(f"there is no script {args.command[0]}: {advice}")
     stderr, pid, reported = sys.stderr, os.getpid(), set[type]()
 
     def report(error: Exception, event: Event | None = None, subscriber: object = None) -> None:
