@@ -30,8 +30,9 @@ def attachment(
     """A file from its URL or its base64. The rest of `part` becomes its provider data."""
     try:
         data = None if encoded is None else parts.decode_base64(encoded)
+        if url and ";base64," in url:  # Pythons differ in what their decoder refuses.
+            parts.require_base64(url)
         if inline := media.read_data_url(url or ""):
-            parts.require_base64(url or "")
             (data, media_type), url = inline, None
         elif url is not None:
             _check_url(url)
