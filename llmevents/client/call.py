@@ -8,6 +8,7 @@ the `retry` event, the driver opens the source again, which makes the next attem
 """
 
 import random
+import sys
 from time import monotonic
 from urllib.parse import urlsplit
 
@@ -68,9 +69,11 @@ class Call(Source):
         self._retries_left = self._limits.max_retries
         self._delay = 0.0  # The next attempt waits for this many seconds.
         self._progress: Progress | None = None
+        self._handled: BaseException | None = None
 
     def start(self) -> None:
         self.call_info.prepare_retry = self._prepare_retry
+        self._handled = sys.exception()
         if self._limits.total_timeout:
             self.deadline = monotonic() + self._limits.total_timeout
 
@@ -84,7 +87,7 @@ class Call(Source):
         return Failure(describe_failure(error, cause, server, self._progress), "read_error")
 
     def close(self) -> None:
-        self._body = self._progress = None
+        self._body = self._progress = self._handled = None
         self.call_info.prepare_retry = None  # It is a bound method, which makes a reference cycle.
 
     def _cause_of(self, error: Exception, progress: Progress) -> Cause:
@@ -96,7 +99,9 @@ class Call(Source):
     def _new_progress(self) -> Progress:
         limits, self.call_info.request_id = self._limits, None
         header_timeout = self.call_info.keep_alive_timeout
-        self._progress = Progress(limits.connect_timeout, limits.idle_timeout, header_timeout)
+        self._progress = Progress(
+            limits.connect_timeout, limits.idle_timeout, header_timeout, handled=self._handled
+        )
         return self._progress
 
     def _is_overdue(self) -> bool:

@@ -6,7 +6,6 @@ Each transport tells the `Cause` from its own library's exceptions. The words ar
 import enum
 import os
 import re
-from collections.abc import Iterator
 
 import attrs
 
@@ -46,6 +45,8 @@ class Progress:
         idle_timeout: Seconds for which the server may take nothing, or send nothing.
         header_timeout: Seconds from the end of the request to the end of the response's headers.
         proxy: Its host and port, once a connection is made through one.
+        handled: The exception that the caller was handling when the call began, as a fallback
+            does. Python chains the attempt's own exceptions to it, although it is not their cause.
     """
 
     connect_timeout: float | None
@@ -53,10 +54,25 @@ class Progress:
     header_timeout: float | None
     phase: Phase = Phase.PREPARING
     proxy: str | None = None
+    handled: BaseException | None = None
+
+    def causes_of(self, error: BaseException) -> list[BaseException]:
+        """Return one of this attempt's exceptions and those that led to it, the earliest last."""
+        causes = [error]
+        while len(causes) < 10:
+            cause = error.__cause__ or error.__context__
+            if cause is not None and cause is self.handled:
+                # Raising it again on the caller's thread may have replaced its real context.
+                # `requests` also keeps that as the exception's argument.
+                cause = next((arg for arg in error.args if isinstance(arg, Exception)), None)
+            if cause is None:
+                break
+            causes.append(error := cause)
+        return causes
 
 
 def describe_failure(error: Exception, cause: Cause, server: str, progress: Progress) -> ErrorInfo:
-    causes, phase = list(causes_of(error)), progress.phase
+    causes, phase = progress.causes_of(error), progress.phase
     reason = re.sub(r"^\[.*?\] ", "", safe_str(causes[-1])) or type(causes[-1]).__name__
     if isinstance(causes[-1], ConnectionError) and causes[-1].errno:
         reason = os.strerror(causes[-1].errno)  # asyncio says only that its call has failed.
@@ -90,11 +106,3 @@ def describe_failure(error: Exception, cause: Cause, server: str, progress: Prog
         what = "the call failed after a request was sent" if sent else "the request was not sent"
         retryable, detail = False, f"{what}: {type(error).__name__}: {safe_str(error)}"
     return ErrorInfo(ErrorKind.CONNECTION, detail, retryable=retryable)
-
-
-def causes_of(error: BaseException | None) -> Iterator[BaseException]:
-    for _ in range(10):
-        if error is None:
-            return
-        yield error
-        error = error.__cause__ or error.__context__

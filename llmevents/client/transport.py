@@ -20,7 +20,7 @@ from requests.adapters import HTTPAdapter
 
 from llmevents.client.call import Call, Prepared
 from llmevents.client.connections import prepare_adapters
-from llmevents.client.failures import Cause, Phase, Progress, causes_of
+from llmevents.client.failures import Cause, Phase, Progress
 from llmevents.client.opening import Opening
 from llmevents.client.publishing import Publishing
 from llmevents.errors import Failure, safe_str
@@ -99,7 +99,7 @@ class CallSource(Call, SyncSource):
             self._response.interrupt()
 
     def _cause_of(self, error: Exception, progress: Progress) -> Cause:
-        causes = list(causes_of(error))
+        causes = progress.causes_of(error)
         if isinstance(error, requests.ConnectTimeout):
             progress.phase = Phase.CONNECTING  # An adapter of another kind has not said so.
         if any(_is_network_timeout(cause, is_wrapped=cause is not error) for cause in causes):
