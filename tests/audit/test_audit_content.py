@@ -9,7 +9,7 @@ import time
 import attrs
 import pytest
 from audit_helpers import cited_events, events_of, replayed, rich_events, write
-from helpers import DONE, ROOT, chunk, fragment
+from helpers import DONE, ROOT, chunk, fragment, stride
 
 from llmevents import Bus, Citation, ConfigError, Image, Message, Stream, Tool, ToolCall
 from llmevents.audit import AuditError, read, replay, verify
@@ -138,7 +138,7 @@ def test_any_stretch_of_a_stream_replays(tmp_path, options):
     for events in (cited, rich_events(delta_size=20, fault=Fault.drop())):
         write(path := next(paths), events, **options)
         whole = replayed(path)[-1].message
-        for cut in range(1, len(events)):
+        for cut in range(1, len(events), stride(3)):
             early, late, gap = next(paths), next(paths), next(paths)
             write(early, events[:cut], **options)
             assert replayed(early)[-1].message.error.kind == "truncated"

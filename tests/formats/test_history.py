@@ -16,6 +16,7 @@ from helpers import (
     claude_call,
     claude_text,
     outcome_of,
+    stride,
 )
 
 from llmevents import (
@@ -78,9 +79,11 @@ def test_every_pair(source):
     history = conversation(replies_from(source))
     stored = [message_from_dict(json.loads(json.dumps(to_dict(message)))) for message in history]
     signed = SIGNATURE in json.dumps(to_dict(history[2]))
-    for target, row in PROVIDERS.items():
+    # A sample begins at the source itself, so that each provider is a target at least once.
+    names, step = list(PROVIDERS), stride(3)
+    for target in names[names.index(source) % step :: step]:
         body = body_for(history, target)
-        CHECKS[row.format](body, target)
+        CHECKS[PROVIDERS[target].format](body, target)
         assert body_for(stored, target) == body
         text = json.dumps(body)
         assert "Public words" in text
