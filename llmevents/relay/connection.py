@@ -4,6 +4,7 @@ It is a bare redis-py connection. redis-py's `Redis` class would repeat a failed
 and it shapes its replies differently from one release to the next.
 """
 
+import asyncio
 import codecs
 import contextlib
 import logging
@@ -164,7 +165,7 @@ class AsyncConnection:
 
     async def exchange(self, commands: Sequence[Command]) -> list[Any]:
         try:
-            await self._connection.send_packed_command(self._connection.pack_commands(commands))
+            await self._send(commands)
             return self._server.checked([await self._read() for _ in commands])
         except Exception as error:
             failure = self._server.failure(error)
@@ -174,6 +175,14 @@ class AsyncConnection:
     async def close(self) -> None:
         with contextlib.suppress(Exception):
             await self._connection.disconnect(nowait=True)
+
+    async def _send(self, commands: Sequence[Command]) -> None:
+        """redis-py sends with `asyncio.wait_for`, which in Python 3.11 can swallow a cancel."""
+        task = asyncio.current_task()
+        earlier_cancels = task.cancelling() if task else 0
+        await self._connection.send_packed_command(self._connection.pack_commands(commands))
+        if task and task.cancelling() > earlier_cancels:
+            raise asyncio.CancelledError
 
     async def _read(self) -> Any:
         try:

@@ -323,6 +323,22 @@ def test_a_publisher_works_across_a_fork_and_flushes_at_exit(relay):
     assert relay.admin.xlen("llmevents:index") == 3
 
 
+def test_a_tasks_cancel_is_not_lost_on_any_turn_of_the_loop(relay):
+    """Python 3.11's `asyncio.wait_for`, which redis-py sends with, can swallow a cancel."""
+    send(relay.publisher(), words()[:5])
+
+    async def cancel_after(turns):
+        task = asyncio.ensure_future(RedisFollower(relay.url, "s"))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task], timeout=WAIT)
+        assert task.cancelled(), turns
+
+    for turns in range(1, 80):
+        asyncio.run(cancel_after(turns))
+
+
 def test_the_examples(relay, tmp_path):
     path = tmp_path / "audit.jsonl"
     writer = relay.spawn(ROOT / "examples/relay_audit.py", path)
