@@ -4,7 +4,7 @@ LIVE_DIR ?= .live
 SECONDS ?= 300
 BIN := $(VENV)/bin
 # Many tests start Python, which is slow without its bytecode cache.
-SUITE := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 4 --dist loadfile
+SUITE := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 3 --dist loadfile
 
 .PHONY: demo test test-full test-live lint docs snapshots fuzz soak bench
 
