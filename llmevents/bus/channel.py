@@ -124,9 +124,8 @@ class Channel:
         self._router.on_late_error.pop(self.stream_id, None)
         self._receivers, self._remaining = _NOBODY, iter(())
         with self._router.lock, _tree_lock:
-            self._children = (
-                None  # A child that outlives this channel keeps the subscribers it has.
-            )
+            # A child that outlives this channel keeps the subscribers that it has.
+            self._children = None
             self._set_registrations((), ())
 
     def set_parent(self, parent: "Channel") -> None:
