@@ -74,7 +74,6 @@ def writing(directory):
         "plain": {},
         "keyed": {"key": "key"},
         "redacted": {"redact": [r"sk-\w+"]},
-        "version 1": {"version": 1},
     }
     # The best of several short runs is the one that other programs disturbed least.
     rates = {
@@ -113,9 +112,8 @@ def sizes(directory):
         )
         print(f"{conversations} x {turns * 10} turns: {large / 1e6:.1f} MB")
         yield at_ten_times(f"the size of {conversations} x {turns} turns", small, large, 12)
-    for version in (1, 2):
-        size = write_turns(directory / f"pictures-{version}", 1, 50, pictures=5, version=version)
-        print(f"50 turns with five pictures of 100 kB, version {version}: {size / 1e6:.1f} MB")
+    size = write_turns(directory / "pictures", 1, 50, pictures=5)
+    print(f"50 turns with five pictures of 100 kB: {size / 1e6:.1f} MB")
 
 
 def reading(directory):

@@ -25,7 +25,7 @@ class MessageStart(_Event):
     Attributes:
         parent_id: The run that the call was made in.
         parent_tool: The `index` of that run's tool run, if the call was made in one.
-        server: The host and port that it is sent to. `==` and the JSON form leave it out.
+        server: The host and port that it is sent to.
         tapped: Another client makes the call. Its run does not wait for it, so it may end later.
     """
 
@@ -36,17 +36,18 @@ class MessageStart(_Event):
     metadata: dict[str, Any] = attrs.Factory(dict)
     parent_id: str | None = attrs.field(default=None, kw_only=True)
     parent_tool: int | None = attrs.field(default=None, kw_only=True)
-    server: str | None = attrs.field(default=None, kw_only=True, eq=False, repr=False)
+    server: str | None = attrs.field(default=None, kw_only=True)
     tapped: bool = attrs.field(default=False, kw_only=True)
 
 
 @attrs.frozen
 class TextStart(_Event):
-    """A text block opens. A refusal streams as text, flagged."""
+    """A text block opens. A refusal streams as text, flagged, and so does commentary."""
 
     type: ClassVar[Literal["text_start"]] = "text_start"
     block: int
     refusal: bool = False
+    commentary: bool = attrs.field(default=False, kw_only=True)
 
 
 @attrs.frozen

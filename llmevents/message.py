@@ -33,12 +33,17 @@ def _to_citations(citations: Iterable[Citation] | None) -> tuple[Citation, ...]:
 
 @attrs.frozen
 class Text:
-    """Text for the reader. `refusal` flags text in which the model declines."""
+    """Text for the reader.
+
+    `refusal` flags text in which the model declines. `commentary` flags what the model says on the
+    way, such as a plan or a draft, and is not the answer.
+    """
 
     type: ClassVar[Literal["text"]] = "text"
     text: str = attrs.field(converter=as_text)
     refusal: bool = attrs.field(default=False, converter=as_flag)
     citations: tuple[Citation, ...] = attrs.field(default=(), converter=_to_citations)
+    commentary: bool = attrs.field(default=False, converter=as_flag, kw_only=True)
     provider_data: dict[str, Any] = attrs.field(factory=dict, converter=as_object, kw_only=True)
 
 
@@ -79,23 +84,18 @@ class ProviderPart:
     provider_data: dict[str, Any] = attrs.field(factory=dict, converter=as_object, kw_only=True)
 
 
-def uncompared_data() -> Any:
-    """A `provider_data` field that `==`, `repr` and snapshots leave out."""
-    return attrs.field(factory=dict, converter=as_object, kw_only=True, eq=False, repr=False)
-
-
 @attrs.frozen(kw_only=True)
 class Image:
     """An image to send: `Image(data=path.read_bytes())` or `Image(url=...)`.
 
-    `provider_data` may hold a `detail` and a `cache_control`. `==` and snapshots leave it out.
+    `provider_data` may hold a `detail` and a `cache_control`.
     """
 
     type: ClassVar[Literal["image"]] = "image"
     data: bytes | None = attrs.field(default=None, repr=False)
     url: str | None = attrs.field(default=None, converter=as_optional_text)
     media_type: str | None = attrs.field(default=None, converter=as_optional_text)
-    provider_data: dict[str, Any] = uncompared_data()
+    provider_data: dict[str, Any] = attrs.field(factory=dict, converter=as_object)
 
     def __attrs_post_init__(self) -> None:
         if (self.data is None) == (self.url is None):
@@ -205,8 +205,7 @@ class Message:
     """One turn of a conversation. The keyword fields are set on a reply.
 
     `sources` holds the citations that belong to no one text part. `provider_data` holds what a
-    provider needs back and no one part has, such as Claude's container. `==` and snapshots leave
-    it out.
+    provider needs back and no one part has, such as Claude's container.
     """
 
     role: Role = attrs.field(validator=attrs.validators.in_(get_args(Role)))
@@ -222,7 +221,7 @@ class Message:
     usage: Usage = attrs.field(default=Usage(), kw_only=True)
     error: ErrorInfo | None = attrs.field(default=None, kw_only=True)
     sources: tuple[Citation, ...] = attrs.field(default=(), converter=_to_citations, kw_only=True)
-    provider_data: dict[str, Any] = uncompared_data()
+    provider_data: dict[str, Any] = attrs.field(factory=dict, converter=as_object, kw_only=True)
 
     @classmethod
     def system(cls, text: str) -> Self:
@@ -280,6 +279,8 @@ class Message:
     def parse(self, output_type: Any = Any, /) -> Any:
         """The answer's JSON, also from inside a code fence, as a value of the given type.
 
+        Text that is `commentary` is not part of the answer.
+
         Args:
             output_type: A dataclass, attrs, `TypedDict` or pydantic type, or a container of those.
                 Without one, the result is plain JSON values.
@@ -292,7 +293,8 @@ class Message:
             raise OutputError(f"the answer is not whole ({why})", self)
         if self.tool_calls:
             raise OutputError("there is no answer yet: the model called a tool", self)
+        answer = "".join(p.text for p in self.parts if isinstance(p, Text) and not p.commentary)
         try:
-            return output.convert(json_text(self.text), output_type)
+            return output.convert(json_text(answer), output_type)
         except ValueError as error:
             raise OutputError(f"the answer does not fit: {error}", self) from error

@@ -51,8 +51,8 @@ class Usage:
 
     Attributes:
         cache_write_1h_tokens: The part of `cache_write_tokens` that is kept for an hour, which
-            costs more. `==` and snapshots leave it out.
-        cost: Dollars, if the provider itself stated them. `==` and snapshots leave it out.
+            costs more.
+        cost: Dollars, if the provider itself stated them.
     """
 
     input_tokens: int | None = None
@@ -61,8 +61,8 @@ class Usage:
     cache_read_tokens: int | None = None
     cache_write_tokens: int | None = None
     reasoning_tokens: int | None = None
-    cache_write_1h_tokens: int | None = attrs.field(default=None, eq=False, repr=False)
-    cost: Decimal | None = attrs.field(default=None, eq=False, repr=False)
+    cache_write_1h_tokens: int | None = None
+    cost: Decimal | None = None
 
 
 def add_usage(total: Usage | None, more: Usage) -> Usage:

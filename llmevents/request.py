@@ -4,9 +4,9 @@ from typing import Any
 
 import attrs
 
-from llmevents.converters import as_flag, as_optional_flag, as_text
+from llmevents.converters import as_flag, as_object, as_optional_flag, as_text
 from llmevents.errors import ConfigTypeError
-from llmevents.message import Message, uncompared_data
+from llmevents.message import Message
 
 
 def _as_description(value: object) -> str:
@@ -19,14 +19,14 @@ def _as_description(value: object) -> str:
 class Tool:
     """A function that the model may call. `parameters` is a JSON Schema for its arguments.
 
-    `provider_data` may hold a `cache_control`. `==` and snapshots leave it out.
+    `provider_data` may hold a `cache_control`.
     """
 
     name: str = attrs.field(converter=as_text)
     description: str = attrs.field(default="", converter=_as_description)
     parameters: dict[str, Any] = attrs.Factory(lambda: {"type": "object", "properties": {}})
     strict: bool | None = attrs.field(default=None, converter=as_optional_flag, kw_only=True)
-    provider_data: dict[str, Any] = uncompared_data()
+    provider_data: dict[str, Any] = attrs.field(factory=dict, converter=as_object, kw_only=True)
 
 
 @attrs.frozen(kw_only=True)

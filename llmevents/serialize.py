@@ -15,7 +15,7 @@ import attrs
 import msgspec
 
 from llmevents.converters import CONVERTERS, as_text
-from llmevents.events import EVENT_CLASSES, Event, MessageStart
+from llmevents.events import EVENT_CLASSES, Event
 from llmevents.message import Content, Message, ProviderPart, ToolResult
 from llmevents.outcome import ErrorKind, StopReason
 from llmevents.request import Request, Tool
@@ -24,12 +24,6 @@ _SCALARS = frozenset({str, int, bool, type(None)})
 # What stands for a value that a later release has added.
 _UNKNOWN: dict[type, Enum] = {StopReason: StopReason.OTHER, ErrorKind: ErrorKind.PROVIDER}
 _NEVER_DROPPED = ("parts", "tools")  # They have defaults, but taking those would lose content.
-# Users have stored the JSON form in snapshots from before these fields, so they are left out while
-# they have these values.
-_ADDED: dict[type, dict[str, object]] = {
-    Request: {"output": None, "stop": [], "cache": False},
-    MessageStart: {"parent_id": None, "parent_tool": None, "tapped": False},
-}
 _Loader = Callable[[Any], Any]
 _EventOrMessage = Event | Message  # It is made once, since that is as slow as dumping a delta.
 
@@ -73,26 +67,12 @@ def _field_names(cls: type) -> tuple[str, ...]:
     return (*tag, *(field.name for field in attrs.fields(cls)))
 
 
-@functools.cache
-def uncompared_fields(cls: type) -> tuple[str, ...]:
-    """The optional fields that `==` ignores. They were added after users had stored snapshots."""
-    return tuple(f.name for f in attrs.fields(cls) if not f.eq and f.default is not attrs.NOTHING)
-
-
 def _dump_record(record: object) -> dict[str, Any]:
     cls: type = type(record)
     dumped = {}
     for name in _field_names(cls):
         value = getattr(record, name)
         dumped[name] = value if type(value) in _SCALARS else to_plain(value)
-    for name in uncompared_fields(cls):
-        if dumped[name] in (None, {}):
-            del dumped[name]
-    if cls is MessageStart:  # It is set on every call, so it would change those snapshots too.
-        dumped.pop("server", None)
-    for name, unset in _ADDED.get(cls, {}).items():
-        if dumped[name] == unset:
-            del dumped[name]
     return dumped
 
 

@@ -12,8 +12,8 @@ from helpers import (
     rich_reply,
 )
 
-from llmevents import Bus, Request, Run, Stream, ToolCall
-from llmevents.audit import AuditLog, replay
+from llmevents import Bus, Request, Run, Stream, ToolCall, to_dict
+from llmevents.audit import AuditLog, records, replay
 from llmevents.testing import EventRecorder, Reply, check_grammar
 
 
@@ -84,6 +84,23 @@ def write(path, events, **options):
         for event in events:
             log.on_any(event)
     return log
+
+
+def write_version_1(path, *files, key=None):
+    """A log as the first release wrote it. Each of `files` is a list of events or dicts."""
+    sealer, n, head = records.Sealer(key_bytes := records.key_bytes(key)), 0, None
+    opening = {"time": 1.0, "level": "events", "redacted": False, "lost": 0, "torn": None}
+    opening["chain"] = records.chain_name(key_bytes)
+    for events in files:
+        if n:
+            path.rename(records.rotated_name(path, n - 1))
+        bodies = [{"open": opening | {"reason": "rotation" if n else "start"}}]
+        bodies += [{"event": e if isinstance(e, dict) else to_dict(e)} for e in events]
+        with path.open("wb") as file:
+            for body in bodies:
+                line, head = sealer.seal({"v": 1, "n": n, "prev": head, **body})
+                file.write(line)
+                n += 1
 
 
 def replayed(path, *args, **options):

@@ -7,7 +7,6 @@ from helpers import PROFILE, ROOT
 from hypothesis import HealthCheck, settings
 
 from llmevents import Bus
-from llmevents.audit import AuditLog
 from llmevents.client.providers import PROVIDERS
 
 os.environ["NO_GCE_CHECK"] = "true"  # google-auth reads it on import, and then asks no host.
@@ -67,13 +66,6 @@ def _pythons_own_handler():
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, before)
-
-
-@pytest.fixture(params=[1, 2], ids="v{}".format)
-def audit_version(request, monkeypatch):
-    """Each version of the audit log's format in turn, as the one that is written by default."""
-    monkeypatch.setitem(AuditLog.__init__.__kwdefaults__, "version", request.param)
-    return request.param
 
 
 @pytest.fixture

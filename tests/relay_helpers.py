@@ -147,8 +147,8 @@ class Relay:
             self._server = None
             self.admin.connection_pool.disconnect()
 
-    def events_key(self, stream_id="s", kind="stream"):
-        notices = until(lambda: self.admin.xrange(f"llmevents:{kind}:{stream_id}"))
+    def events_key(self, stream_id="s"):
+        notices = until(lambda: self.admin.xrange(f"llmevents:stream:{stream_id}"))
         return b"llmevents:events:" + notices[-1][1][b"run"]
 
     def wait_for_entries(self, count, stream_id="s"):
@@ -161,8 +161,8 @@ class Relay:
 
     def is_settled(self):
         """Whether the one group has taken and acknowledged every stream and run."""
-        groups = map(self.admin.xinfo_groups, ("llmevents:index", "llmevents:run-index"))
-        return all(group["pending"] == group["lag"] == 0 for (group,) in groups)
+        (group,) = self.admin.xinfo_groups("llmevents:index")
+        return group["pending"] == group["lag"] == 0
 
     def at_end(self, function):
         self._stack.callback(function)

@@ -13,11 +13,12 @@ import attrs
 
 from llmevents.audit import records
 from llmevents.audit.blanks import blank_of
+from llmevents.audit.lock import hold_lock, unrecorded_losses
 from llmevents.audit.reading import Line, Progress, refuse_pipe, scan
 from llmevents.audit.records import AuditError, Key, Record, StrPath
 from llmevents.audit.syncing import sync_directory
 from llmevents.audit.verifying import Report, verify_intact
-from llmevents.audit.writer import Writer, hold_lock
+from llmevents.audit.writer import Entry, Writer
 from llmevents.serialize import to_dict
 
 _ENVELOPE = ("type", "stream_id", "seq", "time")
@@ -64,25 +65,28 @@ def convert(
         # Half a log would verify, so it gets its name only when it is whole.
         with tempfile.TemporaryDirectory(prefix=".converting-", dir=target.parent) as folder:
             draft = Path(folder, target.name)
-            head = _write(scan(path, progress), draft, records.key_bytes(key), report)
+            lines, lost = scan(path, progress), unrecorded_losses(path)
+            head = _write(lines, draft, records.key_bytes(key), report, lost)
             for file in [draft, *reversed(records.rotated_files(draft))]:
                 file.rename(target.with_name(file.name))
     sync_directory(target.parent)
     return head
 
 
-def _write(lines: Iterator[Line], path: Path, key: bytes | None, report: Report) -> str:
+def _write(lines: Iterator[Line], path: Path, key: bytes | None, report: Report, lost: int) -> str:
     whole = ((line, line.record) for line in lines if line.record)  # Torn lines are left behind.
     first, opening = next(whole)
     file = first.file
-    with contextlib.closing(Writer(path, key, _settings(opening), version=2)) as writer:
+    with contextlib.closing(Writer(path, key, _settings(opening))) as writer:
         for line, record in whole:
             if record.open:
                 writer.append_opening(_settings(record), in_new_file=line.file != file)
                 file = line.file
             elif record.event:
                 event, blank = _event_and_blank(line, record, record.event)
-                writer.append(event, blank, sync=False, is_erased=line.is_erased)
+                writer.append([Entry(event, blank, is_erased=line.is_erased)])
+        if lost:
+            writer.append_opening(_settings(opening) | {"lost": lost}, in_new_file=False)
         old = {"time": time.time(), "head": report.head, "records": report.records}
         writer.append_record("convert", old)
         assert writer.head

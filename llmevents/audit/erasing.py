@@ -29,6 +29,7 @@ from typing import Any
 import attrs
 
 from llmevents.audit import records
+from llmevents.audit.lock import open_private
 from llmevents.audit.open_calls import IsWanted
 from llmevents.audit.reading import Line, Progress, lines_in, scan_records
 from llmevents.audit.records import (
@@ -42,7 +43,7 @@ from llmevents.audit.records import (
     StrPath,
 )
 from llmevents.audit.syncing import sync_directory, sync_file
-from llmevents.audit.writer import Writer, last_version, open_for_maintenance, open_private
+from llmevents.audit.writer import Writer, last_version, open_for_maintenance
 from llmevents.bus.where import Where, matcher_of, tag_text
 from llmevents.errors import ConfigError
 from llmevents.jsonvalue import plain_copy
@@ -61,7 +62,8 @@ def erase(
         OSError: The log cannot be read.
     """
     is_wanted, path = Selector(where), Path(path).resolve()
-    _refuse_version_1(path, last_version(path))
+    if last_version(path) == 1:
+        raise AuditError(f"{path} is written in version 1, {_CONVERT}")
     with open_for_maintenance(path, records.key_bytes(key)) as writer:
         return erase_with(writer, is_wanted, progress)
 
@@ -99,7 +101,6 @@ class Selector:
 def erase_with(
     writer: Writer, is_wanted: IsWanted, progress: Progress | None = None
 ) -> tuple[str, ...]:
-    _refuse_version_1(writer.path, writer.version)
     with writer.maintenance():
         last, size, under_way = writer.begin_erasure(is_wanted)
         plan = _Plan(last, under_way)
@@ -129,11 +130,6 @@ def erase_with(
             f"have records of version 1, {_CONVERT}"
         )
     return tuple(id for id, _, _ in calls)
-
-
-def _refuse_version_1(path: Path, version: int) -> None:
-    if version == 1:
-        raise AuditError(f"{path} is written in version 1, {_CONVERT}")
 
 
 def _lines_until(last: int, path: Path, progress: Progress | None) -> Iterator[Line]:

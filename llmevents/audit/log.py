@@ -11,11 +11,11 @@ from llmevents import events as ev
 from llmevents.audit.blanks import OUTLINE_TYPES, blank_of, without_content
 from llmevents.audit.erasing import Selector, erase_with
 from llmevents.audit.pruning import moment_of, prune_with
-from llmevents.audit.records import VERSIONS, AuditError, Key, StrPath, key_bytes
-from llmevents.audit.redaction import Redactor
-from llmevents.audit.writer import Writer
+from llmevents.audit.records import AuditError, Key, StrPath, key_bytes
+from llmevents.audit.redaction import LogRedactor
+from llmevents.audit.writer import Entry, Writer
 from llmevents.bus.where import Where
-from llmevents.errors import ConfigError, check_count, unknown_name
+from llmevents.errors import check_count, unknown_name
 from llmevents.process import check_for_fork
 from llmevents.redaction.matching import Redact, matcher_for
 from llmevents.serialize import to_dict
@@ -28,22 +28,24 @@ _SYNCED = get_args(ev.End)
 class AuditLog:
     """A subscriber that appends events to a hash-chained JSON Lines file. Threads may share it.
 
-    Subscribe it with `critical=True`, so that a call or a tool that cannot be logged is stopped.
+    It is a critical subscriber unless you pass `critical=False`, so a call or a tool that cannot be
+    logged is stopped.
 
     Args:
         path: The file. It is created with mode 0600, or continued.
         level: `"events"` keeps everything. `"blocks"` leaves out a reply's deltas and raw frames.
             `"metadata"` keeps no content.
-        redact: Regular expressions to replace with `[REDACTED]`, or a function from text to
-            text. A block's deltas and a tool's output are then held back until they end.
+        redact: Regular expressions to replace with `[REDACTED]`, as `Redact` does. Or a function
+            from text to text, for which a reply's text and a tool's output wait until they end.
         key: Chain with HMAC, so that only a holder of the key can rewrite the log.
         max_bytes: Begin a new file once this one has reached this size. Only `prune` deletes any.
         daily: Begin a new file on each day, in UTC.
-        version: The format to write. Version 1 repeats each request whole, and cannot be erased.
 
     Raises:
         AuditError: The file cannot be written, is in use, is not a log, or has another key.
     """
+
+    default_critical = True
 
     def __init__(
         self,
@@ -54,23 +56,19 @@ class AuditLog:
         key: Key = None,
         max_bytes: int | None = None,
         daily: bool = False,
-        version: int = 2,
     ) -> None:
         if level not in get_args(Level):
             raise unknown_name("audit level", level, get_args(Level))
         if max_bytes is not None:
             check_count("max_bytes", max_bytes)
-        if type(version) is not int or version not in VERSIONS:
-            raise ConfigError(f"the audit log's version must be 1 or 2, not {version!r}")
         self._level = level
         matcher = matcher_for(redact)
-        self._redactor = matcher and Redactor(matcher)
+        self._redactor = matcher and LogRedactor(matcher)
         settings = {"level": level, "redacted": self._redactor is not None}
         self._writer = Writer(
             Path(path).resolve(),
             key_bytes(key),
             settings,
-            version=version,
             max_bytes=max_bytes,
             daily=daily,
         )
@@ -81,20 +79,26 @@ class AuditLog:
         assert self._writer.head is not None
         return self._writer.head
 
+    @property
+    def lost(self) -> int:
+        """The number of events that have been lost since the log was opened."""
+        return self._writer.lost
+
     def on_any(self, event: ev.Event) -> None:
         """Write an event. Raises `AuditError` if it cannot be written."""
         try:
-            self._log(event)
-        except Exception:
+            entries = self._prepare(event)
+            self._append(event, entries)
+        except AuditError:
             raise
-        except BaseException:  # An interrupt, such as Ctrl-C, must not cost the log an event.
-            try:
-                self._log(event, again=True)
-            except AuditError:
-                pass  # The writer has counted the event as lost.
-            except BaseException:
-                self._writer.note_loss()
+        except BaseException:  # What a signal handler raises must not cost the log an event.
+            self._try_again(event, locals().get("entries"))
             raise
+
+    def note_loss(self, count: int) -> None:
+        """Record that events never reached the log, so that `verify` fails. A relay calls this."""
+        check_count("count", count)
+        self._writer.note_loss(count)
 
     def erase(self, *, where: Where) -> tuple[str, ...]:
         """Remove the content and tags of the streams and runs that `where` chooses, in every file.
@@ -122,7 +126,8 @@ class AuditLog:
         """Delete the oldest files, up to the first that has an event from `before` or later.
 
         Args:
-            before: A `datetime`, or a `date` for its beginning. It is in UTC unless it has a zone.
+            before: A `datetime`, or a `date` for its beginning. It is in UTC unless it has a zone,
+                and may not be in the future.
 
         Returns:
             The files that were deleted.
@@ -136,8 +141,8 @@ class AuditLog:
         """Sync and release the file. Raises `AuditError` if a loss could not be recorded in it."""
         try:
             check_for_fork()
-            if self._redactor:
-                self._write(self._redactor.release_all())
+            if self._redactor and (held := self._redactor.cut_off()):
+                self._writer.append(self._entries(held))
         finally:
             self._writer.close()
 
@@ -149,33 +154,30 @@ class AuditLog:
         with contextlib.suppress(AuditError) if exc_type else contextlib.nullcontext():
             self.close()
 
-    def _log(self, event: ev.Event, *, again: bool = False) -> None:
-        kept = _at_level(event, self._level)
-        if kept is None:
-            return
+    def _prepare(self, event: ev.Event) -> list[Entry]:
+        if self._level == "metadata":
+            if event.type not in OUTLINE_TYPES:
+                return []
+            event = without_content(event)
+        return self._entries(self._redactor.feed(event) if self._redactor else [event])
+
+    def _entries(self, events: Iterable[ev.Event]) -> list[Entry]:
+        if self._level == "blocks":  # A tool's output stays, because no later event repeats it.
+            events = [event for event in events if not isinstance(event, ev.Delta | ev.RawFrame)]
+        return [Entry(to_dict(event), blank_of(event), type(event) in _SYNCED) for event in events]
+
+    def _append(self, event: ev.Event, entries: list[Entry]) -> None:
+        if self._redactor:
+            self._redactor.settle(event, entries[-1].event["seq"] if entries else None)
+        self._writer.append(entries)
+
+    def _try_again(self, event: ev.Event, entries: list[Entry] | None) -> None:
         try:
-            ready = self._redactor.feed(kept) if self._redactor else [kept]
-        except Exception:
-            if not again:
-                self._writer.note_loss()
-            raise
-        self._write(ready, again=again)
-
-    def _write(self, events: Iterable[ev.Event], *, again: bool = False) -> None:
-        failure = None
-        for event in events:
-            try:
-                blank = blank_of(event) if self._writer.version > 1 else {}
-                self._writer.append(to_dict(event), blank, sync=type(event) in _SYNCED, again=again)
-            except AuditError as error:  # The rest are tried, so that each loss is counted.
-                failure = error
-        if failure:
-            raise failure
-
-
-def _at_level(event: ev.Event, level: Level) -> ev.Event | None:
-    if level == "events":
-        return event
-    if level == "blocks":  # A tool's output stays, because no later event repeats it.
-        return None if isinstance(event, ev.Delta | ev.RawFrame) else event
-    return without_content(event) if event.type in OUTLINE_TYPES else None
+            entries = self._prepare(event) if entries is None else entries
+        except BaseException:
+            self._writer.note_loss()
+            if self._redactor:
+                self._redactor.forget(event)
+        else:
+            with contextlib.suppress(Exception):  # The writer has counted the event as lost.
+                self._append(event, entries)

@@ -38,7 +38,13 @@ def moment_of(before: datetime.date) -> float:
         raise ConfigError(f"before= is a date, such as date(2026, 1, 31), not {before!r:.80}")
     if not isinstance(before, datetime.datetime):
         before = datetime.datetime.combine(before, datetime.time())
-    return before.replace(tzinfo=before.tzinfo or datetime.UTC).timestamp()
+    moment = before.replace(tzinfo=before.tzinfo or datetime.UTC)
+    if moment.timestamp() > time.time():
+        raise ConfigError(
+            f"{moment:%Y-%m-%d %H:%M %Z} is in the future, so every record would be deleted. "
+            f"It is now {datetime.datetime.now(datetime.UTC):%Y-%m-%d %H:%M %Z}"
+        )
+    return moment.timestamp()
 
 
 def prune_with(writer: Writer, before: float, progress: Progress | None = None) -> tuple[Path, ...]:

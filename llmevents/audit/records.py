@@ -19,7 +19,7 @@ import msgspec
 from llmevents.errors import ConfigError, LLMEventsError
 from llmevents.jsonvalue import encode, is_whole
 
-VERSIONS = (1, 2)
+VERSION = 2  # This is the version that is written. All earlier ones are read too.
 Key = str | bytes | None
 StrPath = str | os.PathLike[str]
 # A stretch is consecutive messages: the number of the last one's piece, and how many there are.
@@ -203,7 +203,7 @@ def parse(line: bytes) -> Record | None:
             version = msgspec.json.decode(line, type=_Versioned).v
         except _NOT_A_RECORD:
             return None
-    if version not in VERSIONS:
+    if not 1 <= version <= VERSION:
         raise AuditError(f"the format is version {version}, and this llmevents reads 1 and 2")
     return record
 

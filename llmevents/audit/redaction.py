@@ -1,135 +1,87 @@
-"""Redacts a stream's events before they are written.
+"""Runs the redactor for a log, in such a way that Ctrl-C can neither lose nor repeat text.
 
-A secret may be split over any number of deltas, so a block's deltas are held back until the block
-ends. Its whole text is then redacted, and cut into deltas again. Later events wait behind them, so
-that the log keeps the stream's order. `redaction/` does the redacting itself.
-
-A tool's output is held back in the same way, until its tool run ends. But a tool may run for hours,
-so the run's other events do not wait behind it. The output is written just before `tool_run_end`,
-with the `seq` and the time that it had.
+An interrupt can leave a redactor half-way through an event. So each open reply, and each tool's
+output, has a redactor of its own and keeps its events, from which that redactor can be made again.
 """
-
-from collections import deque
-from collections.abc import Iterator
-from typing import TypeVar
 
 import attrs
 
 from llmevents import events as ev
 from llmevents.process import on_fork
+from llmevents.redaction.events import Redactor
 from llmevents.redaction.matching import Matcher
-from llmevents.redaction.values import ValueRedactor
 
-_K = TypeVar("_K")
-_HELD = ev.Delta | ev.ToolRunProgress
-_LAST_IN_QUEUE = ev.MessageEnd | ev.ToolRunEnd
-
-
-class Redactor:
-    """Redacts the events of one log.
-
-    It needs no lock, since each stream or run has its own queues and sends one event at a time.
-    """
-
-    def __init__(self, matcher: Matcher) -> None:
-        self._matcher = matcher
-        self._streams: dict[str, _Queue] = {}
-        self._tools: dict[str, dict[int, _Queue]] = {}  # By the run's id, then by index.
-        on_fork(self, Redactor._after_fork)
-
-    def _after_fork(self) -> None:
-        self._streams.clear()  # The parent writes what is held.
-        self._tools.clear()
-
-    def feed(self, event: ev.Event) -> Iterator[ev.Event]:
-        """The events that can now be written, redacted and in their stream's order.
-
-        After an interrupt, feed the same event again. The event that was being written at the time
-        is then yielded again.
-        """
-        if not isinstance(event, ev.RunEvent):
-            return self._enqueue(self._streams, event.stream_id, event)
-        if isinstance(event, ev.ToolRunProgress | ev.ToolRunEnd):
-            return self._enqueue(self._tools.setdefault(event.stream_id, {}), event.index, event)
-        if isinstance(event, ev.RunStart | ev.RunEnd):
-            self._tools.pop(event.stream_id, None)
-        return iter([ValueRedactor(self._matcher).redact(event)])
-
-    def _enqueue(self, queues: dict[_K, "_Queue"], key: _K, event: ev.Event) -> Iterator[ev.Event]:
-        queue = queues.get(key)
-        if queue is None or isinstance(event, ev.MessageStart):
-            queue = queues[key] = _Queue(ValueRedactor(self._matcher))
-        ends = isinstance(event, _LAST_IN_QUEUE)
-        try:
-            queue.add(event)
-        except Exception:
-            if ends:
-                queues.pop(key, None)
-            raise
-        return self._release_queue(queues, key) if ends else queue.release(everything=False)
-
-    def _release_queue(self, queues: dict[_K, "_Queue"], key: _K) -> Iterator[ev.Event]:
-        if queue := queues.get(key):
-            yield from queue.release(everything=True)
-        queues.pop(key, None)
-
-    def release_all(self) -> list[ev.Event]:
-        """Return what is held, but for open blocks' and tools' text, which may end mid-secret."""
-        self._tools = {}
-        queues, self._streams = list(self._streams.values()), {}
-        return [event for queue in queues for event in queue.release(everything=True)]
+_Key = tuple[str, int | None]  # A stream's id, or a run's id and the index of a tool run.
 
 
 @attrs.define
-class _Slot:
-    """An event's place in the queue. A delta is not `ready` until its block has ended."""
-
-    event: ev.Event
-    ready: bool
-    redacted: ev.Event | None = None  # It stays `None` for a delta that is left with no text.
+class _Source:
+    redactor: Redactor
+    events: list[ev.Event] = attrs.Factory(list)
 
 
-class _Queue:
-    def __init__(self, values: ValueRedactor) -> None:
-        self._values = values
-        self._slots: deque[_Slot] = deque()
-        self._deltas: dict[int, dict[int, _Slot]] = {}  # By block or tool run, then by `seq`.
+class LogRedactor:
+    """It needs no lock, since each stream or run sends one event at a time."""
 
-    def add(self, event: ev.Event) -> None:
-        if isinstance(event, _HELD):
-            number = event.index if isinstance(event, ev.ToolRunProgress) else event.block
-            slot = self._deltas.setdefault(number, {})[event.seq] = _Slot(event, ready=False)
-            self._slots.append(slot)
-            return
-        # After Ctrl-C, the same event is fed again.
-        if self._slots and self._slots[-1].event is event:
-            return
-        redacted = self._values.redact(event)
-        if isinstance(redacted, ev.TextEnd | ev.ThinkingEnd):
-            self._cut_into_deltas(redacted.block, redacted.text)
-        elif isinstance(redacted, ev.ToolCallEnd):
-            self._cut_into_deltas(redacted.block, redacted.call.raw_arguments)
-        elif isinstance(redacted, ev.ToolRunEnd):
-            held = (slot.event for slot in self._deltas.get(redacted.index, {}).values())
-            output = "".join(each.delta for each in held if isinstance(each, _HELD))
-            self._cut_into_deltas(redacted.index, self._values.redact(output))
-        self._slots.append(_Slot(event, True, redacted))
+    def __init__(self, matcher: Matcher) -> None:
+        self._matcher = matcher
+        self._sources: dict[_Key, _Source] = {}
+        self._next_seq: dict[str, int] = {}
+        on_fork(self, LogRedactor._after_fork)
 
-    def release(self, *, everything: bool) -> Iterator[ev.Event]:
-        """An event leaves the queue only when the next is asked for, which is after its write."""
-        while self._slots and (everything or self._slots[0].ready):
-            slot = self._slots[0]
-            if slot.redacted:
-                yield slot.redacted
-            self._slots.popleft()
+    def _after_fork(self) -> None:
+        self._sources.clear()  # The parent writes what is held.
 
-    def _cut_into_deltas(self, block: int, text: str) -> None:
-        """Cut the redacted text to the deltas' lengths, so that it replays at the same pace."""
-        slots, start = list(self._deltas.get(block, {}).values()), 0
-        for slot in slots:
-            assert isinstance(slot.event, _HELD)
-            end = len(text) if slot is slots[-1] else start + len(slot.event.delta)
-            piece, start = text[start:end], end
-            slot.redacted = attrs.evolve(slot.event, delta=piece) if piece else None
-            slot.ready = True
-        self._deltas.pop(block, None)
+    def feed(self, event: ev.Event) -> list[ev.Event]:
+        """The events that can now be written. It may be repeated, until `settle` is called."""
+        if (key := _key_of(event)) is None:
+            return self._numbered(self._new_redactor().push(event))
+        source = self._sources.get(key)
+        if source is None or isinstance(event, ev.MessageStart):
+            source = self._sources[key] = _Source(self._new_redactor())
+        if source.events and source.events[-1] is event:
+            source.redactor = self._new_redactor()
+            for earlier in source.events[:-1]:
+                source.redactor.push(earlier)
+        else:
+            source.events.append(event)
+        return self._numbered(source.redactor.push(event))
+
+    def settle(self, event: ev.Event, last_seq: int | None) -> None:
+        """Note that what `feed` gave for this event is in the writer's hands."""
+        if last_seq is not None:
+            self._next_seq[event.stream_id] = last_seq + 1
+        if isinstance(event, ev.End):
+            self._next_seq.pop(event.stream_id, None)
+        if isinstance(event, ev.MessageEnd | ev.ToolRunEnd):
+            self.forget(event)
+
+    def forget(self, event: ev.Event) -> None:
+        if key := _key_of(event):
+            self._sources.pop(key, None)
+
+    def cut_off(self) -> list[ev.Event]:
+        """Return what is held, because the log is closing."""
+        sources, self._sources = list(self._sources.values()), {}
+        return self._numbered([event for each in sources for event in each.redactor.cut_off()])
+
+    def _new_redactor(self) -> Redactor:
+        return Redactor(self._matcher, cut_mark=self._matcher.mark)
+
+    def _numbered(self, events: list[ev.Event]) -> list[ev.Event]:
+        """Readers take a repeated `seq` for a repeated event, so each must be above the last."""
+        numbered, following = [], dict[str, int]()
+        for event in events:
+            id = event.stream_id
+            least = following.get(id, self._next_seq.get(id, 0))
+            if event.seq < least and not isinstance(event, ev.Start):
+                event = attrs.evolve(event, seq=least)
+            following[id] = event.seq + 1
+            numbered.append(event)
+        return numbered
+
+
+def _key_of(event: ev.Event) -> _Key | None:
+    if isinstance(event, ev.ToolRunProgress | ev.ToolRunEnd):
+        return event.stream_id, event.index
+    return None if isinstance(event, ev.RunEvent) else (event.stream_id, None)

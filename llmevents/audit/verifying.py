@@ -26,6 +26,7 @@ from typing import Any, get_args
 import attrs
 
 from llmevents.audit import records
+from llmevents.audit.lock import unrecorded_losses
 from llmevents.audit.reading import BadLine, Line, Progress, scan_records
 from llmevents.audit.records import END_TYPES, START_TYPES, Erasure, Key, Record, Sealer, StrPath
 from llmevents.errors import ConfigError
@@ -40,7 +41,8 @@ class Report:
     """The result of `verify`. It is truthy if `ok`. All counts stop at the first bad line.
 
     Attributes:
-        ok: Whether the hash chain is intact. A write that was cut short by a crash or a full disk
+        ok: Whether the log is `intact`, and no events were `lost`.
+        intact: Whether the hash chain holds. A write that was cut short by a crash or a full disk
             does not break it.
         records: The number of good records.
         head: The hash of the last good record.
@@ -49,7 +51,7 @@ class Report:
         bad_line: That line's number, from 1. `None` if no one line is to blame.
         torn: The file and line number of each write that a crash cut short.
         unfinished: The ids of the streams and runs that have no end, before any bad line.
-        lost: The number of events that the log says it could not write.
+        lost: The number of events that could not be written, or that a relay lost.
         unfinished_runs: Those of `unfinished` that are runs.
         erased: The number of streams and runs that were erased.
         erasure_unfinished: Whether an erasure was stopped part of the way. Run it again.
@@ -57,6 +59,7 @@ class Report:
     """
 
     ok: bool
+    intact: bool
     records: int
     head: str | None
     problem: str | None = None
@@ -82,7 +85,7 @@ def verify(
     after: str | None = None,
     progress: Progress | None = None,
 ) -> Report:
-    """Check that no record of a log, or of its rotated files, was changed, added, removed or moved.
+    """Check that no record of a log or its rotated files was lost, changed, added or moved.
 
     Args:
         path: The log.
@@ -113,9 +116,13 @@ def verify(
     if not (problem or reached):
         problem = "the expected head is not in the log: its tail was removed, or it was rewritten"
         problem += ", or that head has been pruned" if chain.pruned else ""
+    intact, lost = problem is None, chain.lost + unrecorded_losses(Path(path).resolve())
+    if intact and lost:
+        problem = f"the chain is intact, but events were lost: at least {lost:,}"
     unfinished = [*chain.superseded, *chain.live.items()]
     return Report(
         ok=problem is None,
+        intact=intact,
         records=chain.records,
         head=chain.head if chain.records else None,
         problem=problem,
@@ -123,7 +130,7 @@ def verify(
         bad_line=bad.number if bad else None,
         torn=tuple(chain.torn),
         unfinished=tuple(id for id, _ in unfinished),
-        lost=chain.lost,
+        lost=lost,
         unfinished_runs=tuple(id for id, is_run in unfinished if is_run),
         erased=chain.erased,
         erasure_unfinished=chain.is_erasing,
@@ -132,9 +139,9 @@ def verify(
 
 
 def verify_intact(path: Path, key: Key, *, after: str | None, progress: Progress | None) -> Report:
-    """As `verify`, but a fault raises `AuditError`."""
+    """As `verify`, but a broken chain raises `AuditError`."""
     report = verify(path, key, after=after, progress=progress)
-    if not report.ok:
+    if not report.intact:
         place = f"{report.bad_file}, line {report.bad_line}" if report.bad_line else path
         raise records.AuditError(f"the log does not verify: {place}: {report.problem}")
     return report

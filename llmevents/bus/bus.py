@@ -48,7 +48,7 @@ class Bus(Registrar):
         subscriber: object,
         *,
         via: Delivery | None = None,
-        critical: bool = False,
+        critical: bool | None = None,
         where: Where = None,
         through: Iterable[Step] = (),
     ) -> Subscription:
@@ -58,12 +58,13 @@ class Bus(Registrar):
             subscriber: The callable or the object.
             via: Where it runs. By default inline, on the thread that drives the stream.
             critical: It runs inline, first, and even when muted. If it raises, the stream stops
-                with a `subscriber` error.
+                with a `subscriber` error. By default only a subscriber whose `default_critical` is
+                true is critical, as an `AuditLog` is.
             where: Receive only the streams and runs whose metadata has these items, or for whose
                 metadata this function is true. Those that have already begun are left out.
             through: Transforms, such as `Smooth()`, that are applied to this subscriber's events.
         """
-        handlers = find_handlers(subscriber, critical)
+        handlers = find_handlers(subscriber)
         return self._router.subscribe(subscriber, handlers, via, critical, where, through)
 
     def off(self, subscriber: object) -> None:
@@ -104,3 +105,10 @@ def open_tree_channel(bus: Bus, stream_id: str) -> Channel:
 def queues_of(bus: Bus) -> list[EventQueue]:
     """The queues of the subscribers to the whole bus."""
     return [queue for each in open_channel(bus, "").audience() for queue in each.queues()]
+
+
+def report_loss(bus: Bus, count: int) -> None:
+    """Tell the subscribers that have a `note_loss` method of events which they will never get."""
+    for each in open_channel(bus, "").audience():
+        if note_loss := getattr(each.owner, "note_loss", None):
+            note_loss(count)

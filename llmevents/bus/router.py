@@ -69,7 +69,7 @@ class Router:
         subscriber: object,
         handlers: list[tuple[str, Handler]],
         via: Delivery | None = None,
-        critical: bool = False,
+        critical: bool | None = None,
         where: Where = None,
         through: Iterable[Step] = (),
     ) -> Subscription:

@@ -10,7 +10,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from itertools import takewhile
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
 from llmevents import events as ev
 from llmevents.bus.queues import Handler
@@ -18,10 +18,6 @@ from llmevents.errors import ConfigTypeError
 
 ANY = "any"
 _METHODS = [f"on_{name}" for name in (*ev.EVENT_CLASSES, ANY)]
-# Subscribers were written before runs had these names, and may use them for something else. So
-# nothing about these makes `subscribe` refuse an object, or stop calling one that is callable.
-_RUN_METHODS = [f"on_{cls.type}" for cls in get_args(ev.RunEvent)]
-_STRICT_METHODS = [method for method in _METHODS if method not in _RUN_METHODS]
 # Names that other libraries' callbacks have, and ours for them.
 _GUESSES = dict.fromkeys(("on_text", "on_token", "on_delta", "on_chunk"), "on_text_delta")
 _GUESSES |= dict.fromkeys(("on_end", "on_finish", "on_done", "on_tool_call"), "on_message_end")
@@ -158,7 +154,7 @@ class Registrar(ABC):
         return self._on("any", handler)
 
 
-def find_handlers(subscriber: object, critical: bool) -> list[tuple[str, Handler]]:
+def find_handlers(subscriber: object) -> list[tuple[str, Handler]]:
     """A subscriber's handlers, by event name. Raises `ConfigError` for the usual mistakes."""
     if isinstance(subscriber, type):
         raise ConfigTypeError(f"subscribe an instance, not the class: {subscriber.__name__}()")
@@ -170,33 +166,16 @@ def find_handlers(subscriber: object, critical: bool) -> list[tuple[str, Handler
         handler = getattr(subscriber, method, None)
         if callable(handler) and getattr(handler, "__func__", None) is not vars(Subscriber)[method]:
             found[method] = handler
-    if not found.keys().isdisjoint(_STRICT_METHODS):
-        for method in found.keys() & _RUN_METHODS:
-            if not _can_be_called(found[method], critical):
-                del found[method]
-    elif callable(subscriber):
-        return [(ANY, subscriber)]
     if found:
         _warn_of_guesses(subscriber)
         return [(method.removeprefix("on_"), handler) for method, handler in found.items()]
+    if callable(subscriber):
+        return [(ANY, subscriber)]
     hint = " Did you mean on_any, not on_event?" if hasattr(subscriber, "on_event") else ""
     raise ConfigTypeError(
         f"{type(subscriber).__name__} is not callable and has no handler, such as on_text_delta "
         f"or on_any.{hint}"
     )
-
-
-def _can_be_called(handler: Handler, critical: bool) -> bool:
-    try:
-        check_handler(handler)
-        if critical and is_async(handler):
-            raise ConfigTypeError("a critical subscriber's handlers cannot be async")
-    except TypeError as error:
-        warnings.warn(
-            f"{error}, so it will not receive the events of runs", RuntimeWarning, stacklevel=4
-        )
-        return False
-    return True
 
 
 def _refuse_typos(subscriber: object) -> None:
@@ -212,11 +191,10 @@ def _refuse_typos(subscriber: object) -> None:
             if not _OTHER_WORDS.isdisjoint(words):
                 continue
             advice = f"{cls.__name__}.{name} would never be called. Did you mean {near}?"
-            is_typo = _is_typo(words, near.split("_"))
-            if is_typo and near in _STRICT_METHODS:
+            if _is_typo(words, near.split("_")):
                 raise ConfigTypeError(advice)
             # It may be a guess at our name, such as on_think_delta, or a name of their own.
-            if is_typo or near.endswith(f"_{words[-1].removesuffix('ed')}"):
+            if near.endswith(f"_{words[-1].removesuffix('ed')}"):
                 warnings.warn(advice, RuntimeWarning, stacklevel=4)
 
 

@@ -83,7 +83,7 @@ class Registration:
         subscriber: object,
         handlers: list[tuple[str, Handler]],
         via: Delivery | None,
-        critical: bool,
+        critical: bool | None,
         where: Where,
         through: Iterable[Step],
         report: Callable[[Exception, Event, "Registration"], None],
@@ -91,20 +91,30 @@ class Registration:
     ) -> None:
         if via is not None and not isinstance(via, Delivery):
             raise ConfigTypeError(f"via= takes a Delivery, such as ThreadDelivery(), not {via!r}")
-        via = via or _default_via(subscriber)
+        # A method that is subscribed alone has the defaults of its object.
+        self.owner = subscriber.__self__ if inspect.ismethod(subscriber) else subscriber
+        via = via or _default_via(self.owner)
+        advice = ""
+        if critical is None and (critical := getattr(self.owner, "default_critical", 0) is True):
+            advice = f". {type(self.owner).__name__} is critical unless you pass critical=False"
         for _, handler in handlers:
             check_handler(handler)
         self.is_async = any(is_async(handler) for _, handler in handlers)
         pipeline = Pipeline(through) if through else None
         is_paced = pipeline is not None and pipeline.is_paced
         if critical and is_paced:
-            raise ConfigError("a critical subscriber runs inline, so it cannot be paced by Smooth")
+            raise ConfigError(
+                f"a critical subscriber runs inline, so it cannot be paced by Smooth{advice}"
+            )
         if is_paced and not (via or self.is_async):
             via = ThreadDelivery()
         if critical and (via or self.is_async):
             raise ConfigError(
                 "a critical subscriber runs inline: it takes no via=, default_via or async def"
+                + advice
             )
+        if critical and (confirm := getattr(self.owner, "confirm_event", None)):
+            handlers = [(name, _in_turn(handler, confirm)) for name, handler in handlers]
         self.subscriber = subscriber
         self.critical = critical
         self.errors = 0
@@ -245,8 +255,15 @@ def _ignore(event: Event) -> None:
     pass
 
 
-def _default_via(subscriber: object) -> Delivery | None:
+def _in_turn(first: Handler, second: Handler) -> Handler:
+    def call(event: Event) -> None:
+        first(event)
+        second(event)
+
+    return call
+
+
+def _default_via(owner: object) -> Delivery | None:
     """Return the subscriber's `default_via`. A widget has one, so that it needs no `via=`."""
-    owner = subscriber.__self__ if inspect.ismethod(subscriber) else subscriber
     via = getattr(owner, "default_via", None)
     return via if isinstance(via, Delivery) else None

@@ -5,7 +5,14 @@ import contextlib
 from pathlib import Path
 
 from llmevents.cli.audit import add_audit_option, auditing
-from llmevents.cli.common import Commands, add_json_option, add_provider_options, client_from, show
+from llmevents.cli.common import (
+    Commands,
+    add_json_option,
+    add_provider_options,
+    client_from,
+    private_opener,
+    show,
+)
 
 
 def register(commands: Commands) -> None:
@@ -32,5 +39,6 @@ def run(args: argparse.Namespace) -> int:
         stream = client.stream(args.prompt, system=args.system)
         stack.enter_context(auditing(args, client.bus))
         if args.record:
-            record_body(stream, stack.enter_context(args.record.open("wb", buffering=0)))
+            file = stack.enter_context(open(args.record, "wb", buffering=0, opener=private_opener))
+            record_body(stream, file)
         return show(stream, as_json=args.json)

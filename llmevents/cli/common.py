@@ -71,3 +71,11 @@ def show(stream: Stream, *, as_json: bool) -> int:
             raise
         return 1  # The renderer's closing line has named the cause.
     return 0
+
+
+def private_opener(path: str, flags: int) -> int:
+    """An `opener` for `open` that leaves a file, new or not, readable by its owner alone."""
+    descriptor = os.open(path, flags, 0o600)
+    if os.path.isfile(path):  # A device such as /dev/stdout is not ours to change.
+        os.chmod(path, 0o600)
+    return descriptor

@@ -19,14 +19,13 @@ if TYPE_CHECKING:
 class AsyncClient(BaseClient):
     """As `Client`, on aiohttp. Its streams take no thread. Drive them with `await`.
 
-    It may be made outside an event loop, and used in several. It takes `Client`'s arguments, of
-    which these differ.
+    It may be made outside an event loop, and used in several. It takes `Client`'s arguments
+    other than `pool_size`, and these two differ.
 
     Args:
         auth: A `requests` auth or an `aiohttp.BasicAuth`. It is called on the event loop.
         session: Your own `aiohttp.ClientSession`, with its proxy, certificates and limit on
             connections. It is not closed.
-        pool_size: It has no effect, since aiohttp keeps each idle connection for 15 seconds.
     """
 
     @advising("Timeouts are connect_timeout, idle_timeout and total_timeout; see help(Client)")
@@ -47,7 +46,6 @@ class AsyncClient(BaseClient):
         connect_timeout: float | None = 10,
         idle_timeout: float | None = 300,
         total_timeout: float | None = None,
-        pool_size: int = 100,
     ) -> None:
         # Imported here so that only its users need aiohttp.
         from llmevents.client.async_transport import AsyncTransport
@@ -62,7 +60,6 @@ class AsyncClient(BaseClient):
             headers,
             policy,
             Limits(max_retries, connect_timeout, idle_timeout, total_timeout),
-            pool_size,
             has_auth=bool(auth or getattr(session, "auth", None)),
             needs_no_key="Authorization" in getattr(session, "headers", ()),
         )

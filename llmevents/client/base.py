@@ -69,7 +69,6 @@ class BaseClient(ABC):
         headers: Mapping[str, str] | None,
         policy: Policy,
         limits: Limits,
-        pool_size: int,
         *,
         has_auth: bool,
         needs_no_key: bool,
@@ -79,7 +78,6 @@ class BaseClient(ABC):
         row = provider_named(provider)
         format = check_format(format or row.format)
         check_count("max_retries", limits.max_retries, least=0)
-        check_count("pool_size", pool_size)
         if needs_no_key:
             row = attrs.evolve(row, needs_key=False)
         self._endpoint = resolve(provider, row, format, base_url, api_key, headers or {}, has_auth)

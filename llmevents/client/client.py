@@ -8,7 +8,7 @@ from llmevents.client import dicts
 from llmevents.client.base import BaseClient, ChatOptions
 from llmevents.client.call import Call, Limits, Prepared
 from llmevents.client.keywords import advising
-from llmevents.errors import ConfigTypeError
+from llmevents.errors import ConfigTypeError, check_count
 from llmevents.message import Message
 from llmevents.policy import Policy
 from llmevents.stream.shutdown import cancel_and_wait
@@ -67,6 +67,7 @@ class Client(BaseClient):
 
         if session and not hasattr(session, "adapters"):  # A proxy for a session is accepted too.
             raise ConfigTypeError(f"session= is a requests.Session, not {type(session).__name__}")
+        check_count("pool_size", pool_size)
         super().__init__(
             provider,
             model,
@@ -77,7 +78,6 @@ class Client(BaseClient):
             headers,
             policy,
             Limits(max_retries, connect_timeout, idle_timeout, total_timeout),
-            pool_size,
             has_auth=bool(auth or (session and session.auth)),
             needs_no_key=overrides_request(session),
         )

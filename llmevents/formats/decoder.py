@@ -42,6 +42,7 @@ class Decoder(ABC, Generic[W]):
             A reply that has text there must not end as a whole answer with no blocks.
         has_finish_reason: Whether a proper ending includes a finish reason.
         has_end_marker: Whether a proper ending includes a frame that marks the end of the stream.
+        may_omit_finish: Whether working servers send that marker with no finish reason.
         ends_with_done: Whether that marker is `[DONE]`. If not, a `[DONE]` frame is ignored.
         finish_closes_content: Whether the format sends no content after the finish reason.
         has_call_ids: Whether every tool call should have an id. If so, `Policy.strict_tool_calls`
@@ -52,6 +53,7 @@ class Decoder(ABC, Generic[W]):
     content_fields: ClassVar[tuple[str, ...]]
     has_finish_reason: ClassVar[bool] = True
     has_end_marker: ClassVar[bool] = True
+    may_omit_finish: ClassVar[bool] = True
     ends_with_done: ClassVar[bool] = False
     finish_closes_content: ClassVar[bool] = True
     has_call_ids: ClassVar[bool] = True

@@ -30,6 +30,7 @@ import hashlib
 from collections import deque
 from collections.abc import Callable, Hashable
 from decimal import Decimal
+from functools import partial
 from itertools import groupby
 from time import time
 from typing import Any, Literal
@@ -112,6 +113,7 @@ class Assembler:
         # The latest prose block for each key, even if it has ended, by (is thinking, key).
         self._latest: dict[tuple[bool, Hashable], ProseBlock] = {}
         self._early_citations: dict[Hashable, list[Citation]] = {}
+        self._commentary: set[Hashable] = set()
         self._table = CallTable()
         self._started_calls = 0
         self._call_ids: set[str] = set()
@@ -246,6 +248,12 @@ class Assembler:
             block = self._open_prose(kind, key)
         block.provider_data.update(data)
         return block.provider_data
+
+    def mark_commentary(self, key: Hashable) -> None:
+        """The text block `key`, which need not have begun, is not the answer."""
+        self._commentary.add(key)
+        if block := self._latest.get((False, key)):
+            block.commentary = True
 
     def annotate_reply(self, **data: Any) -> dict[str, Any]:
         """Add provider data to the reply as a whole, and return all that it has."""
@@ -487,13 +495,14 @@ class Assembler:
         return len(self.blocks) - 1
 
     def _open_prose(self, kind: ProseKind, key: Hashable) -> ProseBlock:
-        block = ProseBlock(key, kind=kind)
+        block = ProseBlock(key, kind=kind, commentary=key in self._commentary)
         block.index = self._open(block)
         self._prose = self._latest[kind == "thinking", key] = block
         if kind == "thinking":
             self.emit(ev.ThinkingStart, block.index)
         else:
-            self.emit(ev.TextStart, block.index, kind == "refusal")
+            start = partial(ev.TextStart, commentary=block.commentary)
+            self.emit(start, block.index, kind == "refusal")
             for citation in self._early_citations.pop(key, ()):
                 self._cite(block, citation)
         return block

@@ -71,12 +71,16 @@ class ProseBlock(Block):
 
     kind: ProseKind = "text"
     citations: list[Citation] = attrs.Factory(list)
+    commentary: bool = False
 
     def to_part(self) -> Text | Thinking:
         data = dict(self.provider_data)
         if self.kind == "thinking":
             return Thinking(self.text(), provider_data=data)
-        return Text(self.text(), self.kind == "refusal", self.citations, provider_data=data)
+        refusal = self.kind == "refusal"
+        return Text(
+            self.text(), refusal, self.citations, commentary=self.commentary, provider_data=data
+        )
 
 
 @attrs.define(eq=False)

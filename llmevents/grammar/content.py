@@ -73,7 +73,7 @@ TABLE: dict[type, dict[str, Rule]] = {
         server=Rule(Kind.STRUCTURE, "request"),
         metadata=_TAGS,
     ),
-    ev.TextStart: _event("block refusal"),
+    ev.TextStart: _event("block refusal commentary"),
     ev.TextDelta: _event("block", "delta"),
     ev.TextEnd: _event("block complete", "text"),
     ev.ThinkingStart: _event("block"),
@@ -102,7 +102,7 @@ TABLE: dict[type, dict[str, Rule]] = {
         error=_RECORD,
         provider_data=_SIGNATURES,
     ),
-    msg.Text: _row("refusal", "text citations", provider_data=_SIGNATURES),
+    msg.Text: _row("refusal commentary", "text citations", provider_data=_SIGNATURES),
     msg.Thinking: _row("", "text", provider_data=_SIGNATURES),
     msg.ToolCall: _row(
         "id name kind complete", "arguments raw_arguments", provider_data=_SIGNATURES

@@ -118,8 +118,13 @@ def truncated(detail: str) -> ErrorInfo:
     return ErrorInfo(ErrorKind.TRUNCATED, detail, retryable=True)
 
 
-def judge_incomplete(policy: Policy, seen: Observation, has_content: bool) -> ErrorInfo | None:
-    """The error for an ending that lacks something, unless the policy lets it pass."""
+def judge_incomplete(
+    policy: Policy, seen: Observation, has_content: bool, trusts_marker: bool
+) -> ErrorInfo | None:
+    """The error for an ending that lacks something, unless the policy lets it pass.
+
+    Without `trusts_marker`, the policy is not told of an end marker that has no finish reason.
+    """
     if seen.last_frame == "partial":
         detail = "the stream ended in the middle of a frame"
     elif seen.saw_end_marker:
@@ -130,6 +135,8 @@ def judge_incomplete(policy: Policy, seen: Observation, has_content: bool) -> Er
         detail = "the stream ended before the reply did"
     if not (has_content or seen.finish or seen.saw_end_marker):
         return truncated(detail)
+    if seen.finish is None and not trusts_marker:
+        seen = attrs.evolve(seen, saw_end_marker=False)
     try:
         return None if policy.accept_eof(seen) else truncated(detail)
     except Exception as error:

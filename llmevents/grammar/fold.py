@@ -42,8 +42,9 @@ class Fold:
             case ev.TextStart() | ev.ThinkingStart() | ev.ToolCallStart():
                 self._begin(event)
             case ev.TextEnd():
-                refusal = getattr(self._parts.get(event.block), "refusal", False)
-                self._end_block(event.block, Text(event.text, refusal))
+                begun = self._parts.get(event.block)
+                flagged = begun if isinstance(begun, Text) else Text("")
+                self._end_block(event.block, attrs.evolve(flagged, text=event.text))
             case ev.ThinkingEnd():
                 self._end_block(event.block, Thinking(event.text))
             case ev.ToolCallEnd():
@@ -144,8 +145,10 @@ class Fold:
         part: Part
         if isinstance(event, ev.ToolCallStart | ev.ToolCallDelta):
             part = ToolCall(event.id, getattr(event, "name", ""), complete=False)
-        elif isinstance(event, ev.TextStart | ev.TextDelta):
-            part = Text("", getattr(event, "refusal", False))
+        elif isinstance(event, ev.TextStart):
+            part = Text("", event.refusal, commentary=event.commentary)
+        elif isinstance(event, ev.TextDelta):
+            part = Text("")
         else:
             part = Thinking("")
         self._parts[event.block] = part

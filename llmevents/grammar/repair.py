@@ -12,6 +12,7 @@ gap. A start that is missing is made up, and an end waits for the ends of its ch
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import attrs
@@ -116,7 +117,8 @@ class Repairer:
         if block == self._fold.blocks:
             match part:
                 case Text():
-                    self._emit(ev.TextStart, block, part.refusal)
+                    start = partial(ev.TextStart, commentary=part.commentary)
+                    self._emit(start, block, part.refusal)
                 case Thinking():
                     self._emit(ev.ThinkingStart, block)
                 case ToolCall():
@@ -144,7 +146,7 @@ class Repairer:
         else:
             self._emit(ev.TextDelta if isinstance(sent, Text) else ev.ThinkingDelta, block, rest)
 
-    def _emit(self, cls: type[ev.Event], *fields: Any) -> None:
+    def _emit(self, cls: Callable[..., ev.Event], *fields: Any) -> None:
         self._send(cls(self._stream_id, 0, self._time, *fields))
 
     def _send(self, event: ev.Event) -> None:

@@ -501,7 +501,8 @@ class Engine:
         assembler.body_ended()
         if not self._ended_properly(self._decoder):
             seen = self._observe(outcome)
-            if error := judge_incomplete(self._policy, seen, assembler.has_content):
+            trusts_marker = self._decoder.may_omit_finish
+            if error := judge_incomplete(self._policy, seen, assembler.has_content, trusts_marker):
                 raise Failure(error, outcome)
         self._decoder.on_accepted_end()
         if assembler.failure:

@@ -4,14 +4,16 @@ import contextlib
 import functools
 import json
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 from typing import Any
 
 import attrs
 
 from llmevents.grammar.content import Kind, Rule, rewrite
+from llmevents.grammar.copying import passage_of
 from llmevents.jsonvalue import dumps
-from llmevents.message import ToolCall
+from llmevents.message import Text, ToolCall
 from llmevents.redaction.matching import Matcher
 from llmevents.serialize import to_plain
 
@@ -20,15 +22,16 @@ class ValueRedactor:
     """Redacts the fields of one stream's events. It caches, so that repeated text reads alike."""
 
     def __init__(self, matcher: Matcher) -> None:
-        self._mark = matcher.mark
+        self._matcher, self._mark = matcher, matcher.mark
         self._redact = functools.cache(matcher.redact)
-        self._redact_json = functools.cache(matcher.redact_json)
 
     def redact(self, value: Any) -> Any:
         """The same kind of value, redacted."""
         match value:
             case str():
                 return self._text(value)
+            case tuple() if sum(isinstance(item, Text) for item in value) > 1:
+                return tuple(self._parts(value))
             case list() | tuple():
                 return type(value)(map(self.redact, value))
             case ToolCall():  # Its two forms of the arguments must go on agreeing.
@@ -37,6 +40,20 @@ class ValueRedactor:
             case _ if attrs.has(type(value)):
                 return rewrite(value, self._field)
         return self._json(to_plain(value))  # A caller's own value is redacted in its JSON form.
+
+    def _parts(self, parts: tuple[Any, ...]) -> Iterator[Any]:
+        """Redact parts whose texts the reader sees as one, so that a match may span them."""
+        context = ""
+        for passage, group in groupby(parts, passage_of):
+            if passage is None:
+                yield from map(self.redact, group)
+                continue
+            texts, scanner, end = list(group), self._matcher.scanner(context), 0
+            scanner.finish("".join(part.text for part in texts))
+            for part in texts:
+                end += len(part.text)
+                yield attrs.evolve(self.redact(attrs.evolve(part, text="")), text=scanner.take(end))
+            context = scanner.context
 
     def _field(self, rule: Rule, value: Any) -> Any:
         if rule.kind is Kind.STRUCTURE:
@@ -74,7 +91,7 @@ class ValueRedactor:
                 "arguments": self.redact(call.arguments),
             }
         given = call.raw_arguments or dumps(to_plain(call.arguments))
-        raw = self._redact_json(given) or self._mark
+        raw = self._redact(given) or self._mark
         if raw == given or not call.arguments:
             arguments = self.redact(call.arguments)
         else:  # Only the text shows a match that spans values, or that holds a backslash.

@@ -42,9 +42,9 @@ def cancel(url: str, id: str, *, prefix: str = "llmevents", timeout: float = 15)
     kinds = False, True
     try:
         with contextlib.closing(Connection(server)) as connection:
-            reads = [("XRANGE", keys.latest(id, is_run), "-", "+") for is_run in kinds]
+            reads = [("XRANGE", keys.latest(id, old_runs), "-", "+") for old_runs in kinds]
             replies = succeeded(connection.exchange(reads))
-            found = [(entry, is_run) for is_run in kinds for entry in replies[is_run]]
+            found = [(entry, old_runs) for old_runs in kinds for entry in replies[old_runs]]
             latest = latest_announcement(id, found)
             token, keep = (latest.token, max(keep, latest.keep)) if latest else (ANY_LOG, keep)
             connection.ask("SET", keys.cancel(id), token, "PX", keep)

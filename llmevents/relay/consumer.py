@@ -11,8 +11,8 @@ consumer. For that consumer a stream is then in one of three states:
 An entry that has been idle for `timeout` belongs to a dead consumer. Another takes it over, and
 publishes that stream from its start.
 
-Runs have an index of their own. A run that has no parent is claimed as one stream is, with all that
-is under it, since its log has those events too. Their own entries are acknowledged unread.
+A run that has no parent is claimed as one stream is, with all that is under it, since its log has
+those events too. Their own entries are acknowledged unread.
 
 Everything runs on the thread that calls `run`, in rounds: take new entries, read all claimed
 streams with one command, publish, acknowledge. There is no lock. `stop` only sets a deadline.
@@ -21,12 +21,12 @@ streams with one command, publish, acknowledge. There is no lock. `stop` only se
 import contextlib
 import math
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from time import monotonic, sleep
 
 import attrs
 
-from llmevents.bus.bus import Bus, open_tree_channel, queues_of
+from llmevents.bus.bus import Bus, open_tree_channel, queues_of, report_loss
 from llmevents.bus.channel import Channel
 from llmevents.errors import check_seconds, check_type
 from llmevents.events import End, Start
@@ -92,6 +92,10 @@ class RedisConsumer:
         prefix: The same as the publisher's.
         timeout: Seconds to wait for a producer whose heartbeats have stopped, and before taking
             over the streams of a consumer that has died.
+
+    Attributes:
+        lost: How many streams Redis had lost, in whole or in part, when this consumer came to read
+            them. Subscribers that have a `note_loss` method, as `AuditLog` does, are told of each.
     """
 
     def __init__(
@@ -104,14 +108,14 @@ class RedisConsumer:
         self._bus = bus
         self._keys = Keys(prefix)
         self._redis = Connection(self._server)
-        self._streams = Group(self._redis, self._keys, self._name, of_runs=False)
-        self._runs = Group(self._redis, self._keys, self._name, of_runs=True)
-        self._groups = self._runs, self._streams
+        self._streams = Group(self._redis, self._keys, self._name, self._note_loss)
+        self._groups = [self._streams]
+        self.lost = 0
         self._started = threading.Lock()
         self._claims: dict[str, _Claim] = {}  # By token.
         self._open: dict[str, _Claim] = {}  # By the id of each stream and run open on the bus.
         # These entries of each index are to be acknowledged.
-        self._handled: dict[Group, set[bytes]] = {group: set() for group in self._groups}
+        self._handled: dict[Group, set[bytes]] = defaultdict(set)
         self._published: OrderedDict[str, None] = OrderedDict()
         self._deadline = math.inf  # Once `stop` has set it, no more streams are begun.
         self._overdue = Latch()
@@ -155,7 +159,7 @@ class RedisConsumer:
         """A child, which a subscriber may have forked, must not close or release our streams."""
         if self._started.locked():
             self._claims, self._deadline = {}, 0.0
-            self._handled = {group: set() for group in self._groups}
+            self._handled.clear()
             self._redis.close()  # In a child, redis-py closes only its own copy of the socket.
 
     def _consume(self) -> None:
@@ -189,6 +193,7 @@ class RedisConsumer:
         taking, checking = self._deadline == math.inf, monotonic() >= self._next_check
         if checking:
             self._next_check = monotonic() + self._interval
+            self._join_old_runs()
             for group in self._groups:
                 group.report_losses()
         taken = self._take(adopting=checking) if taking and not self._behind else 0
@@ -273,6 +278,17 @@ class RedisConsumer:
         if self._recovering:
             self._adopt_from = monotonic() + self._timeout
 
+    def _join_old_runs(self) -> None:
+        """Read the index in which version 1 announced runs too, if Redis has one."""
+        if len(self._groups) == 1 and self._redis.ask("EXISTS", self._keys.index(old_runs=True)):
+            group = Group(self._redis, self._keys, self._name, self._note_loss, old_runs=True)
+            group.join()
+            self._groups.insert(0, group)
+
+    def _note_loss(self, count: int) -> None:
+        self.lost += count
+        report_loss(self._bus, count)
+
     def _take(self, adopting: bool) -> int:
         """Claim new streams and return their number. `adopting` adds those of dead consumers."""
         count = 0
@@ -289,7 +305,7 @@ class RedisConsumer:
     def _add_claim(self, group: Group, entry: Entry) -> None:
         entry_id = entry[0]
         try:
-            announcement = entries.read_announcement(entry, group.of_runs)
+            announcement = entries.read_announcement(entry, group.old_runs)
         except ValueError as error:
             logger.warning("passed over entry %s of the index: %s", entry_id.decode(), error)
             if not isinstance(error, entries.LaterVersionError):  # A later release can read it.
@@ -357,12 +373,17 @@ class RedisConsumer:
             max(1, claim.announcement.keep),
         )
         mark = ("SET", heartbeat, entries.GIVEN_UP, "NX", "PX", keep)
-        if succeeded(self._redis.exchange([mark, ("GET", heartbeat)]))[1] != entries.ALIVE:
+        exists = ("EXISTS", self._keys.events(claim.announcement.token))
+        _, pulse, has_events = succeeded(self._redis.exchange([mark, ("GET", heartbeat), exists]))
+        if pulse != entries.ALIVE:
             claim.is_given_up = True
+            claim.reader.has_gap |= not has_events
             claim.reader.fail(unfinished(reason))
             self._publish(claim)
 
     def _mark_handled(self, claim: _Claim) -> None:
+        if claim.reader.has_gap:
+            self._note_loss(1)
         self._handled[claim.group] |= claim.ids
         self._claims.pop(claim.announcement.token, None)
         if not claim.is_given_up:

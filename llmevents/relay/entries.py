@@ -1,4 +1,4 @@
-"""Version 1 of the relay's keys and entries in Redis. See docs/reference/relay-format.md.
+"""The relay's keys and entries in Redis. See docs/reference/relay-format.md.
 
 A log is what Redis holds for one use of an id, and a random token names it. A stream's log has the
 stream's events. A run's log has the run's events and those of everything under it, in the order of
@@ -27,14 +27,17 @@ ANY_LOG = b""  # A cancel key holds this until its id has begun, and then the to
 # KEYS: the log, its heartbeat ("pulse"), the id's latest log, the index, and the id's cancel key.
 # ARGV: the token, the id, the retention ("keep") and the heartbeat's lifetime ("lease") in
 # milliseconds, the oldest seq that the publisher still has, the seq of the first entry given, the
-# token of the log that takes these events to consumers if that is another ("within"), and then the
-# entries. One that begins with "{" is an event, and any other says why the log was cut.
+# token of the log that takes these events to consumers if that is another ("within"), "run" if the
+# log is a run's, and then the entries. One that begins with "{" is an event, and any other says why
+# the log was cut.
 WRITE = """
 local events, pulse, latest, index, cancel = unpack(KEYS)
 local token, stream_id, keep, lease = unpack(ARGV, 1, 4)
-local oldest, first, count = tonumber(ARGV[5]), tonumber(ARGV[6]), #ARGV - 7
-local within = ARGV[7] == '' and {} or {'within', ARGV[7]}
-local function data_of(seq) return ARGV[8 + seq - first] end
+local oldest, first, count = tonumber(ARGV[5]), tonumber(ARGV[6]), #ARGV - 8
+local version, kind = 1, {}
+if ARGV[8] == 'run' then version, kind = 2, {'kind', 'run'} end
+local optional = ARGV[7] == '' and kind or {'within', ARGV[7], unpack(kind)}
+local function data_of(seq) return ARGV[9 + seq - first] end
 
 local function next_seq(depth)
   for _, entry in ipairs(redis.call('XREVRANGE', events, '+', '-', 'COUNT', depth)) do
@@ -77,12 +80,18 @@ elseif new and string.byte(token) == string.byte('0') then
 end
 if new or before == 'given-up' then
   local horizon = math.max(0, now - 24 * keep)
-  redis.call('XADD', index, 'MINID', string.format('%.0f', horizon), '*', 'v', 1, 'run', token,
-    'stream_id', stream_id, 'keep', keep, 'prev', last and last[1] or '0-0', unpack(within))
+  -- The second number of an id counts the entries, so a consumer can tell how many it has missed.
+  local id = '*'
+  if last then
+    local time, number = string.match(last[1], '(%d+)-(%d+)')
+    id = string.format('%.0f-%.0f', math.max(now, tonumber(time)), number + 1)
+  end
+  redis.call('XADD', index, 'MINID', string.format('%.0f', horizon), id, 'v', version, 'run', token,
+    'stream_id', stream_id, 'keep', keep, 'prev', last and last[1] or '0-0', unpack(optional))
 end
 if new then
-  redis.call('XADD', latest, 'MAXLEN', 1, '*', 'v', 1, 'run', token, 'stream_id', stream_id,
-    'keep', keep)
+  redis.call('XADD', latest, 'MAXLEN', 1, '*', 'v', version, 'run', token, 'stream_id', stream_id,
+    'keep', keep, unpack(kind))
   if redis.pcall('GET', cancel) == '' then redis.call('SET', cancel, token, 'PX', keep) end
 end
 for seq = math.max(stored, first), first + count - 1 do
@@ -106,16 +115,16 @@ class LaterVersionError(ValueError):
 
 
 class Keys:
-    """Runs are announced under keys of their own, which earlier releases do not read."""
+    """The names of the keys. Those of `old_runs` are only read: version 1 announced runs there."""
 
     def __init__(self, prefix: str) -> None:
         self._prefix = check_name("prefix", prefix)
 
-    def index(self, is_run: bool) -> str:
-        return f"{self._prefix}:{'run-index' if is_run else 'index'}"
+    def index(self, old_runs: bool = False) -> str:
+        return f"{self._prefix}:{'run-index' if old_runs else 'index'}"
 
-    def latest(self, id: str, is_run: bool) -> str:
-        return f"{self._prefix}:{'run' if is_run else 'stream'}:{id}"
+    def latest(self, id: str, old_runs: bool = False) -> str:
+        return f"{self._prefix}:{'run' if old_runs else 'stream'}:{id}"
 
     def events(self, token: str) -> str:
         return f"{self._prefix}:events:{token}"
@@ -167,22 +176,23 @@ def previous_id(entry: Entry) -> tuple[int, int]:
     return id_order(_as_dict(entry).get(b"prev", b""))
 
 
-def read_announcement(entry: Entry, is_run: bool) -> Announcement:
+def read_announcement(entry: Entry, old_runs: bool) -> Announcement:
     """Raises `ValueError`, in words that quote nothing of the entry."""
     fields = _fields(entry)
     token, stream_id = fields.get(b"run", b""), fields.get(b"stream_id")
     if not (token.isalnum() and stream_id):
         raise ValueError("it names no run and stream")
     names = token.decode(), stream_id.decode(errors="replace")
+    is_run = old_runs or fields.get(b"kind") == b"run"
     return Announcement(*names, _number(fields, b"keep"), is_run, b"within" in fields)
 
 
 def latest_announcement(stream_id: str, found: list[tuple[Entry, bool]]) -> Announcement | None:
-    """`found` has the entries of an id's two `latest` keys, each with whether it is a run's."""
+    """`found` has the entries of an id's two `latest` keys, each with its key's `old_runs`."""
     latest = None
-    for entry, is_run in sorted(found, key=lambda each: id_order(each[0][0])):
+    for entry, old_runs in sorted(found, key=lambda each: id_order(each[0][0])):
         try:
-            latest = read_announcement(entry, is_run)
+            latest = read_announcement(entry, old_runs)
         except ValueError as error:
             logger.warning("passed over an announcement of stream %r: %s", stream_id, error)
     return latest
@@ -217,8 +227,10 @@ def _as_dict(entry: Entry) -> dict[bytes, bytes]:
 
 def _fields(entry: Entry) -> dict[bytes, bytes]:
     fields = _as_dict(entry)
-    if (version := _number(fields, b"v")) != 1:
-        raise LaterVersionError(f"its format is version {version}, and this llmevents reads 1")
+    if (version := _number(fields, b"v")) not in (1, 2):
+        raise LaterVersionError(
+            f"its format is version {version}, and this llmevents reads 1 and 2"
+        )
     return fields
 
 

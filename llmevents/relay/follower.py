@@ -131,7 +131,7 @@ class _RedisSource(SyncSource, AsyncSource):
         self._timeout = timeout
         self._token: str | None = None
         self._cursor = BEGINNING
-        self._latest_cursors = {False: BEGINNING, True: BEGINNING}  # By `is_run`.
+        self._latest_cursors = {False: BEGINNING, True: BEGINNING}  # By the key's `old_runs`.
         self._silence, self._outage = Timer(timeout), Timer(timeout)
         self._async_connection: AsyncConnection | None = None
 
@@ -166,7 +166,7 @@ class _RedisSource(SyncSource, AsyncSource):
         block = blocking(min(MAX_BLOCK, self._timeout / 4))
         read, keys = ("XREAD", "COUNT", _ENTRIES_PER_READ, *block, "STREAMS"), self._keys
         if self._token is None:
-            latest = [keys.latest(self._stream_id, is_run) for is_run in self._latest_cursors]
+            latest = [keys.latest(self._stream_id, old) for old in self._latest_cursors]
             return [(*read, *latest, *self._latest_cursors.values())]
         return [
             (*read, keys.events(self._token), self._cursor),
@@ -189,10 +189,10 @@ class _RedisSource(SyncSource, AsyncSource):
 
     def _find_log(self, announcements: dict[bytes, list[Entry]]) -> None:
         found = []
-        for is_run in self._latest_cursors:
-            for entry in announcements.get(self._keys.latest(self._stream_id, is_run).encode(), ()):
-                self._latest_cursors[is_run] = entry[0]
-                found.append((entry, is_run))
+        for old in self._latest_cursors:
+            for entry in announcements.get(self._keys.latest(self._stream_id, old).encode(), ()):
+                self._latest_cursors[old] = entry[0]
+                found.append((entry, old))
         if announcement := latest_announcement(self._stream_id, found):
             self._token, self._reader.is_run = announcement.token, announcement.is_run
             self._silence.reset()

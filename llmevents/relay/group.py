@@ -1,6 +1,6 @@
 """The commands for a Redis consumer group on an index, whose entries are whole streams or runs."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from llmevents.relay.connection import CommandError, Connection, blocking, logger
 from llmevents.relay.entries import Entry, Keys, id_order, previous_id
@@ -13,13 +13,26 @@ _LONG_AGO = 10**10  # An entry that has been idle for this many milliseconds is 
 
 
 class Group:
-    """One consumer's commands for one index: that of runs, or that of streams."""
+    """One consumer's commands for one index.
 
-    def __init__(self, connection: Connection, keys: Keys, name: str, *, of_runs: bool) -> None:
-        self.of_runs = of_runs
-        self._noun = "run" if of_runs else "stream"
+    Args:
+        on_loss: Called with the number of streams that are gone unread, or 1 if that is not known.
+        old_runs: The index is the one in which version 1 announced runs.
+    """
+
+    def __init__(
+        self,
+        connection: Connection,
+        keys: Keys,
+        name: str,
+        on_loss: Callable[[int], None],
+        *,
+        old_runs: bool = False,
+    ) -> None:
+        self.old_runs = old_runs
+        self._on_loss = on_loss
         self._redis = connection
-        self._index = keys.index(of_runs)
+        self._index = keys.index(old_runs)
         self._name = name
         self._joined = False
         self._scanned = b"0-0"
@@ -37,32 +50,35 @@ class Group:
             self._furthest = (0, 0)
             if self._joined:
                 logger.error(
-                    "Redis has lost group %r. Any %ss that it had not read are lost",
-                    *(self._name, self._noun),
+                    "Redis has lost group %r. Any streams that it had not read are lost", self._name
                 )
+                self._on_loss(1)
             else:
                 logger.warning(
-                    "group %r is new to Redis: it begins at the oldest %s", self._name, self._noun
+                    "group %r is new to Redis: it begins at the oldest stream", self._name
                 )
         self._joined = True
 
     def report_losses(self) -> None:
-        """Log streams that were lost whole. Their ids are unknown, so no error can be published."""
+        """Count streams that were lost whole. With no ids, no error can be published for them."""
         trimmed, place = self._last_trimmed(), self._place()
         if place < self._furthest:
             self._furthest = place
             logger.error(
                 "Redis has gone back to an earlier state. "
-                "Any later %ss that group %r had not read are lost",
-                *(self._noun, self._name),
+                "Any later streams that group %r had not read are lost",
+                self._name,
             )
-        if max(place, self._reported) < trimmed:
+            self._on_loss(1)
+        if (known := max(place, self._reported)) < trimmed:
             self._reported = trimmed
             logger.error(
-                "group %r fell so far behind that the %ss after entry %d-%d, up to %d-%d, "
+                "group %r fell so far behind that the streams after entry %d-%d, up to %d-%d, "
                 "were trimmed away unread",
-                *(self._name, self._noun, *place, *trimmed),
+                *(self._name, *place, *trimmed),
             )
+            # The ids count the entries from 0, except where an earlier release has written them.
+            self._on_loss(max(1, trimmed[1] - known[1] + (known == (0, 0))))
 
     def take_new(self, wait: float) -> list[Entry]:
         read = ("XREADGROUP", "GROUP", self._name, _MEMBER, "COUNT", TAKE)
@@ -79,9 +95,10 @@ class Group:
         )
         if any(trimmed):
             logger.error(
-                "%d %s(s) were trimmed away before group %r had finished them",
-                *(len(trimmed[0]), self._noun, self._name),
+                "%d stream(s) were trimmed away before group %r had finished them",
+                *(len(trimmed[0]), self._name),
             )
+            self._on_loss(len(trimmed[0]))
         return [entry for entry in entries if entry]
 
     def hold(self, ids: Collection[bytes]) -> None:

@@ -10,6 +10,7 @@ its limit, it gets a last entry that says why. That is text, and an event is a J
 """
 
 import uuid
+import weakref
 
 import attrs
 
@@ -31,7 +32,7 @@ class Log:
 
     stream_id: str
     is_run: bool
-    within: str = ""  # This is the token of the run's log from which consumers get these events.
+    carrier: "Log | None" = None  # This is the run's log from which consumers get these events.
     token: str = attrs.Factory(lambda: uuid.uuid4().hex)
     held: list[bytes] = attrs.Factory(list)
     oldest: int = 0  # The seq of held[0].
@@ -75,6 +76,7 @@ class Outbox:
         self.logs: set[Log] = set()
         self.due: dict[Log, None] = {}  # This is an ordered set of the logs to be written.
         self._publishing: dict[str, _Publishing] = {}
+        self._latest: weakref.WeakValueDictionary[str, Log] = weakref.WeakValueDictionary()
         self._evictable: set[Log] = set()
         self._max_bytes = max_bytes
         self._bytes = 0
@@ -99,8 +101,8 @@ class Outbox:
             else:
                 self._append(log, data)
         if source.seq == 0:  # What begins after a run's log was cut goes to consumers by itself.
-            carriers = (log for log in source.logs[:-1] if not (log.ended or log.within))
-            source.own.within = next((log.token for log in carriers), "")
+            carriers = (log for log in source.logs[:-1] if not (log.ended or log.carrier))
+            source.own.carrier = next(carriers, None)
         source.seq += 1
         if isinstance(event, End):
             source.own.ended = True
@@ -125,6 +127,11 @@ class Outbox:
             return False
         source.is_cancelled = True
         return True
+
+    def logs_of(self, id: str) -> list[Log]:
+        """The logs from which followers and consumers get the latest events of `id`."""
+        own = self._latest.get(id)
+        return [log for log in (own, own and own.carrier) if log]
 
     def undelivered(self) -> set[Log]:
         return {log for log in list(self.logs) if not log.is_delivered}
@@ -167,7 +174,7 @@ class Outbox:
                 self._cut(log, f"the id {event.stream_id!r:.80} was used again before it ended")
         parent = self._publishing.get(event.parent_id or "") if isinstance(event, Start) else None
         above = [log for log in parent.logs if log.is_run and not log.ended] if parent else []
-        own = Log(event.stream_id, isinstance(event, RunEvent))
+        own = self._latest[event.stream_id] = Log(event.stream_id, isinstance(event, RunEvent))
         source = self._publishing[event.stream_id] = _Publishing(own, [*above, own])
         return source
 

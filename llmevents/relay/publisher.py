@@ -3,7 +3,7 @@
 from typing import Self
 
 from llmevents.errors import check_count, check_seconds
-from llmevents.events import Event
+from llmevents.events import End, Event, Start, ToolRunStart
 from llmevents.process import check_for_fork, on_fork
 from llmevents.relay.connection import RelayError, Server, logger
 from llmevents.relay.entries import Keys
@@ -11,7 +11,10 @@ from llmevents.relay.sender import CLOSE_TIMEOUT, Sender, Settings
 
 
 class RedisPublisher:
-    """A subscriber that writes events to Redis from a thread of its own. It never waits for Redis.
+    """A subscriber that writes events to Redis from a thread of its own.
+
+    It never waits for Redis, unless it is subscribed with `critical=True`. Then a call, run or tool
+    that Redis has not taken within two seconds is stopped.
 
     Threads may share it, and a forked child gets a buffer and a connection of its own. Whoever can
     read that Redis can read every request and reply.
@@ -51,6 +54,15 @@ class RedisPublisher:
                 is full. Its followers get closing events and an error.
         """
         self._sender.add(event)
+
+    def confirm_event(self, event: Event) -> None:
+        """Wait until Redis has a start or an end. The bus calls this if the publisher is critical.
+
+        Raises:
+            RelayError: Redis has not taken the event in time.
+        """
+        if isinstance(event, Start | ToolRunStart | End):
+            self._sender.confirm(event.stream_id)
 
     def close(self, timeout: float = CLOSE_TIMEOUT) -> None:
         """Send what is queued, and end unfinished streams for their followers. Also runs at exit.

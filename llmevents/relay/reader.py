@@ -41,11 +41,13 @@ class EntryReader:
 
     Attributes:
         is_run: Whether the log is a run's. It may be set until the first entry is received.
+        has_gap: Whether events are known to be missing, as Redis lost them or never got them.
     """
 
     def __init__(self, stream_id: str, after: int = -1, *, is_run: bool = False) -> None:
         self.stream_id = stream_id
         self.is_run = is_run
+        self.has_gap = False
         self.last: Event | None = None  # This is the event that `next_event` gave last.
         self._after = after
         self._tree = TreeFold()
@@ -103,6 +105,7 @@ class EntryReader:
             return
         if found.seq < self._next_seq:
             return
+        self.has_gap |= found.seq > self._next_seq or found.cut is not None
         if found.seq > self._next_seq:
             self.fail(unfinished(f"Redis no longer has event {self._next_seq}"))
         elif found.cut is not None:

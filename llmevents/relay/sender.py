@@ -1,13 +1,13 @@
 """The thread that empties a publisher's buffer into Redis.
 
-The threads that drive streams only add to the outbox, and never wait for Redis. One sender thread
-takes what is due, writes it in one pipeline, and tells the outbox what Redis has confirmed. A write
-that fails is put back and tried again, which is safe because the script skips what Redis has.
+The threads that drive streams add to the outbox, and wait for Redis only in `confirm`. One sender
+thread takes what is due, writes it in one pipeline, and tells the outbox what Redis has confirmed.
+A write that fails is put back and tried again, which is safe since the script skips what Redis has.
 Once every `heartbeat` all streams count as due, so that silent ones are seen to be alive.
 While any stream or run is open, the same thread also asks Redis whether one is to be cancelled.
 
-One lock guards the outbox and the flags, and is not held during I/O. The sender thread and `close`
-wait on `_changed`, which is a condition of that lock.
+One lock guards the outbox and the flags, and is not held during I/O. The sender thread, `confirm`
+and `close` wait on `_changed`, which is a condition of that lock.
 """
 
 import threading
@@ -36,6 +36,7 @@ from llmevents.serialize import to_dict
 from llmevents.threads import WAKE_INTERVAL, start_thread
 
 CLOSE_TIMEOUT = 5.0
+_CONFIRM_TIMEOUT = 2.0
 _PAUSE = 0.005  # Writes are kept this far apart, so that a busy process sends few and large ones.
 _CANCEL_INTERVAL = 0.05  # Redis is asked for cancels this often.
 _BEATS_MISSED = 3  # A heartbeat key expires after this many heartbeats have failed to come.
@@ -63,6 +64,7 @@ class Sender:
         self._outage = Outage()
         self._cancel_refusal_logged = False
         self._refused: set[Log] = set()  # Redis has refused these with a permanent error.
+        self._is_overdue = False  # `confirm` has timed out, and Redis has taken nothing since.
         self._stopped = False
 
     def add(self, event: Event) -> None:
@@ -76,6 +78,20 @@ class Sender:
                 self._changed.notify_all()
         if problem:
             raise RelayError(problem)
+
+    def confirm(self, id: str) -> None:
+        """Wait until Redis has the events of `id` so far. In a known outage it fails at once."""
+        if threading.current_thread() is self._thread:  # A cancel has ended a stream on it.
+            return
+        deadline = monotonic() + _CONFIRM_TIMEOUT
+        with self._lock:
+            totals = {log: log.total for log in self._outbox.logs_of(id)}
+            while any(log.stored < total for log, total in totals.items()):
+                left = deadline - monotonic()
+                if left <= 0 or self._is_overdue or not self._refused.isdisjoint(totals):
+                    self._is_overdue |= left <= 0
+                    raise RelayError(f"Redis has not taken the events of {id!r}. {self._cause()}")
+                self._changed.wait(min(left, WAKE_INTERVAL))
 
     def close(self, timeout: float) -> None:
         outbox, deadline = self._outbox, monotonic() + timeout
@@ -92,10 +108,12 @@ class Sender:
             self._changed.notify_all()
         _open.discard(self)
         if unsent:
-            cause = self._outage.error or f"{self._settings.server.name}: no reply in time"
-            raise RelayError(f"{unsent} stream(s) were not wholly relayed. {cause}")
+            raise RelayError(f"{unsent} stream(s) were not wholly relayed. {self._cause()}")
         if self._thread:
             self._thread.join(timeout)
+
+    def _cause(self) -> str:
+        return str(self._outage.error or f"{self._settings.server.name}: no reply in time")
 
     def _start(self) -> None:
         """If it fails, the events stay queued, and the next one tries again."""
@@ -163,6 +181,7 @@ class Sender:
             failed = []
             for write, reply in zip(writes, replies[1:], strict=True):
                 if not isinstance(reply, CommandError):
+                    self._is_overdue = False
                     self._refused.discard(write.log)
                     self._outbox.confirm(write.log, reply)
                 elif reply.permanent:  # It waits for a heartbeat, and holds up no other.
@@ -174,13 +193,14 @@ class Sender:
         return not failed
 
     def _command(self, write: Write) -> Command:
-        settings, token, is_run = self._settings, write.log.token, write.log.is_run
+        settings, log, token = self._settings, write.log, write.log.token
         keys, lease = settings.keys, settings.heartbeat * _BEATS_MISSED
-        id = fix_surrogates(write.log.stream_id)
-        announced = keys.latest(id, is_run), keys.index(is_run)
+        id = fix_surrogates(log.stream_id)
+        announced = keys.latest(id), keys.index()
         names = keys.events(token), keys.heartbeat(token), *announced, keys.cancel(id)
         about = token, id, round(settings.retention * 1000), round(lease * 1000)
-        place = write.oldest, write.first, write.log.within
+        within = log.carrier.token if log.carrier else ""
+        place = write.oldest, write.first, within, "run" if log.is_run else ""
         return ("EVALSHA", entries.WRITE_SHA, len(names), *names, *about, *place, *write.entries)
 
 

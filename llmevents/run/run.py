@@ -195,12 +195,12 @@ class Run(_ContextManager, Registrar):
         subscriber: object,
         *,
         via: Delivery | None = None,
-        critical: bool = False,
+        critical: bool | None = None,
         where: Where = None,
         through: Iterable[Step] = (),
     ) -> Subscription:
         """As `Bus.subscribe`, for this run and all under it, on whichever bus."""
-        handlers = find_handlers(subscriber, critical)
+        handlers = find_handlers(subscriber)
         return self._channel.subscribe(subscriber, handlers, via, critical, where, through)
 
     def off(self, subscriber: object) -> None:

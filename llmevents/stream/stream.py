@@ -186,12 +186,12 @@ class Stream(Driven, Registrar):
         subscriber: object,
         *,
         via: Delivery | None = None,
-        critical: bool = False,
+        critical: bool | None = None,
         where: Where = None,
         through: Iterable[Step] = (),
     ) -> Subscription:
         """As `Bus.subscribe`, for this stream alone. The subscriber is let go at its end."""
-        handlers = find_handlers(subscriber, critical)
+        handlers = find_handlers(subscriber)
         return self._channel.subscribe(subscriber, handlers, via, critical, where, through)
 
     def off(self, subscriber: object) -> None:

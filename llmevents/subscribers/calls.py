@@ -37,7 +37,7 @@ class CallRecord:
         time_to_first_token: Seconds from `message_start` to the first block of any kind.
         tokens_per_second: Output tokens over the time from the first block to the end. For a reply
             that came in one piece, over the whole duration.
-        cost: Dollars, or `None` if they are not known. `==` and `repr` leave it out.
+        cost: Dollars, or `None` if they are not known.
     """
 
     stream_id: str
@@ -53,14 +53,12 @@ class CallRecord:
     duration: float | None
     time_to_first_token: float | None
     tokens_per_second: float | None
-    cost: Decimal | None = attrs.field(default=None, eq=False, repr=False)
+    cost: Decimal | None = None
 
 
 @attrs.frozen(kw_only=True)
 class Totals:
     """The sums over all calls to one model. A token count that no call reported is `None`.
-
-    `==` and `repr` leave out the three fields on cost.
 
     Attributes:
         usage: The token counts. Its own `cost` is always `None`.
@@ -74,9 +72,9 @@ class Totals:
     cancelled: int = 0
     usage: Usage = Usage()
     duration: float = 0.0
-    cost: Decimal | None = attrs.field(default=None, eq=False, repr=False)
-    known_cost: Decimal | None = attrs.field(default=None, eq=False, repr=False)
-    unpriced: int = attrs.field(default=0, eq=False, repr=False)
+    cost: Decimal | None = None
+    known_cost: Decimal | None = None
+    unpriced: int = 0
 
 
 def add_up(totals: Totals, record: CallRecord) -> Totals:

@@ -60,7 +60,7 @@ class LiveJson:
         self._answer(event)
 
     def on_text_start(self, event: ev.TextStart) -> None:
-        if not event.refusal:
+        if not (event.refusal or event.commentary):
             self._answer(event).block = event.block
 
     def on_text_delta(self, event: ev.TextDelta) -> None:
@@ -105,7 +105,7 @@ class _Answer:
     def finish(self, message: Message) -> tuple[tuple[JsonChange, ...], bool]:
         """Return the last changes, and whether the value is complete."""
         parts = [part for part in message.parts if isinstance(part, Text)]
-        text = "".join(part.text for part in parts if not part.refusal)
+        text = "".join(part.text for part in parts if not (part.refusal or part.commentary))
         if self._characters == len(text):
             changes = self.feed("", last=True)
         else:  # Some deltas came before the subscription.

@@ -52,6 +52,7 @@ class EventLogger:
                 "id",
                 "name",
                 "refusal",
+                "commentary",
                 "complete",
                 "index",
                 "outcome",

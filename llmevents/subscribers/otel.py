@@ -73,14 +73,6 @@ _NAMES = {
     "outcome": "llmevents.outcome",
     "data": "llmevents.data",
 }
-# The conventions have replaced these names. They are sent too, since users' dashboards read them.
-_OLDER_NAMES = {
-    "cache_write_tokens": "gen_ai.usage.cache_creation.input_tokens",
-    "token_type": "gen_ai.token.type",
-    "duration_metric": "gen_ai.client.operation.duration",
-    "first_chunk_metric": "gen_ai.client.operation.time_to_first_chunk",
-    "tokens_metric": "gen_ai.client.token.usage",
-}
 # The conventions' names for the providers that this library names differently.
 _PROVIDERS = {
     "openai-chat": "openai",
@@ -161,23 +153,15 @@ class OpenTelemetry:
         self._tracer = trace.get_tracer("llmevents", llmevents.__version__, tracer_provider)
         meter = metrics.get_meter("llmevents", llmevents.__version__, meter_provider)
 
-        def histograms(name: str, unit: str, about: str) -> list[metrics.Histogram]:
-            buckets = _SECONDS if unit == "s" else _TOKENS
-            return [
-                meter.create_histogram(
-                    each, unit, about, explicit_bucket_boundaries_advisory=buckets
-                )
-                for each in _names_of(name)
-            ]
-
         self._histograms = {
-            name: histograms(name, unit, about)
-            for name, unit, about in (
-                ("duration_metric", "s", "How long a call took"),
-                ("first_chunk_metric", "s", "The wait for a call's output"),
-                ("input_metric", "{token}", "The input tokens that a call used"),
-                ("output_metric", "{token}", "The output tokens that a call used"),
-                ("tokens_metric", "{token}", "The tokens that a call used"),
+            name: meter.create_histogram(
+                _NAMES[name], unit, about, explicit_bucket_boundaries_advisory=buckets
+            )
+            for name, unit, buckets, about in (
+                ("duration_metric", "s", _SECONDS, "How long a call took"),
+                ("first_chunk_metric", "s", _SECONDS, "The wait for a call's output"),
+                ("input_metric", "{token}", _TOKENS, "The input tokens that a call used"),
+                ("output_metric", "{token}", _TOKENS, "The output tokens that a call used"),
             )
         }
 
@@ -341,36 +325,24 @@ class OpenTelemetry:
             span.set_status(trace.StatusCode.ERROR, describe(shown))
         self._record("duration_metric", record.duration, shared | failure)
         self._record("first_chunk_metric", first_chunk, shared)
-        usage = record.usage
-        for kind, count in (("input", usage.input_tokens), ("output", usage.output_tokens)):
-            self._record(f"{kind}_metric", count, shared)
-            self._record("tokens_metric", count, shared | _named(token_type=kind))
+        self._record("input_metric", record.usage.input_tokens, shared)
+        self._record("output_metric", record.usage.output_tokens, shared)
 
     def _record(self, name: str, value: float | None, attributes: dict[str, Any]) -> None:
         if value is not None:
-            for histogram in self._histograms[name]:
-                histogram.record(value, attributes)
-
-
-def _names_of(name: str) -> list[str]:
-    return [table[name] for table in (_NAMES, _OLDER_NAMES) if name in table]
+            self._histograms[name].record(value, attributes)
 
 
 def _named(**values: Any) -> dict[str, Any]:
-    """Return `values` under their current and older attribute names, leaving out any `None`."""
-    return {
-        each: value
-        for name, value in values.items()
-        if value is not None
-        for each in _names_of(name)
-    }
+    """Return `values` under the conventions' attribute names, leaving out any `None`."""
+    return {_NAMES[name]: value for name, value in values.items() if value is not None}
 
 
 def _user_attributes(given: object) -> dict[str, Any]:
     """Return the user's attributes, leaving out any `None` and the names that are set here."""
     if not isinstance(given, Mapping | None):
         raise TypeError(f"attributes= must return a dict, not {type(given).__name__}")
-    ours = {*_NAMES.values(), *_OLDER_NAMES.values()}
+    ours = set(_NAMES.values())
     return {k: v for k, v in (given or {}).items() if v is not None and k not in ours}
 
 

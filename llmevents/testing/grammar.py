@@ -234,19 +234,22 @@ class _StreamChecker(_Checker):
         self.require(end.text == joined, "an end's text is the deltas joined")
         if isinstance(start, ev.TextStart):
             self.require(joined, "no text block is empty")
-            return Text(joined, start.refusal)
+            return Text(joined, start.refusal, commentary=start.commentary)
         return Thinking(joined)
 
     def _check_parts(self, message: Message) -> None:
         """Check that the final message matches the earlier events.
 
-        `provider_data` is ignored, because it may arrive after its block has ended.
+        `provider_data` is ignored, because it may arrive after its block has ended. So may the
+        news that a text is commentary.
         """
         rule = "message_end holds all that subscribers were told"
         self.require(len(message.parts) == len(self.parts), f"{rule}: one part for each block")
         for block, (final, told) in enumerate(zip(message.parts, self.parts, strict=True)):
             if isinstance(told, Text):
                 told = attrs.evolve(told, citations=self.citations.get(block, ()))
+                if isinstance(final, Text) and final.commentary:
+                    told = attrs.evolve(told, commentary=True)
             if isinstance(final, Text | Thinking | ToolCall):
                 final = attrs.evolve(final, provider_data={})
             self.require(final == told, f"{rule}: block {block} differs")

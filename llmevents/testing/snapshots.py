@@ -5,12 +5,10 @@ import json
 from collections.abc import Iterable
 from typing import Any, Self
 
-import attrs
-
 from llmevents import events as ev
 from llmevents.errors import needs
 from llmevents.grammar.assembler import generated_id
-from llmevents.serialize import to_dict, uncompared_fields
+from llmevents.serialize import to_dict
 from llmevents.testing.recorder import EventRecorder
 
 with needs("syrupy", "llmevents.testing.snapshots"):
@@ -19,7 +17,9 @@ with needs("syrupy", "llmevents.testing.snapshots"):
 
 __all__ = ["EventsExtension", "MergedEventsExtension"]
 
-_ALWAYS_LEFT_OUT = ("type", "stream_id", "seq", "time", "delay", "request_id", "retry_after")
+# These change from run to run. A test's server, for one, has a new port each time.
+_VARYING = ("stream_id", "time", "delay", "request_id", "retry_after", "server")
+_ALWAYS_LEFT_OUT = ("type", "seq", *_VARYING)
 _CHUNKING_COUNTS = ("frames", "bytes", "comments", "tool_fragments", "finish_frames")
 _USERS_OWN = ("arguments", "data", "metadata", "provider_data", "extra_body", "parameters")
 _WORTH_SHOWING_ZERO = ("block", "index", "parent_tool")
@@ -27,7 +27,7 @@ _WORTH_SHOWING_FALSE = ("complete", "tool_arguments_valid")
 
 
 class EventsExtension(SingleFileSnapshotExtension):
-    """Takes a list of events, or an `EventRecorder`. Times and generated ids are left out."""
+    """Takes a list of events, or an `EventRecorder`. Times, servers and new ids are left out."""
 
     file_extension = "txt"
     _write_mode = WriteMode.TEXT
@@ -103,7 +103,7 @@ def _records(events: Iterable[ev.Event], merge_deltas: bool) -> list[tuple[str, 
     records = []
     growing: dict[tuple[str, int], dict[str, Any]] = {}
     for event in events:
-        record = to_dict(_as_compared(event))
+        record = to_dict(event)
         if isinstance(event, ev.End):
             growing = {key: held for key, held in growing.items() if key[0] != event.stream_id}
         if isinstance(event, ev.MessageEnd):
@@ -118,23 +118,14 @@ def _records(events: Iterable[ev.Event], merge_deltas: bool) -> list[tuple[str, 
     return records
 
 
-def _as_compared(value: Any) -> Any:
-    """A copy without the optional fields that `==` ignores, which older snapshots do not have."""
-    if isinstance(value, tuple):
-        return tuple(map(_as_compared, value))
-    cls: Any = type(value)
-    if not attrs.has(cls):
-        return value
-    fields = [field for field in attrs.fields(cls) if field.name not in uncompared_fields(cls)]
-    return cls(**{field.alias: _as_compared(getattr(value, field.name)) for field in fields})
-
-
 def _ending(record: dict[str, Any]) -> dict[str, Any]:
     """The parts have been shown already, but for their provider data."""
     message = record.pop("message")
     data = {
         str(n): p["provider_data"] for n, p in enumerate(message["parts"]) if p["provider_data"]
     }
+    if message["provider_data"]:
+        data["message"] = message["provider_data"]
     shown = {key: message[key] for key in ("stop_reason", "raw_stop_reason", "error", "usage")}
     return shown | {"provider_data": data} | record
 

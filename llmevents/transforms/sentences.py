@@ -1,14 +1,21 @@
 """`Sentences`: one sentence a delta."""
 
+import functools
 import re
+from typing import Any
 
 from llmevents.transforms.text import Transform
 
 _CLOSERS = "\"'”’»)\\]*_」』）】"
-# The group `stop` is for scripts with spaces, and `wide` for those without.
-_BOUNDARY = re.compile(
-    rf"(?P<stop>[.!?…؟।]{{1,9}})[{_CLOSERS}]{{0,9}}\s|(?P<wide>[。｡！？]{{1,9}}[{_CLOSERS}]{{0,9}})|\n"
+# Unicode says which characters end a sentence. Scripts with wide ones put no space after them.
+_WIDE = r"[\p{Sentence_Terminal}&&[\p{ea=W}\p{ea=F}\p{ea=H}]]"
+_STOP = rf"[[\p{{Sentence_Terminal}}…]--{_WIDE}]"
+_BOUNDARY = (
+    rf"(?P<stop>{_STOP}{{1,9}})[{_CLOSERS}]{{0,9}}\s"
+    rf"|(?P<wide>(?!(?<=\d)\uff0e){_WIDE}{{1,9}}[{_CLOSERS}]{{0,9}})|\n"
 )
+# A full stop is left out, since it may be that of an abbreviation, a number or an address.
+_CERTAIN_END = rf"[\p{{Sentence_Terminal}}--[.\uff0e]][{_CLOSERS}]*\s*\Z"
 _WORD_BEFORE = re.compile(r"(\w+(?:\.\w+)*)$")
 # These are followed by a name, so they never end a sentence.
 _TITLES = re.compile(r"mrs?|ms|dr|prof|[sj]r|[sm]t|rev|gen|col|capt|lt|sgt|vs|cf|mme", re.I)
@@ -24,13 +31,22 @@ _OPENERS, _WIDE_CLOSERS = "「『（【“", "」』）】”"
 _TAIL = 64  # A boundary, and the word before it, are within this many characters.
 
 
+@functools.cache
+def _compiled(pattern: str) -> Any:
+    import regex  # It is slow to import, and `re` does not know Unicode's properties.
+
+    return regex.compile(pattern, regex.VERSION1)
+
+
 class Sentences(Transform):
     """Delivers the answer one sentence a delta, each as soon as it is known to have ended.
 
-    It knows common abbreviations, initials, decimals, numbered lists and CJK punctuation. A line
-    break ends a sentence too. The rest comes at the block's end, so the text as a whole is
-    unchanged.
+    It knows common abbreviations, initials, decimals, numbered lists and every script's sentence
+    ends. A line break ends a sentence too, but a citation does not. If the answer is cut off, its
+    unfinished sentence is dropped, since half a sentence can say the opposite of the whole.
     """
+
+    spans_blocks = True
 
     def __init__(self) -> None:
         self._head: list[str] = []  # This part of a long sentence is not searched again.
@@ -40,7 +56,7 @@ class Sentences(Transform):
     def feed(self, text: str) -> list[str]:
         text, start = self._text + text, 0
         sentences: list[str] = []
-        for found in _BOUNDARY.finditer(text):
+        for found in _compiled(_BOUNDARY).finditer(text):
             if found.end() < self._searched:
                 continue
             ends = self._ends_sentence(
@@ -59,6 +75,9 @@ class Sentences(Transform):
 
     def flush(self) -> str:
         return "".join(self._head) + self._text
+
+    def flush_cut_off(self) -> str:
+        return self.flush() if _compiled(_CERTAIN_END).search(self._text) else ""
 
     def _ends_sentence(self, found: re.Match[str], before: str) -> bool | None:
         """Return `None` if more text is needed to tell. `before` is the text before `found`."""

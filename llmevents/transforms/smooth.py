@@ -19,6 +19,8 @@ from llmevents.bus.pipeline import TICK, Report, Stage, Step
 from llmevents.errors import check_seconds
 
 _Prose = ev.TextDelta | ev.ThinkingDelta
+# No real grapheme is this long. A longer one is split, or each delta would search all of it again.
+_LONGEST_GRAPHEME = 256
 _MARGIN = 0.25  # This share of `max_lag` is left for late polls, and for the subscriber's queue.
 
 
@@ -111,7 +113,7 @@ class _SmoothStage(Stage):
     is_paced = True
 
     def __init__(self, lag: float) -> None:
-        import regex  # It is slow to import, and only this transform and `Redact` need it.
+        import regex  # It is slow to import, so it waits until it is needed.
 
         self._split = regex.compile(r"\X").findall
         self._lag = lag
@@ -148,11 +150,22 @@ class _SmoothStage(Stage):
 
     def _add_delta(self, queue: _Queue, event: _Prose, deadline: float) -> None:
         tail = queue.tails.get(event.stream_id)
-        graphemes = deque(self._split((tail.graphemes[0] if tail else "") + event.delta))
+        graphemes = self._graphemes((tail.graphemes[0] if tail else "") + event.delta)
         if tail and len(graphemes) > 1:
             queue.add_text(_Item(event, tail.deadline, deque([graphemes.popleft()])))
         queue.tails[event.stream_id] = _Item(event, deadline, deque([graphemes.pop()]))
         queue.add_text(_Item(event, deadline, graphemes))
+
+    def _graphemes(self, text: str) -> deque[str]:
+        """Split a stretch at a time, since `regex` counts a row of flags again from its start."""
+        graphemes, start = deque[str](), 0
+        while start < len(text):
+            found = self._split(text[start : start + _LONGEST_GRAPHEME])
+            if len(found) > 1 and start + _LONGEST_GRAPHEME < len(text):
+                found.pop()  # It may go on in the next stretch.
+            graphemes += found
+            start += sum(map(len, found))
+        return graphemes
 
     def _forget_if_empty(self, queue: _Queue) -> None:
         if not (queue.items or queue.tails):

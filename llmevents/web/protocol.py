@@ -162,7 +162,7 @@ def _events_from_message(end: ev.MessageEnd) -> Iterator[ev.Event]:
     for block, part in enumerate(end.message.parts):
         match part:
             case Text():
-                yield ev.TextStart(*at, block, part.refusal)
+                yield ev.TextStart(*at, block, part.refusal, commentary=part.commentary)
                 yield ev.TextDelta(*at, block, part.text)
                 yield ev.TextEnd(*at, block, part.text, end.message.complete)
                 yield from (ev.CitationAdded(*at, block, cited) for cited in part.citations)

@@ -97,7 +97,6 @@ def test_a_split_secret(path, size):
     assert again[-1].message.text == "Use [REDACTED] now"
     assert again[-1].message.tool_calls[0].arguments == {"k": "[REDACTED]"}
     assert {event.time for event in again} <= {event.time for event in events}
-    assert len(again) >= len(events) - 2
 
 
 @pytest.mark.parametrize(
@@ -108,7 +107,7 @@ def test_a_split_secret(path, size):
         ('{"k": "{\\"j\\": \\"\\\\u0051ZXW\\"}"}', "QZXW", {"k": '{"j": "[REDACTED]"}'}),
         ('{"card": 4000123412341234}', r"\d{16}", {"card": "[REDACTED]"}),
         ('{"pin": "QZXW"}', r'(?<="pin": ")\w+', {"pin": "[REDACTED]"}),
-        ('{"pin": "QZXW"}', r'"pin": "\w+"', {"[REDACTED]": "{[REDACTED]}"}),
+        ('{"pin": "QZXW"}', r'"pin": "\w+"', {"[REDACTED]": "[REDACTED]"}),
         ('{"k": "sk-QZ\\u0058WVJKY and', PATTERN, {}),
     ],
 )

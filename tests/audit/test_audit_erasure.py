@@ -6,6 +6,7 @@ import os
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 
 import attrs
 import pytest
@@ -20,6 +21,7 @@ from audit_helpers import (
     replayed,
     turn_events,
     write,
+    write_version_1,
 )
 from helpers import WAIT
 
@@ -237,7 +239,7 @@ def test_a_disk_that_is_full_during_an_erasure(path, monkeypatch):
 
 
 def test_version_1_records_are_named_and_converting_lets_them_go(path, tmp_path_factory):
-    write(path, [*OF_ANN, *OF_BOB], version=1, key="k", max_bytes=3000)
+    write_version_1(path, OF_ANN, OF_BOB, key="k")
     before = files_of(path)
     with pytest.raises(AuditError, match="version 1"):
         erase(path, "k", where=ANN)
@@ -279,19 +281,15 @@ def test_the_command_says_where_a_missing_key_belongs(path, capsys):
 
 
 def test_converting_into_a_missing_folder_names_it(path, tmp_path):
-    write(path, OF_ANN, version=1)
+    write_version_1(path, OF_ANN)
     with pytest.raises(FileNotFoundError) as raised:
         convert(path, tmp_path / "missing" / "log")
     assert raised.value.filename == str(tmp_path / "missing")
 
 
 def test_converting_counts_what_it_does_not_know_as_content(path, tmp_path_factory):
-    start, sealer, head = to_dict(OF_ANN[0]), records.Sealer(None), write(path, [], version=1).head
     later = {"type": "later", "stream_id": "a1", "seq": 1, "time": 1.0, "said": SECRET}
-    with path.open("ab") as file:
-        for n, event in enumerate([start | {"more": SECRET}, later], 1):
-            line, head = sealer.seal({"v": 1, "n": n, "prev": head, "event": event})
-            file.write(line)
+    write_version_1(path, [to_dict(OF_ANN[0]) | {"more": SECRET}, later])
     convert(path, new := tmp_path_factory.mktemp("new") / "log")
     assert new.read_text().count(SECRET) == 2
     erase(new, where=ANN)
@@ -316,7 +314,7 @@ def test_mistakes_change_nothing(path):
 
 
 def test_the_commands(path, capsys, tmp_path_factory):
-    write(old := tmp_path_factory.mktemp("old") / "log", [*OF_ANN, *OF_BOB], version=1)
+    write_version_1(old := tmp_path_factory.mktemp("old") / "log", [*OF_ANN, *OF_BOB])
     assert main(["audit", "convert", str(old), str(path)]) == 0
     command = ["audit", "erase", str(path.parent), "--where", "user=u1"]
     with AuditLog(path.with_name("a-worker.jsonl")) as log:
@@ -332,7 +330,9 @@ def test_the_commands(path, capsys, tmp_path_factory):
     out, err = capsys.readouterr()
     assert "unfinished run: turn" in out and "unfinished stream: a2" in out
     assert "erased: 4" in out and "Mine" in out and "warning" not in err
-    assert main(["audit", "prune", str(path.parent), "--before", "2999-01-01"]) == 0
+    assert (
+        main(["audit", "prune", str(path.parent), "--before", datetime.now(UTC).isoformat()]) == 0
+    )
     assert main(["audit", "verify", str(path)]) == 0 and not list(read(path))
     assert "records pruned" in capsys.readouterr().out
     assert main(["audit", "prune", str(path), "--before", "yesterday"]) == 2

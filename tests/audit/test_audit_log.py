@@ -22,7 +22,6 @@ from llmevents.audit import AuditError, AuditLog, read, verify
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX modes, limits or fork")
 CHILD = {"env": os.environ | {"PYTHONPATH": str(ROOT)}}
 EVENTS = rich_events()
-pytestmark = pytest.mark.usefixtures("audit_version")
 
 
 @pytest.fixture
@@ -35,12 +34,12 @@ def lines_of(path):
 
 
 @pytest.mark.parametrize("key", [None, b"secret"])
-def test_the_chain_is_as_documented(path, key, audit_version):
+def test_the_chain_is_as_documented(path, key):
     log = write(path, EVENTS, key=key)
     head = None
     for n, line in enumerate(path.read_bytes().splitlines()):
         record, body = json.loads(line), line[:-75]
-        assert (record["v"], record["n"], record["prev"]) == (audit_version, n, head)
+        assert (record["v"], record["n"], record["prev"]) == (2, n, head)
         if "salt" in record:
             kept = line[: record["keep"]].replace(b',"salt":"%s"' % record["salt"].encode(), b"", 1)
             blank = body.rpartition(b',"blank":{')[2]
@@ -141,7 +140,7 @@ VICTIM = """
 import sys
 from llmevents.audit import AuditLog
 from llmevents.testing import Fault, Reply
-log = AuditLog(sys.argv[1], version=int(sys.argv[2]))
+log = AuditLog(sys.argv[1])
 stream = Reply("Half of the answer", fault=Fault.stall("Half of ")).stream(stream_id="victim")
 stream.subscribe(log, critical=True)
 stream.on_text_delta(lambda event: print("logged", flush=True))
@@ -149,8 +148,8 @@ stream.run()
 """
 
 
-def test_a_killed_process(path, audit_version):
-    command = [sys.executable, "-c", VICTIM, path, str(audit_version)]
+def test_a_killed_process(path):
+    command = [sys.executable, "-c", VICTIM, path]
     with subprocess.Popen(command, stdout=subprocess.PIPE, **CHILD) as child:
         try:
             assert child.stdout.readline().strip() == b"logged"
@@ -160,7 +159,7 @@ def test_a_killed_process(path, audit_version):
             child.kill()
             child.wait(WAIT)
     # A signal cannot be timed to land inside a write, so add what that would leave.
-    left = path.read_bytes() + b'{"v":%d,"n":4,"prev":"0' % audit_version
+    left = path.read_bytes() + b'{"v":2,"n":4,"prev":"0'
     path.write_bytes(left)
     report = verify(path)
     assert (report.ok, report.torn, report.unfinished) == (True, ((path, 5),), ("victim",))
@@ -200,19 +199,19 @@ def leave(room):
     size = os.path.getsize(sys.argv[1]) + room if room else resource.RLIM_INFINITY
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
 
-log, heard = AuditLog(sys.argv[1], version=int(sys.argv[2])), []
+log, heard = AuditLog(sys.argv[1]), []
 bus = Bus(on_error=lambda error, event, subscriber: heard.append(error))
 reply = Reply("word " * 50)
 
 leave(1500)
-with bus.subscribe(log):
+with bus.subscribe(log, critical=False):
     stream = reply.stream(bus=bus, stream_id="gap")
     stream.on_text_delta(lambda event: len(heard) == 3 and leave(None))
     assert stream.run().complete
 assert [type(error) for error in heard] == [AuditError] * 3
 
 leave(1500)
-bus.subscribe(log, critical=True)
+bus.subscribe(log)
 try:
     reply.stream(bus=bus, stream_id="stopped").run()
 except StreamError as error:
@@ -225,14 +224,18 @@ except AuditError as error:
 
 
 @posix_only
-def test_a_full_disk(path, audit_version):
-    done = run_python("-c", FULL_DISK, path, str(audit_version), **CHILD)
+def test_a_full_disk(path):
+    done = run_python("-c", FULL_DISK, path, **CHILD)
     assert done.returncode == 0, done.stderr
     stopped, closed = done.stdout.splitlines()
     assert stopped.startswith("subscriber:") and stopped.endswith("True")
-    assert "File too large" in stopped and "events lost: 3" in closed
+    assert "File too large" in stopped and "events lost: " in closed
     report = verify(path)
-    assert (report.ok, report.lost, report.torn, report.unfinished) == (True, 3, (), ("stopped",))
+    # Each stream lost three events. The count that the log had no room for is in its lock file.
+    assert (report.ok, report.intact, report.lost) == (False, True, 6)
+    assert (report.torn, report.unfinished) == ((), ("stopped",))
+    write(path, [])
+    assert verify(path).lost == 6
     assert replayed(path, "gap")[-1].message.text == "word " * 50
     assert not replayed(path, "stopped")[-1].message.complete
 
@@ -352,7 +355,7 @@ def test_half_a_surrogate_in_a_request(path, llm_server):
 
 
 def test_mistakes(path):
-    wrong = {"level": "event", "key": "", "max_bytes": 0, "version": 3, "redact": ["("]}
+    wrong = {"level": "event", "key": "", "max_bytes": 0, "redact": ["("]}
     for name, value in [*wrong.items(), ("redact", [b"x"]), ("redact", 5)]:
         with pytest.raises(ConfigError, match=name):
             AuditLog(path, **{name: value})

@@ -37,7 +37,7 @@ def days_in(path):
     return [event.metadata["day"] for event in read(path) if event.type == "message_start"]
 
 
-def test_each_day_has_a_file_and_pruning_needs_no_after(audit_version, path):
+def test_each_day_has_a_file_and_pruning_needs_no_after(path):
     files, head = sorted(path.parent.glob("*.0*")), verify(path, "k").head
     assert list(map(days_in, files)) == [[0], [1], [2]]
     assert prune(path, "k", before=date(2026, 3, 1)) == ()
@@ -50,7 +50,7 @@ def test_each_day_has_a_file_and_pruning_needs_no_after(audit_version, path):
     assert (report.bad_line, report.records) == (1, 0) and "missing" in report.problem
 
 
-def test_a_live_log_and_one_that_is_all_old(audit_version, path):
+def test_a_live_log_and_one_that_is_all_old(path):
     with AuditLog(path, key="k") as log:
         assert len(log.prune(before=datetime(2026, 3, 4, 12))) == 3
         assert len(log.prune(before=date(2026, 3, 5))) == 1
@@ -70,9 +70,9 @@ def test_a_kill_at_any_moment(path):
 
 
 def test_a_kill_at_any_moment_of_pruning_everything(path):
-    for _ in after_each_kill(path, lambda: prune(path, "k", before=date(2027, 1, 1))):
+    for _ in after_each_kill(path, lambda: prune(path, "k", before=date(2026, 12, 1))):
         assert verify(path, "k")
-        prune(path, "k", before=date(2027, 1, 1))
+        prune(path, "k", before=date(2026, 12, 1))
         assert verify(path, "k") and days_in(path) == []
 
 
@@ -87,7 +87,7 @@ def test_a_call_whose_start_was_pruned_is_still_erased(tmp_path):
     write(path := tmp_path / "log", [])
     with AuditLog(path) as log:
         log.on_any(start)
-        log.prune(before=date(2999, 1, 1))
+        log.prune(before=datetime.now(UTC))
         for event in middle:
             log.on_any(event)
         assert log.erase(where={"user": "u1"}) == ("s",)
@@ -111,5 +111,5 @@ def test_a_rotated_file_is_not_taken_for_a_log_of_its_own(path):
     with pytest.raises(AuditError, match=r"rotated file.*audit\.jsonl$"):
         erase(rotated, "k", where={"day": 0})
     with pytest.raises(AuditError, match="rotated file"):
-        prune(rotated, "k", before=date(2027, 1, 1))
+        prune(rotated, "k", before=date(2026, 12, 1))
     assert verify(path, key="k").ok

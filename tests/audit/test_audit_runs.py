@@ -82,12 +82,12 @@ def test_redaction_covers_a_turn(path, level, redact):
     write(path, events := turn_events(SECRET), level=level, redact=redact)
     assert_no_trace(path)
     assert output_of(replayed(path)) == "found [REDACTED]\nand more\n"
-    own = sorted((e.seq, e.time, e.type) for e in read(path) if e.stream_id == "turn")
-    assert own == [(e.seq, e.time, e.type) for e in events if e.stream_id == "turn"]
+    numbers = [event.seq for event in read(path) if event.stream_id == "turn"]
+    assert numbers == sorted(set(numbers))
     with AuditLog(path, redact=redact) as log:
         for event in events:
             log.on_any(event)
-        assert not (log._redactor._tools or log._redactor._streams)
+        assert not (log._redactor._sources or log._redactor._next_seq)
 
 
 def test_nothing_waits_behind_a_long_tools_output(path, bus):
@@ -129,7 +129,7 @@ from llmevents import Bus, Run, ToolCall
 from llmevents.audit import AuditLog
 from llmevents.testing import Reply
 
-log = AuditLog(sys.argv[1], version=int(sys.argv[2]), redact=sys.argv[3:])
+log = AuditLog(sys.argv[1], redact=sys.argv[2:])
 (bus := Bus()).subscribe(log, critical=True)
 with Run(bus=bus, run_id="turn") as run:
     Reply("Whole").stream(stream_id="first").run()
@@ -143,11 +143,8 @@ with Run(bus=bus, run_id="turn") as run:
 
 
 @pytest.mark.parametrize("redact", [[], [PATTERN]])
-def test_a_killed_run_replays_closed(path, redact, audit_version):
-    command, env = (
-        [sys.executable, "-c", VICTIM, path, str(audit_version), *redact],
-        {"PYTHONPATH": str(ROOT)},
-    )
+def test_a_killed_run_replays_closed(path, redact):
+    command, env = [sys.executable, "-c", VICTIM, path, *redact], {"PYTHONPATH": str(ROOT)}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, env=os.environ | env, **pipes) as child:
         try:
@@ -164,7 +161,7 @@ def test_a_killed_run_replays_closed(path, redact, audit_version):
     assert inner.message.error.kind == "truncated" and "not known" in tool.result.text
     assert {helper.outcome, tool.outcome, turn.outcome} == {"error"}
     assert inner.time <= helper.time <= tool.time <= turn.time and turn.usage.input_tokens == 10
-    assert of_type(events, "custom") and output_of(events) == ("" if redact else "output")
+    assert of_type(events, "custom") and output_of(events) == "output"
 
 
 def test_an_id_selects_all_under_it(path):

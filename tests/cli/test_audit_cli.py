@@ -186,8 +186,7 @@ def test_a_chain_is_not_called_verified_while_the_key_is_empty(audit, monkeypatc
     assert "The chain was not checked" in printed and "LLMEVENTS_AUDIT_KEY is empty" in printed
 
 
-@pytest.mark.parametrize(
-    ("before", "deleted"), [("0001-01-01T00:00+01:00", 0), ("9999-12-31T23:59-01:00", 1)]
-)
-def test_prune_takes_a_time_at_either_end_of_the_calendar(audit, before, deleted):
-    assert f"files deleted: {deleted}" in audit("prune", "--before", before)
+def test_prune_takes_the_first_day_of_the_calendar_and_refuses_the_future(audit):
+    assert "files deleted: 0" in audit("prune", "--before", "0001-01-01T00:00+01:00")
+    for before in ("9999-12-31T23:59-01:00", "2999-01-01"):
+        assert "in the future" in audit("prune", "--before", before, status=2)

@@ -41,7 +41,7 @@ def watch(*args, **options):
 def test_a_program_on_the_openai_sdk(llm_server, tmp_path):
     llm_server.add("Because.", Reply("It is cut", fault=Fault.cut()))
     (tmp_path / "app.py").write_text(ON_THE_SDK)
-    done = watch("--audit", "log.jsonl", "app.py", llm_server.url, cwd=tmp_path)
+    done = watch("--audit", "log.jsonl", "--show", "app.py", llm_server.url, cwd=tmp_path)
     assert (done.returncode, done.stdout) == (0, "Because.It is cut")
     lines = re.sub(r"127\.0\.0\.1:\d+| \| \d+\.\d s", "", done.stderr).splitlines()
     assert lines[:5] == [

@@ -388,7 +388,7 @@ def test_our_own_request_is_read_and_sent_again_unchanged(format, buffered):
     found["tools"] = tuple(attrs.evolve(tool, strict=None) for tool in request.tools)
     assert found == options
     assert (request.messages[0], request.system) == (Message.system("Be brief."), None)
-    assert parts_of(request, Image) == [Image(data=PNG)]
+    assert [image.data for image in parts_of(request, Image)] == [PNG]
     again = body_for(request.messages, PROVIDER_OF[format], extra_body=request.extra_body, **found)
     assert again == body
 
@@ -538,8 +538,8 @@ def test_ollama():
 def test_bedrock():
     request = read("bedrock")
     assert answers(request) == [("run", '{"out":"it ran"}', False)]
-    assert request.tools == (Tool("f", "", SCHEMA), {"systemTool": {"name": "run"}})
-    assert request.tools[0].provider_data == {"cache_control": MARK}
+    marked = Tool("f", "", SCHEMA, provider_data={"cache_control": MARK})
+    assert request.tools == (marked, {"systemTool": {"name": "run"}})
     assert (request.thinking, request.extra_body) == ("low", {})
     sent = body_for(request.messages, "bedrock")
     CHECKS["bedrock"](sent, "bedrock")

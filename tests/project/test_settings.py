@@ -86,7 +86,7 @@ SETTINGS = {
     "LiveJson": (LiveJson, {"callback": [None]}),
     "CallRecorder": (CallRecorder, {"prices": [{"m": 1}]}),
     "OpenTelemetry": (OpenTelemetry, {"attributes": [{"a": 1}]}),
-    "AuditLog": (partial(AuditLog, "audit.jsonl"), {"version": [3]}),
+    "AuditLog": (partial(AuditLog, "audit.jsonl"), {"level": ["all"], "max_bytes": [0]}),
     "erase": (partial(on_log, "erase"), {"where": [{}, None, "user=a"]}),
     "prune": (partial(on_log, "prune"), {"before": ["2026-01-31", datetime.timedelta(1)]}),
     "read": (partial(on_closed_log, read), {"where": ["user=a"]}),

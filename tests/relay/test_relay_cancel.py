@@ -117,7 +117,7 @@ def test_many_runs_take_one_thread_and_one_connection(relay):
     bus, threads = Bus(), threading.active_count()
     bus.subscribe(relay.publisher())
     runs = [Run(bus=bus, parent=None, run_id=f"{n} é\r\n").__enter__() for n in range(200)]
-    relay.events_key(runs[-1].id, "run")
+    relay.events_key(runs[-1].id)
     assert threading.active_count() <= threads + 1 and len(relay.admin.client_list()) == 2
     for run in runs[::2]:
         cancel(relay.url, run.id)

@@ -158,7 +158,7 @@ def test_what_redis_forgot_and_nobody_holds_is_an_error(relay):
 def test_with_no_redis_the_call_goes_on_and_a_follower_gives_up(unstarted, llm_server):
     llm_server.add("Still here")
     client, publisher = llm_server.client(), RedisPublisher(unstarted.url)
-    client.bus.subscribe(publisher, critical=True)
+    client.bus.subscribe(publisher)
     assert client.chat("Hi").text == "Still here"
     events = drained(RedisFollower(unstarted.url, "s", timeout=0.1))
     assert failed_after(events, []).kind == "connection"
@@ -253,7 +253,7 @@ def test_a_consumer_that_was_away_too_long_is_told(relay, caplog, has_read):
 JUNK = [
     {"secret": "secret"},
     {"v": "one"},
-    {"v": 2, "seq": 5, "event": "{}"},
+    {"v": 3, "seq": 5, "event": "{}"},
     {"v": 1, "seq": "x"},
     {"v": 1, "seq": 5, "event": "{"},
     {"v": 1, "seq": 99, "event": b"\x80\x04secret\xff"},

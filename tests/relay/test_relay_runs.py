@@ -153,7 +153,7 @@ def test_whichever_entry_is_lost_the_grammar_holds(relay):
     for lost in range(len(events)):
         relay.admin.flushall()
         relay.publish(events, heartbeat=0.01)
-        key = relay.events_key("r", "run")
+        key = relay.events_key("r")
         relay.admin.xdel(key, relay.admin.xrange(key)[lost][0])
         heard = drained(RedisFollower(relay.url, "r", timeout=0.05))
         assert closed_after(heard, events[:lost]).outcome == "error"
@@ -162,7 +162,7 @@ def test_whichever_entry_is_lost_the_grammar_holds(relay):
 @pytest.mark.parametrize("kept", [0, 10])
 def test_a_run_that_was_trimmed_is_still_a_run(relay, kept):
     relay.publish(turn(), heartbeat=0.01)
-    relay.admin.xtrim(relay.events_key("r", "run"), kept, approximate=False)
+    relay.admin.xtrim(relay.events_key("r"), kept, approximate=False)
     for heard in (relay.follow("r", timeout=0.1), relay.consume(timeout=0.1)):
         heard.wait_for("run_end")
         assert heard.types == ["run_start", "run_end"]
@@ -318,7 +318,7 @@ def test_a_later_releases_events_in_a_run_are_skipped_and_not_counted(relay):
     events = turn()
     custom = next(event for event in events if event.type == "custom")
     relay.publish(events)
-    key = relay.events_key("r", "run")
+    key = relay.events_key("r")
     entries = relay.admin.xrange(key)
     relay.admin.delete(key)
     for _, fields in entries:

@@ -69,11 +69,11 @@ def test_a_whole_turn(bus, events, event_snapshot):
     assert [event_from_dict(json.loads(json.dumps(to_dict(e)))) for e in events] == events
 
 
-def test_a_call_outside_a_run_has_no_new_json(llm_server, bus, events):
+def test_a_call_outside_a_run_has_no_parent(llm_server, bus, events):
     llm_server.add("Hi")
     llm_server.client(bus=bus).chat("Hi")
-    assert " ".join(to_dict(events[0])) == "type stream_id seq time provider model request metadata"
-    assert events[0].server == llm_server.url.removeprefix("http://")
+    start = to_dict(events[0])
+    assert (start["parent_id"], start["server"]) == (None, llm_server.url.removeprefix("http://"))
 
 
 def nothing(tool):
@@ -402,24 +402,21 @@ def test_async_handlers_have_had_the_end_when_the_block_is_left():
     asyncio.run(main())
 
 
-def test_objects_that_had_their_own_use_for_the_new_names_are_still_taken(bus):
-    class View:
-        def on_text_delta(self, event): ...
-        def on_custom(self, name, data): ...
-        async def on_run_end(self, event): ...
-        def on_run_strat(self, event): ...
+async def _async_handler(self, event): ...
 
-    class Function(list):
-        __call__ = list.append
 
-        def on_custom(self, name): ...
-
-    with pytest.warns(RuntimeWarning) as caught:
-        bus.subscribe(View(), critical=True)
-    bus.subscribe(function := Function())
-    Reply("Hi").stream(bus=bus).run()
-    assert len(caught) == 3
-    check_grammar(function)
+@pytest.mark.parametrize(
+    "methods",
+    [
+        {"on_custom": lambda self, name, data: None},
+        {"on_tool_run_start": _async_handler},
+        {"on_run_strat": lambda self, event: None},
+    ],
+)
+def test_a_handler_that_would_never_be_called_is_refused(bus, methods):
+    guard = type("Guard", (), {"on_message_end": lambda self, event: None, **methods})()
+    with pytest.raises(ConfigError):
+        bus.subscribe(guard, critical=True)
 
 
 def test_the_observers_take_runs(bus, caplog):

@@ -39,7 +39,7 @@ def client(llm_server, bus):
 @pytest.mark.parametrize("queued", [False, True])
 def test_a_log_can_be_closed_right_after_the_client(queued, client, event_recorder, tmp_path):
     log = AuditLog(tmp_path / "audit.jsonl")
-    client.bus.subscribe(log, via=ThreadDelivery() if queued else None)
+    client.bus.subscribe(log, via=ThreadDelivery() if queued else None, critical=False)
     for _ in range(10):
         client.stream("Hi").start()
     event_recorder.wait_for("text_delta", count=10)
@@ -146,7 +146,7 @@ from llmevents.delivery import ThreadDelivery
 from llmevents.testing import EventRecorder
 from llmevents.web import SSEBody
 client, heard = Client("vllm", model="m", base_url=sys.argv[1]), EventRecorder()
-client.bus.subscribe(AuditLog(sys.argv[2]), via=ThreadDelivery())
+client.bus.subscribe(AuditLog(sys.argv[2]), via=ThreadDelivery(), critical=False)
 client.bus.subscribe(heard)
 stream = client.stream("Hi")
 def wait():

@@ -18,7 +18,7 @@ from web_helpers import SyncEvents
 from llmevents import Usage
 from llmevents.cli import main
 from llmevents.client.providers import PROVIDERS
-from llmevents.subscribers import CallRecord, CallRecorder, EventLogger, Totals
+from llmevents.subscribers import CallRecorder, EventLogger, Totals
 from llmevents.subscribers.prices import VENDORS
 from llmevents.testing import Fault, Reply
 from llmevents.web import SSEBody
@@ -210,23 +210,11 @@ print(used, threading.active_count())
     assert done.stdout.split() == ["0.000075", "[]", "1"], done.stderr
 
 
-def test_a_cost_changes_neither_equality_nor_repr():
-    recorder = hear(CallRecorder((records := []).append), call(usage=STATED))
-    fields = attrs.asdict(records[0], recurse=False)
-    del fields["cost"]
-    usage = attrs.evolve(COUNTS, cache_write_tokens=9)
-    assert (CallRecord(**fields), Totals(calls=1, usage=usage)) == (
-        records[0],
-        recorder.totals[SONNET],
-    )
-    assert "cost" not in repr((records, recorder.totals))
-
-
-def test_the_logger_has_the_new_counts_only_if_the_call_does(caplog):
+def test_the_logger_has_the_cost(caplog):
     caplog.set_level(logging.INFO)
     hear(EventLogger(content=True), call()[-1:], call(usage=STATED)[-1:])
     plain, stated = caplog.records
-    assert not {"llm_cost", "llm_cache_write_1h_tokens"} & vars(plain).keys()
+    assert plain.llm_cost is None and "cost=" not in plain.getMessage()
     assert 'cache_write_1h_tokens=4 cost="0.25"' in stated.getMessage()
     json.dumps({name: value for name, value in vars(stated).items() if name.startswith("llm_")})
 
@@ -237,7 +225,7 @@ def test_a_web_body_takes_a_cost(protocol):
         b"".join(SSEBody(SyncEvents(call(usage=usage)), protocol=protocol))
         for usage in (COUNTS, STATED)
     )
-    assert b"cost" not in plain and b"1h" not in plain
+    assert b"0.25" not in plain and (protocol == "ag-ui" or b'"cost":"0.25"' in stated)
     assert stated.count(b"data: ") == plain.count(b"data: ")
 
 

@@ -122,8 +122,8 @@ def test_call_records_and_totals(llm_server, bus):
     usage = Usage(input_tokens=20, output_tokens=10, total_tokens=30)
     seconds = streamed.duration + buffered.duration + stopped.duration
     assert recorder.totals == {
-        "small": Totals(calls=3, cancelled=1, usage=usage, duration=seconds),
-        "large": Totals(calls=1, failed=1, duration=refused.duration),
+        "small": Totals(calls=3, cancelled=1, usage=usage, duration=seconds, unpriced=3),
+        "large": Totals(calls=1, failed=1, duration=refused.duration, unpriced=1),
     }
 
 

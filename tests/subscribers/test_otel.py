@@ -57,13 +57,9 @@ def test_span_and_metrics(sdk, llm_server, bus):
     assert {name: span.attributes[name] for name in expected} == expected
     assert [event.name for event in span.events] == ["retry"] and "Oslo" not in span.to_json()
     points = sdk.points()
-    tokens = {p.attributes["gen_ai.token.type"]: p.sum for p in points["gen_ai.client.token.usage"]}
-    assert tokens == {"input": 10, "output": 5}
-    (duration,) = points["gen_ai.client.operation.duration"]
-    (first,) = points["gen_ai.client.operation.time_to_first_chunk"]
+    (duration,) = points["gen_ai.client.inference.duration"]
+    (first,) = points["gen_ai.client.inference.time_to_first_chunk"]
     for name, total in {
-        "duration": duration.sum,
-        "time_to_first_chunk": first.sum,
         "operation.input_tokens": 10,
         "operation.output_tokens": 5,
     }.items():
@@ -109,7 +105,7 @@ def test_a_failure_and_content(sdk, llm_server, bus, content):
         "provider",
     )
     assert (
-        sdk.points()["gen_ai.client.operation.duration"][0].attributes["error.type"] == "provider"
+        sdk.points()["gen_ai.client.inference.duration"][0].attributes["error.type"] == "provider"
     )
     assert span.to_json().count("Oslo") == 4 * content
     if content:
@@ -124,7 +120,7 @@ def test_attached_mid_stream(sdk):
     for event in rich_events()[4:]:
         subscriber.on_any(event)
     assert [span.name for span in sdk.spans()] == ["chat fake-model"]
-    assert len(sdk.points()) == 3 and all("token" in name for name in sdk.points())
+    assert len(sdk.points()) == 2 and all("token" in name for name in sdk.points())
 
 
 def tree_of(spans):
@@ -240,12 +236,11 @@ def test_the_server(sdk, server, expected):
     assert list(map(sdk.spans()[0].attributes.get, ["server.address", "server.port"])) == expected
 
 
-def test_cache_writes_have_both_names(sdk, bus):
+def test_cache_writes_are_counted(sdk, bus):
     bus.subscribe(otel.OpenTelemetry(**sdk.providers))
     usage = Usage(input_tokens=9, output_tokens=1, cache_write_tokens=4)
     Reply("Hi", usage=usage).stream("anthropic", bus=bus).run()
-    for name in ("cache_write", "cache_creation"):
-        assert sdk.spans()[0].attributes[f"gen_ai.usage.{name}.input_tokens"] == 4
+    assert sdk.spans()[0].attributes["gen_ai.usage.cache_write.input_tokens"] == 4
 
 
 def test_the_names_are_the_conventions():
@@ -254,8 +249,11 @@ def test_the_names_are_the_conventions():
         str(v) for module in (gen_ai_attributes, gen_ai_metrics) for v in vars(module).values()
     }
     # The package stops at the names from before the conventions moved to their own repository.
-    names = (otel._NAMES | otel._OLDER_NAMES).values()
+    names = otel._NAMES.values()
     assert {name for name in names if name.startswith("gen_ai")} - known <= {
+        "gen_ai.usage.cache_write.input_tokens",
+        "gen_ai.client.inference.duration",
+        "gen_ai.client.inference.time_to_first_chunk",
         "gen_ai.client.inference.operation.input_tokens",
         "gen_ai.client.inference.operation.output_tokens",
     }

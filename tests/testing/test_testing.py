@@ -187,6 +187,8 @@ DETAILS = {"cache_read_tokens": 40, "cache_write_tokens": 30, "reasoning_tokens"
 def test_token_counts_read_back_as_given(provider, no_place_for, llm_server):
     usage = Usage(**COUNTS, **DETAILS, cache_write_1h_tokens=10)
     llm_server.add(Reply("Hi", usage=usage, model="mine"))
+    if provider not in ("anthropic", "bedrock"):
+        no_place_for = [*no_place_for, "cache_write_1h_tokens"]
     client = llm_server.client(provider)
     for message in (client.stream("Hi").run(), client.chat("Hi")):
         assert message.usage == attrs.evolve(usage, **dict.fromkeys(no_place_for))

@@ -24,7 +24,6 @@ from llmevents import (
     to_dict,
 )
 from llmevents.bus.pipeline import TICK, Pipeline
-from llmevents.redaction.matching import PatternMatcher
 from llmevents.testing import EventRecorder, Fault, Reply, check_grammar
 from llmevents.transforms import Redact, Sentences, Smooth, Transform
 from llmevents.web import SSEBody
@@ -108,6 +107,11 @@ PATTERNS = [
     "b*",
     r"(a|b)\1",
     "(?i)AB[$ ]",
+    r"\w+ b",
+    r"\b[ab]+c\b",
+    r"([ab ]*)c(?!a)",
+    r"[ab]{2,}b",
+    r"\w+c|b",
     re.compile("a b # comment", re.VERBOSE),
 ]
 
@@ -118,7 +122,13 @@ PATTERNS = [
     PLACES,
 )
 def test_redact_gives_the_same_however_the_text_is_split(patterns, text, places):
-    whole = PatternMatcher(list(map(re.compile, patterns)), "#").redact(text)
+    whole, done = "", 0
+    for start, end in sorted(
+        m.span() for each in patterns for m in re.finditer(each, text) if m[0]
+    ):
+        whole += text[done:start] + "#" if start >= done else ""
+        done = max(done, end)
+    whole += text[done:]
     assert heard(stream_of(cut_at(text, places)), Redact(patterns, "#"))[-1].message.text == whole
 
 

@@ -47,7 +47,9 @@ def test_an_odd_request_is_sent_logged_and_read_back(name, llm_server, tmp_path)
     for message, sent in zip(start.request.messages, events[0].request.messages, strict=True):
         assert message.parts == sent.parts
     in_old_log = next(event for event in read(ODD_LOG) if event.stream_id == name)
-    assert in_old_log.request == start.request
+    # Messages had no `provider_data` when that log was written.
+    messages = tuple(attrs.evolve(each, provider_data={}) for each in start.request.messages)
+    assert in_old_log.request == attrs.evolve(start.request, messages=messages)
 
 
 def test_none_is_empty():

@@ -13,10 +13,8 @@ from llmevents import (
     ConfigError,
     Image,
     Message,
-    MessageStart,
     Parser,
     Policy,
-    Request,
     Stream,
     TextDelta,
     Thinking,
@@ -30,7 +28,6 @@ from llmevents import (
     to_dict,
 )
 from llmevents.testing import Reply
-from llmevents.testing.snapshots import describe
 
 PNG = b"\x89PNG\r\n\x1a\n0000"
 CALL = ToolCall("c", "f", {"a": 1})
@@ -143,17 +140,9 @@ def test_a_quickly_made_delta_is_the_same_as_any_other(cls):
         quick.delta = "y"
 
 
-def test_fields_that_are_not_compared_are_stored_but_leave_snapshots_alone():
+def test_every_field_of_a_message_is_stored_and_compared():
     plain = Message.assistant("Hi")
     usage = Usage(cost=Decimal("0.0012"), cache_write_1h_tokens=7)
-    marked = attrs.evolve(plain, usage=usage, provider_data={"container": "c1"})
-    back = message_from_dict(json.loads(json.dumps(to_dict(marked))))
-    assert (back.usage.cost, back.usage.cache_write_1h_tokens) == (Decimal("0.0012"), 7)
-    assert back.provider_data == {"container": "c1"}
-    assert back == plain
-    assert "provider_data" not in to_dict(plain) and "cost" not in to_dict(plain)["usage"]
-    starts = [
-        MessageStart("s", 0, 0.0, "p", "m", Request(model="m", messages=(message,)), {})
-        for message in (plain, marked)
-    ]
-    assert describe(starts[:1]) == describe(starts[1:])
+    for change in ({"usage": usage}, {"provider_data": {"container": "c1"}}):
+        marked = attrs.evolve(plain, **change)
+        assert plain != marked == message_from_dict(json.loads(json.dumps(to_dict(marked))))

@@ -38,7 +38,7 @@ each_source = pytest.mark.parametrize(
 
 @each_way
 def test_the_events_read_back_with_their_seq_as_id(read, bus, event_recorder):
-    data = read(SSEBody(rich_reply().stream(bus=bus)))
+    data = read(SSEBody(rich_reply().stream(bus=bus), reveal=["provider_data"]))
     assert events_in(data) == event_recorder.events
     assert fields(data, "id") == [str(event.seq) for event in event_recorder.events]
 
@@ -124,7 +124,7 @@ def test_a_signature_on_a_call_is_not_sent():
 def test_resuming_after_any_seq_loses_and_repeats_nothing(read, source):
     for seen in range(len(EVENTS) + 1):
         rest = source(EVENTS[seen:])
-        data = read(SSEBody(rest))
+        data = read(SSEBody(rest, reveal=["provider_data"]))
         assert EVENTS[:seen] + events_in(data) == EVENTS
         assert fields(data, "id") == [str(seq) for seq in range(seen, len(EVENTS))]
 

@@ -29,7 +29,7 @@ def auditing(args: argparse.Namespace, bus: Bus) -> Iterator[None]:
         return
     from llmevents.audit import AuditLog
 
-    with AuditLog(args.audit, key=key_from_environment()) as log, bus.subscribe(log, critical=True):
+    with AuditLog(args.audit, key=key_from_environment()) as log, bus.subscribe(log):
         yield
 
 

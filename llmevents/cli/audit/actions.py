@@ -1,8 +1,6 @@
 """What `llmevents audit` does: verify, list, show, replay, stats and export."""
 
 import contextlib
-import functools
-import os
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -33,7 +31,7 @@ from llmevents.cli.audit.selection import Selection
 from llmevents.cli.audit.tags import tag_pairs
 from llmevents.cli.audit.totals import COLUMNS, NO_PRICES, Grouping, Pricer, cells, count_text
 from llmevents.cli.audit.transcript import ABSENT, NESTING, time_text, transcript
-from llmevents.cli.common import KEY_VARIABLE, print_json
+from llmevents.cli.common import KEY_VARIABLE, print_json, private_opener
 from llmevents.subscribers import ConsoleRenderer
 from llmevents.subscribers.wording import one_line
 
@@ -59,14 +57,16 @@ def verify_all(
 def verify(path: Path, key: str | None, expect_head: str | None, after: str | None) -> int:
     with ProgressBar() as bar:
         report = audit.verify(path, key, expect_head=expect_head, after=after, progress=bar)
-    if not report.ok:
+    if not report.intact:
         place = f"{report.bad_file}, line {report.bad_line}" if report.bad_line else path
         print(one_line(f"FAILED: {place}: {report.problem}"))
         print(f"good records before that: {report.records:,}")
         if not report.records and "key" in str(report.problem):
             print(f"The key is read from {KEY_VARIABLE}.")
         return 1
-    print(f"ok: {report.records:,} records")
+    if report.lost:
+        print(one_line(f"FAILED: {path}: {report.problem}"))
+    print(f"{'intact' if report.lost else 'ok'}: {report.records:,} records")
     print(f"head: {report.head}")
     if expect_head:
         grown = expect_head.strip().lower() != report.head
@@ -83,9 +83,7 @@ def verify(path: Path, key: str | None, expect_head: str | None, after: str | No
         print("an erasure was not finished: run it again")
     if report.pruned:
         print(f"records pruned: {report.pruned:,}")
-    if report.lost:
-        print(f"events that could not be written: {report.lost:,}")
-    return 0
+    return int(not report.ok)
 
 
 def list_calls(logs: Logs, selection: Selection) -> None:
@@ -169,13 +167,11 @@ def export(logs: Logs, selection: Selection, format: str, path: Path | None) -> 
 
 
 def _create(path: Path, logs: Logs) -> TextIO:
-    """Open the output file. A new one gets the log's mode, since it holds the same content."""
+    """Open the output file. It gets the log's mode, since it holds the same content."""
     read = [file for log in logs.paths for file in (log, *rotated_files(log)) if file.exists()]
     if path.is_file() and (is_log(path) or any(map(path.samefile, read))):
         raise ConfigError(f"--output {path} would overwrite a log")
-    return open(
-        path, "w", encoding="utf-8", newline="", opener=functools.partial(os.open, mode=0o600)
-    )
+    return open(path, "w", encoding="utf-8", newline="", opener=private_opener)
 
 
 def _with_bar_cleared(logs: Logs, turns: Iterator[Turn]) -> Iterator[Turn]:

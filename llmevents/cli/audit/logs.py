@@ -28,6 +28,7 @@ class Chain:
     path: Path
     state: Literal["verified", "broken", "not checked"]
     detail: str
+    lost: int = 0
 
 
 class Logs:
@@ -55,6 +56,8 @@ class Logs:
         for chain in self.chains:
             if chain.state != "verified":
                 self.warn(f"the chain of {chain.path} is {chain.state}: {chain.detail}")
+            elif chain.lost:
+                self.warn(f"{chain.path} is not whole, since events were lost: {chain.lost:,}")
 
     def narrow_to(self, beginning: str) -> None:
         """Keep to the stream or run whose id is, or alone begins with, what the user typed."""
@@ -121,9 +124,10 @@ class Logs:
         except ConfigError as error:  # The log can still be read, but not called verified.
             return Chain(path, "not checked", str(error))
         report = audit.verify(path, key, progress=self.bar)
-        if report.ok:
-            lost = f", {report.lost:,} events could not be written" if report.lost else ""
-            return Chain(path, "verified", f"{report.records:,} records{lost}, head {report.head}")
+        if report.intact:
+            lost = f", {report.lost:,} events were lost" if report.lost else ""
+            detail = f"{report.records:,} records{lost}, head {report.head}"
+            return Chain(path, "verified", detail, report.lost)
         if not key and not report.records and "key" in str(report.problem):
             return Chain(path, "not checked", f"it has a key, and {KEY_VARIABLE} is not set")
         place = f"{report.bad_file}, line {report.bad_line}: " if report.bad_line else ""

@@ -9,6 +9,7 @@ import sys
 from llmevents import Bus, ConfigError, Event
 from llmevents.cli.common import Commands, key_from_environment
 from llmevents.cli.watch.display import CallDisplay, summary
+from llmevents.cli.watch.key import hide_key
 from llmevents.cli.watch.program import run_program
 from llmevents.subscribers import CallRecorder
 from llmevents.subscribers.wording import one_line
@@ -17,13 +18,20 @@ from llmevents.subscribers.wording import one_line
 def register(commands: Commands) -> None:
     parser = commands.add_parser(
         "watch",
-        usage="%(prog)s [--audit FILE] [--quiet] (SCRIPT | -m MODULE) [ARGS]",
+        usage="%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS]",
         help="run a Python program, and show its model calls",
         description="Run a Python program unchanged, and show its model calls on standard error.",
         allow_abbrev=False,
     )
     parser.add_argument("--audit", metavar="FILE", help="also append the calls to this audit log")
-    parser.add_argument("--quiet", action="store_true", help="show only the totals at the end")
+    parser.add_argument(
+        "--best-effort", action="store_true", help="let a call go ahead if it cannot be logged"
+    )
+    output = parser.add_mutually_exclusive_group()
+    output.add_argument(
+        "--show", action="store_true", help="with --audit, show calls even if not on a terminal"
+    )
+    output.add_argument("--quiet", action="store_true", help="show only the totals at the end")
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module")
     rest = parser.add_argument(
         "command", nargs=argparse.REMAINDER, help="the program, with its ARGS"
@@ -44,20 +52,27 @@ def prepare(args: argparse.Namespace) -> int:
     if not (args.is_module or os.path.exists(args.command[0])):
         advice = "name a Python file, or -m and a module, with no `python` before it"
         raise ConfigError(f"there is no script {args.command[0]}: {advice}")
+    if args.best_effort and not args.audit:
+        raise ConfigError("--best-effort goes with --audit")
     stderr, pid, reported = sys.stderr, os.getpid(), set[type]()
 
     def report(error: Exception, event: Event | None = None, subscriber: object = None) -> None:
-        """A full disk or a closed pipe must not stop the program, so it is only reported, once."""
+        """A full disk or a closed pipe fails at every event, so it is reported only once."""
         if type(error) not in reported:
             reported.add(type(error))
             print(f"llmevents: {one_line(str(error))}", file=stderr)
 
     bus = Bus(on_error=report)
-    log = AuditLog(args.audit, key=key_from_environment()) if args.audit else None
+    log = args.log = AuditLog(args.audit, key=key_from_environment()) if args.audit else None
+    hide_key()
     has_prices = importlib.util.find_spec("genai_prices") is not None
     calls = CallRecorder(prices=has_prices)
-    for subscriber in filter(None, (log, calls, None if args.quiet else CallDisplay(stderr))):
-        bus.subscribe(subscriber)
+    if log:
+        bus.subscribe(log, critical=not args.best_effort)
+    bus.subscribe(calls)
+    # A service's standard error goes to logs that erasure and retention do not reach.
+    if not args.quiet and (args.show or not log or stderr.isatty()):
+        bus.subscribe(CallDisplay(stderr))
     tap = Tap(bus).install()
 
     @atexit.register
@@ -77,4 +92,11 @@ def prepare(args: argparse.Namespace) -> int:
 
 
 def _run(args: argparse.Namespace) -> None:
-    run_program(args.command, is_module=args.is_module)
+    """A program that succeeds, but whose log is not whole, exits with 1."""
+    try:
+        run_program(args.command, is_module=args.is_module)
+    except SystemExit as ending:
+        if ending.code not in (None, 0):
+            raise
+    if args.log and args.log.lost:
+        sys.exit(f"llmevents: events are missing from {args.audit}: {args.log.lost:,}")

@@ -98,6 +98,8 @@ _SECOND_MESSAGE = "a second message begins inside the first"
 
 class AnthropicDecoder(Decoder[_Event]):
     wire = _Event
+    # Some proxies add a `message_stop` of their own to a stream that has broken off.
+    may_omit_finish = False
     content_fields = ("delta", "content_block", "content", "message.content", "completion")
 
     def __init__(self, assembler: Assembler) -> None:
@@ -127,6 +129,7 @@ class AnthropicDecoder(Decoder[_Event]):
         if body.get("type", "message") != "message" or not isinstance(body.get("content"), list):
             return False
         self._read_message(body)
+        self._finish(self._stop_at_start)
         return True
 
     def read(self, name: str, frame: _Event) -> None:
@@ -145,16 +148,19 @@ class AnthropicDecoder(Decoder[_Event]):
             self._read_container(delta.container)
             self._read_usage(frame.usage)
         elif kind == "message_stop":
-            self.assembler.end_marker()
+            self._end()
         elif kind == "error" or frame.error or (not kind and isinstance(frame.message, str)):
             self.fail(msgspec.structs.asdict(frame))
         if frame.error and kind in _EVENTS and not is_blank(frame.error):
             self.fail({"error": frame.error})
 
+    def _end(self) -> None:
+        if self.attempt.finish is None:
+            self._finish(self._stop_at_start)
+        self.assembler.end_marker()
+
     def on_accepted_end(self) -> None:
         self._pending.close_all()
-        if self.attempt.finish is None and self.attempt.saw_end_marker:
-            self._finish(self._stop_at_start)
 
     def _read_message(self, body: object) -> None:
         """Read a non-streamed reply, or the message in `message_start`, which may be whole too."""

@@ -77,6 +77,7 @@ _PROVIDER_BLOCKS = ("toolUse", "toolResult", "image", "audio", "video", "documen
 
 class BedrockDecoder(Decoder[_Event]):
     wire = _Event
+    may_omit_finish = False
     content_fields = ("delta", "contentBlockDelta.delta", "output")
 
     def __init__(self, assembler: Assembler) -> None:

@@ -100,6 +100,7 @@ _PROSE: dict[str, ProseKind] = {"text": "text", "refusal": "refusal"}
 # This many bytes count towards `max_message_bytes` for each item and each part, so that a stream of
 # empty ones cannot use unlimited memory.
 _ITEM_OVERHEAD = 600
+_INDEX_OVERHEAD = 150
 
 
 class ResponsesDecoder(Decoder[_Event]):
@@ -142,7 +143,13 @@ class ResponsesDecoder(Decoder[_Event]):
             if key not in item.filled:
                 self._fill(item, row[1], key, _text(getattr(frame, row[2])))
             if item.kind not in items.CALLS:
+                item.open_keys.pop(row[1], None)
                 self.assembler.close_block(key)
+        elif kind == "response.content_part.added":
+            for holder in ("message", "reasoning"):
+                if found := self._table.find(holder, frame.output_index, frame.item_id):
+                    self.assembler.retain(_INDEX_OVERHEAD)
+                    found.announced.add(frame.content_index)
         elif kind == "response.output_item.added":
             self._add(frame.output_index, msgspec.convert(frame.item, Json))
         elif kind == "response.output_item.done":
@@ -180,11 +187,22 @@ class ResponsesDecoder(Decoder[_Event]):
         item = self._table.find(kind, frame.output_index, frame.item_id)
         item = item or self._new_item(kind, frame.output_index, frame.item_id)
         index = frame.summary_index if field == "summary" else frame.content_index
-        return item, item.keys.get((field, index or 0)) or self._new_key(item, field, index)
+        if key := item.keys.get((field, index or 0)):
+            return item, key
+        # vLLM counts its deltas in `content_index`, so only an announced index is a new part.
+        if field not in ("", "summary") and field in item.open_keys and index not in item.announced:
+            self.assembler.retain(_INDEX_OVERHEAD)
+            key = item.keys[field, index or 0] = item.open_keys[field]
+        else:
+            key = item.open_keys[field] = self._new_key(item, field, index)
+        return item, key
 
     def _new_key(self, item: Item, field: str, index: int | None) -> tuple[int, int]:
         self.assembler.retain(_ITEM_OVERHEAD)
-        return item.key(field, index if field else 0)
+        key = item.key(field, index if field else 0)
+        if item.commentary:
+            self.assembler.mark_commentary(key)
+        return key
 
     def _fill(self, item: Item, field: str, key: tuple[int, int], text: str) -> None:
         """Pass text to the assembler as text, refusal, thinking or arguments, as `field` says."""
@@ -202,6 +220,7 @@ class ResponsesDecoder(Decoder[_Event]):
 
     def _add(self, index: int | None, data: Json) -> Item:
         item = self._new_item(_kind(data), index, data.get("id"), data.get("call_id"))
+        item.commentary = data.get("phase") == "commentary"
         if item.kind in items.CALLS:
             self._name_call(item, data)
         elif item.kind == "reasoning":
@@ -262,6 +281,7 @@ class ResponsesDecoder(Decoder[_Event]):
             self.assembler.close_block(item.key("", 0))
 
     def _complete_message(self, item: Item, data: Json) -> None:
+        item.commentary |= data.get("phase") == "commentary"
         for index, part in enumerate(msgspec.convert(data, _Item).content or ()):
             field = "refusal" if part.type == "refusal" else "text"
             key = self._new_key(item, field, index)
@@ -271,7 +291,9 @@ class ResponsesDecoder(Decoder[_Event]):
                 self.assembler.cite_text(to_citation(annotation), key)
             if part.type not in ("", "output_text", "text", "refusal"):
                 self.assembler.part(part.type, data["content"][index], known=False)
-        for key in item.keys.values():
+        for key in dict.fromkeys(item.keys.values()):
+            if item.commentary:
+                self.assembler.mark_commentary(key)
             self.assembler.close_block(key)
             self.assembler.annotate("text", key, item=_without(data, "content"))
 

@@ -185,6 +185,8 @@ def _item(part: Part, before: Json, *, keep_id: bool) -> Json | None:
     item = {k: v for k, v in part.provider_data.get("item", {}).items() if keep_id or k != "id"}
     if isinstance(part, ToolCall):
         return _call(part, item)
+    if part.commentary:
+        item["phase"] = "commentary"
     if not item.get("id"):
         return {"role": "assistant", "content": part.text, **given(phase=item.get("phase"))}
     content = (

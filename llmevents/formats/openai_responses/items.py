@@ -62,6 +62,9 @@ class Item:
         keys: The assembler key for each of the item's parts, by the part's kind and index.
         filled: The keys of the parts whose text has been reported.
         cited: Whether citations came as events, so that those in the final form are repeats.
+        commentary: Whether it is a message whose `phase` is "commentary".
+        announced: The `content_index` of each part that an event has said is new.
+        open_keys: By kind of part, the key of the latest one, until it is done.
     """
 
     number: int
@@ -74,6 +77,9 @@ class Item:
     keys: dict[tuple[str, int], tuple[int, int]] = attrs.Factory(dict)
     filled: set[tuple[int, int]] = attrs.Factory(set)
     cited: bool = False
+    commentary: bool = False
+    announced: set[int | None] = attrs.Factory(set)
+    open_keys: dict[str, tuple[int, int]] = attrs.Factory(dict)
 
     def key(self, field: str, index: int | None) -> tuple[int, int]:
         """The assembler's key for one of the item's parts."""

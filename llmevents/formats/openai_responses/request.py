@@ -5,6 +5,8 @@ that the decoder makes. A call to a built-in tool that the application runs is a
 named after its type. The items of a tool that the server has run are provider parts of the reply.
 """
 
+import attrs
+
 from llmevents.formats import parts
 from llmevents.formats.decoder import string, to_citation
 from llmevents.formats.encoding import given
@@ -69,6 +71,8 @@ def _read_message(item: Fields, turns: Turns) -> None:
     if role != "assistant":
         turns.add(role, content, item.data())
         return
+    if item.peek("phase") == "commentary":
+        content = [attrs.evolve(p, commentary=True) if isinstance(p, Text) else p for p in content]
     if kept := item.rest():
         first, *others = content = content or [Text("")]
         # The parts have only just been made, so nobody else holds their provider data.

@@ -114,6 +114,7 @@ def _item(index: int, part: Scripted) -> Json:
             "id": f"msg_{index}",
             "role": "assistant",
             "content": [content],
+            **({"phase": "commentary"} if part.commentary else {}),
         }
     else:
         call = {"call_id": part.id, "name": part.name, "arguments": content_of(part)}
