@@ -19,7 +19,7 @@ REPLIES = [Reply("Mail help@example.org today."), Reply("The other way is", faul
 def main(path: Path) -> None:
     with FakeServer(*REPLIES) as server, AuditLog(path, redact=[EMAIL]) as log:
         client = server.client()
-        client.bus.subscribe(log, critical=True)
+        client.bus.subscribe(log)
         client.stream("How do I get help?", metadata={"user": "u-17"}).run()
         with contextlib.suppress(StreamError):
             client.stream("Is there another way?", metadata={"user": "u-17"}).run()

@@ -29,7 +29,7 @@ class Chat(QWidget):
         grid.addWidget(self.view, 0, 0, 1, 4)
         self.entry.returnPressed.connect(self.ask)
         self.llm.bus.subscribe(self.view)
-        self.llm.bus.subscribe(AuditLog("chat-audit.jsonl"), critical=True)
+        self.llm.bus.subscribe(AuditLog("chat-audit.jsonl"))
         self.llm.bus.on_message_end(lambda event: self.history.append(event.message))
 
     def ask(self) -> None:

@@ -29,7 +29,7 @@ def chat(provider: str, model: str, base_url: str | None = None) -> None:
     llm, view = Client(provider, model=model, base_url=base_url), RichRenderer()
     history: list[Message] = []
     llm.bus.subscribe(view)
-    llm.bus.subscribe(AuditLog("chat-audit.jsonl"), critical=True)
+    llm.bus.subscribe(AuditLog("chat-audit.jsonl"))
     llm.bus.on_message_end(lambda event: history.append(event.message))
     with suppress(EOFError, KeyboardInterrupt):
         while prompt := input("\n> ").strip():

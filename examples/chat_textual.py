@@ -23,7 +23,7 @@ class Chat(App[None]):
     def compose(self) -> ComposeResult:
         yield from (view := StreamView(), self.entry.focus())
         self.llm.bus.subscribe(view)
-        self.llm.bus.subscribe(AuditLog("chat-audit.jsonl"), critical=True)
+        self.llm.bus.subscribe(AuditLog("chat-audit.jsonl"))
         self.llm.bus.on_message_end(lambda event: self.history.append(event.message))
 
     def on_input_submitted(self, event: Input.Submitted) -> None:

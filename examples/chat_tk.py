@@ -25,7 +25,7 @@ class Chat(Tk):
         self.entry.focus()
         self.entry.bind("<Return>", self.ask)
         self.llm.bus.subscribe(self.view)
-        self.llm.bus.subscribe(AuditLog("chat-audit.jsonl"), critical=True)
+        self.llm.bus.subscribe(AuditLog("chat-audit.jsonl"))
         self.llm.bus.on_message_end(lambda event: self.history.append(event.message))
 
     def ask(self, event: object) -> None:

@@ -18,7 +18,7 @@ def main(url: str, path: str) -> None:
     consumer = RedisConsumer(url, "audit", bus=bus)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: consumer.stop())
-    with AuditLog(path) as log, bus.subscribe(log, critical=True):
+    with AuditLog(path) as log, bus.subscribe(log):
         consumer.run()
 
 

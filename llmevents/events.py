@@ -173,7 +173,7 @@ class MessageEnd(_Event):
     metadata: dict[str, Any] = attrs.Factory(dict)
 
 
-ToolOutcome = Literal["ok", "error", "denied", "cancelled"]
+ToolOutcome = Literal["ok", "error", "denied", "cancelled", "unknown"]
 RunOutcome = Literal["ok", "error", "cancelled", "incomplete"]
 
 
@@ -208,7 +208,10 @@ class ToolRunProgress(_Event):
 
 @attrs.frozen
 class ToolRunEnd(_Event):
-    """A tool run ends. `result` is what the model is to be told, whatever the outcome."""
+    """A tool run ends. `result` is what the model is to be told, whatever the outcome.
+
+    The outcome `unknown` means that the tool may have done its work, or may still be doing it.
+    """
 
     type: ClassVar[Literal["tool_run_end"]] = "tool_run_end"
     index: int

@@ -11,10 +11,13 @@ import msgspec
 from llmevents.errors import ConfigError, over_limit
 
 Json = dict[str, Any]
+# No JSON value may be nested more deeply. Python's own limit on recursion is not far beyond.
+MAX_DEPTH = 200
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ABOVE_ONE_BYTE = re.compile("[^\x00-\xff]")
 _ABOVE_TWO_BYTES = re.compile("[^\x00-\uffff]")
+_CONTAINERS = (dict, list, tuple)
 _check_json = msgspec.json.Decoder(msgspec.Raw).decode
 # Roughly what CPython needs for a value, besides the characters of a string.
 _BYTES_PER_REFERENCE = 8
@@ -91,11 +94,21 @@ def is_deeper(value: Any, max_depth: int) -> bool:
     """Whether a parsed value is nested more deeply than this. It is much faster than `clean`."""
     level: list[Any] = [[value]]
     for _ in range(max_depth + 1):
-        members = [m for c in level for m in (c.values() if type(c) is dict else c)]
-        level = [m for m in members if type(m) is dict or type(m) is list]
+        members = (m for c in level for m in (c.values() if isinstance(c, dict) else c))
+        # A container that occurs twice is looked at once, or a cycle could double each level.
+        level = list({id(m): m for m in members if isinstance(m, _CONTAINERS)}.values())
         if not level:
             return False
     return True
+
+
+def too_deep(what: str) -> ConfigError:
+    return ConfigError(f"{what} may not be nested more than {MAX_DEPTH} levels deep")
+
+
+def check_depth(what: str, value: object) -> None:
+    if value and is_deeper(value, MAX_DEPTH):
+        raise too_deep(what)
 
 
 def clean(value: Any, max_depth: int) -> tuple[Any, int]:
@@ -141,9 +154,18 @@ def plain_copy(what: str, value: Mapping[str, Any] | None) -> dict[str, Any]:
         return {}
     if not isinstance(value, Mapping):
         raise ConfigError(f"{what} must be a dict, not {type(value).__name__}")
+    copied: Json = plain_value(what, dict(value))
+    return copied
+
+
+def plain_value(what: str, value: object) -> Any:
+    """As `plain_copy`, for a value of any kind."""
     try:
-        copied: dict[str, Any] = json.loads(fix_surrogates(dumps(to_builtins(dict(value)))))
+        copied = json.loads(fix_surrogates(dumps(to_builtins(value))))
         json.dumps(copied, allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
+    except RecursionError:
+        raise too_deep(what) from None
+    except (TypeError, ValueError) as error:
         raise ConfigError(f"{what} must hold JSON values: {error}") from None
+    check_depth(what, copied)
     return copied

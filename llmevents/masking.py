@@ -1,7 +1,5 @@
-"""Keeps credentials out of everything that is published, logged or raised."""
+"""Finds the credentials of a call, and keeps them out of its errors and its published request."""
 
-import functools
-import html
 import json
 import re
 from collections.abc import Iterable
@@ -10,81 +8,58 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 import attrs
 
+from llmevents import keys
 from llmevents.errors import safe_str
 from llmevents.jsonvalue import fix_surrogates
 from llmevents.outcome import ErrorInfo
-from llmevents.request import Request
+from llmevents.request import Request, Tool
+from llmevents.secret_set import MASK, SecretSet
 
-MASK = "***"
 # `Masker.error` truncates an error's `detail` to this many characters.
 MAX_DETAIL = 2000
 _SECRET_NAME = re.compile(r"authorization|(^|[-_]|api)key$|token$|secret|password|cookie", re.I)
-_NO_SECRET = "prompt_cache_key"  # This field is named like a secret, but holds none.
+# These are named like secrets, but hold none.
+_NO_SECRET = re.compile(r"prompt_cache_key|.*idempotency.key", re.I)
 # In a query, Azure Functions calls its key "code", and signed URLs have a "sig" or a "signature".
 _SECRET_IN_QUERY = re.compile(r"^(code|auth)$|(key|sig|signature|credential)$", re.I)
+_URL = re.compile(r"\b(?:https?|wss?)://[^\s\"'<>]{1,8192}", re.I)
+# Some servers, MCP servers above all, take their key as part of the path or under any name.
+_TOKEN_IN_URL = re.compile(r"(?=.*\d)(?=.*[a-z])[\w~%+=-]{20,}|eyJ[\w.-]{20,}", re.I)
+_LEAST_IN_BODY = 12  # A shorter value of a field may be an ordinary word of the prompt.
 
 
 def is_secret_name(name: str) -> bool:
     """Whether a header, query parameter or JSON key with this name is taken to hold a secret."""
-    return bool(_SECRET_NAME.search(name))
-
-
-def _spellings(character: str) -> str:
-    """Return a regex that matches a character as it is, or escaped for a URL, JSON or HTML.
-
-    Repeated URL or JSON escaping matches too, as when one JSON error is quoted in another.
-    """
-    # These surrogates stand for bytes in a URL that were not valid UTF-8.
-    is_raw_byte = "\udc80" <= character <= "\udcff"
-    utf8 = character.encode("utf-8", "surrogateescape" if is_raw_byte else "surrogatepass")
-    utf16 = character.encode("utf-16-be", "surrogatepass")
-    escaped = [
-        "".join(f"%(?:25)?{byte:02x}" for byte in utf8),
-        "".join(rf"\\{{1,8}}u{unit}" for unit in utf16.hex(" ", 2).split()),
-    ]
-    if not character.isalnum():
-        escaped.append(rf"\\{{1,8}}{re.escape(json.dumps(character)[-2])}")
-        escaped.append(re.escape(html.escape(character)))
-        escaped += [f"&#0*{ord(character)};", f"&#x0*{ord(character):x};"]
-    # Parsing a query turns `+` into a space, so the real secret may have a `+` here.
-    if character == " ":
-        escaped.append(_spellings("+"))
-    return f"(?:(?i:{'|'.join(escaped)})|{re.escape(character)})"
-
-
-@functools.lru_cache(maxsize=64)
-def _pattern_for(secret: str, escaped: bool) -> re.Pattern[str]:
-    """Compile a regex for `secret`. With `escaped`, it also matches the escaped spellings."""
-    pattern = "".join(map(_spellings, secret)) if escaped else re.escape(secret)
-    # A short placeholder key such as "x" matches only as a whole word. Otherwise it would be masked
-    # in every word that contains it.
-    return re.compile(pattern if len(secret) >= 8 else rf"(?<!\w){pattern}(?!\w)")
+    return bool(_SECRET_NAME.search(name)) and not _NO_SECRET.fullmatch(name)
 
 
 class Masker:
     """Replaces the given secrets wherever a server, or an exception, repeats them.
 
-    It finds them percent-encoded, or escaped for JSON or HTML, too.
+    It masks the other keys of the process too, and adds its own to those.
     """
 
     def __init__(self, secrets: Iterable[str] = ()) -> None:
-        self.secrets = frozenset(filter(None, secrets))
+        self.secrets = frozenset[str]()
+        self._own: SecretSet | None = None  # Most calls never need it.
+        self.add(secrets)
 
     def copy(self) -> "Masker":
         return Masker(self.secrets)
 
-    def add(self, secrets: Iterable[str]) -> None:
-        self.secrets |= set(filter(None, secrets))
+    def add(self, secrets: Iterable[str], *, are_keys: bool = True) -> None:
+        """Without `are_keys`, the secrets are masked only in this call."""
+        if new := set(filter(None, secrets)):
+            self.secrets, self._own = self.secrets | new, None
+            # AWS signs each request afresh, and those signatures would crowd out the real keys.
+            keys.remember(s for s in new if are_keys and not s.startswith("Signature="))
 
     def text(self, text: str) -> str:
-        # The pattern for a long secret's escaped spellings is slow to compile, so it is used only
-        # if the text has a character that could be part of an escape.
-        escaped = any(character in text for character in "%\\&+")
-        # The longest goes first, so that a secret that contains another is masked whole.
-        for secret in sorted(self.secrets, key=len, reverse=True):
-            if len(secret) <= len(text):
-                text = _pattern_for(secret, escaped).sub(MASK, text)
-        return text
+        if self._own is None:
+            # Parsing a query turns `+` into a space, so the real secret may have a `+` there.
+            forms = self.secrets | {secret.replace(" ", "+") for secret in self.secrets}
+            self._own = SecretSet(forms)
+        return keys.known.mask(self._own.mask(text))
 
     def error(self, error: ErrorInfo) -> ErrorInfo:
         """Return the error with its strings masked, and truncated if they are too long.
@@ -124,18 +99,28 @@ class Masker:
         key of `value`.
         """
         if isinstance(value, dict):
-            return {key: self.value(item, key) for key, item in value.items()}
+            return {key: self.value(item, str(key)) for key, item in value.items()}
         if isinstance(value, list):
             return [self.value(item, name) for item in value]
         if isinstance(value, str):
-            secret = is_secret_name(name) and name != _NO_SECRET
-            return MASK if secret else self.text(value)
+            return MASK if is_secret_name(name) else self.text(value)
         return value
 
     def request(self, request: Request) -> Request:
-        """Return the request with `extra_body` and dict tools masked, since they may hold keys."""
-        tools = tuple(self.value(t) if isinstance(t, dict) else t for t in request.tools)
-        return attrs.evolve(request, tools=tools, extra_body=self.value(request.extra_body))
+        """Return the request as it is published, and learn the keys in its tools and extras."""
+        own = [request.extra_body, *(tool for tool in request.tools if isinstance(tool, dict))]
+        functions = [[t.description, t.parameters] for t in request.tools if isinstance(t, Tool)]
+        found = [s for s in _body_secrets(own) if len(s) >= _LEAST_IN_BODY]
+        # A field such as `sort_key` is only named like a secret, and mostly holds words.
+        self.add(s for s in found if any(map(str.isdigit, s)))
+        self.add(found, are_keys=False)
+        self.add(s for url in _urls_in(functions) for s in url_secrets(url))
+        for url in _urls_in(own):
+            self.add([*url_secrets(url), *_tokens_in(url)])
+        if any(own):
+            tools = tuple(self.value(t) if isinstance(t, dict) else t for t in request.tools)
+            request = attrs.evolve(request, tools=tools, extra_body=self.value(request.extra_body))
+        return keys.without_keys(request)
 
 
 def header_secrets(headers: Iterable[tuple[str, object]]) -> list[str]:
@@ -144,13 +129,25 @@ def header_secrets(headers: Iterable[tuple[str, object]]) -> list[str]:
     return [*values, *(value.split()[-1] for value in values if value.split())]
 
 
-def body_secrets(value: Any, name: str = "") -> list[str]:
+def _body_secrets(value: Any, name: str = "") -> list[str]:
     """The strings that `Masker.value` hides because of their keys."""
     if isinstance(value, dict):
-        return [secret for key, item in value.items() for secret in body_secrets(item, key)]
+        return [secret for key, item in value.items() for secret in _body_secrets(item, str(key))]
     if isinstance(value, list):
-        return [secret for item in value for secret in body_secrets(item, name)]
-    return header_secrets([(name, value)]) if name != _NO_SECRET else []
+        return [secret for item in value for secret in _body_secrets(item, name)]
+    return header_secrets([(name, value)])
+
+
+def _urls_in(value: Any) -> list[str]:
+    return _URL.findall(json.dumps(value, default=str, skipkeys=True).replace("\\", " "))
+
+
+def _tokens_in(url: str) -> list[str]:
+    _, _, _, *after_host = re.split("[/?]", url, maxsplit=3)
+    pieces = (
+        re.split(r"[/?&#][\w.-]{1,40}=(?=[^=])|[/?&#]", f"?{after_host[0]}") if after_host else []
+    )
+    return list(filter(_TOKEN_IN_URL.fullmatch, pieces))
 
 
 def server_of(url: str) -> str:
@@ -160,7 +157,10 @@ def server_of(url: str) -> str:
 
 def url_secrets(url: str) -> list[str]:
     """The password of a URL, and the credentials in its query."""
-    parts = urlsplit(url)
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        return []
     query = parse_qsl(parts.query, errors="surrogateescape")
     others = [value for name, value in query if _SECRET_IN_QUERY.search(name)]
     password = parts.password or ""

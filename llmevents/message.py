@@ -1,15 +1,23 @@
 """Messages and their parts. One class serves requests, replies and history."""
 
+import base64
 import json
 from collections.abc import Iterable
 from typing import Any, ClassVar, Literal, Self, TypeVar, get_args, overload
 
 import attrs
 
-from llmevents import media, output
+from llmevents import keys, mcp_forms, media, output
 from llmevents.converters import as_flag, as_object, as_optional_text, as_text
 from llmevents.errors import ConfigError, ConfigTypeError, OutputError, describe
-from llmevents.jsonvalue import encoding_of, fix_surrogates, to_builtins
+from llmevents.jsonvalue import (
+    MAX_DEPTH,
+    check_depth,
+    encoding_of,
+    fix_surrogates,
+    to_builtins,
+    too_deep,
+)
 from llmevents.outcome import ErrorInfo, StopReason, Usage
 from llmevents.partial_json import json_text
 
@@ -188,10 +196,32 @@ def _result_part(item: object) -> Content:
         raise TypeError("a tool's result cannot be bytes: decode them, or pass an Image or a File")
     if not isinstance(item, str):
         try:
-            item = json.dumps(item, ensure_ascii=False, default=to_builtins)
-        except TypeError:  # `json` does not call `default` for a key, such as a date or a UUID.
-            item = json.dumps(to_builtins(item), ensure_ascii=False)
+            item = _as_json(item)
+        except RecursionError:
+            raise too_deep("a tool's result") from None
     return Text(fix_surrogates(item))
+
+
+def _as_json(item: object) -> str:
+    try:
+        text = json.dumps(item, ensure_ascii=False, default=to_builtins)
+    except TypeError:  # `json` does not call `default` for a key, such as a date or a UUID.
+        text = json.dumps(to_builtins(item), ensure_ascii=False)
+    if text.count("[") + text.count("{") > MAX_DEPTH:
+        check_depth("a tool's result", json.loads(text))
+    return text
+
+
+def _mcp_part(block: object) -> Content:
+    kind = mcp_forms.field(block, "type")
+    source = mcp_forms.field(block, "resource") if kind == "resource" else block
+    if (text := mcp_forms.field(source, "text")) is not None:
+        return _result_part(text)
+    if (encoded := mcp_forms.field(source, "data") or mcp_forms.field(source, "blob")) is None:
+        return _result_part(mcp_forms.field(block, "value") if kind == "json" else block)
+    media_type = mcp_forms.field(source, "mimeType") or "application/octet-stream"
+    part = Image if media_type.startswith("image/") else File
+    return part(data=base64.b64decode(encoded), media_type=media_type)
 
 
 def _result_content(content: object) -> tuple[Content, ...]:
@@ -245,9 +275,12 @@ class Message:
         """The result of `call`: a string, an `Image`, a `File`, or a list of those.
 
         Any other value is sent as JSON. That includes dataclasses, attrs, pydantic and dates.
+        An MCP `CallToolResult` keeps its images, its files and its error flag.
         """
         if not isinstance(call, ToolCall):
             raise TypeError("pass the ToolCall itself, from message.tool_calls")
+        if not isinstance(content, str) and (from_mcp := mcp_forms.read_result(content)):
+            content, is_error = list(map(_mcp_part, from_mcp[0])) or "", is_error or from_mcp[1]
         return cls("tool", [ToolResult(call.id, call.name, _result_content(content), is_error)])
 
     @property
@@ -297,4 +330,6 @@ class Message:
         try:
             return output.convert(json_text(answer), output_type)
         except ValueError as error:
-            raise OutputError(f"the answer does not fit: {error}", self) from error
+            problem = f"the answer does not fit: {error}"
+            masked = keys.known.mask(problem)
+            raise OutputError(masked, self) from (error if masked is problem else None)

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from llmevents.errors import ConfigError
-from llmevents.jsonvalue import plain_copy
+from llmevents.jsonvalue import MAX_DEPTH, check_depth, plain_copy, too_deep
 
 _JSON_TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 
@@ -41,8 +41,12 @@ def convert(text: str, type: Any) -> Any:
     """Read JSON text as a value of `type`. Raises `ValueError` if it is not one."""
     adapter = _pydantic_adapter(type)
     try:
+        if text.count("[") + text.count("{") > MAX_DEPTH:
+            check_depth("the JSON", msgspec.json.decode(text))
         return adapter.validate_json(text) if adapter else msgspec.json.decode(text, type=type)
-    except (msgspec.DecodeError, RecursionError) as error:
+    except RecursionError:
+        raise too_deep("the JSON") from None
+    except msgspec.DecodeError as error:
         raise ValueError(str(error)) from None
 
 

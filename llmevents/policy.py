@@ -7,6 +7,7 @@ from typing import ClassVar
 import attrs
 
 from llmevents.errors import ConfigError, check_type
+from llmevents.jsonvalue import MAX_DEPTH
 from llmevents.outcome import Observation
 
 
@@ -44,6 +45,11 @@ def _check_limit(policy: object, field: "attrs.Attribute[int]", limit: int) -> N
         raise ConfigError(f"{field.name} must be more than 0, not {limit!r}")
 
 
+def _check_depth(policy: object, field: object, depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise ConfigError(f"max_json_depth is at most {MAX_DEPTH}, not {depth!r}")
+
+
 @attrs.frozen(kw_only=True)
 class Policy:
     """How strictly a stream is read. Start from a preset, and change it with `attrs.evolve`.
@@ -66,7 +72,8 @@ class Policy:
         max_frame_bytes: The size of the largest wire frame to accept.
         max_message_bytes: The most content that one reply may hold.
         max_blocks: The most blocks in one reply.
-        max_json_depth: The deepest nesting in a value that is handed to you.
+        max_json_depth: The deepest nesting in a value that is handed to you. It can only be
+            lowered.
     """
 
     LENIENT: ClassVar["Policy"]
@@ -81,7 +88,7 @@ class Policy:
     max_frame_bytes: int = attrs.field(default=32 * 2**20, validator=_check_limit)
     max_message_bytes: int = attrs.field(default=128 * 2**20, validator=_check_limit)
     max_blocks: int = attrs.field(default=10_000, validator=_check_limit)
-    max_json_depth: int = attrs.field(default=200, validator=_check_limit)
+    max_json_depth: int = attrs.field(default=MAX_DEPTH, validator=[_check_limit, _check_depth])
 
 
 Policy.LENIENT = Policy(accept_eof=_accept_always)

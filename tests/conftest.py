@@ -6,7 +6,7 @@ import pytest
 from helpers import PROFILE, ROOT
 from hypothesis import HealthCheck, settings
 
-from llmevents import Bus
+from llmevents import Bus, keys
 from llmevents.client.providers import PROVIDERS
 
 os.environ["NO_GCE_CHECK"] = "true"  # google-auth reads it on import, and then asks no host.
@@ -66,6 +66,14 @@ def _pythons_own_handler():
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, before)
+
+
+@pytest.fixture(autouse=True)
+def _no_keys_of_other_tests():
+    yield
+    for key in list(keys._by_use):
+        keys.known.remove(key)
+    keys._by_use.clear()
 
 
 @pytest.fixture

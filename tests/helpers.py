@@ -2,6 +2,7 @@
 
 import contextlib
 import dis
+import inspect
 import itertools
 import json
 import linecache
@@ -172,6 +173,7 @@ def raising_at(number, error, *, lines=False):
 
     The places are those where Python runs signal handlers: on entering a function, and after a call
     into C. With `lines` they are the beginnings of lines, which covers the jump back in a loop.
+    If `error` is a function, it is called there as a signal handler would be.
     """
     places, raised = itertools.count(), []
 
@@ -188,7 +190,9 @@ def raising_at(number, error, *, lines=False):
             counts = kind == "call" and not lines and not is_back_from_await(frame)
         if counts and next(places) == number:
             raised.append(True)
-            raise error
+            if not inspect.isfunction(error):
+                raise error
+            error()
         return watch
 
     install, before = (sys.settrace, sys.gettrace()) if lines else (sys.setprofile, None)
@@ -205,3 +209,6 @@ def body_for(messages, provider, format=None, **options):
     with Client(provider, format=format, base_url="http://127.0.0.1:9", api_key="key") as client:
         stream = client.stream(messages, **options)
         return json.loads(driver_of(stream).source._body.data)
+
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals, modes or limits")

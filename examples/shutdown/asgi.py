@@ -20,7 +20,7 @@ client = Client("anthropic", model="claude-sonnet-5-5")
 
 @contextlib.asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-    with AuditLog(f"audit-{os.getpid()}.jsonl") as log, client.bus.subscribe(log, critical=True):
+    with AuditLog(f"audit-{os.getpid()}.jsonl") as log, client.bus.subscribe(log):
         yield
         # On a thread, so that the loop is free to run async handlers for the closing events.
         await asyncio.to_thread(client.close)

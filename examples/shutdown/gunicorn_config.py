@@ -17,7 +17,7 @@ def post_worker_init(worker: Any) -> None:
     from wsgi import client
 
     log = at_worker_exit.enter_context(AuditLog(f"audit-{worker.pid}.jsonl"))
-    at_worker_exit.enter_context(client.bus.subscribe(log, critical=True))
+    at_worker_exit.enter_context(client.bus.subscribe(log))
     at_worker_exit.enter_context(client)
 
     def stop(*signal_arguments: object) -> None:

@@ -17,7 +17,7 @@ from typing import Any
 import msgspec
 
 from llmevents.errors import ConfigError, LLMEventsError
-from llmevents.jsonvalue import encode, is_whole
+from llmevents.jsonvalue import MAX_DEPTH, encode, is_whole
 
 VERSION = 2  # This is the version that is written. All earlier ones are read too.
 Key = str | bytes | None
@@ -192,11 +192,30 @@ def _last_members(members: bytes) -> bytes:
     return b"}" if members == b"{}" else b"," + members[1:]
 
 
+def _without_deep_values(line: bytes) -> bytes:
+    """Put `null` in place of what is too deep to parse, which an earlier release could write.
+
+    Otherwise the line would count as damaged, and then no call in the log could be erased.
+    """
+    pieces, done, depth = [], 0, 0
+    for token in re.finditer(rb'"(?:[^"\\]++|\\.)*+"?|([\[{])|([\]}])', line):
+        depth += bool(token[1]) - bool(token[2])
+        if token[1] and depth == MAX_DEPTH + 1:
+            pieces.append(line[done : token.start()] + b"null")
+            done = len(line)
+        elif token[2] and depth == MAX_DEPTH:
+            done = token.end()
+    return b"".join(pieces) + line[done:]
+
+
 def parse(line: bytes) -> Record | None:
     """The record on a line, if it holds one. Raises `AuditError` for an unknown version."""
     record = None
     try:
-        record = _decode(line)
+        try:
+            record = _decode(line)
+        except RecursionError:
+            record = _decode(_without_deep_values(line))
         version = record.v
     except _NOT_A_RECORD:
         try:

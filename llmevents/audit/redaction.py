@@ -4,6 +4,8 @@ An interrupt can leave a redactor half-way through an event. So each open reply,
 output, has a redactor of its own and keeps its events, from which that redactor can be made again.
 """
 
+from collections.abc import Iterable
+
 import attrs
 
 from llmevents import events as ev
@@ -40,9 +42,7 @@ class LogRedactor:
         if source is None or isinstance(event, ev.MessageStart):
             source = self._sources[key] = _Source(self._new_redactor())
         if source.events and source.events[-1] is event:
-            source.redactor = self._new_redactor()
-            for earlier in source.events[:-1]:
-                source.redactor.push(earlier)
+            source.redactor = self._new_redactor(source.events[:-1])
         else:
             source.events.append(event)
         return self._numbered(source.redactor.push(event))
@@ -63,14 +63,20 @@ class LogRedactor:
     def cut_off(self) -> list[ev.Event]:
         """Return what is held, because the log is closing."""
         sources, self._sources = list(self._sources.values()), {}
-        return self._numbered([event for each in sources for event in each.redactor.cut_off()])
+        # A signal handler or another thread may close the log while a redactor is at work.
+        redactors = [self._new_redactor(list(each.events)) for each in sources]
+        return self._numbered([event for each in redactors for event in each.cut_off()])
 
-    def _new_redactor(self) -> Redactor:
-        return Redactor(self._matcher, cut_mark=self._matcher.mark)
+    def _new_redactor(self, earlier: Iterable[ev.Event] = ()) -> Redactor:
+        redactor = Redactor(self._matcher, cut_mark=self._matcher.mark)
+        for event in earlier:
+            redactor.push(event)
+        return redactor
 
     def _numbered(self, events: list[ev.Event]) -> list[ev.Event]:
         """Readers take a repeated `seq` for a repeated event, so each must be above the last."""
-        numbered, following = [], dict[str, int]()
+        numbered = []
+        following: dict[str, int] = {}
         for event in events:
             id = event.stream_id
             least = following.get(id, self._next_seq.get(id, 0))

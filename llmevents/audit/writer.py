@@ -8,9 +8,9 @@ in the new copy of the file.
 A signal handler or a finalizer can publish an event on the very thread that is in mid-write. So
 every event goes into `_queue`, and is written by the outermost call, which holds `_busy`.
 
-Before each write, the writer checks that the path still leads to its file. If the file is gone, a
-new one carries on the chain, so `verify` misses the old one. If other records have taken its place,
-nothing is written.
+Before it writes anything but a delta, whose text a later event repeats, the writer checks that the
+path still leads to its file. If the file is gone, a new one carries on the chain, so `verify`
+misses the old one. If other records have taken its place, nothing is written.
 
 A writer is in one of these states:
 
@@ -358,7 +358,7 @@ class Writer:
         number = None
         try:
             entry.is_erased = self._open_calls.is_erased(entry.event) or entry.is_erased
-            file = self._ready_file()
+            file = self._ready_file(checked=not entry.event["type"].endswith("_delta"))
             sealed = self._seal_event(entry.event, entry.blank, entry.is_erased)
             number = self._next
             self._write(file, sealed)
@@ -410,8 +410,8 @@ class Writer:
         )
         return n
 
-    def _ready_file(self, *, may_rotate: bool = True) -> io.FileIO:
-        if self._file is None or self._unrecorded or self._has_moved():
+    def _ready_file(self, *, may_rotate: bool = True, checked: bool = True) -> io.FileIO:
+        if self._file is None or self._unrecorded or (checked and self._has_moved()):
             return self._open("recovery")
         is_due = self._size >= self._rotate_at or (self._daily and time.time() >= self._day_ends)
         if is_due and may_rotate and self._may_rotate:

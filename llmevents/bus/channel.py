@@ -64,14 +64,12 @@ class Channel:
     Attributes:
         end: The `message_end`, from when its sending begins, as the last subscriber got it.
         registrations: The subscribers of this channel alone.
-        had_watched_child: Whether any child had subscribers before it inherited this channel's.
     """
 
     def __init__(self, router: Router, stream_id: str, masker: Masker | None = None) -> None:
         self.stream_id = stream_id
         self.end: MessageEnd | None = None
         self.registrations: Registrations = ()
-        self.had_watched_child = False
         self._inherited: Registrations = ()  # These are the subscribers of its ancestors.
         self._heard_by: Registrations = ()  # These are the two together.
         self._children: weakref.WeakSet[Channel] | None = None
@@ -138,7 +136,6 @@ class Channel:
         if self._children is None:
             self._children = weakref.WeakSet()
         self._children.add(child)
-        self.had_watched_child |= bool(child.audience())
         return self._heard_by
 
     def inherit(self, registrations: Registrations) -> None:

@@ -184,6 +184,14 @@ class EventQueue:
         if key:
             self._mergeable[key] = item
 
+    def take_waiting(self) -> list[Event]:
+        """Return the events that wait, and do not give them to their handlers."""
+        with self._lock:
+            events, self._mergeable = [item.merged_event() for item in self._items], {}
+            for item in self._items:  # They stay in the queue, so that no position changes.
+                item.handler = lambda event: None
+        return events
+
     def is_full(self) -> bool:
         """Whether the calling producer should wait before it sends more."""
         over = len(self._items) >= self.delivery.max_pending and not self.delivery.coalesce

@@ -5,7 +5,8 @@ import functools
 import inspect
 import itertools
 import threading
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 import attrs
@@ -20,6 +21,7 @@ from llmevents.events import EVENT_CLASSES, Event
 from llmevents.process import on_fork
 
 _order = itertools.count()
+_queued: "weakref.WeakValueDictionary[int, Registration]" = weakref.WeakValueDictionary()
 
 
 class Subscription:
@@ -122,6 +124,8 @@ class Registration:
         self._report = report
         self._on_remove = on_remove
         self._queue = via and self._new_queue(via)
+        if self._queue:
+            _queued[id(self)] = self
         self._forget_loops()
         if self.is_async:
             self._home_loop: Any = running_loop()  # Async handlers run here, while it lasts.
@@ -249,6 +253,14 @@ def unsubscribe(registrations: Iterable[Registration], subscriber: object) -> No
         # A bound method is a new object each time it is looked up, so `is` would miss it.
         if known is subscriber or (inspect.isroutine(subscriber) and known == subscriber):
             Subscription(registration).close()
+
+
+def take_queued(owner: object) -> Iterator[Event]:
+    """Yield the events that wait in any queue for this object, which then does not get them."""
+    for held in _queued.valuerefs():
+        if (registration := held()) and registration.owner is owner:
+            for queue in registration.queues():
+                yield from queue.take_waiting()
 
 
 def _ignore(event: Event) -> None:

@@ -64,8 +64,11 @@ class AsyncTransport:
         loop = asyncio.get_running_loop()
         if loop not in self._sessions:
             lifetime = _session_lifetime(self._tls)
-            live = {each: held for each, held in self._sessions.items() if not each.is_closed()}
-            self._sessions = live | {loop: (await anext(lifetime), lifetime)}
+            self._sessions[loop] = await anext(lifetime), lifetime
+            # Other threads' loops change the dict too, so it is only ever changed key by key.
+            for each in list(self._sessions):
+                if each.is_closed():
+                    self._sessions.pop(each, None)
         return self._sessions[loop][0]
 
     async def aclose(self) -> None:

@@ -129,7 +129,7 @@ class BaseClient(ABC):
             messages: A string, or a list of `Message`s or OpenAI-style dicts.
             model: In place of the client's.
             system: The system prompt.
-            tools: `Tool`s or OpenAI-style dicts. Other dicts are sent as they are.
+            tools: `Tool`s, OpenAI-style dicts or MCP tools. Other dicts are sent as they are.
             tool_choice: `"auto"`, `"none"`, `"required"` or the name of a tool.
             max_tokens: The most tokens to generate.
             temperature: The sampling temperature.

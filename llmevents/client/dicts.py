@@ -4,7 +4,7 @@
 """
 
 import binascii
-import sys
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -14,13 +14,18 @@ from llmevents.converters import as_text
 from llmevents.errors import ConfigError, check_type
 from llmevents.formats.encoding import name_of_tool
 from llmevents.formats.openai_chat.messages import hints_of, read_call, read_part, read_turn
-from llmevents.jsonvalue import plain_copy
+from llmevents.jsonvalue import MAX_DEPTH, check_depth, plain_copy, too_deep
+from llmevents.mcp_forms import as_function
 from llmevents.message import Content, Message, Text, ToolCall
 from llmevents.request import Tool
 from llmevents.serialize import message_from_dict
 
 Messages = str | Message | Iterable[Message | Mapping[str, Any]]
-Tools = Iterable[Tool | Mapping[str, Any]]
+Tools = Iterable[Tool | Mapping[str, Any] | object]
+# Under a name like these, a function's schema would be dropped, and the model told of no arguments.
+_SCHEMA_NAME = re.compile(
+    r"^(?!output|response|return).*schema|^(param(s|eter)|arg(s|uments)|inputs?|properties)$", re.I
+)
 
 
 def read_messages(messages: Messages) -> tuple[Message, ...]:
@@ -38,11 +43,24 @@ def read_messages(messages: Messages) -> tuple[Message, ...]:
     for position, message in enumerate(messages):
         try:
             read.append(message if isinstance(message, Message) else _read_message(message))
+            _check_depths(read[-1])
+        except RecursionError:
+            raise too_deep(f"messages[{position}]") from None
         except KeyError as error:
             raise ConfigError(f"messages[{position}] lacks {error}") from None
-        except (TypeError, ValueError, AttributeError, RecursionError, binascii.Error) as error:
+        except (TypeError, ValueError, AttributeError, binascii.Error) as error:
             raise ConfigError(f"messages[{position}]: {error}") from None
     return tuple(read)
+
+
+def _check_depths(record: Any) -> None:
+    """Check each JSON value of a message or a part, and of the parts and citations inside it."""
+    for name in ("provider_data", "arguments", "data"):
+        if isinstance(value := getattr(record, name, None), dict):
+            check_depth(name, value)
+    for name in ("parts", "content", "citations", "sources"):
+        for inner in getattr(record, name, ()):
+            _check_depths(inner)
 
 
 def _read_message(message: object) -> Message:
@@ -75,9 +93,12 @@ def _read_part(part: Any) -> Content:
 
 
 def _read_call(call: Mapping[str, Any]) -> ToolCall:
-    read = read_call(call, max_depth=sys.maxsize)
+    read = read_call(call, max_depth=MAX_DEPTH)
     if not read.complete:
-        raise ValueError(f"the arguments of call {call['id']!r} are not a JSON object")
+        raise ValueError(
+            f"the arguments of call {call['id']!r} are not a JSON object, "
+            f"or are nested more than {MAX_DEPTH} levels deep"
+        )
     return read
 
 
@@ -92,12 +113,14 @@ def _read_tool(tool: object) -> Tool | dict[str, Any]:
     """Convert a function tool to a `Tool`, and copy any other dict to be sent unchanged.
 
     A function tool's dict has `"type": "function"`, with its fields at the top or under `function`.
-    A dict with a `name`, and no `type` or `input_schema`, is one too.
+    A dict with a `name`, and no `type` or `input_schema`, is one too, and so is an MCP tool.
     """
     if isinstance(tool, Tool):
         if not tool.name:
             raise ConfigError("a function tool needs a name")
+        check_depth("a tool's provider_data", tool.provider_data)
         return attrs.evolve(tool, parameters=plain_copy("a tool's parameters", tool.parameters))
+    tool = as_function(tool) or tool
     if not isinstance(tool, Mapping):
         raise ConfigError(
             f"a tool is a Tool(name, description, parameters) or a dict, not {tool!r}"
@@ -110,6 +133,8 @@ def _read_tool(tool: object) -> Tool | dict[str, Any]:
         return plain
     if not isinstance(function, dict) or not function.get("name"):
         raise ConfigError("a function tool needs a name")
+    if other := next((name for name in function if _SCHEMA_NAME.search(name)), None):
+        raise ConfigError(f"the tool {function['name']!r:.80} has {other!r}: name it 'parameters'")
     schema = {"parameters": function["parameters"]} if function.get("parameters") else {}
     description = as_text(function.get("description") or None)
     data = hints_of(function) | hints_of(plain)

@@ -10,6 +10,7 @@ import attrs
 
 from llmevents.client.providers import Provider
 from llmevents.errors import ConfigError, check_type
+from llmevents.keys import mask_logs_of
 from llmevents.masking import Masker, header_secrets, url_secrets
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
@@ -78,6 +79,8 @@ def resolve(
     elif key:
         sent[row.key_header] = key
     masker = Masker([key or "", *header_secrets(own.items()), *url_secrets(url)])
+    if any(url_secrets(url)):
+        mask_logs_of("urllib3.connectionpool")  # It logs each URL, with its query.
     auth = None if key or brings_own else row.keyless_auth(url)
     return Endpoint(name, row, format, url, _overlaid(sent, own), masker, auth)
 

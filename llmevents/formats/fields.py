@@ -6,9 +6,10 @@ The methods of `Fields` differ in what they do with a value of the wrong type. `
 `take`, `within`, `count`, `number` and `strings` leave the value unread, which suits the options.
 """
 
+import contextlib
 import json
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
 import msgspec
@@ -31,10 +32,23 @@ _KINDS: dict[type, str] = {
 }
 
 
-def load_body(body: object) -> Any:
-    """A private copy of the body, which holds only what the JSON form can store."""
+def load_body(body: object, check: Callable[[bytes], None] | None = None) -> Any:
+    """A private copy of the body, which holds only what the JSON form can store.
+
+    `check` is given the body's text before it is parsed.
+    """
+    with _as_not_json():
+        text = body if isinstance(body, str | bytes | bytearray) else _write(body)
+    if check:
+        check(text.encode(errors="replace") if isinstance(text, str) else bytes(text))
+    with _as_not_json():
+        return _parse(text)
+
+
+@contextlib.contextmanager
+def _as_not_json() -> Iterator[None]:
     try:
-        return _parse(body if isinstance(body, str | bytes | bytearray) else _write(body))
+        yield
     except (ValueError, TypeError, OverflowError, msgspec.MsgspecError) as error:
         raise ValueError(f"the body is not JSON: {error}") from None
 

@@ -8,17 +8,26 @@ A history that has the wrong shape is an error. An option that has the wrong sha
 in `extra_body`, because the hosts of one format differ in what they accept.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from llmevents.formats.browser import untrusted
 from llmevents.formats.fields import Fields, load_body
 from llmevents.formats.registry import BROWSER_FORMATS, reader_for
 from llmevents.formats.turns import Turns
+from llmevents.hosts import Hosts
+from llmevents.jsonvalue import MAX_DEPTH, is_deeper, too_deep
 from llmevents.request import Request
+
+_ENVELOPE = 10  # A request's own structure has at most this many levels round a value.
 
 
 def from_wire(
-    body: Mapping[str, Any] | str | bytes, format: str, *, model: str | None = None
+    body: Mapping[str, Any] | str | bytes,
+    format: str,
+    *,
+    model: str | None = None,
+    file_hosts: str | Iterable[str] = (),
 ) -> Request:
     """Read the body of a request to a model, or the history that a browser has posted.
 
@@ -28,19 +37,29 @@ def from_wire(
     Args:
         body: A dict, or JSON text. The result shares nothing with it.
         format: A wire format, or `"ai-sdk"` or `"ag-ui"`. Those two are untrusted: they may hold no
-            system turn, no file id, and no URL other than `http:`, `https:` and `data:`.
+            system turn and no file id, and their size is limited.
         model: The model's name, which overrides the body's. Gemini and Bedrock have it in the URL.
+        file_hosts: The servers on which a browser's history may name files, such as
+            `"cdn.example.com"`. By default it may hold only files in `data:` URLs.
 
     Raises:
         ValueError: The body is not a request in this format. The message names the place.
     """
     reader, turns = reader_for(format), Turns(format)
+    hosts, is_posted = Hosts("file_hosts", file_hosts), format in BROWSER_FORMATS
     try:
-        fields = getattr(reader, "Body", Fields)(load_body(body), "")
+        data = load_body(body, untrusted.check_size if is_posted else None)
+        if is_deeper(data, MAX_DEPTH + _ENVELOPE):
+            raise RecursionError
+        fields = getattr(reader, "Body", Fields)(data, "")
+        if is_posted:
+            untrusted.check_length(fields.peek("messages"))
         options = reader.read(fields, turns)
     except RecursionError:
-        raise ValueError("the body is nested too deeply") from None
-    if format in BROWSER_FORMATS:
+        raise too_deep("a value in the body") from None
+    messages = turns.messages()
+    if is_posted:
+        untrusted.check_files(messages, hosts)
         # An application may pass `extra_body` on, so a browser's fields are kept one level down,
         # where they cannot replace the model or the system prompt.
         extra = {format: rest} if (rest := fields.rest()) else {}
@@ -48,4 +67,4 @@ def from_wire(
         if not model or fields.peek("model") == model:
             model = fields.take("model", str)
         extra = fields.rest()
-    return Request(model=model or "", messages=turns.messages(), extra_body=extra, **options)
+    return Request(model=model or "", messages=messages, extra_body=extra, **options)

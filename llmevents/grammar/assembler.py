@@ -41,12 +41,14 @@ from llmevents import events as ev
 from llmevents.errors import Failure, malformed, over_limit
 from llmevents.grammar.blocks import Block, ProseBlock, ProseKind, ToolCallBlock
 from llmevents.grammar.ending import NORMAL, Attempt, error_for_word, meaning_of
+from llmevents.grammar.hiding import KeyHider
 from llmevents.grammar.thinktags import ThinkTagSplitter
 from llmevents.grammar.toolcalls import CallTable, judge_arguments
 from llmevents.jsonvalue import character_width, clean, fix_surrogates
 from llmevents.message import Citation, Part, ProviderPart, Text, Thinking, ToolCall
 from llmevents.outcome import ErrorInfo, StopReason
 from llmevents.policy import Policy
+from llmevents.secret_set import MASK
 
 _DELTAS: dict[ProseKind, type[ev.TextDelta | ev.ThinkingDelta]] = {
     "text": ev.TextDelta,
@@ -78,6 +80,7 @@ class Assembler:
         events: The events that have been made, and that the engine has not taken yet.
         seq: The number of the next event.
         token_limit: The request's `max_tokens`, if that is known.
+        hider: Masks keys in the events, once `hide_keys` has been called.
         sources: The citations that belong to the reply as a whole.
         at_last_frame: The frame being read is the last: it is the end marker, or an error.
         failure: The error that the provider has reported.
@@ -92,8 +95,13 @@ class Assembler:
         self.events: deque[ev.Event] = deque()
         self.seq = 0
         self.token_limit = token_limit
+        self.hider: KeyHider | None = None
         self._now = 0.0
         self.begin_attempt()
+
+    def hide_keys(self) -> None:
+        """Call this before the first block."""
+        self.hider = KeyHider()
 
     def begin_attempt(self) -> None:
         """Reset the state for a new attempt. A call is retried only before its first block."""
@@ -124,7 +132,8 @@ class Assembler:
 
     def emit(self, event: Callable[..., ev.Event], *fields: Any) -> None:
         self._now = max(self._now, time())  # Event times never decrease, even if the clock does.
-        self.events.append(event(self.stream_id, self.seq, self._now, *fields))
+        made = event(self.stream_id, self.seq, self._now, *fields)
+        self.events.append(self.hider.event(made) if self.hider else made)
         self.seq += 1
 
     def _emit_delta(self, cls: type[ev.Delta], block: int, id: str, delta: str) -> None:
@@ -135,6 +144,11 @@ class Assembler:
         assignment, and then gives the object its real class. No defaults are applied, so a new
         field must be set here too. A test compares the result with the constructor's.
         """
+        if hider := self.hider:
+            shown = hider.filters[block].feed(delta)
+            is_changed = shown is not delta or block in hider.shown
+            if is_changed and not (delta := self._show_instead(block, delta, shown)):
+                return
         now = time()
         if now > self._now:
             self._now = now
@@ -149,6 +163,21 @@ class Assembler:
         event.__class__ = cls
         self.events.append(event)
         self.seq += 1
+
+    def _show_instead(self, index: int, delta: str, shown: str) -> str:
+        block = self.blocks[index]
+        assert self.hider and isinstance(block, Block)
+        self.hider.note(index, block, delta, shown)
+        if shown != delta:  # The frame that is being read holds a piece of a key.
+            for place, event in enumerate(self.events):
+                if isinstance(event, ev.RawFrame):
+                    self.events[place] = attrs.evolve(event, data=MASK)
+        return shown
+
+    def _emit_held(self, cls: type[ev.Delta], index: int, *id: str) -> None:
+        """Publish the end of a block, if it was held back in case it began a key."""
+        if self.hider and (held := self.hider.filters[index].flush()):
+            self.emit(cls, index, *id, self._show_instead(index, "", held))
 
     def merge_deltas(self) -> None:
         """Join each block's neighbouring deltas in `events`, for a reply that came all at once."""
@@ -464,6 +493,8 @@ class Assembler:
     def text_so_far(self, index: int) -> str:
         """A block's text. Text is added before its delta is made, so this is never behind."""
         block = self.blocks[index]
+        if self.hider and index in self.hider.shown:
+            return "".join(self.hider.shown[index])
         return "".join(block.pieces) if isinstance(block, Block) else ""
 
     def with_wire_details(self, index: int, part: Part) -> Part:
@@ -491,6 +522,8 @@ class Assembler:
         self._end_undecided(uncut=True)
         if self._prose:
             self._end_prose(complete=True)
+        if self.hider and isinstance(block, Block):
+            self.hider.open(len(self.blocks), block)
         self.blocks.append(block)
         return len(self.blocks) - 1
 
@@ -513,7 +546,8 @@ class Assembler:
         if block.half:
             block.half = ""
             block.pieces.append("\ufffd")
-            self.emit(_DELTAS[block.kind], block.index, "\ufffd")
+            self._emit_delta(_DELTAS[block.kind], block.index, "", "\ufffd")
+        self._emit_held(_DELTAS[block.kind], block.index)
         block.ended = True
         end = ev.ThinkingEnd if block.kind == "thinking" else ev.TextEnd
         self.emit(end, block.index, block.text(), complete)
@@ -596,7 +630,7 @@ class Assembler:
         self._call_ids.add(call.id)
         self.emit(ev.ToolCallStart, call.index, call.id, call.name)
         if call.size:
-            self.emit(ev.ToolCallDelta, call.index, call.id, call.text())
+            self._emit_delta(ev.ToolCallDelta, call.index, call.id, call.text())
 
     def _end_if_closed(self, call: ToolCallBlock) -> None:
         """End an open call that the wire has closed, or else mark it as undecided."""
@@ -616,7 +650,8 @@ class Assembler:
         if call.half:
             call.half = ""
             call.pieces.append("\ufffd")
-            self.emit(ev.ToolCallDelta, call.index, call.id, "\ufffd")
+            self._emit_delta(ev.ToolCallDelta, call.index, call.id, "\ufffd")
+        self._emit_held(ev.ToolCallDelta, call.index, call.id)
         if not broken:
             call.arguments, fault = judge_arguments(
                 call, self.policy, self.attempt.finish, uncut=uncut or call.followed

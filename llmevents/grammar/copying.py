@@ -17,6 +17,7 @@ from llmevents.outcome import StopReason
 
 BlockStart = ev.TextStart | ev.ThinkingStart | ev.ToolCallStart | ev.PartAdded
 ProseEnd = ev.TextEnd | ev.ThinkingEnd
+_NOT_TEXT = BlockStart | ev.MessageEnd
 
 
 def passage_of(item: object) -> tuple[bool, bool] | None:
@@ -50,7 +51,7 @@ class ReplyCopy:
         block = getattr(event, "block", None)
         if isinstance(event, ev.TextStart):
             self._waiting = event
-        elif isinstance(event, BlockStart | ev.MessageEnd):
+        elif isinstance(event, _NOT_TEXT):
             self._cite(None)
             self._emit(self._ending(event) if isinstance(event, ev.MessageEnd) else event)
         elif isinstance(event, ev.Delta):

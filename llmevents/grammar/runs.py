@@ -14,7 +14,7 @@ from llmevents.message import Message, Text, ToolCall, ToolResult
 from llmevents.outcome import ErrorInfo, Usage, add_usage
 
 STOPPED = "The tool was stopped before it finished."
-UNKNOWN = "The tool's result is not known."
+UNKNOWN = "The tool's result is not known. It may have done its work."
 
 
 def error_result(call: ToolCall, text: str) -> ToolResult:
@@ -80,7 +80,7 @@ class RunFold:
 
         outcome = "error" if error else "cancelled"
         for index, call in list(self.open.items()):
-            emit(ev.ToolRunEnd, index, outcome, error_result(call, UNKNOWN if error else STOPPED))
+            emit(ev.ToolRunEnd, index, "unknown", error_result(call, UNKNOWN))
         metadata = self.start.metadata if self.start else {}
         emit(ev.RunEnd, outcome, describe(error) if error else "", self.usage or Usage(), metadata)
         return closing

@@ -40,6 +40,7 @@ import attrs
 import msgspec
 
 from llmevents import events as ev
+from llmevents import keys
 from llmevents.errors import (
     ConfigTypeError,
     Failure,
@@ -136,8 +137,9 @@ class Engine:
         self._format = format and check_format(format)
         self._policy = policy
         self._call = call or CallInfo()
+        self._hides_keys = call is not None  # A bare `Parser` publishes nothing.
         self._provider, self._model = provider, model
-        self._metadata = plain_copy("metadata", metadata)
+        self._metadata = keys.without_keys(plain_copy("metadata", metadata))
         self._raw_frames = raw_frames
         self._parent_id, self._parent_tool = parent_id, parent_tool
         request = self._call.request
@@ -270,6 +272,13 @@ class Engine:
         """The reply as far as its events have been handed out, but with no stop reason."""
         return self._with_wire_details(self._fold(self._assembler.text_so_far).message())
 
+    def with_keys(self, published: Message) -> Message:
+        """The final message as the application gets it, in which no key is masked."""
+        real = self._assembler.hider and self._assembler.hider.real
+        if not real:
+            return published
+        return attrs.evolve(real, stop_reason=published.stop_reason, error=published.error)
+
     def _start_event(self, stream_id: str, seq: int, time: float) -> ev.MessageStart:
         return ev.MessageStart(
             stream_id,
@@ -323,6 +332,9 @@ class Engine:
             self._read_notice(name, data)
             return
         attempt, text = self._attempt, data.strip()
+        # A session may add a key as it sends the request, so this waits for the first frame.
+        if self._hides_keys and not attempt.frames and keys.known:
+            self._assembler.hide_keys()
         attempt.frames += 1
         attempt.bytes += len(data)
         if self._raw_frames:
@@ -476,7 +488,8 @@ class Engine:
             closing = self._fold(lambda block: "").close(error, outcome, start)
         for event in closing:
             if isinstance(event, ev.MessageEnd):
-                event = attrs.evolve(event, message=self._with_wire_details(event.message))
+                message = keys.without_keys(self._with_wire_details(event.message))
+                event = attrs.evolve(event, message=message)
             self._events.append(event)
         self._end_made = True
 

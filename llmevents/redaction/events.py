@@ -20,6 +20,8 @@ from llmevents.redaction.scanner import Scanner
 from llmevents.redaction.values import ValueRedactor
 
 _ProseStart = ev.TextStart | ev.ThinkingStart
+_ProseDelta = ev.TextDelta | ev.ThinkingDelta
+_BEGINS = BlockStart | ev.MessageEnd
 
 
 class Redactor:
@@ -102,9 +104,9 @@ class _Reply:
 
     def push(self, event: ev.Event) -> list[ev.Event]:
         self._latest = event
-        if isinstance(event, BlockStart | ev.MessageEnd):
+        if isinstance(event, _BEGINS):
             self._begin(event)
-        if isinstance(event, ev.TextDelta | ev.ThinkingDelta):
+        if isinstance(event, _ProseDelta):
             if self._prose:
                 self._prose.feed(event.delta)
         elif isinstance(event, ProseEnd):

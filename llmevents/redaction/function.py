@@ -10,7 +10,7 @@ from collections.abc import Callable
 from itertools import takewhile
 
 from llmevents.jsonvalue import dumps, fix_surrogates
-from llmevents.redaction.escapes import ESCAPE, MAX_DEPTH, unescape
+from llmevents.redaction.escapes import ESCAPE, MAX_LEVELS, unescape
 from llmevents.redaction.scanner import Scanner
 
 # Matches a JSON string or number. For a string, group 1 is its content, and group 2 is its closing
@@ -45,13 +45,13 @@ class FunctionScanner(Scanner):
         text = token[0] if token[1] is None else token[1]
         redacted = self._call(text) if text else ""
         if ESCAPE.search(text):
-            redacted = self._combine(text, redacted, MAX_DEPTH)
+            redacted = self._combine(text, redacted, MAX_LEVELS)
         if redacted == unescape(text):
             return token[0]
         quoted = dumps(redacted or self._mark)
         return quoted[:-1] if token[2] == "" else quoted
 
-    def _redact(self, text: str, depth: int = MAX_DEPTH) -> str:
+    def _redact(self, text: str, depth: int = MAX_LEVELS) -> str:
         written = self._call(text)
         if not ESCAPE.search(text):
             return written

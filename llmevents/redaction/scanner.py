@@ -107,12 +107,19 @@ class PatternScanner(Scanner):
             self._searches[len(context)] = Search(patterns)
             self._searches[len(context)].feed(context, is_last=False)
         self._lexer = Lexer()
+        self._is_prose = False  # Nothing that is left is JSON, and there is no earlier text.
         self._tokens: list[Token] = []
         self._in_token: Search | None = None  # This searches the open string by itself.
         self._own: dict[Token, list[Match]] = defaultdict(list)  # These are what that has found.
         self._waiting: list[Match] = []  # These reach into text whose tokens are not yet known.
 
     def _scan(self, text: str, is_last: bool) -> None:
+        if self._is_prose:  # This is the usual case, and does what the rest would do for it.
+            search = self._searches[0]
+            for start, end, _ in search.feed(text, is_last=is_last):
+                self._edit(start, end, self._mark)
+            self.safe = search.safe
+            return
         for token, piece in self._lexer.feed(text, is_last=is_last):
             self._read_token(token, piece)
         known = self._lexer.done
@@ -134,6 +141,9 @@ class PatternScanner(Scanner):
         for token in self._tokens[:passed]:
             self._own.pop(token, None)
         del self._tokens[:passed]
+        first = self._tokens[0] if self._tokens else None
+        if first and first.kind == "prose" and first.start <= self.safe and not self._waiting:
+            self._is_prose = len(self._searches) == 1
 
     def _read_token(self, token: Token, piece: str) -> None:
         if not self._tokens or self._tokens[-1] is not token:

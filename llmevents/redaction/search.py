@@ -8,7 +8,8 @@ can hold JSON in a string, so the search of the decoded text may have an inner s
 import sys
 from typing import NamedTuple
 
-from llmevents.redaction.escapes import ESCAPE, MAX_DEPTH, OffsetMap, split_unfinished, unescape
+from llmevents.offsets import OffsetMap
+from llmevents.redaction.escapes import ESCAPE, MAX_LEVELS, split_unfinished, unescape
 from llmevents.redaction.patterns import Pattern
 
 CONTEXT = 256  # This much earlier text is kept, for patterns that look behind.
@@ -29,7 +30,7 @@ class Search:
         safe: Every match that begins before this offset has been returned.
     """
 
-    def __init__(self, patterns: list[Pattern], depth: int = MAX_DEPTH) -> None:
+    def __init__(self, patterns: list[Pattern], depth: int = MAX_LEVELS) -> None:
         self.safe = 0
         self._patterns = patterns
         self._depth = depth
@@ -43,12 +44,14 @@ class Search:
     def feed(self, text: str, *, is_last: bool) -> list[Match]:
         """Return the matches that this text has made certain."""
         text = self._unfinished + text
-        text, self._unfinished = (text, "") if is_last else split_unfinished(text)
+        has_backslash = "\\" in text
+        if has_backslash:
+            text, self._unfinished = (text, "") if is_last else split_unfinished(text)
         offsets, at = self._offsets, self._base + len(self._text)
         found: list[Match] = []
-        for escape in ESCAPE.finditer(text):
-            offsets.add(at + escape.start(), at + escape.end())
+        for escape in ESCAPE.finditer(text) if has_backslash else ():
             if self._depth:
+                offsets.add(at + escape.start(), at + escape.end())
                 self._inner = self._inner or self._copy()
             elif not found:
                 found.append(Match(at + escape.start(), sys.maxsize, -1))
@@ -56,14 +59,14 @@ class Search:
         for number in range(len(self._patterns)):
             found += self._find(number, is_last)
         safe = min(self._next, default=at + len(text))
-        drop = max(0, safe - self._base - CONTEXT)
-        self._text, self._base = self._text[drop:], self._base + drop
-        self.safe = offsets.before(safe)
+        if (drop := safe - self._base - CONTEXT) > 0:
+            self._text, self._base = self._text[drop:], self._base + drop
+        self.safe = safe
         if self._inner:
             for start, end, number in self._inner.feed(unescape(text), is_last=is_last):
                 found.append(Match(offsets.written(start), offsets.written(end), number))
-            self.safe = min(self.safe, offsets.written(self._inner.safe))
-        offsets.forget_before(self.safe)
+            self.safe = min(offsets.before(safe), offsets.written(self._inner.safe))
+            offsets.forget_before(self.safe)
         return found
 
     def _copy(self) -> "Search":
@@ -75,13 +78,8 @@ class Search:
     def _find(self, number: int, is_last: bool) -> list[Match]:
         """Return one pattern's certain matches, and note where an uncertain one may begin."""
         pattern, text, base = self._patterns[number], self._text, self._base
-
-        def first_undecided(place: int) -> int:
-            partial = None if is_last else pattern.undecided.search(text, place, partial=True)
-            return partial.start() if partial else len(text)
-
         found, start = [], self._next[number] - base
-        undecided = first_undecided(start)
+        undecided = len(text) if is_last else _first_undecided(pattern, text, start)
         for match in pattern.whole.finditer(text, start) if undecided > start else ():
             if match.start() >= undecided:
                 break
@@ -89,6 +87,11 @@ class Search:
                 first, last = base + match.start(), base + match.end()
                 found.append(Match(self._offsets.before(first), self._offsets.after(last), number))
             if match.end() > undecided:
-                undecided = first_undecided(match.end())
+                undecided = _first_undecided(pattern, text, match.end())
         self._next[number] = base + undecided
         return found
+
+
+def _first_undecided(pattern: Pattern, text: str, start: int) -> int:
+    partial = pattern.undecided.search(text, start, partial=True)
+    return partial.start() if partial else len(text)

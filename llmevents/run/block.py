@@ -3,8 +3,8 @@
 Leaving a block cancels the children that are unfinished, and waits for their ends. Then the block's
 own end is published. A child on another thread or task ends itself. One that cannot, such as a
 generator that is suspended on this very thread, has its ending published for it. So has one that
-takes longer than `CHILD_TIMEOUT`, because an application that hangs is worse than a tool that is
-reported as cancelled while it still runs.
+takes longer than `CHILD_TIMEOUT`, because an application that hangs is worse than a tool whose
+outcome is reported as unknown.
 
 `step` does one round of that, and returns what to wait for. The caller blocks or awaits, and calls
 it again. Every part of it may be repeated, so whatever an exception such as Ctrl-C interrupts,
@@ -13,10 +13,12 @@ it again. Every part of it may be repeated, so whatever an exception such as Ctr
 
 import contextlib
 import logging
+import sys
 import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -24,8 +26,9 @@ from llmevents import events as ev
 from llmevents.bus.queues import Backlog
 from llmevents.delivery import WorkerThread, current_task
 from llmevents.errors import RunCancelled, describe, describe_exception, subscriber_error
-from llmevents.grammar.runs import STOPPED, error_result
+from llmevents.grammar.runs import STOPPED, UNKNOWN, error_result
 from llmevents.jsonvalue import fix_surrogates
+from llmevents.keys import KeyFilter, without_keys
 from llmevents.message import ToolCall, ToolResult
 from llmevents.outcome import Usage
 from llmevents.process import ExitStep, at_exit, check_for_fork, on_fork
@@ -80,6 +83,9 @@ class Block(ABC):
     @abstractmethod
     def swallows(self, error: BaseException) -> bool:
         """Whether leaving the `with` block suppresses this exception."""
+
+    def raise_lost_cancel(self, error: BaseException) -> None:  # noqa: B027
+        """`error` is being swallowed. If it has taken the place of a task's cancel, raise that."""
 
     def enter(self) -> None:
         check_for_fork()
@@ -190,6 +196,9 @@ class RunBlock(Block):
         super().__init__(sender, inside)
         self.fatal: Exception | None = None
         self._name = name
+        # These count the requests to cancel its task, at its start and at its first `RunCancelled`.
+        self._cancels_at_start = 0
+        self._cancels_at_refusal: int | None = None
 
     def publish(self, make: MakeEvent, cancelled: Latch) -> None:
         """Send an event from inside the run. A handler's fatal error stops it, and is raised."""
@@ -209,7 +218,24 @@ class RunBlock(Block):
             error, lambda stop: stop.run_id == id
         )
 
+    def note_refusal(self) -> None:
+        if self._cancels_at_refusal is None:
+            self._cancels_at_refusal = self._cancels()
+
+    def raise_lost_cancel(self, error: BaseException) -> None:
+        """A `TaskGroup` that has both a cancel and a `RunCancelled` raises only the latter."""
+        if (more := self._cancels() - self._cancels_at_start) <= 0:
+            return
+        came_first = (self._cancels_at_refusal or 0) > self._cancels_at_start
+        if came_first or more > _cancels_left_by_groups(error):
+            raise sys.modules["asyncio"].CancelledError
+
+    def _cancels(self) -> int:
+        task = self._task()
+        return task.cancelling() if task else 0
+
     def _begin(self) -> BaseException | None:
+        self._cancels_at_start = self._cancels()
         with choosing_parent(self.inside.above) as above:
             self.inside.above = above
             if above:
@@ -253,6 +279,7 @@ class ToolBlock(Block):
     Attributes:
         settled: The outcome and result that the application has set.
         final: The outcome and result that the tool run has ended with.
+        goes_on: The block has been left, but its work continues on a thread.
     """
 
     def __init__(self, run: RunBlock, call: ToolCall, catch: tuple[type, ...]) -> None:
@@ -261,7 +288,9 @@ class ToolBlock(Block):
         self.run, self.call = run, call
         self.settled: tuple[ev.ToolOutcome, ToolResult] | None = None
         self.final: tuple[ev.ToolOutcome, ToolResult] | None = None
+        self.goes_on = False
         self._catch = catch
+        self._output = KeyFilter()
         self._on_cancel: list[Callable[[], object]] = []
 
     def check_run_is_open(self) -> None:
@@ -271,7 +300,21 @@ class ToolBlock(Block):
         if run.cancelled.is_set or run.state != "open":
             why = "was cancelled" if run.cancelled.is_set else "has ended"
             reason = f"the run {why}, so {self.call.name!r:.80} was not run"
+            self.run.note_refusal()
             raise RunCancelled(reason, run.channel.stream_id)
+
+    def publish_output(self, text: str) -> None:
+        make = partial(self._output_event, partial(self._output.feed, text))
+        self.run.publish(make, self.inside.cancelled)
+
+    def _output_event(
+        self, take: Callable[[], str], id: str, seq: int, time: float
+    ) -> ev.ToolRunProgress | None:
+        """The text is taken only in its turn, since several threads may give output."""
+        index, text = self.inside.tool, take()
+        return (
+            ev.ToolRunProgress(id, seq, time, index, text) if text and index is not None else None
+        )
 
     def on_cancel(self, function: Callable[[], object]) -> None:
         if self.inside.state in ("new", "open") or self.inside.cancelled.is_set:
@@ -321,9 +364,10 @@ class ToolBlock(Block):
     def _publish_end(self) -> None:
         with self.sender.lock if self.inside.above else contextlib.nullcontext():
             self.final = self.final or self._outcome()
-            if self.inside.above and (fatal := self.sender.send(self._end_event)):
-                self.run.fail(fatal)
-                self.to_raise = fatal
+            for make in (partial(self._output_event, self._output.flush), self._end_event):
+                if self.inside.above and (fatal := self.sender.send(make)):
+                    self.run.fail(fatal)
+                    self.to_raise = fatal
 
     def _start_event(self, id: str, seq: int, time: float) -> ev.ToolRunStart | None:
         if self.final:
@@ -338,9 +382,12 @@ class ToolBlock(Block):
 
     def _outcome(self) -> tuple[ev.ToolOutcome, ToolResult]:
         if failure := self._failure():
-            return "error", error_result(self.call, fix_surrogates(describe_exception(failure)))
+            detail = without_keys(fix_surrogates(describe_exception(failure)))
+            return "error", error_result(self.call, detail)
         if self.settled:
             return self.settled
+        if self.goes_on or not self._left_at:
+            return "unknown", error_result(self.call, UNKNOWN)
         if self.inside.cancelled.is_set:
             return "cancelled", error_result(self.call, STOPPED)
         return "ok", ToolResult(self.call.id, self.call.name, "")
@@ -351,6 +398,22 @@ def _is_run_cancelled(error: BaseException, is_wanted: Callable[[RunCancelled], 
     if isinstance(error, BaseExceptionGroup):
         return all(_is_run_cancelled(member, is_wanted) for member in error.exceptions)
     return isinstance(error, RunCancelled) and is_wanted(error)
+
+
+def _cancels_left_by_groups(error: BaseException) -> int:
+    """How often the `TaskGroup`s that raised `error` cancelled their task, and did not undo that.
+
+    Before Python 3.13 a group does so if a task of its own fails after its block has been left. An
+    exception that came out of the block would be the group's context.
+    """
+    if sys.version_info >= (3, 13) or not isinstance(error, BaseExceptionGroup):
+        return 0
+    context = error.__context__
+    if (
+        context and context in error.exceptions
+    ):  # This may be a group that is nested in the same task.
+        return _cancels_left_by_groups(context)
+    return int(not isinstance(context, sys.modules["asyncio"].CancelledError))
 
 
 def _end_at_exit() -> None:

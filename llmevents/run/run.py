@@ -1,20 +1,21 @@
 """`Run` and `ToolRun`, which users hold. Their work is done by the blocks of `block.py`."""
 
 import inspect
-import warnings
+import traceback
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, Self, TypeVar
 
 from llmevents import events as ev
 from llmevents.bus.bus import Bus, open_channel
+from llmevents.bus.forwarding import ForwardingBus, origin_of
 from llmevents.bus.pipeline import Step
 from llmevents.bus.subscriber import Registrar, find_handlers
 from llmevents.bus.subscription import Subscription, unsubscribe
 from llmevents.bus.where import Where
 from llmevents.delivery import Delivery
 from llmevents.errors import ConfigError, ConfigTypeError, check_type
-from llmevents.jsonvalue import fix_surrogates, plain_copy
+from llmevents.jsonvalue import check_depth, fix_surrogates, plain_value
 from llmevents.message import Message, ToolCall, ToolResult
 from llmevents.parser.engine import new_stream_id
 from llmevents.run.block import POLL_INTERVAL, Block, RunBlock, ToolBlock
@@ -55,7 +56,7 @@ class _ContextManager(HasChildren):
             raise
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
         try:
             self._block.leave(error)
             while child_ended := self._block.step():
@@ -68,7 +69,7 @@ class _ContextManager(HasChildren):
     async def __aenter__(self) -> Self:
         return self.__enter__()
 
-    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
         try:
             from llmevents.stream.on_loop import wait_for_backlog, wait_for_latch
 
@@ -94,6 +95,8 @@ class _ContextManager(HasChildren):
         fatal, self._block.to_raise, self._block.error = self._block.to_raise, None, None
         if fatal and (error is None or swallowed or not isinstance(fatal, Exception)):
             raise fatal
+        if error and swallowed:
+            self._block.raise_lost_cancel(error)
         return swallowed
 
 
@@ -105,7 +108,8 @@ class Run(_ContextManager, Registrar):
 
     Args:
         name: What the run is for, such as an agent's name.
-        bus: Where to publish. By default, the parent's bus, or else a new one.
+        bus: Where to publish. By default, the parent's bus. With neither, the run has a bus of its
+            own, and its events also go to each bus that its model calls use.
         metadata: Your own JSON tags, on top of the parent's. Its children inherit them.
         parent: A run, a tool run or `None`, in place of the block that this is made in.
         run_id: The `stream_id` on its events. By default, a new random one.
@@ -127,8 +131,7 @@ class Run(_ContextManager, Registrar):
             raise ConfigTypeError(f"a run's name is a string, not {type(name).__name__}{hint}")
         check_type("bus", bus, Bus | None, "a Bus, such as client.bus")
         above = parent_for(parent)
-        self._has_default_bus = not (bus or above)
-        bus = bus or (above.bus if above else Bus())
+        bus = bus or (above.bus if above else ForwardingBus())
         self._channel = open_channel(bus, new_stream_id(run_id, "run_id"))
         sender = Sender(self._channel)
         self._inside = Parent(bus, self._channel, sender.fold, inherited_metadata(above, metadata))
@@ -164,6 +167,7 @@ class Run(_ContextManager, Registrar):
             raise ConfigError(
                 f"the call of {call.name!r:.80} is not complete: run those in message.tool_calls"
             )
+        check_depth("a tool call's arguments", call.arguments)
         kinds = catch if isinstance(catch, tuple) else (catch,)
         if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
             raise ConfigTypeError(
@@ -171,10 +175,7 @@ class Run(_ContextManager, Registrar):
             )
         block = ToolBlock(self._block, call, kinds)
         block.check_run_is_open()
-        channel = self._channel
-        if self._has_default_bus and channel.had_watched_child and not channel.audience():
-            advice = "this run has no bus=, so the subscribers of its model calls miss its tools"
-            warnings.warn(f"{advice}: pass Run(bus=client.bus)", RuntimeWarning, stacklevel=2)
+        self._inside.share_with(origin_of(call))
         return ToolRun(block)
 
     def emit(self, name: str, data: object = None) -> None:
@@ -183,8 +184,8 @@ class Run(_ContextManager, Registrar):
             raise ConfigTypeError(f"a custom event's name is a non-empty string, not {name!r:.80}")
         if self._block.sender.fold.start is None or self._inside.state == "closed":
             raise RuntimeError("emit() works only inside the run's `with` block")
-        fields = plain_copy("data", {"name": name, "data": data})
-        self._block.publish(partial(ev.Custom, **fields), self._inside.cancelled)
+        event = partial(ev.Custom, name=fix_surrogates(name), data=plain_value("data", data))
+        self._block.publish(event, self._inside.cancelled)
 
     def cancel(self) -> None:
         """Stop the run and all under it. Safe from any thread or handler; it never blocks."""
@@ -216,7 +217,8 @@ class ToolRun(_ContextManager):
     """The running of one call, as a `with` or `async with` block. `Run.tool` makes it.
 
     Settle it once, with `result`, `fail` or `deny`. A block that does not is `ok` with an empty
-    result, or `cancelled` if it was cancelled. An exception ends it as `error`.
+    result, or `cancelled` if it was cancelled. An exception ends it as `error`. If it is still at
+    work when its run has to end, it is `unknown`.
     """
 
     _block: ToolBlock
@@ -244,15 +246,16 @@ class ToolRun(_ContextManager):
         """Publish more of the tool's output, from any thread. After the block it is ignored."""
         if not isinstance(text, str):
             raise ConfigTypeError(f"progress is text, not {type(text).__name__}")
-        if (index := self._inside.tool) is None:
+        if self._inside.tool is None:
             raise RuntimeError("progress() works only inside the tool run's `with` block")
         if text := fix_surrogates(text):
-            self._block.run.publish(
-                partial(ev.ToolRunProgress, index=index, delta=text), self._inside.cancelled
-            )
+            self._block.publish_output(text)
 
     def result(self, content: object) -> None:
-        """Settle it as `ok`. The content is what `Message.tool_result` takes."""
+        """Settle it as `ok`, or as `error` if it is an MCP result that says so.
+
+        The content is what `Message.tool_result` takes.
+        """
         self._settle("ok", content)
 
     def fail(self, content: object) -> None:
@@ -281,10 +284,11 @@ class ToolRun(_ContextManager):
         self._block.on_cancel(self._interrupter.request)
         return self
 
-    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
         """The `CancelledError` that a cancel caused ends this block, and goes no further."""
         is_ours = self._interrupter.finish(error)
-        return await super().__aexit__(kind, None if is_ours else error, traceback) or is_ours
+        self._block.goes_on = _left_a_thread(error)
+        return await super().__aexit__(kind, None if is_ours else error, trace) or is_ours
 
     def _settle(self, outcome: ev.ToolOutcome, content: object) -> None:
         if self._block.settled:
@@ -294,4 +298,12 @@ class ToolRun(_ContextManager):
             raise RuntimeError("a tool run is settled inside its `with` block")
         (result,) = Message.tool_result(self.call, content, outcome != "ok").parts
         assert isinstance(result, ToolResult)
-        self._block.settled = outcome, result
+        self._block.settled = "error" if outcome == "ok" and result.is_error else outcome, result
+
+
+def _left_a_thread(error: BaseException | None) -> bool:
+    """Whether a task was cancelled while it awaited a thread, which a cancel does not stop."""
+    if error is None or isinstance(error, Exception):
+        return False
+    names = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
+    return not names.isdisjoint(("to_thread", "run_in_executor", "run_sync_in_worker_thread"))

@@ -20,6 +20,7 @@ from llmevents.bus.queues import EventQueue, running_handlers
 from llmevents.delivery import running_loop
 from llmevents.events import Event
 from llmevents.grammar.runs import RunFold
+from llmevents.keys import without_keys
 from llmevents.process import new_lock
 from llmevents.threads import Latch
 
@@ -110,4 +111,4 @@ class Sender:
         last = self.fold.last
         seq, now = (last.seq + 1, max(last.time, time())) if last else (0, time())
         event = make(self.channel.stream_id, seq, now)
-        return event if event and self.fold.fits(event) else None
+        return without_keys(event) if event and self.fold.fits(event) else None

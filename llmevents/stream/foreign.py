@@ -8,6 +8,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, Self
 
+from llmevents.delivery import running_loop
 from llmevents.errors import ConfigError, ConfigTypeError, Failure, malformed
 from llmevents.formats.framing.frames import Frame
 from llmevents.jsonvalue import encode
@@ -112,6 +113,8 @@ class _AsyncChunks(AsyncSource):
     def __init__(self, chunks: Any) -> None:
         super().__init__()
         self._chunks = chunks
+        self._loop = running_loop()
+        self._is_closed = False
 
     def aopen(self) -> Self:
         # Iterating over an aiohttp body gives lines, and refuses long ones.
@@ -126,9 +129,20 @@ class _AsyncChunks(AsyncSource):
         return _as_chunk(await anext(self._iterator))
 
     async def aclose(self) -> None:
+        was_closed, self._is_closed = self._is_closed, True
         close = getattr(self._chunks, "aclose", None) or getattr(self._chunks, "close", None)
-        if close and inspect.isawaitable(closing := close()):
+        if close and not was_closed and inspect.isawaitable(closing := close()):
             await closing
+
+    def close(self) -> None:
+        """The stream was never driven, and has been ended by code that cannot await."""
+        import asyncio
+
+        loop = self._loop if self._loop and self._loop.is_running() else running_loop()
+        if loop:
+            asyncio.run_coroutine_threadsafe(self.aclose(), loop)
+        else:
+            asyncio.run(self.aclose())
 
 
 def _is_piece_of_stream(reply: object) -> bool:

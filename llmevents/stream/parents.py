@@ -19,6 +19,7 @@ from typing import Any, Literal, Protocol
 
 from llmevents.bus.bus import Bus
 from llmevents.bus.channel import Channel
+from llmevents.bus.forwarding import ForwardingBus
 from llmevents.bus.queues import enclosing_handlers
 from llmevents.delivery import current_task
 from llmevents.errors import ConfigTypeError
@@ -116,6 +117,11 @@ class Parent:
         self.children[child] = None
         if self.cancelled.is_set or self.state == "closing":
             child.cancel()
+
+    def share_with(self, bus: Bus | None) -> None:
+        """If the run was given no bus, publish its events on this one too."""
+        if isinstance(self.bus, ForwardingBus):
+            self.bus.forward_to(bus)
 
     def release(self, child: Child) -> None:
         self.children.pop(child, None)

@@ -42,6 +42,7 @@ from typing import Any, Protocol, Self, TypeVar
 
 from llmevents.bus.bus import Bus, open_channel
 from llmevents.bus.channel import Channel
+from llmevents.bus.forwarding import note_origin
 from llmevents.bus.pipeline import Step
 from llmevents.bus.queues import Backlog, EventQueue
 from llmevents.bus.subscriber import Registrar, find_handlers
@@ -165,6 +166,9 @@ class Stream(Driven, Registrar):
                 self._channel.set_parent(above.channel)
                 self._driver.parent = above
                 above.adopt(self._driver)
+        self._driver.bus = bus
+        if above:
+            above.share_with(bus)
 
     def __repr__(self) -> str:
         # A notebook keeps a cell's value, so there `Driver.__del__` does not get to warn.
@@ -179,7 +183,8 @@ class Stream(Driven, Registrar):
     @property
     def message(self) -> Message:
         """What has been published so far. Its `stop_reason` is `None` until the end."""
-        return self._channel.end.message if self._channel.end else self._engine.message()
+        end = self._channel.end
+        return self._engine.with_keys(end.message) if end else self._engine.message()
 
     def subscribe(
         self,
@@ -286,6 +291,7 @@ class Driver:
     Attributes:
         is_original: It parses a reply, and does not repeat the events of another driver.
         parent: The block that holds it until it ends.
+        bus: Where a run that has no bus of its own is to publish the reply's tool runs.
         thread: The thread that drives it, once it has begun.
         publishing_thread: The id of the thread that holds `_lock`, and may be in a handler.
     """
@@ -303,6 +309,7 @@ class Driver:
         self.cancelled, self.ended = Latch(), Latch()
         self.is_original = isinstance(engine, Engine)
         self.parent: Parent | None = None
+        self.bus: Bus | None = None
         self.thread: threading.Thread | None = None
         self.publishing_thread: int | None = None
         self._engine = engine
@@ -556,6 +563,8 @@ class Driver:
             if self.thread is None:  # An exception came after the claim, but before the loop began.
                 self.end_if_idle()
             self.ended.wait()
+        else:
+            self.end_if_idle()
 
     # The loop in a task. `on_loop` is imported late, since it imports asyncio, which is slow.
 
@@ -707,6 +716,8 @@ class Driver:
     def _mark_ended(self) -> None:
         self.channel.close()
         running.pop(id(self), None)
+        if self.bus and self.channel.end and isinstance(self._engine, Engine):
+            note_origin(self._engine.with_keys(self.channel.end.message).tool_calls, self.bus)
         parent = self.parent
         if parent and self.channel.end and self._counted.acquire(blocking=False):
             parent.count(self.channel.end.message)
@@ -742,4 +753,6 @@ class Driver:
         if error := end.message.error:
             cause = fatal if error.kind is ErrorKind.SUBSCRIBER else self._cause
             raise StreamError(error, end.message) from cause
-        return end.message
+        return (
+            self._engine.with_keys(end.message) if isinstance(self._engine, Engine) else end.message
+        )

@@ -36,6 +36,7 @@ TOOL_STATES = {
     "error": ("✗", "failed"),
     "denied": ("⊘", "denied"),
     "cancelled": ("■", "stopped"),
+    "unknown": ("?", "outcome unknown"),
 }
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
@@ -11,9 +11,10 @@ import msgspec
 
 from llmevents.client.providers import PROVIDERS
 from llmevents.formats.reading import from_wire
-from llmevents.jsonvalue import loads_frame
-from llmevents.masking import Masker, body_secrets, header_secrets, server_of, url_secrets
+from llmevents.jsonvalue import MAX_DEPTH, is_deeper, loads_frame
+from llmevents.masking import Masker, header_secrets, server_of, url_secrets
 from llmevents.request import Request
+from llmevents.tap.inflating import inflater
 
 # Each row has the end of a path, its format, and the sets of fields of which the body has one.
 _ROUTES = [
@@ -52,8 +53,9 @@ _ROW_FOR_FORMAT = {
     ("openai", "openai-chat"): "openai-chat",
     ("vertex", "anthropic"): "vertex-anthropic",
 }
-# A shorter secret, such as a placeholder key, may be an ordinary word of the prompt.
-_LEAST_SECRET = 12
+# Other APIs have these paths too, so a call to one is told by its body, its host or its headers.
+_COMMON_PATHS = ("/messages", "/responses", "/api/chat", "/api/generate", "/converse")
+_MOST_INFLATED = 128 << 20
 
 
 @attrs.frozen(repr=False)
@@ -72,50 +74,74 @@ def may_be_model_call(url: str) -> bool:
     return url.partition("?")[0].rstrip("/").endswith(_ENDINGS)
 
 
-def may_be_prompt(body: object) -> bool:
+def _may_be_prompt(body: bytes | str) -> bool:
     """A quick check of the body, so that other APIs with a similar path are seldom parsed."""
-    if isinstance(body, str):
-        return bool(_KEY_IN_TEXT.search(body))
-    return isinstance(body, bytes | bytearray) and bool(_KEY_IN_BYTES.search(body))
+    return bool(_KEY_IN_TEXT.search(body) if isinstance(body, str) else _KEY_IN_BYTES.search(body))
 
 
-def recognise(url: str, headers: Iterable[tuple[str, object]], body: object) -> ModelCall | None:
-    """Read a POST whose URL `may_be_model_call`. A body that is no bytes or text is a stream."""
+def recognise(url: str, headers: Mapping[str, object], body: object) -> ModelCall | None:
+    """Read a POST whose URL `may_be_model_call`. A body that is no bytes or text is a stream.
+
+    A call whose body cannot be read is still a call. Its `extra_body` says what is known of it.
+    """
     parts = urlsplit(url)
     path = unquote(parts.path).rstrip("/")
     route = next((row for row in _ROUTES if path.endswith(row[0])), None)
-    if route is None or not isinstance(body, bytes | bytearray | str):
+    if route is None:
         return None
-    _, format, field_sets = route
-    secrets = [
-        *header_secrets((name, _as_text(value)) for name, value in headers),
-        *url_secrets(url),
-    ]
-    data = _parse(body.encode(errors="replace") if isinstance(body, str) else bytes(body), secrets)
-    if not any(all(_has(data, field) for field in fields.split()) for fields in field_sets):
-        return None
+    ending, format, field_sets = route
     in_path = _MODEL_IN_PATH.search(path)
     if format == "bedrock" and not in_path:
         return None
-    request = _read(data, format, in_path[1] if in_path else None)
+    model, provider = in_path[1] if in_path else None, _provider(parts, format)
+    try:
+        body = _whole(body, str(_as_text(headers.get("content-encoding", ""))))
+    except Exception as error:
+        is_told = provider or in_path or "anthropic-version" in headers
+        if ending in _COMMON_PATHS and not is_told:
+            return None
+        request = _unread(model, str(error))
+    else:
+        if not _may_be_prompt(body):
+            return None
+        if (data := _parse(body)) is None:
+            request = _unread(model, "it is not JSON, or is nested too deeply", body)
+        elif any(all(_has(data, field) for field in fields.split()) for fields in field_sets):
+            request = _read(data, format, model, body)
+        else:
+            return None
     if format in ("gemini", "bedrock"):  # Only their URLs say whether the reply is streamed.
-        request = attrs.evolve(request, buffered="stream" not in route[0])
-    own_tools = [tool for tool in request.tools if isinstance(tool, dict)]
-    in_body = [s for s in body_secrets([request.extra_body, own_tools]) if len(s) >= _LEAST_SECRET]
-    masker, server = Masker([*secrets, *in_body]), server_of(url)
-    return ModelCall(format, _provider(parts, format), server, masker.request(request), masker)
+        request = attrs.evolve(request, buffered="stream" not in ending)
+    in_headers = header_secrets((name, _as_text(value)) for name, value in headers.items())
+    masker = Masker([*in_headers, *url_secrets(url)])
+    return ModelCall(format, provider, server_of(url), masker.request(request), masker)
+
+
+def _whole(body: object, content_encoding: str) -> bytes | str:
+    if not isinstance(body, bytes | bytearray | str | None):
+        raise ValueError("it is streamed, and reading it would use it up")
+    if isinstance(body, str):
+        return body
+    inflate = inflater(content_encoding, _MOST_INFLATED)
+    return b"".join(inflate(bytes(body or b""))) if inflate else bytes(body or b"")
+
+
+def _unread(model: str | None, why: str, body: bytes | str | None = None) -> Request:
+    text = body.decode(errors="replace") if isinstance(body, bytes) else body
+    extra = {
+        "unread": f"the tap could not read the body: {why}",
+        **({"body": text} if text else {}),
+    }
+    return Request(model=model or "", messages=(), extra_body=extra)
 
 
 def _as_text(value: object) -> object:
     return value.decode("latin-1") if isinstance(value, bytes) else value
 
 
-def _parse(body: bytes, secrets: list[str]) -> Any:
-    """The body's JSON, or `None`. A key that the prompt repeats is masked there too."""
-    if found := [
-        s for s in secrets if len(s) >= _LEAST_SECRET and s.encode(errors="replace") in body
-    ]:
-        body = Masker(found).text(body.decode(errors="replace")).encode()
+def _parse(text: bytes | str) -> Any:
+    """The body's JSON, or `None`."""
+    body = text.encode(errors="replace") if isinstance(text, str) else text
     # msgspec is several times faster, but refuses the NaN and half characters that clients send.
     for parse in (msgspec.json.decode, loads_frame):
         with contextlib.suppress(ValueError, msgspec.DecodeError, RecursionError):
@@ -131,12 +157,14 @@ def _has(data: Any, field: str) -> bool:
     return isinstance(data, str) if field == "model" else data is not None
 
 
-def _read(data: dict[str, Any], format: str, in_path: str | None) -> Request:
+def _read(data: dict[str, Any], format: str, in_path: str | None, body: bytes | str) -> Request:
     """Decode the request. If that fails, its whole body is kept as `extra_body`."""
     model = data["model"] if isinstance(data.get("model"), str) else in_path
     try:
         return from_wire(data, format, model=model or "")
     except Exception:  # Not even a fault of ours may keep a call out of an audit log.
+        if is_deeper(data, MAX_DEPTH):
+            return _unread(model, "it is nested too deeply", body)
         streams = data.get("stream", format == "ollama")
         return Request(model=model or "", messages=(), extra_body=data, buffered=not streams)
 

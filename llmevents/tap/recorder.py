@@ -17,20 +17,23 @@ application. A fault of ours ends the stream as failed, or is logged.
 """
 
 import contextlib
+import contextvars
 import logging
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from fnmatch import fnmatch
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urljoin, urlsplit
 
 import attrs
 
 from llmevents.bus.bus import Bus, open_channel
 from llmevents.client.publishing import Publishing, is_published
-from llmevents.errors import Failure, malformed
+from llmevents.errors import Failure, StreamError, malformed
+from llmevents.hosts import Hosts
 from llmevents.masking import server_of
+from llmevents.message import Message
+from llmevents.outcome import ErrorInfo, ErrorKind
 from llmevents.parser.engine import CallInfo, Engine
 from llmevents.policy import Policy
 from llmevents.process import check_for_fork
@@ -38,8 +41,9 @@ from llmevents.stream.http_errors import MAX_ERROR_BODY, http_error, request_id_
 from llmevents.stream.parents import Parent, current_parent
 from llmevents.stream.source import Source
 from llmevents.stream.stream import Driver, running
-from llmevents.tap.inflating import inflater
-from llmevents.tap.recognise import ModelCall, may_be_prompt, recognise
+from llmevents.tap.inflating import Inflate, inflater
+from llmevents.tap.patching import warning_if_unknown
+from llmevents.tap.recognise import ModelCall, may_be_model_call, recognise
 from llmevents.threads import CleanUp
 
 _log = logging.getLogger("llmevents")
@@ -50,25 +54,18 @@ class Listener:
     """What one `Tap` asks for, and the calls that are open for it."""
 
     bus: Bus
-    hosts: tuple[str, ...] | None
+    hosts: Hosts
     policy: Policy
     calls: "weakref.WeakValueDictionary[int, PushedDriver]" = attrs.Factory(
         weakref.WeakValueDictionary
     )
 
-    def wants(self, server: str) -> bool:
-        hostname = urlsplit(f"//{server}").hostname or ""
-        names = server.lower(), hostname, f"[{hostname}]" if ":" in hostname else hostname
-        return self.hosts is None or any(_matches(n, host) for host in self.hosts for n in names)
-
-
-def _matches(name: str, pattern: str) -> bool:
-    """`fnmatch` would read the brackets round an IPv6 address as a set of characters."""
-    is_ipv6 = pattern.startswith("[") and ":" in pattern.partition("]")[0]
-    return fnmatch(name, f"[[]{pattern[1:]}" if is_ipv6 else pattern)
-
 
 listeners: list[Listener] = []  # These are the taps that are installed.
+# This has the URL to which a call has just been redirected, which need not look like a model's.
+_redirect: contextvars.ContextVar[tuple[str, ModelCall] | None] = contextvars.ContextVar(
+    "redirect", default=None
+)
 
 
 class PushedDriver(Driver):
@@ -102,6 +99,9 @@ class PushedDriver(Driver):
         if parent and is_child:
             self.parent = parent
             channel.set_parent(parent.channel)
+        self.bus, self.policy = listener.bus, listener.policy
+        if parent:
+            parent.share_with(listener.bus)
         running[id(self)] = listener.calls[id(self)] = self
         self._begin()
 
@@ -136,11 +136,12 @@ class PushedDriver(Driver):
 class Recorder:
     """One HTTP exchange, which each of `drivers` publishes for one tap."""
 
-    def __init__(self, drivers: list[PushedDriver]) -> None:
+    def __init__(self, drivers: list[PushedDriver], url: str, call: ModelCall) -> None:
+        self._url, self._call = url, call
         self._drivers = drivers
         self._is_over = False
         self._reader: int | None = None  # This thread is inside `reading`.
-        self._inflate: Callable[[bytes], bytes] | None = None
+        self._inflate: Inflate | None = None
         self._error: tuple[int, str, Mapping[str, str]] | None = None
         self._error_body = b""
         self._clean_up = CleanUp()
@@ -157,6 +158,18 @@ class Recorder:
         except BaseException as error:
             self.failed(error)
             raise
+
+    @contextlib.contextmanager
+    def watching(self, library: str) -> Iterator[None]:
+        """The block in which a hook takes hold of the response. If it cannot, the call says so."""
+        with warning_if_unknown(library):
+            try:
+                yield
+            except Exception:
+                self._finish(
+                    Engine.receive_end, malformed(f"the tap cannot read {library}'s reply")
+                )
+                raise
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -185,25 +198,44 @@ class Recorder:
             driver.source.call_info.request_id = request_id_of(headers)
         if not 200 <= status < 300:
             self._error = status, reason or "", headers
-        self._inflate = inflater(headers.get("content-encoding", ""))
+        if 300 <= status < 400 and "location" in headers:
+            with contextlib.suppress(ValueError):
+                _redirect.set((_path_of(urljoin(self._url, headers["location"])), self._call))
+        limit = max(driver.policy.max_message_bytes for driver in self._drivers)
+        self._inflate = inflater(headers.get("content-encoding", ""), limit)
 
     def data(self, data: bytes, *, inflated: bool) -> None:
         """`inflated` says that the library has undone any compression."""
         if data and not self._is_over:
-            try:
-                data = self._inflate(data) if self._inflate and not inflated else data
-            except Exception as error:
-                detail = f"the tap cannot inflate the body: {type(error).__name__}: {error}"
-                self._finish(Engine.receive_end, malformed(detail))
+            if self._inflate and not inflated:
+                self._take_compressed(self._inflate, data)
             else:
-                if self._error:
-                    self._error_body += data[: MAX_ERROR_BODY - len(self._error_body)]
-                else:
-                    for driver in self._drivers:
-                        driver.push(Engine.receive, data if type(data) is bytes else bytes(data))
+                self._take(data)
         for driver in self._drivers:
             if driver.cancelled.is_set:  # Every fatal error cancels, and this is cheaper to ask.
                 self.raise_fatal()
+
+    def _take(self, data: bytes) -> None:
+        if self._error:
+            self._error_body += data[: MAX_ERROR_BODY - len(self._error_body)]
+        else:
+            for driver in self._drivers:
+                driver.push(Engine.receive, data if type(data) is bytes else bytes(data))
+
+    def _take_compressed(self, inflate: Inflate, data: bytes) -> None:
+        pieces = inflate(data)
+        while len(self._error_body) < MAX_ERROR_BODY:
+            if all(driver.ended.is_set for driver in self._drivers):
+                return
+            try:
+                piece = next(pieces, None)
+            except Exception as error:
+                detail = f"the tap cannot inflate the body: {type(error).__name__}: {error}"
+                self._finish(Engine.receive_end, malformed(detail))
+                return
+            if piece is None:
+                return
+            self._take(piece)
 
     def end(self) -> None:
         self._finish(Engine.receive_end, None)
@@ -246,33 +278,62 @@ class Recorder:
             driver.raise_interrupt()
 
 
-def begin(url: object, headers: Mapping[str, object], body: object) -> Recorder | None:
-    """Publish the start of a POST, if it is a model call that some tap wants.
+def is_of_interest(method: str, url: str) -> bool:
+    """A quick check, which rules out most requests. `url` may be only a path."""
+    return (method == "POST" and may_be_model_call(url)) or _redirect.get() is not None
+
+
+def begin(method: str, url: object, headers: Mapping[str, object], body: object) -> Recorder | None:
+    """Publish the start of a request, if it is a model call that some tap wants.
 
     `url` and `headers` are the library's own objects, since converting them is slow.
 
     Raises:
-        StreamError: A critical subscriber has raised, so the request must not be sent.
+        StreamError: A critical subscriber has raised or would miss the call, so the request must
+            not be sent.
     """
-    if not may_be_prompt(body) or is_published():
+    if is_published():
         return None
     check_for_fork()
+    wanted = list(listeners)
     try:
-        server = server_of(str(url))
-        # Two taps on one bus would publish everything twice.
-        wanted = {id(each.bus): each for each in reversed(listeners) if each.wants(server)}
-        call = recognise(str(url), headers.items(), body) if wanted else None
+        call = _call_for(method, str(url), headers, body)
         if call is None:
             return None
-        parent = current_parent()
-        drivers = [
-            PushedDriver(call, each, parent, n == 0) for n, each in enumerate(wanted.values())
-        ]
-    except Exception as error:  # Its text is not logged, since it may quote a key.
-        _log.error("the tap could not read a request, and let it pass: %s", type(error).__name__)
+        # Two taps on one bus would publish everything twice.
+        by_bus = {id(each.bus): each for each in reversed(wanted) if call.server in each.hosts}
+        wanted, parent = list(by_bus.values()), current_parent()
+        drivers = [PushedDriver(call, each, parent, n == 0) for n, each in enumerate(wanted)]
+    except Exception as error:  # Its text is not shown, since it may quote a key.
+        problem = f"the tap could not read a request: {type(error).__name__}"
+        if any(r.critical for each in wanted for r in open_channel(each.bus, "").audience()):
+            refusal = ErrorInfo(ErrorKind.SUBSCRIBER, f"{problem}. It was not sent")
+            raise StreamError(refusal, Message("assistant", ())) from None
+        _log.error("%s. It was sent, and is not published", problem)
         return None
-    recorder = Recorder(drivers)
+    if not drivers:
+        return None
+    recorder = Recorder(drivers, str(url), call)
     for driver in drivers:
         driver.push(None)
     recorder.raise_fatal()
     return recorder
+
+
+def _call_for(
+    method: str, url: str, headers: Mapping[str, object], body: object
+) -> ModelCall | None:
+    server, redirect = server_of(url), _redirect.get()
+    if redirect:
+        _redirect.set(None)
+    if not any(server in each.hosts for each in listeners):
+        return None
+    call = recognise(url, headers, body) if method == "POST" else None
+    if call is None and redirect and redirect[0] == _path_of(url):
+        return attrs.evolve(redirect[1], server=server)
+    return call
+
+
+def _path_of(url: str) -> str:
+    """Libraries differ in how they write a redirect's URL, but seldom in its path."""
+    return unquote(urlsplit(url).path)

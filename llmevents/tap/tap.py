@@ -1,35 +1,49 @@
 """`Tap`, which installs the hooks and removes them."""
 
 import importlib
-import importlib.util
 from collections.abc import Iterable
 from typing import Self
 
 from llmevents.bus.bus import Bus
-from llmevents.errors import ConfigError, check_type
+from llmevents.errors import check_type
+from llmevents.hosts import Hosts
 from llmevents.policy import Policy
 from llmevents.process import new_lock
 from llmevents.stream.shutdown import cancel_and_wait
+from llmevents.tap.importing import ImportWatcher
 from llmevents.tap.patching import restore_all, warning_if_unknown
 from llmevents.tap.recorder import Listener, listeners
 
-# The module in `hooks/` for each library. Its `install` is given the library's name.
+# The module in `hooks/` to install once each of these is imported. It is given that name.
 _HOOKS = {
     "httpx": "httpx",
     "httpx2": "httpx",
     "requests": "requests",
     "aiohttp": "aiohttp",
-    "botocore": "botocore",
+    "botocore.httpsession": "botocore",
 }
 _UNINSTALL_TIMEOUT = 5.0
 _lock = new_lock()
+
+
+def _hook(library: str) -> None:
+    with warning_if_unknown(library.partition(".")[0]):
+        # This import may wait for another thread, so it is outside the lock.
+        hook = importlib.import_module(f"llmevents.tap.hooks.{_HOOKS[library]}")
+        with _lock:
+            if listeners:
+                hook.install(library)
+
+
+_watcher = ImportWatcher(list(_HOOKS), _hook)
 
 
 class Tap:
     """Publishes the model calls that the whole process makes through any SDK or framework.
 
     It listens in httpx, httpx2, requests, aiohttp and botocore, and changes nothing that the
-    application sees. Use it in `with`, or call `install`.
+    application sees. It imports none of them, but hooks each when the application has. Use it in
+    `with`, or call `install`.
 
     Args:
         bus: Where to publish.
@@ -43,17 +57,14 @@ class Tap:
     ) -> None:
         check_type("bus", bus, Bus, "a Bus, such as client.bus")
         check_type("policy", policy, Policy, "a Policy, such as Policy.STRICT")
-        self._listener = Listener(bus, None if hosts is None else _checked(hosts), policy)
+        self._listener = Listener(bus, Hosts("hosts", "*" if hosts is None else hosts), policy)
 
     def install(self) -> Self:
         """Begin to listen, also to clients that exist already. Calling it again does nothing."""
         with _lock:
-            for library, hook in _HOOKS.items():
-                with warning_if_unknown(library):
-                    if importlib.util.find_spec(library):
-                        importlib.import_module(f"llmevents.tap.hooks.{hook}").install(library)
             if self._listener not in listeners:
                 listeners.append(self._listener)
+        _watcher.start()
         return self
 
     def uninstall(self) -> None:
@@ -62,6 +73,7 @@ class Tap:
             if self._listener in listeners:
                 listeners.remove(self._listener)
             if not listeners:
+                _watcher.stop()
                 restore_all()
         calls = [call for held in self._listener.calls.valuerefs() if (call := held())]
         cancel_and_wait(calls, _UNINSTALL_TIMEOUT)
@@ -71,10 +83,3 @@ class Tap:
 
     def __exit__(self, *exc_info: object) -> None:
         self.uninstall()
-
-
-def _checked(hosts: str | Iterable[str]) -> tuple[str, ...]:
-    names = list(hosts) if isinstance(hosts, Iterable) and not isinstance(hosts, str) else [hosts]
-    if not all(isinstance(name, str) and name and "/" not in name for name in names):
-        raise ConfigError('hosts are names such as "api.openai.com" or "localhost:8080", not URLs')
-    return tuple(name.lower() for name in names)

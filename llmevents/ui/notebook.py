@@ -13,6 +13,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterable
 
+from llmevents.bus.subscription import take_queued
 from llmevents.events import End, Event, Start
 from llmevents.message import Message
 from llmevents.process import new_lock, on_fork
@@ -60,7 +61,8 @@ class StreamView:
     def load(self, history: Iterable[Message]) -> None:
         """Show a saved conversation below this cell. The next call does not repeat it."""
         with self._draw_lock:
-            self._transcript.load(history)
+            self._apply()
+            self._transcript.load(history, take_queued(self))
             self._outputs.forget()
             self._draw()
 

@@ -19,7 +19,14 @@ _KINDS: dict[Kind, tuple[str, str]] = {
     "warning": _AMBER,
     "error": _RED,
 }
-_STATES = {"ok": _GREEN, "error": _RED, "denied": _AMBER, "cancelled": _AMBER, "running": _BLUE}
+_STATES = {
+    "ok": _GREEN,
+    "error": _RED,
+    "denied": _AMBER,
+    "cancelled": _AMBER,
+    "unknown": _AMBER,
+    "running": _BLUE,
+}
 _TOKENS = {
     "Comment": _GREY,
     "Keyword": _PURPLE,

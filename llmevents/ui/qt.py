@@ -17,6 +17,7 @@ import functools
 import weakref
 from collections.abc import Callable, Iterable
 
+from llmevents.bus.subscription import take_queued
 from llmevents.delivery import Delivery
 from llmevents.errors import ConfigTypeError
 from llmevents.events import Event
@@ -140,13 +141,13 @@ class StreamView(QtWidgets.QTextBrowser):
 
     def load(self, history: Iterable[Message]) -> None:
         """Replace what is shown with a saved conversation. The next call does not repeat it."""
-        self._transcript.load(history)
+        self._transcript.load(history, take_queued(self))
         self._empty()
         self._painter.wake()
 
     def clear(self) -> None:
         """Empty the view."""
-        self._transcript.clear()
+        self._transcript.clear(take_queued(self))
         self._empty()
 
     def sizeHint(self) -> QtCore.QSize:  # noqa: N802

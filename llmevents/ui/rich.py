@@ -14,6 +14,7 @@ import contextlib
 import threading
 from collections.abc import Iterable, Iterator
 
+from llmevents.bus.subscription import take_queued
 from llmevents.errors import needs
 from llmevents.events import End, Event, ToolRunEnd
 from llmevents.message import Message
@@ -62,7 +63,7 @@ class RichRenderer:
 
     def _after_fork(self) -> None:
         """Forget the unfinished text in a forked child, because the parent will print it."""
-        self._transcript.clear()
+        self._transcript.clear(take_queued(self))
         self._timer = self._live = None
 
     def on_any(self, event: Event) -> None:
@@ -77,7 +78,7 @@ class RichRenderer:
     def load(self, history: Iterable[Message]) -> None:
         """Print a saved conversation. The next call does not repeat it."""
         with self._lock:
-            self._transcript.load(history)
+            self._transcript.load(history, take_queued(self))
             self._stop_live()
             self._print_finished()
 

@@ -19,6 +19,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
+from llmevents.bus.subscription import take_queued
 from llmevents.delivery import Delivery
 from llmevents.errors import ConfigTypeError, needs
 from llmevents.events import Event
@@ -129,12 +130,12 @@ class StreamView(ScrollView, can_focus=True):
 
     def clear(self) -> None:
         """Empty the view."""
-        self._transcript.clear()
+        self._transcript.clear(take_queued(self))
         self._erase()
 
     def load(self, history: Iterable[Message]) -> None:
         """Show a saved conversation in place of what is there. The next call does not repeat it."""
-        self._transcript.load(history)
+        self._transcript.load(history, take_queued(self))
         self._erase()
         if self.is_mounted:
             self._painter.wake()

@@ -20,6 +20,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from llmevents.bus.subscription import take_queued
 from llmevents.delivery import Delivery
 from llmevents.errors import ConfigTypeError
 from llmevents.events import Event
@@ -145,13 +146,13 @@ class StreamView(ttk.Frame):
 
     def load(self, history: Iterable[Message]) -> None:
         """Show a saved conversation instead. A request that continues it does not repeat it."""
-        self._transcript.load(history)
+        self._transcript.load(history, take_queued(self))
         self._erase()
         self._painter.wake()
 
     def clear(self) -> None:
         """Empty the view."""
-        self._transcript.clear()
+        self._transcript.clear(take_queued(self))
         self._erase()
 
     def open_link(self, url: str) -> None:

@@ -74,6 +74,9 @@ class Transcript:
         self._prompts, self._folds, self._printed = prompts, folds, printed
         self._page = Page()
         self._backlog: deque[Iterator[None]] = deque()
+        # By id, these say whether each open stream or run is more than a turn's bare start.
+        self._open: dict[str, bool] = {}
+        self._ignored: set[str] = set()  # These belong to the conversation before the last `load`.
         self.clear()
 
     @property
@@ -92,21 +95,38 @@ class Transcript:
 
     def add(self, event: ev.Event) -> None:
         """Queue `event`. It takes effect in a later `paint` or `take_finished`."""
-        self._backlog.append(self._apply(event))
+        id, parent = event.stream_id, getattr(event, "parent_id", None)
+        if isinstance(event, ev.Start):
+            (self._ignored.add if parent in self._ignored else self._ignored.discard)(id)
+        if id not in self._ignored:
+            self._backlog.append(self._apply(event))
+        self._open[id] = not isinstance(event, ev.RunStart) or parent in self._open
+        if parent in self._open:
+            self._open[parent] = True
+        if isinstance(event, ev.End):
+            del self._open[id]
+            self._ignored.discard(id)
 
-    def load(self, history: Iterable[Message]) -> None:
-        """Clear the transcript, and queue a saved conversation."""
+    def load(self, history: Iterable[Message], queued: Iterable[ev.Event] = ()) -> None:
+        """Clear the transcript, and queue a saved conversation.
+
+        What is under way belongs to the earlier conversation, and is not shown. Nor are the events
+        in `queued`, which had yet to reach the view.
+        """
         messages = list(history)
         for message in messages:
             if not isinstance(message, Message):
                 raise ConfigTypeError(
                     f"a history holds Message objects, not {type(message).__name__}"
                 )
-        self.clear()
+        self.clear(queued)
+        self._ignored = {id for id, has_begun in self._open.items() if has_begun}
         self._backlog.append(self._show_history(messages))
 
-    def clear(self) -> None:
-        """Forget every piece, and every stream and run in progress."""
+    def clear(self, queued: Iterable[ev.Event] = ()) -> None:
+        """Forget every piece, every stream and run in progress, and the events in `queued`."""
+        for event in queued:
+            self.add(event)
         self._page.clear()
         self._backlog.clear()
         self._main = Conversation(self._page, folds=self._folds)

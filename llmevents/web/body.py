@@ -24,6 +24,7 @@ from llmevents.events import Event
 from llmevents.grammar.content import Private
 from llmevents.run.run import Run
 from llmevents.stream.stream import Stream, driver_of
+from llmevents.threads import CleanUp
 from llmevents.web.ag_ui import AgUi
 from llmevents.web.ai_sdk import AiSdk
 from llmevents.web.encoder import Encoder
@@ -72,6 +73,7 @@ class SSEBody:
         through: Transforms, as for `Bus.subscribe`. The body then has no SSE ids to resume from.
         reveal: What to send that is otherwise emptied: any of `"request"`, `"metadata"`,
             `"provider_data"`, `"raw_frames"` and `"errors"`.
+        custom: The names of the `custom` events to send. The others stay on the server.
         keep_alive: Seconds of silence before a comment is sent. A WSGI server learns that the
             browser has gone only when a write fails, which takes up to two of these.
         thread_id: AG-UI's `threadId`. By default, the stream's or run's id.
@@ -91,6 +93,7 @@ class SSEBody:
         loop: Callable[[Run], object] | None = None,
         through: Iterable[Step] = (),
         reveal: Iterable[Private] = (),
+        custom: Iterable[str] = (),
         keep_alive: float = 2.0,
         thread_id: str | None = None,
         run_id: str | None = None,
@@ -118,7 +121,9 @@ class SSEBody:
         self._last: Batch | None = None
         self.headers: dict[str, str] = {**_HEADERS, **chosen.headers}
         self._stream = stream
-        self._encoder = Encoder(chosen, PrivacyFilter(reveal), _resume_point(stream), own_run_id)
+        self._encoder = Encoder(
+            chosen, PrivacyFilter(reveal, custom), _resume_point(stream), own_run_id
+        )
         self._keep_alive = keep_alive
         self._next_keep_alive = 0.0
         # Handlers run in the web view's context, so that they can see its request and its trace.
@@ -126,6 +131,7 @@ class SSEBody:
         self._claim = threading.Lock()
         self._feed: ThreadFeed | TaskFeed | None = None
         self._closed = False
+        self._clean_up = CleanUp()
         self._needs_cancel = True
 
     def __iter__(self) -> Generator[bytes, None, None]:
@@ -184,7 +190,8 @@ class SSEBody:
 
     def __del__(self) -> None:
         # ASGI frameworks do not close a body whose browser left before the first chunk.
-        self._cancel()
+        if self._needs_cancel:
+            self._clean_up.run(self._cancel if self._claim.locked() else self.close)
 
     def _begin(self) -> None:
         if not self._claim.acquire(blocking=False):

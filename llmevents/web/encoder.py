@@ -15,8 +15,8 @@ from llmevents.grammar.fold import Fold
 from llmevents.grammar.runs import TreeFold
 from llmevents.outcome import ErrorInfo, ErrorKind
 from llmevents.parser.engine import new_stream_id
-from llmevents.web.privacy import PrivacyFilter
-from llmevents.web.protocol import Protocol
+from llmevents.web.privacy import WITHHELD, PrivacyFilter
+from llmevents.web.protocol import OwnProtocol, Protocol
 
 _log = logging.getLogger("llmevents.web")
 
@@ -166,7 +166,10 @@ class _RunEncoder:
 def _encode(event: ev.Event, protocol: Protocol, privacy: PrivacyFilter) -> str:
     if isinstance(event, ev.MessageStart) and event.request:
         protocol.note_request(event.request)
-    return protocol.encode(privacy.event(event))
+    shown = privacy.event(event)
+    # Only a protocol that numbers its events needs something in the place of one that is withheld.
+    is_withheld = isinstance(shown, ev.Custom) and shown is not event and shown.name == WITHHELD
+    return "" if is_withheld and not isinstance(protocol, OwnProtocol) else protocol.encode(shown)
 
 
 def _error_of(raised: BaseException | None, last_event: str) -> ErrorInfo:

@@ -14,12 +14,11 @@ from concurrent.futures import ThreadPoolExecutor
 import attrs
 import pytest
 from audit_helpers import replayed, rich_events, write
-from helpers import ROOT, WAIT, need_program, rich_reply, run_python
+from helpers import ROOT, WAIT, need_program, posix_only, rich_reply, run_python
 
 from llmevents import Bus, ConfigError, Message, Request, to_dict
 from llmevents.audit import AuditError, AuditLog, read, verify
 
-posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX modes, limits or fork")
 CHILD = {"env": os.environ | {"PYTHONPATH": str(ROOT)}}
 EVENTS = rich_events()
 

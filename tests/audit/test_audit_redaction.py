@@ -9,13 +9,14 @@ from pathlib import Path
 import attrs
 import pytest
 from audit_helpers import events_of, replayed, write
-from helpers import DONE, chunk, fragment
+from helpers import CLAUDE_START, DONE, block, chunk, claude_end, fragment
 from hypothesis import given
 from hypothesis import strategies as st
 
 from llmevents import Citation, Message, MessageStart, Request, Stream, Text, ToolCall
-from llmevents.audit import read
-from llmevents.testing import Reply
+from llmevents.audit import AuditLog, read
+from llmevents.testing import Reply, check_grammar
+from llmevents.transforms import Redact
 
 # Only secrets hold a Q or a Z, so any of those in the file is a leak.
 PATTERNS = [r"CORP\\\w+", r"pw=\S+", re.escape(r"Q\nZ!Q"), r"sk-\w+", 'Q"Z\tQ']
@@ -128,3 +129,100 @@ def test_objects_in_a_callers_dict_are_redacted_as_they_are_written(tmp_path):
     write(tmp_path / "log", [start], redact=PATTERNS)
     (citation,) = next(read(tmp_path / "log")).request.messages[0].parts[0].citations
     assert citation.data == {"when": "2026-01-02", "who": {"key": "[REDACTED]"}}
+
+
+def by_the_log(stream, patterns, path):
+    write(path, events_of(stream), redact=patterns)
+    return replayed(path)
+
+
+def by_the_transform(stream, patterns, path):
+    stream.subscribe((events := []).append, through=[Redact(patterns)])
+    events_of(stream)
+    check_grammar(events)
+    return events
+
+
+each_user = pytest.mark.parametrize("redacted", [by_the_log, by_the_transform])
+
+
+def in_blocks(*texts):
+    """A reply of Claude's with a block for each text, and a web search for each `None`."""
+    body = CLAUDE_START
+    for index, text in enumerate(texts):
+        if text is None:
+            body += block(index, {"type": "web_search_tool_result", "content": []})
+        else:
+            deltas = ({"type": "text_delta", "text": letter} for letter in text)
+            body += block(index, {"type": "text", "text": ""}, *deltas)
+    return Stream(body + claude_end("end_turn"))
+
+
+@each_user
+@pytest.mark.parametrize(
+    ("texts", "parts"),
+    [
+        (["The code is ", "48", "29, I see"], ["The [REDACTED]", ", I see"]),
+        (["The code ", "is ", "lost"], ["The code ", "is ", "lost"]),
+        (["The code is ", None, "4829."], ["The code is ", "[REDACTED]."]),
+        (["The code is 48", None, "29 more"], ["The [REDACTED]", "29 more"]),
+    ],
+)
+def test_a_match_that_spans_text_blocks(redacted, texts, parts, tmp_path):
+    whole = in_blocks(*texts).run()
+    start = MessageStart("next", 0, 0.0, request=Request(model="m", messages=(whole,)))
+    write(tmp_path / "history", [start], redact=[r"code is \d+"])
+    assert next(read(tmp_path / "history")).request.messages[0].text == "".join(parts)
+    message = redacted(in_blocks(*texts), [r"code is \d+"], tmp_path / "log")[-1].message
+    assert [part.text for part in message.parts if isinstance(part, Text)] == parts
+
+
+JSON_PATTERNS = [
+    r"\S+@\S+",
+    "é1",
+    r"^\d+$",
+    r"(?s)a.*?1",
+    r'"a": *\d+',
+    r"\b1\b",
+    "[n\\\\]+",
+    "true",
+]
+json_texts = st.text('a1é@"\\\n 😀', max_size=6)
+json_values = st.recursive(
+    json_texts | st.integers(0, 200) | st.booleans(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(json_texts, inner, max_size=3),
+)
+
+
+@given(
+    st.lists(json_values, max_size=3),
+    st.lists(st.sampled_from(JSON_PATTERNS), min_size=1, max_size=2),
+    st.integers(1, 9),
+    st.sampled_from([(",", ":"), (", ", ": ")]),
+)
+def test_json_stays_json_however_it_is_split(value, patterns, size, separators):
+    text = json.dumps(value, separators=separators)
+    split, whole = (
+        by_the_transform(Reply(text, delta_size=each).stream(), patterns, None)[-1].message.text
+        for each in (size, len(text))
+    )
+    assert split == whole
+    strings = re.findall(r'"(?:[^"\\]|\\.)*"', whole)
+    assert isinstance(json.loads(whole), list)
+    assert "é1" not in patterns or not any("é1" in json.loads(each) for each in strings)
+
+
+@each_user
+def test_prose_that_begins_as_json_would(redacted, tmp_path):
+    stream = Reply("[Patient: Ann] is 42", delta_size=1).stream()
+    events = redacted(stream, [r"\[Patient: \w+\]", r"\d+"], tmp_path / "log")
+    assert events[-1].message.text == "[REDACTED] is [REDACTED]"
+
+
+def test_a_crash_or_a_close_loses_only_what_could_become_a_match(tmp_path):
+    events = events_of(Reply("Pay 42 now, with sk-QZ and more", delta_size=1).stream())
+    with AuditLog(path := tmp_path / "log", redact=[r"sk-[A-Z]{8}"]) as log:
+        for event in events[: 2 + len("Pay 42 now, with sk-QZ")]:
+            log.on_any(event)
+        assert replayed(path)[-1].message.text == "Pay 42 now, with "
+    assert replayed(path)[-1].message.text == "Pay 42 now, with [REDACTED]"

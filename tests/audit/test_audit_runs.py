@@ -159,7 +159,7 @@ def test_a_killed_run_replays_closed(path, redact):
     inner, helper, tool, turn = events[-4:]
     assert (inner.stream_id, helper.stream_id, tool.type) == ("inner", "helper", "tool_run_end")
     assert inner.message.error.kind == "truncated" and "not known" in tool.result.text
-    assert {helper.outcome, tool.outcome, turn.outcome} == {"error"}
+    assert (helper.outcome, tool.outcome, turn.outcome) == ("error", "unknown", "error")
     assert inner.time <= helper.time <= tool.time <= turn.time and turn.usage.input_tokens == 10
     assert of_type(events, "custom") and output_of(events) == "output"
 

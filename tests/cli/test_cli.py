@@ -5,14 +5,13 @@ import subprocess
 import sys
 
 import pytest
-from helpers import WAIT, chunk, closed_port_url, rich_reply, run_python
+from helpers import WAIT, chunk, closed_port_url, posix_only, rich_reply, run_python
 
 from llmevents import event_from_dict
 from llmevents.cli import main
 from llmevents.testing import Fault, Reply, check_grammar
 
 ANSWER = "Looking up both, café ☕.\n"
-posix_only = pytest.mark.skipif(os.name != "posix", reason="sends a signal")
 
 
 def spawn(*args):
@@ -159,3 +158,15 @@ def test_starting_a_command_does_not_import_what_only_others_need():
     loaded = set(run_python("-c", code).stdout.split())
     assert "llmevents.cli.watch" in loaded
     assert not loaded & {"llmevents.audit", "llmevents.testing", "llmevents.tap"}
+
+
+@posix_only
+def test_recordings_and_exports_are_private_even_over_an_existing_file(llm_server, tmp_path):
+    llm_server.add("Hi")
+    recording, log, export = (tmp_path / name for name in ("reply.sse", "log", "calls.csv"))
+    export.touch()
+    export.chmod(0o644)
+    server = ["--provider", "openai-compatible", "--model", "m", "--base-url", llm_server.url]
+    assert main(["chat", "Hi", *server, "--record", str(recording), "--audit", str(log)]) == 0
+    assert main(["audit", "export", str(log), "--output", str(export)]) == 0
+    assert {file.stat().st_mode & 0o777 for file in (recording, export)} == {0o600}

@@ -4,7 +4,7 @@ import io
 import re
 
 import pytest
-from helpers import run_python
+from helpers import posix_only, run_python
 
 from llmevents import Usage
 from llmevents.audit import read, verify
@@ -103,3 +103,48 @@ def test_the_summary_has_the_cost():
         stream.subscribe(calls)
         stream.run()
     assert summary(calls.totals.values(), True).endswith("| cost: $2.5000, and 1 unpriced")
+
+
+ASKS = """
+import os, requests, resource, subprocess, sys
+
+def ask(text):
+    body = {"model": "m", "messages": [{"role": "user", "content": text}]}
+    requests.post(f"{sys.argv[1]}/v1/chat/completions", json=body)
+"""
+
+
+def test_with_a_log_no_prompt_goes_to_a_pipe(llm_server, tmp_path):
+    llm_server.add("Because.")
+    (tmp_path / "app.py").write_text(ASKS + "ask('Why?')")
+    done = watch("--audit", "log", "app.py", llm_server.url, cwd=tmp_path)
+    assert done.stderr.startswith("llmevents: 1 call |") and verify(tmp_path / "log")
+
+
+@posix_only
+@pytest.mark.parametrize(("options", "sent"), [([], 1), (["--best-effort"], 2)])
+def test_a_full_disk_stops_calls_and_fails_the_program(llm_server, tmp_path, options, sent):
+    llm_server.add("Hi")
+    (tmp_path / "app.py").write_text(f"""{ASKS}
+ask("first")
+resource.setrlimit(resource.RLIMIT_FSIZE, (os.path.getsize("log"), -1))
+try:
+    ask("second")
+except Exception:
+    sys.exit(0)
+""")
+    done = watch("--audit", "log", *options, "app.py", llm_server.url, cwd=tmp_path)
+    assert (done.returncode, len(llm_server.requests)) == (1, sent)
+    assert "events are missing from log" in done.stderr and not verify(tmp_path / "log")
+
+
+@posix_only
+def test_the_program_cannot_read_the_audit_key(tmp_path, monkeypatch):
+    monkeypatch.setenv("LLMEVENTS_AUDIT_KEY", "made-up-QZXW")
+    (tmp_path / "app.py").write_text(f"""{ASKS}
+print(os.environ, flush=True)
+subprocess.run(f"env; cat /proc/{{os.getpid()}}/environ", shell=True)
+""")
+    done = watch("--audit", "log", "app.py", cwd=tmp_path)
+    assert "PATH=" in done.stdout and "QZXW" not in done.stdout
+    assert verify(tmp_path / "log", "made-up-QZXW")

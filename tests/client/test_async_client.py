@@ -6,12 +6,14 @@ import os
 import socket
 import stat
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
 import pytest
 from helpers import WAIT, run_python
 
 from llmevents import AsyncClient, Client, Run, StreamError
+from llmevents.client import async_transport
 from llmevents.tap import Tap
 from llmevents.testing import Fault, Reply, check_grammar
 from llmevents.web import SSEBody
@@ -191,3 +193,25 @@ def test_mistakes_say_what_to_do(llm_server):
         pass
     code = "import sys, llmevents; sys.modules['aiohttp'] = None; llmevents.AsyncClient('vllm')"
     assert "pip install aiohttp" in run_python("-c", code).stderr
+
+
+def test_loops_on_several_threads_close_no_session_of_anothers(llm_server, monkeypatch):
+    """Each loop is in the middle of making its session when the other makes its own."""
+
+    async def meeting(tls):
+        together.wait(WAIT)
+        async with contextlib.aclosing(lifetime(tls)) as sessions:
+            yield await anext(sessions)
+
+    async def ask():
+        await client.chat("Hi")
+        together.wait(WAIT)
+        return await client.chat("Hi")
+
+    lifetime, together = async_transport._session_lifetime, threading.Barrier(2)
+    monkeypatch.setattr(async_transport, "_session_lifetime", meeting)
+    llm_server.add("Hi")
+    client = AsyncClient("vllm", model="m", base_url=llm_server.url)
+    with ThreadPoolExecutor(2) as pool:
+        assert all(reply.complete for reply in pool.map(asyncio.run, [ask(), ask()]))
+    assert len({request.connection for request in llm_server.requests}) == 2

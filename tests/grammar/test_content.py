@@ -47,9 +47,9 @@ def test_an_unlisted_field_stays_out_of_an_audit_log(options, unlist, tmp_path):
 
 
 def test_an_unlisted_field_stays_out_of_a_browser(unlist):
-    assert PrivacyFilter([]).event(END).message.id == "secret"
+    assert PrivacyFilter([], []).event(END).message.id == "secret"
     unlist(Message, "id")
-    assert PrivacyFilter([]).event(END).message.id is None
+    assert PrivacyFilter([], []).event(END).message.id is None
 
 
 @pytest.mark.parametrize("content", [False, True])

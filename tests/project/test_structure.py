@@ -13,9 +13,9 @@ from llmevents.testing import Fault, Reply
 
 # A module may import from its own line and those above it.
 LAYERS = [
-    "converters media outcome errors jsonvalue partial_json output",
-    "message request events policy masking serialize",
-    "process threads",
+    "converters media outcome errors jsonvalue partial_json output offsets hosts",
+    "process threads secret_set keys",
+    "message mcp_forms request events policy masking serialize",
     "grammar",
     "formats",
     "parser",
@@ -114,4 +114,4 @@ def test_a_delta_runs_through_the_files_that_the_docs_name(llm_server):
     page = (ROOT / "docs/architecture.md").read_text("utf-8")
     walk = page.partition("## One delta")[2].partition("## One cancel")[0]
     named = set(re.findall(r"`([\w/]+\.py)`", walk))
-    assert ours - {"testing/server.py"} == named and len(named) == 7
+    assert ours - {"testing/server.py"} == named and len(named) == 8

@@ -9,7 +9,6 @@ import itertools
 import json
 import logging
 import threading
-import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
@@ -32,6 +31,7 @@ from llmevents import (
     to_dict,
 )
 from llmevents.delivery import ThreadDelivery
+from llmevents.events import RunEvent
 from llmevents.subscribers import Aggregator, CallRecorder, EventLogger
 from llmevents.testing import EventRecorder, Fault, Reply, check_grammar
 
@@ -269,7 +269,7 @@ def test_a_tool_that_ignores_the_cancel_is_not_waited_for_without_end(
             future = pool.submit(stubborn)
             event_recorder.wait_for("tool_run_start")
         release.set()
-    assert future.result().parts == (events[-2].result,) and events[-2].outcome == "cancelled"
+    assert future.result().parts == (events[-2].result,) and events[-2].outcome == "unknown"
     assert "still running" in caplog.text
 
 
@@ -492,19 +492,35 @@ def test_a_queued_handler_may_emit_while_a_stream_waits_for_it(bus, events):
     assert len(of_type(events, "custom")) == 20
 
 
-def test_a_forgotten_bus_warns_only_if_the_tools_would_reach_nobody(bus):
-    def use_a_tool(run, bus):
-        with run:
-            Reply("Hi").stream(bus=bus).run()
-            with run.tool(ToolCall("a", "refund")):
-                pass
+def test_a_run_with_no_bus_is_published_whole_wherever_its_calls_go(bus, events):
+    (other := Bus()).subscribe((elsewhere := []).append)
+    with Run() as run:
+        run.emit("before any call")
+        Reply("Hi").stream(bus=bus).run()
+        with run.tool(ToolCall("a", "refund")), Run():
+            Reply("Hi").stream(bus=other).run()
+    for heard in (events, elsewhere):
+        check_grammar(heard)
+        assert [e.type for e in heard if isinstance(e, RunEvent)] == [
+            *("run_start", "custom", "tool_run_start", "run_start"),
+            *("run_end", "tool_run_end", "run_end"),
+        ]
 
-    with pytest.warns(RuntimeWarning, match="miss its tools: pass Run") as caught:
-        use_a_tool(Run(), bus)
-    assert caught[0].filename == __file__
 
-    (watched := Run()).subscribe(lambda event: None)
-    with warnings.catch_warnings(action="error"):
-        for run in (Run(bus=bus), Run(bus=Bus()), watched):
-            use_a_tool(run, bus)
-        use_a_tool(Run(), Bus())
+def test_a_run_with_no_bus_is_published_where_its_tool_call_came_from(bus, events):
+    (call,) = Reply(ToolCall("a", "refund")).stream(bus=bus).run().tool_calls
+    with Run() as run, run.tool(call):
+        pass
+    assert [event.type for event in events[-3:]] == ["tool_run_start", "tool_run_end", "run_end"]
+
+
+def test_a_critical_subscriber_stops_the_tool_of_a_run_with_no_bus(bus):
+    def refuse(event):
+        if event.type == "tool_run_start":
+            raise PermissionError
+
+    bus.subscribe(refuse, critical=True)
+    with pytest.raises(PermissionError), Run() as run:
+        (call,) = Reply(ToolCall("a", "refund")).stream(bus=bus).run().tool_calls
+        with run.tool(call):
+            pytest.fail("the tool ran")

@@ -143,7 +143,7 @@ def test_an_abandoned_async_generator_does_not_cancel_its_reader(bus, event_reco
         await generator.aclose()
 
     asyncio.run(main())
-    assert outcomes(event_recorder) == ["cancelled", "ok"]
+    assert outcomes(event_recorder) == ["unknown", "ok"]
 
 
 PROGRAM = """
@@ -185,7 +185,8 @@ with run, run.tool(call):
 )
 def test_each_end_comes_once_in_a_real_process(code, outcome):
     printed = run_python("-c", PROGRAM + code).stdout.split()
-    assert printed == ["run_start", "tool_run_start", "tool_run_end", outcome, "run_end", outcome]
+    of_tool = "ok" if outcome == "ok" else "unknown"  # At exit, the tool is still at work.
+    assert printed == ["run_start", "tool_run_start", "tool_run_end", of_tool, "run_end", outcome]
 
 
 def test_a_tool_that_was_refused_interrupts_nothing_later(bus):
@@ -199,3 +200,47 @@ def test_a_tool_that_was_refused_interrupts_nothing_later(bus):
         return asyncio.current_task().cancelling()
 
     assert asyncio.run(main()) == 0
+
+
+@pytest.mark.parametrize("turns", [None, 0, 1, 2])
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_run_swallows_its_own_stop_but_never_its_tasks_cancel(turns, waits):
+    async def use_tool(run):
+        async with run.tool(ToolCall("c", "work")):
+            await asyncio.Event().wait()
+
+    def cancel_after(count):
+        if count:
+            asyncio.get_running_loop().call_soon(cancel_after, count - 1)
+        else:
+            tasks[0].cancel()
+
+    async def turn():
+        async with Run() as run, asyncio.TaskGroup() as group:
+            asyncio.get_running_loop().call_soon(run.cancel)
+            if turns is not None:
+                asyncio.get_running_loop().call_soon(cancel_after, turns)
+            group.create_task(use_tool(run))
+            if waits:
+                await asyncio.Event().wait()
+        for _ in range(5):
+            await asyncio.sleep(0)
+
+    async def main():
+        tasks.append(asyncio.create_task(turn()))
+        await asyncio.wait(tasks)
+
+    tasks = []
+    asyncio.run(main())
+    assert tasks[0].cancelled() if turns is not None else tasks[0].result() is None
+
+
+def test_a_tool_whose_thread_goes_on_after_stop_ends_as_unknown(bus, event_recorder):
+    async def main():
+        async with Run(bus=bus) as run, run.tool(ToolCall("c", "pay")):
+            await asyncio.to_thread(lambda: (run.cancel(), paid.wait(WAIT)))
+        paid.set()
+
+    paid = threading.Event()
+    asyncio.run(main())
+    assert outcomes(event_recorder) == ["unknown", "cancelled"]

@@ -172,11 +172,12 @@ def test_other_requests_pass(post, path, body, llm_server, events):
     assert llm_server.requests[0].json == body and not events
 
 
-def test_forms_uploads_and_our_own_calls_pass(llm_server, events):
+def test_forms_and_our_own_calls_pass(llm_server, events):
     llm_server.add("Hi")
-    url, data = f"{llm_server.url}/v1/chat/completions", json.dumps(ASK).encode()
-    requests.post(url, data={"messages": "Hi"})
-    httpx.post(url, content=iter([data]), headers={"content-length": str(len(data))})
+    requests.post(f"{llm_server.url}/v1/chat/completions", data={"messages": "Hi"})
+    data = json.dumps(ASK).encode()
+    length = {"content-length": str(len(data))}
+    httpx.post(f"{llm_server.url}/v1/messages", content=iter([data]), headers=length)
     llm_server.client().chat("Hi")
     assert [request.json for request in llm_server.requests[:2]] == [None, ASK]
     assert not events
@@ -353,14 +354,14 @@ def test_the_installed_versions_are_known(monkeypatch):
     ],
 )
 def test_the_provider_and_model_are_told_from_the_url(url, body, expected):
-    call = recognise(url, [], json.dumps(body))
+    call = recognise(url, {}, json.dumps(body))
     assert (call.provider, call.request.model) == expected
 
 
 def test_a_request_that_cannot_be_decoded_is_recorded_whole():
     body = ASK | {"messages": [{"role": "user", "content": "Hi"}, 5]}
     assert (
-        recognise("http://127.0.0.1/chat/completions", [], json.dumps(body)).request.extra_body
+        recognise("http://127.0.0.1/chat/completions", {}, json.dumps(body)).request.extra_body
         == body
     )
 

@@ -8,7 +8,7 @@ import threading
 
 import pytest
 import regex
-from helpers import DONE, WAIT, chunk, outcome_of, run_python
+from helpers import CLAUDE_START, DONE, WAIT, block, chunk, claude_end, outcome_of, run_python
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -18,6 +18,7 @@ from llmevents import (
     Run,
     Stream,
     StreamError,
+    Text,
     Thinking,
     ToolCall,
     event_from_dict,
@@ -179,6 +180,7 @@ SENTENCES = [
     ['"Stop!" he said. ', '"Why?" ', "Nobody knew... or cared."],
     ["# Steps\n", "\n1. Mix it.\n", "2. Bake it"],
     ["你好。", "他说：「走吧。」", "真的吗？！", "是的"],
+    ["آج موسم اچھا ہے۔ ", "ዛሬ ጥሩ ነው። ", "今日は３．５度．", "Yes"],  # noqa: RUF001
     ["A very " + "long " * 100 + "one by Mr. Lee. ", "Short."],
 ]
 
@@ -195,6 +197,32 @@ def test_sentences_however_the_text_is_split(sentences, places, by_letter):
 def test_a_sentence_comes_as_soon_as_it_has_ended():
     sentences = Sentences()
     assert [sentences.feed(text) for text in ("Hi.", " ", "好。")] == [[], ["Hi. "], ["好。"]]
+
+
+@pytest.mark.parametrize("options", [{"fault": Fault.cut()}, {"stop_reason": "length"}])
+@pytest.mark.parametrize(
+    ("rest", "kept"), [("Delete everything", []), ("It costs 3.", []), ("Sure?", ["Sure?"])]
+)
+def test_an_unfinished_sentence_is_dropped(options, rest, kept):
+    events = heard(Reply(f"Hello. {rest}", **options).stream("anthropic"), Sentences())
+    assert deltas(events) == ["Hello. ", *kept] and not events[-1].message.complete
+
+
+def test_a_refusal_is_spoken_whole():
+    events = heard(Reply(Text("No. I cannot help.", refusal=True)).stream(), Sentences())
+    assert "".join(deltas(events)) == "No. I cannot help."
+
+
+def test_a_citation_ends_no_sentence_and_stays_with_its_words():
+    body, source = CLAUDE_START, {"type": "web", "url": "https://example.org"}
+    for index, text in enumerate(["It leaves ", "at nine", " daily. Go", "."]):
+        cited = [{"type": "citations_delta", "citation": source}] * (index == 1)
+        body += block(
+            index, {"type": "text", "text": ""}, *cited, {"type": "text_delta", "text": text}
+        )
+    events = heard(Stream(body + claude_end("end_turn")), Sentences())
+    assert deltas(events) == ["It leaves at nine daily. ", "Go."]
+    assert [len(part.citations) for part in events[-1].message.parts] == [1, 0]
 
 
 def test_a_transform_that_raises_fails_closed():

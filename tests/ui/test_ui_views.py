@@ -8,7 +8,7 @@ from helpers import ROOT, WAIT, run_python
 from ui_scenes import MARKDOWN, coding_turn, tool_that_prints, tour
 from ui_toolkits import WINDOWS, audited_endings, require, virtual_display
 
-from llmevents import Bus, TextDelta, Thinking, ToolCall
+from llmevents import Bus, Message, TextDelta, Thinking, ToolCall
 from llmevents.delivery import ThreadDelivery
 from llmevents.testing import EventRecorder, Fault, Reply, check_grammar
 
@@ -361,3 +361,15 @@ for ours, theirs in toolkits.items():
 """
     done = run_python("-c", program, cwd=ROOT)
     assert done.stdout.split() == ["python3-tk", "PySide6-Essentials", "textual", "rich"]
+
+
+def test_load_leaves_out_an_answer_that_is_still_queued(window):
+    def switch():
+        Reply("OLD").stream(bus=bus).run()
+        window.view.load([Message.user("other chat")])
+        Reply("NEW").stream(bus=bus).run()
+
+    (bus := Bus()).subscribe(window.view)
+    window.call(switch)
+    window.until_shown("NEW")
+    assert "other chat" in window.text() and "OLD" not in window.text()

@@ -172,8 +172,8 @@ def seen_by(client):
         protocol, scene = path.split("/")
         ids = {"thread_id": "thread", "run_id": "run"} if protocol == "ag-ui" else {}
         if scene in LOOPS:
-            return SSEBody(Run(), protocol, loop=LOOPS[scene], **ids)
-        return SSEBody(SyncEvents(sources()[scene]), protocol, **ids)
+            return SSEBody(Run(), protocol, loop=LOOPS[scene], custom=["approved", "bare"], **ids)
+        return SSEBody(SyncEvents(sources()[scene]), protocol, custom=["approved", "bare"], **ids)
 
     with with_fastapi(make_body) as url:
         command = [node, FOLDER / "read.mjs", client, url, *LOOPS, *sources()]

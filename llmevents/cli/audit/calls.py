@@ -37,6 +37,10 @@ class Call:
     def request(self) -> Request | None:
         return self.fold.start.request if self.fold.start and self.content == "kept" else None
 
+    @property
+    def server(self) -> str | None:
+        return self.fold.start.server if self.fold.start else None
+
     def record(self) -> CallRecord:
         assert self.fold.end is not None
         return self.stopwatch.record(self.fold.end)

@@ -16,7 +16,7 @@ from llmevents.subscribers.wording import printable, result_text
 
 _COLUMNS = (
     "stream_id,run_id,started,seconds,provider,model,ending,complete,input_tokens,output_tokens,"
-    "cost,tags,tools,content,asked,answer"
+    "cost,tags,tools,content,asked,answer,server"
 )
 
 
@@ -51,6 +51,7 @@ def _row(call: Call, run_id: str | None, pricer: Pricer) -> list[object]:
         call.content,
         "\n".join(_text(part) for message in asked for part in message.parts),
         reply.text,
+        call.server,
     ]
 
 

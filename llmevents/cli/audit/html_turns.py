@@ -77,7 +77,7 @@ def _call(call: Call, history: History, inherited: dict[str, Any]) -> Iterator[s
     record, reply, added = call.record(), call.fold.message(), history.added_by(call)
     yield '<div class="call">'
     tags = tag_pairs(call.tags, inherited)
-    yield _heading(record.model or "Call", when(call.time), call.id, tags=tags)
+    yield _heading(record.model or "Call", when(call.time), call.server, call.id, tags=tags)
     if added.system:
         yield '<details class="aside"><summary>System prompt</summary>'
         yield f'<div id="{_anchor(call.id)}">'

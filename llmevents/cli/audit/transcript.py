@@ -76,7 +76,8 @@ def _emitted(emitted: Emitted) -> Iterator[str]:
 
 def _call(call: Call, history: History) -> Iterator[str]:
     record, added = call.record(), history.added_by(call)
-    yield from _heading([call.id, time_text(call.time), record.provider, record.model], call)
+    to = [record.provider, record.model, call.server]
+    yield from _heading([call.id, time_text(call.time), *to], call)
     if added.system:
         yield _labelled("system", added.system)
     elif added.system_as_in:

@@ -2,6 +2,7 @@
 
 import argparse
 import atexit
+import functools
 import importlib.util
 import os
 import sys
@@ -66,10 +67,11 @@ def prepare(args: argparse.Namespace) -> int:
     log = args.log = AuditLog(args.audit, key=key_from_environment()) if args.audit else None
     hide_key()
     has_prices = importlib.util.find_spec("genai_prices") is not None
-    calls = CallRecorder(prices=has_prices)
+    # The list prices import httpx, which the program must be the first to do.
+    calls = functools.cache(lambda: CallRecorder(prices=has_prices))
     if log:
         bus.subscribe(log, critical=not args.best_effort)
-    bus.subscribe(calls)
+    bus.subscribe(lambda event: calls().on_any(event))
     # A service's standard error goes to logs that erasure and retention do not reach.
     if not args.quiet and (args.show or not log or stderr.isatty()):
         bus.subscribe(CallDisplay(stderr))
@@ -86,7 +88,8 @@ def prepare(args: argparse.Namespace) -> int:
         except AuditError as error:
             report(error)
         if not stderr.closed:
-            print(f"llmevents: {summary(calls.totals.values(), has_prices)}", file=stderr)
+            totals = calls().totals.values() if calls.cache_info().currsize else ()
+            print(f"llmevents: {summary(totals, has_prices)}", file=stderr)
 
     return 0
 

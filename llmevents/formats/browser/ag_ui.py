@@ -98,7 +98,12 @@ def _result(message: Fields, turns: Turns) -> Part:
         content = (
             [*content, Text(f"\n{error}")] if content not in ([], [Text("")]) else [Text(error)]
         )
-    is_error = bool(error) or _metadata(message).get("outcome") in ("error", "denied", "cancelled")
+    is_error = bool(error) or _metadata(message).get("outcome") in (
+        "error",
+        "denied",
+        "cancelled",
+        "unknown",
+    )
     return turns.result(id, None, content, is_error=is_error)
 
 

@@ -1,16 +1,53 @@
-"""What a browser may not put into a history: instructions, and files that are not its own."""
+"""What a browser may not put into a history: instructions, others' files, or too much."""
 
 import re
+from collections.abc import Iterable
+from urllib.parse import urlsplit
 
 from llmevents import media
 from llmevents.formats import parts
 from llmevents.formats.fields import Fields
-from llmevents.message import File, Image
+from llmevents.hosts import Hosts
+from llmevents.message import File, Image, Message, ToolResult
 
 # The host is matched strictly, so that every URL parser finds the same one.
 _WEB_URL = re.compile(r"https?://([\w.-]++|\[[0-9a-f:.]+\])(:\d+)?([/?#].*)?", re.ASCII | re.I)
 # Gemini names an upload by a URL on this host, and reads it with the application's key.
 _UPLOADS_HOST = "generativelanguage.googleapis.com"
+_MOST_BYTES = 32 << 20
+_MOST_VALUES = 1_000_000
+_MOST_MESSAGES = 10_000
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+
+
+def check_size(body: bytes) -> None:
+    """Refuse a body before it is parsed, since its values take far more memory than its text."""
+    if len(body) > _MOST_BYTES:
+        raise ValueError(f"a posted history may be at most {_MOST_BYTES >> 20} MiB")
+    if _count_values(body) > _MOST_VALUES:  # Its strings' commas may be all that there is.
+        bare, strings = _STRING.subn(b"", body, count=2 * _MOST_VALUES)
+        if strings == 2 * _MOST_VALUES or _count_values(bare) > _MOST_VALUES:
+            raise ValueError(f"a posted history may hold at most {_MOST_VALUES:,} JSON values")
+
+
+def _count_values(text: bytes) -> int:
+    return sum(map(text.count, (b",", b"[", b"{")))
+
+
+def check_length(messages: object) -> None:
+    if isinstance(messages, list) and len(messages) > _MOST_MESSAGES:
+        raise ValueError(f"a posted history may hold at most {_MOST_MESSAGES:,} messages")
+
+
+def check_files(messages: Iterable[Message], hosts: Hosts) -> None:
+    """A model's server fetches a file's URL from inside its own network, and may show the reply."""
+    for part in (part for message in messages for part in message.parts):
+        for file in part.content if isinstance(part, ToolResult) else [part]:
+            url = file.url if isinstance(file, Image | File) else None
+            if url and (server := urlsplit(url).netloc) not in hosts:
+                raise ValueError(
+                    f"the history names a file on {server!r:.100}, which file_hosts= does not allow"
+                )
 
 
 def role_of(message: Fields, *allowed: str) -> str:

@@ -62,11 +62,11 @@ class _Middleware:
         self.interrupted: Recorder | None = None
 
     async def __call__(self, request: Any, send: Callable[[Any], Awaitable[Any]]) -> Any:
-        body = None
+        body = request.body or None
         with warning_if_unknown("aiohttp"):
             if request.method == "POST" and isinstance(request.body, aiohttp.BytesPayload):
                 body = await request.body.as_bytes()
-        if not (recorder := begin(request.url, request.headers, body)):
+        if not (recorder := begin(request.method, request.url, request.headers, body)):
             return await send(request)
         try:
             with Publishing():
@@ -77,7 +77,7 @@ class _Middleware:
         except BaseException as error:
             recorder.failed(error)
             raise
-        with warning_if_unknown("aiohttp"):
+        with recorder.watching("aiohttp"):
             recorder.response(response.status, response.reason, response.headers)
             response.content = _Content(response.content, recorder, self._inflates)
         return response

@@ -3,7 +3,7 @@
 from typing import Any
 
 from llmevents.tap.hooks import urllib3
-from llmevents.tap.patching import Method, patch, require, warning_if_unknown
+from llmevents.tap.patching import Method, patch, require
 
 
 def install(library: str) -> None:
@@ -21,10 +21,10 @@ def _wrap(send: Method) -> Method:
         with recorder.sending():
             response = send(session, request, *args, **options)
         content = None
-        with warning_if_unknown("botocore"):
+        with recorder.watching("botocore"):
             recorder.response(response.status_code, None, response.headers)
             if request.stream_output:
-                urllib3.watch(response.raw, recorder)
+                response.raw = urllib3.watched(response.raw, recorder)
             else:  # botocore has read the body already.
                 content = response.content
         if content is not None:

@@ -10,9 +10,8 @@ import importlib
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Any
 
-from llmevents.tap.patching import Method, patch, require, warning_if_unknown
-from llmevents.tap.recognise import may_be_model_call
-from llmevents.tap.recorder import Recorder, begin
+from llmevents.tap.patching import Method, patch, require
+from llmevents.tap.recorder import Recorder, begin, is_of_interest
 
 _SEND = "_send_single_request"
 
@@ -53,17 +52,18 @@ def _wrap_async(httpx: Any, send: Method) -> Method:
 
 
 def _begin(httpx: Any, request: Any) -> Recorder | None:
-    if request.method != "POST" or not may_be_model_call(request.url.path):
+    if not is_of_interest(request.method, request.url.path):
         return None
     try:
         body = request.content
-    except httpx.RequestNotRead:  # It is a streamed upload.
-        return None
-    return begin(request.url, request.headers, body)
+    except httpx.RequestNotRead:  # After a redirect, the bytes are only in the request's stream.
+        stream = request.stream
+        body = b"".join(stream) if isinstance(stream, httpx.ByteStream) else stream
+    return begin(request.method, request.url, request.headers, body)
 
 
 def _watch(httpx: Any, response: Any, recorder: Recorder, body_class: type) -> None:
-    with warning_if_unknown(httpx.__name__):
+    with recorder.watching(httpx.__name__):
         recorder.response(response.status_code, response.reason_phrase, response.headers)
         if not response.is_closed:
             response.stream = body_class(response.stream, recorder)

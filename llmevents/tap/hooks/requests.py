@@ -5,7 +5,7 @@ from typing import Any
 from requests.adapters import HTTPAdapter
 
 from llmevents.tap.hooks import urllib3
-from llmevents.tap.patching import Method, patch, require, warning_if_unknown
+from llmevents.tap.patching import Method, patch, require
 
 
 def install(library: str) -> None:
@@ -20,9 +20,9 @@ def _wrap(send: Method) -> Method:
             return send(adapter, request, *args, **options)
         with recorder.sending():
             response = send(adapter, request, *args, **options)
-        with warning_if_unknown("requests"):
+        with recorder.watching("requests"):
             recorder.response(response.status_code, response.reason, response.headers)
-            urllib3.watch(response.raw, recorder)
+            response.raw = urllib3.watched(response.raw, recorder)
         return response
 
     return tapped

@@ -12,9 +12,8 @@ from typing import Any
 import urllib3
 
 from llmevents.stream.response import TAP_MARK
-from llmevents.tap.patching import Method, UnknownVersionError, patch, require
-from llmevents.tap.recognise import may_be_model_call
-from llmevents.tap.recorder import Recorder, begin
+from llmevents.tap.patching import Method, patch, require
+from llmevents.tap.recorder import Recorder, begin, is_of_interest
 
 
 def install() -> None:
@@ -30,15 +29,47 @@ def install() -> None:
 
 def begin_prepared(request: Any) -> Recorder | None:
     """As `begin`, for a prepared request of requests or botocore, which have the same fields."""
-    if request.method != "POST" or not may_be_model_call(request.url):
+    if not is_of_interest(request.method, request.url):
         return None
-    return begin(request.url, request.headers, request.body)
+    return begin(request.method, request.url, request.headers, request.body)
 
 
-def watch(raw: Any, recorder: Recorder) -> None:
+def watched(raw: Any, recorder: Recorder) -> Any:
+    """Return what is to stand for a response's body, so that its reads are reported."""
     if not isinstance(raw, urllib3.HTTPResponse):
-        raise UnknownVersionError(f"a response's body is a {type(raw).__name__}")
+        raw = _OtherBody(raw, recorder)
     setattr(raw, TAP_MARK, recorder)
+    return raw
+
+
+class _OtherBody:
+    """Stands for a body of another class, such as vcrpy's, or the file that an adapter gives."""
+
+    def __init__(self, raw: Any, recorder: Recorder) -> None:
+        self._raw, self._recorder = raw, recorder
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(vars(self).get("_raw"), name)
+        if name in ("read", "read1", "readline"):
+            return functools.partial(self._read, found, name == "read")
+        if name == "stream":
+            return lambda *args, **options: _watched(found(*args, **options), self._recorder, True)
+        return found
+
+    def close(self) -> None:
+        try:
+            self._recorder.closed()
+        finally:
+            self._raw.close()
+
+    def _read(self, read: Method, reads_all: bool, *args: Any, **options: Any) -> Any:
+        with self._recorder.reading():
+            data = read(*args, **options)
+        self._recorder.data(data, inflated=True)
+        size = args[0] if args else options.get("amt")
+        if (size != 0 and not data) or (reads_all and size in (None, -1)):
+            self._recorder.end()
+        return data
 
 
 def _wrap_read(read: Method, *, reads_all: bool) -> Method:
