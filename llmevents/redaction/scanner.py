@@ -138,6 +138,9 @@ class PatternScanner(Scanner):
                 self._waiting.append(match)
         self.safe = min([safe, *(match.start for match in self._waiting)])
         passed = bisect_left(self._tokens, self.safe, key=attrgetter("end"))
+        for token in self._tokens[passed : passed + 1]:
+            if token.kind == "literal" and token.start < self.safe < token.end:
+                self.safe = token.start  # It can be replaced only as a whole.
         for token in self._tokens[:passed]:
             self._own.pop(token, None)
         del self._tokens[:passed]

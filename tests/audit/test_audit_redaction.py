@@ -10,7 +10,7 @@ import attrs
 import pytest
 from audit_helpers import events_of, replayed, write
 from helpers import CLAUDE_START, DONE, block, chunk, claude_end, fragment
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from llmevents import Citation, Message, MessageStart, Request, Stream, Text, ToolCall
@@ -200,6 +200,7 @@ json_values = st.recursive(
     st.integers(1, 9),
     st.sampled_from([(",", ":"), (", ", ": ")]),
 )
+@example([{"": False, "1": ""}], [r"(?s)a.*?1"], 1, (",", ":"))
 def test_json_stays_json_however_it_is_split(value, patterns, size, separators):
     text = json.dumps(value, separators=separators)
     split, whole = (
