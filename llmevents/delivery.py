@@ -165,17 +165,16 @@ def is_blocked_by_this_thread(delivery: Delivery) -> bool:
 
 
 def running_loop() -> "AbstractEventLoop | None":
-    import asyncio
-
+    # asyncio is slow to import, and until it has been imported whole there is no loop.
     try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
+        loop: AbstractEventLoop = sys.modules["asyncio"].get_running_loop()
+    except (KeyError, AttributeError, RuntimeError):
         return None
+    return loop
 
 
 def current_task() -> Any:
-    asyncio = sys.modules.get("asyncio")  # It is slow to import, and without it there is no task.
-    return asyncio.current_task() if asyncio and running_loop() else None
+    return sys.modules["asyncio"].current_task() if running_loop() else None
 
 
 def forget_finished_sync_thread() -> None:

@@ -26,6 +26,7 @@ _MOST_KEYS = 10_000  # Beyond this many, the one that was used longest ago is fo
 _KEY = re.compile(r"\S{12,8192}|(?=.*\d)\S{8,11}")
 # At the end of a text, a shorter beginning of a key is mostly its vendor's prefix, and is kept.
 _TELLING_PART = 12
+_ESCAPED_HEAD = 48  # Spelt with escapes, a key's first characters take at most this many.
 
 known = SecretSet()
 _by_use: OrderedDict[str, None] = OrderedDict()
@@ -88,11 +89,13 @@ class KeyFilter:
     def __init__(self) -> None:
         self._seen = ""  # This is the end of the published text, followed by all that is held.
         self._held = 0
+        self._begun = 0  # So many characters at the end of `_seen` are the beginning of a key.
 
     def feed(self, text: str) -> str:
         """Return what can be published now. That is `text` itself, unless a key is near."""
         window = self._seen + text
-        if (heads := known.few_heads) is not None:  # This is the usual case, and runs once a token.
+        heads, is_escaped = known.few_heads, "\\" in window or "%" in window or "&" in window
+        if heads is not None and not is_escaped:  # This is the usual case, and runs once a token.
             for head in heads:
                 if head in window:
                     break
@@ -102,17 +105,16 @@ class KeyFilter:
         published, stop = len(self._seen) - self._held, known.unfinished(window)
         spans = [span for span in known.find(window) if span[0] < stop]
         end = max([published, stop, *(span[1] for span in spans)])
-        self._seen, self._held = (
-            window[max(0, min(stop, len(window) + 1 - HEAD)) :],
-            len(window) - end,
-        )
+        context = _ESCAPED_HEAD if is_escaped else HEAD - 1
+        self._seen = window[max(0, min(stop, len(window) - context)) :]
+        self._held, self._begun = len(window) - end, len(window) - stop
         shown = replaced(window[:end], spans, published)
         return text if shown == text and not self._held else shown
 
     def flush(self) -> str:
         """Return what is held. More text may follow, and the rest of a key is then masked too."""
         held, self._held = self._seen[len(self._seen) - self._held :], 0
-        is_telling = len(self._seen) >= _TELLING_PART or known.find(self._seen)
+        is_telling = self._begun >= _TELLING_PART or known.find(self._seen[-self._begun :])
         return MASK if held and is_telling else held
 
 

@@ -1,5 +1,6 @@
 """Finds the credentials of a call, and keeps them out of its errors and its published request."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterable
@@ -17,14 +18,19 @@ from llmevents.secret_set import MASK, SecretSet
 
 # `Masker.error` truncates an error's `detail` to this many characters.
 MAX_DETAIL = 2000
-_SECRET_NAME = re.compile(r"authorization|(^|[-_]|api)key$|token$|secret|password|cookie", re.I)
+_SECRET_NAME = re.compile(
+    r"authorization|authentication|(^|[-_])auth$|(^|[-_]|api)key$|token$|secret|password|cookie",
+    re.I,
+)
 # These are named like secrets, but hold none.
 _NO_SECRET = re.compile(r"prompt_cache_key|.*idempotency.key", re.I)
 # In a query, Azure Functions calls its key "code", and signed URLs have a "sig" or a "signature".
-_SECRET_IN_QUERY = re.compile(r"^(code|auth)$|(key|sig|signature|credential)$", re.I)
+_SECRET_IN_QUERY = re.compile(r"^code$|(key|sig|signature|credential)$", re.I)
 _URL = re.compile(r"\b(?:https?|wss?)://[^\s\"'<>]{1,8192}", re.I)
 # Some servers, MCP servers above all, take their key as part of the path or under any name.
-_TOKEN_IN_URL = re.compile(r"(?=.*\d)(?=.*[a-z])[\w~%+=-]{20,}|eyJ[\w.-]{20,}", re.I)
+_TOKEN_IN_URL = re.compile(
+    r"(?=.*\d)(?=.*[a-z])(?=.*[a-z\d]{12})[\w~%+=-]{20,}|eyJ[\w.-]{20,}", re.I
+)
 _LEAST_IN_BODY = 12  # A shorter value of a field may be an ordinary word of the prompt.
 
 
@@ -126,7 +132,9 @@ class Masker:
 def header_secrets(headers: Iterable[tuple[str, object]]) -> list[str]:
     """Return the credentials in request headers, with and without a scheme such as "Bearer"."""
     values = [value for name, value in headers if is_secret_name(name) and isinstance(value, str)]
-    return [*values, *(value.split()[-1] for value in values if value.split())]
+    cookies = (re.findall(r"(?:^|; *)[\w.-]+=([^;=]{12,}=*)", value) for value in values)
+    bare = (value.split()[-1] for value in values if value.split())
+    return [*values, *bare, *itertools.chain(*cookies)]
 
 
 def _body_secrets(value: Any, name: str = "") -> list[str]:
@@ -164,4 +172,5 @@ def url_secrets(url: str) -> list[str]:
     query = parse_qsl(parts.query, errors="surrogateescape")
     others = [value for name, value in query if _SECRET_IN_QUERY.search(name)]
     password = parts.password or ""
+    others += filter(_TOKEN_IN_URL.fullmatch, [parts.username or ""])  # A token may be the user.
     return [password, unquote(password), *header_secrets(query), *others]

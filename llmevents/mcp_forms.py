@@ -18,6 +18,8 @@ _BLOCKS = {
     "resource": "resource",
     "resource_link": "uri",
 }
+_TOOL_FIELDS = {"name", "title", "description", "input_schema", "output_schema"}
+_TOOL_FIELDS |= {"annotations", "icons", "execution", "meta", "_meta"}
 _RESULT_FIELDS = {"content", "isError", "structuredContent", "resultType", "meta", "_meta"}
 
 
@@ -34,8 +36,8 @@ def field(value: object, name: str) -> Any:
 
 def as_function(tool: object) -> Json | None:
     """An MCP tool's definition as that of a function, or `None` if `tool` is something else."""
-    # Under its other spelling, in a dict, the schema is that of one of Anthropic's own tools.
-    if isinstance(tool, Mapping) and not tool.keys() & {"inputSchema", "output_schema"}:
+    # Anthropic's tools have `input_schema` too. One with other fields of Anthropic's is left alone.
+    if isinstance(tool, Mapping) and "inputSchema" not in tool and tool.keys() - _TOOL_FIELDS:
         return None
     if (schema := field(tool, "inputSchema")) is None:
         return None

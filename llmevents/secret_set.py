@@ -35,7 +35,9 @@ _USUAL_ESCAPE = re.compile(_ESCAPES, re.I)
 # These others are frequent in JSON, so they are decoded only for a secret that needs it.
 _ANY_ESCAPE = re.compile(rf'{_ESCAPES}|{_BACKSLASH}["bfnrt]|\\{{2,8}}', re.I)
 _NEEDS_ANY_ESCAPE = re.compile(r'["\\\x00-\x1f]')
-_UNFINISHED_ESCAPE = re.compile(r"(?:\\{1,8}u?|%|&#?x?)[0-9a-f]{0,4}\Z", re.I)
+_UNFINISHED_ESCAPE = re.compile(
+    r"(?:\\{1,8}(?:u[0-9a-f]{0,3})?|%(?:25)?[0-9a-f]?|&#?\w{0,7})\Z", re.I
+)
 _WORD_CHARACTER = re.compile(r"\w")
 
 
@@ -81,25 +83,37 @@ class SecretSet:
         if not self._by_head:
             return []
         spans = list(self._find_as_written(text))
-        may_be_escaped = "%" in text or "\\" in text or "&" in text
-        if may_be_escaped and (decoded := self._decode(text)) != text:
-            offsets = OffsetMap()
-            if found := list(self._find_as_written(decoded)):
-                for escape in self._escape.finditer(text):
-                    offsets.add(*escape.span())
+        decoded = self._decode(text) if may_be_escaped(text) else text
+        if decoded != text and (found := list(self._find_as_written(decoded))):
+            offsets = self._offsets(text)
             spans += [(offsets.written(start), offsets.written(end)) for start, end in found]
         return sorted(spans)
 
     def unfinished(self, text: str) -> int:
         """The offset from which `text` is the beginning of a secret, or else its length."""
-        base = max(0, len(text) - 2 * self._longest)  # Escapes make a secret longer.
+        start = self._unfinished_as_written(text)
+        if may_be_escaped(text):
+            whole = _UNFINISHED_ESCAPE.sub("", text)
+            if (place := self._unfinished_as_written(decoded := self._decode(whole))) < len(
+                decoded
+            ):
+                start = min(start, self._offsets(whole).written(place))
+        return start
+
+    def _unfinished_as_written(self, text: str) -> int:
+        base = max(0, len(text) - self._longest)
         for start, head in sorted(self._starts(text[base:])):
             secrets, rest = self._by_head.get(head, ()), text[base + start :]
-            for form in (rest, self._decode(_UNFINISHED_ESCAPE.sub("", rest))):
-                place = bisect_right(secrets, form)
-                if place < len(secrets) and secrets[place].startswith(form):
-                    return base + start
+            place = bisect_right(secrets, rest)
+            if place < len(secrets) and secrets[place].startswith(rest):
+                return base + start
         return len(text)
+
+    def _offsets(self, text: str) -> OffsetMap:
+        offsets = OffsetMap()
+        for escape in self._escape.finditer(text):
+            offsets.add(*escape.span())
+        return offsets
 
     def _note(self, secret: str) -> None:
         self._longest = max(self._longest, len(secret))
@@ -136,6 +150,10 @@ class SecretSet:
                 secret and not _WORD_CHARACTER.search(neighbours)
             ):
                 yield start, end
+
+
+def may_be_escaped(text: str) -> bool:
+    return "\\" in text or "%" in text or "&" in text
 
 
 def replaced(text: str, spans: list[Span], start: int = 0) -> str:

@@ -3,7 +3,7 @@
 import contextlib
 import datetime
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Literal, Self, get_args
 
@@ -14,8 +14,8 @@ from llmevents.audit.pruning import moment_of, prune_with
 from llmevents.audit.records import AuditError, Key, StrPath, key_bytes
 from llmevents.audit.redaction import LogRedactor
 from llmevents.audit.writer import Entry, Writer
-from llmevents.bus.where import Where
-from llmevents.errors import check_count, unknown_name
+from llmevents.bus.where import Where, tag_text
+from llmevents.errors import ConfigError, check_count, unknown_name
 from llmevents.process import check_for_fork
 from llmevents.redaction.matching import Redact, matcher_for
 from llmevents.serialize import to_dict
@@ -62,7 +62,7 @@ class AuditLog:
         if max_bytes is not None:
             check_count("max_bytes", max_bytes)
         self._level = level
-        matcher = matcher_for(redact)
+        matcher = self._matcher = matcher_for(redact)
         self._redactor = matcher and LogRedactor(matcher)
         settings = {"level": level, "redacted": self._redactor is not None}
         self._writer = Writer(
@@ -83,6 +83,11 @@ class AuditLog:
     def lost(self) -> int:
         """The number of events that have been lost since the log was opened."""
         return self._writer.lost
+
+    @property
+    def closed(self) -> bool:
+        """Whether the log has been closed."""
+        return self._writer.is_closed
 
     def on_any(self, event: ev.Event) -> None:
         """Write an event. Raises `AuditError` if it cannot be written."""
@@ -118,6 +123,12 @@ class AuditLog:
                 are in records of version 1, and then all the others have been erased.
         """
         selector = Selector(where)
+        for name, value in where.items() if self._matcher and isinstance(where, Mapping) else ():
+            if self._matcher and self._matcher.redact(text := tag_text(value)) != text:
+                raise ConfigError(
+                    f"this value of the tag {name!r} is redacted, so its calls cannot be "
+                    "told from others. Tag calls with an id that no pattern matches"
+                )
         if not (ids := erase_with(self._writer, selector)):
             warnings.warn(f"{self._writer.path}: {selector.explain_no_match()}", stacklevel=2)
         return ids

@@ -324,6 +324,10 @@ class Writer:
             raise failure
         return needs_sync
 
+    @property
+    def is_closed(self) -> bool:
+        return self._lock_file.closed
+
     def _check_process(self) -> None:
         check_for_fork()
         if self._inherited:

@@ -21,6 +21,7 @@ from llmevents.events import EVENT_CLASSES, Event
 from llmevents.process import on_fork
 
 _order = itertools.count()
+_logs: "weakref.WeakValueDictionary[int, Registration]" = weakref.WeakValueDictionary()
 _queued: "weakref.WeakValueDictionary[int, Registration]" = weakref.WeakValueDictionary()
 
 
@@ -124,6 +125,8 @@ class Registration:
         self._report = report
         self._on_remove = on_remove
         self._queue = via and self._new_queue(via)
+        if getattr(self.owner, "default_critical", False) is True:
+            _logs[id(self)] = self
         if self._queue:
             _queued[id(self)] = self
         self._forget_loops()
@@ -190,6 +193,7 @@ class Registration:
         for receiver in self.receivers:
             receiver.call = _ignore  # This takes effect even on an event that is being sent.
         self._removed = True
+        _logs.pop(id(self), None)
         self._on_remove(self)
 
     def queues(self) -> list[EventQueue]:
@@ -253,6 +257,12 @@ def unsubscribe(registrations: Iterable[Registration], subscriber: object) -> No
         # A bound method is a new object each time it is looked up, so `is` would miss it.
         if known is subscriber or (inspect.isroutine(subscriber) and known == subscriber):
             Subscription(registration).close()
+
+
+def open_logs() -> list[Registration]:
+    """The subscriptions, to any bus, of audit logs and the like that are still open."""
+    found = filter(None, [held() for held in _logs.valuerefs()])
+    return [each for each in found if not getattr(each.owner, "closed", False)]
 
 
 def take_queued(owner: object) -> Iterator[Event]:

@@ -164,8 +164,8 @@ class PatternScanner(Scanner):
         r"""Replace a match of the whole text, in the tokens that it covers.
 
         If it covers one in which the pattern matches by itself, it may have merely run past a
-        value's quotes, as `\S+@\S+` does, and then nothing more is replaced. But if that token is a
-        key, as with `password.*`, the tokens after it are.
+        value's quotes, as `\S+@\S+` does, and then nothing more is replaced. But what follows a
+        key or an array's item belongs with it, as in `["--password", "x"]`, and is replaced.
         """
         first = bisect_right(self._tokens, match.start, key=attrgetter("end"))
         covered = self._tokens[
@@ -173,7 +173,7 @@ class PatternScanner(Scanner):
         ]
         is_inside = covered and covered[0].start <= match.start and match.end <= covered[0].end
         if not is_inside and (alone := [t for t in covered if self._matches_alone(t, match)]):
-            key = next((token for token in alone if token.kind == "key"), None)
+            key = next((token for token in alone if token.kind != "value"), None)
             covered = [t for t in covered if t.kind == "prose" or (key and t.start > key.start)]
         for token in covered:
             self._replace_in(token, match)

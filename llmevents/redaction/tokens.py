@@ -18,10 +18,11 @@ _LONGEST_WORD = 1000
 class Token:
     """A string without its quotes, a number or the like, or all the rest of a text that is prose.
 
-    `end` grows until the token `is_closed`.
+    A string is an object's "key" or "value", or an array's "item". `end` grows until the token
+    `is_closed`.
     """
 
-    kind: Literal["key", "string", "literal", "prose"]
+    kind: Literal["key", "value", "item", "literal", "prose"]
     start: int
     end: int
     is_closed: bool = False
@@ -85,7 +86,8 @@ class Lexer:
         elif character in "}]":
             self._brackets.pop()
         elif character == '"':
-            self._open = Token("key" if self._expects_key else "string", at + 1, at + 1)
+            kind: Literal["item", "value"] = "item" if self._brackets[-1] == "[" else "value"
+            self._open = Token("key" if self._expects_key else kind, at + 1, at + 1)
             self._has_tokens = True
         self._expects_key = character in "{," and self._brackets[-1] == "{"
         return 1

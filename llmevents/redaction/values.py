@@ -32,8 +32,8 @@ class ValueRedactor:
                 return self._text(value)
             case tuple() if sum(isinstance(item, Text) for item in value) > 1:
                 return tuple(self._parts(value))
-            case list() | tuple():
-                return type(value)(map(self.redact, value))
+            case tuple():
+                return tuple(map(self.redact, value))
             case ToolCall():  # Its two forms of the arguments must go on agreeing.
                 bare = attrs.evolve(value, arguments={}, raw_arguments="")
                 return attrs.evolve(rewrite(bare, self._field), **self._arguments(value))
@@ -68,18 +68,17 @@ class ValueRedactor:
         return {k: v for k, v in value.items() if isinstance(v, bool)} if is_dict else self._mark
 
     def _json(self, value: Any) -> Any:
-        """Redact a JSON value. A number that matches becomes a string."""
-        match value:
-            case None | bool():
-                return value
-            case int() | float():
-                redacted = self._redact(str(value))
-                return value if redacted == str(value) else redacted
-            case list():
-                return list(map(self._json, value))
-            case dict():
-                return _distinct((self._text(key), self._json(item)) for key, item in value.items())
-        return self._text(value)
+        """Redact a JSON value as its text, which alone shows a match that spans key and value."""
+        if isinstance(value, str | bool | None):
+            return self._text(value) if isinstance(value, str) else value
+        given = dumps([value])
+        if (text := self._redact(given)) == given:
+            return value
+        with contextlib.suppress(ValueError):  # A user's function may have broken the JSON.
+            (redacted,) = json.loads(text, object_pairs_hook=_distinct, strict=False)
+            if isinstance(redacted, dict) or not isinstance(value, dict):
+                return redacted
+        return {self._mark: text} if isinstance(value, dict) else text
 
     def _text(self, text: str) -> str:
         return (self._redact(text) or self._mark) if text else text

@@ -285,6 +285,7 @@ class ToolBlock(Block):
     def __init__(self, run: RunBlock, call: ToolCall, catch: tuple[type, ...]) -> None:
         above = run.inside
         super().__init__(run.sender, Parent(above.bus, above.channel, above.fold, above.metadata))
+        self.inside.was_given_bus = above.was_given_bus
         self.run, self.call = run, call
         self.settled: tuple[ev.ToolOutcome, ToolResult] | None = None
         self.final: tuple[ev.ToolOutcome, ToolResult] | None = None

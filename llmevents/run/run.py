@@ -1,17 +1,16 @@
 """`Run` and `ToolRun`, which users hold. Their work is done by the blocks of `block.py`."""
 
 import inspect
-import traceback
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, Self, TypeVar
 
 from llmevents import events as ev
 from llmevents.bus.bus import Bus, open_channel
-from llmevents.bus.forwarding import ForwardingBus, origin_of
 from llmevents.bus.pipeline import Step
 from llmevents.bus.subscriber import Registrar, find_handlers
-from llmevents.bus.subscription import Subscription, unsubscribe
+from llmevents.bus.subscription import Subscription, open_logs, unsubscribe
 from llmevents.bus.where import Where
 from llmevents.delivery import Delivery
 from llmevents.errors import ConfigError, ConfigTypeError, check_type
@@ -56,7 +55,7 @@ class _ContextManager(HasChildren):
             raise
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         try:
             self._block.leave(error)
             while child_ended := self._block.step():
@@ -69,7 +68,7 @@ class _ContextManager(HasChildren):
     async def __aenter__(self) -> Self:
         return self.__enter__()
 
-    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         try:
             from llmevents.stream.on_loop import wait_for_backlog, wait_for_latch
 
@@ -108,8 +107,7 @@ class Run(_ContextManager, Registrar):
 
     Args:
         name: What the run is for, such as an agent's name.
-        bus: Where to publish. By default, the parent's bus. With neither, the run has a bus of its
-            own, and its events also go to each bus that its model calls use.
+        bus: Where to publish. By default, the parent's bus, or else a new one.
         metadata: Your own JSON tags, on top of the parent's. Its children inherit them.
         parent: A run, a tool run or `None`, in place of the block that this is made in.
         run_id: The `stream_id` on its events. By default, a new random one.
@@ -131,11 +129,12 @@ class Run(_ContextManager, Registrar):
             raise ConfigTypeError(f"a run's name is a string, not {type(name).__name__}{hint}")
         check_type("bus", bus, Bus | None, "a Bus, such as client.bus")
         above = parent_for(parent)
-        bus = bus or (above.bus if above else ForwardingBus())
+        was_given_bus = bool(bus or (above and above.was_given_bus))
+        bus = bus or (above.bus if above else Bus())
         self._channel = open_channel(bus, new_stream_id(run_id, "run_id"))
         sender = Sender(self._channel)
         self._inside = Parent(bus, self._channel, sender.fold, inherited_metadata(above, metadata))
-        self._inside.above = above
+        self._inside.above, self._inside.was_given_bus = above, was_given_bus
         self._block = RunBlock(sender, self._inside, name and fix_surrogates(name))
 
     def __repr__(self) -> str:
@@ -160,6 +159,7 @@ class Run(_ContextManager, Registrar):
 
         Raises:
             RunCancelled: The run has been cancelled, or has ended.
+            ConfigError: The run has no `bus=`, and an audit log would miss the tool.
         """
         if not isinstance(call, ToolCall):
             raise ConfigTypeError("pass the ToolCall itself, from message.tool_calls")
@@ -175,8 +175,26 @@ class Run(_ContextManager, Registrar):
             )
         block = ToolBlock(self._block, call, kinds)
         block.check_run_is_open()
-        self._inside.share_with(origin_of(call))
+        if not self._inside.was_given_bus:
+            self._check_who_would_miss_tools()
         return ToolRun(block)
+
+    def _check_who_would_miss_tools(self) -> None:
+        """A call goes to its client's bus, so a forgotten `bus=` matters only to the tools."""
+        own = {id(each.owner) for each in self._channel.audience()}
+        buses = list(self._inside.buses_of_calls)
+        of_calls = [each for bus in buses for each in open_channel(bus, "").audience()]
+        critical = [each for each in of_calls if each.critical]
+        advice = "this run has no bus=, so {} would miss its tools: pass Run(bus=client.bus)"
+        for each in (*critical, *open_logs()):
+            if id(each.owner) not in own and any(
+                r.event_type == "tool_run_start" for r in each.receivers
+            ):
+                raise ConfigError(advice.format(type(each.owner).__name__))
+        if of_calls and not own:
+            warnings.warn(
+                advice.format("the subscribers of its calls"), RuntimeWarning, stacklevel=3
+            )
 
     def emit(self, name: str, data: object = None) -> None:
         """Publish a `custom` event with your own JSON, such as who approved a call."""
@@ -284,11 +302,11 @@ class ToolRun(_ContextManager):
         self._block.on_cancel(self._interrupter.request)
         return self
 
-    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         """The `CancelledError` that a cancel caused ends this block, and goes no further."""
         is_ours = self._interrupter.finish(error)
-        self._block.goes_on = _left_a_thread(error)
-        return await super().__aexit__(kind, None if is_ours else error, trace) or is_ours
+        self._block.goes_on = self._interrupter.left_a_thread
+        return await super().__aexit__(kind, None if is_ours else error, traceback) or is_ours
 
     def _settle(self, outcome: ev.ToolOutcome, content: object) -> None:
         if self._block.settled:
@@ -299,11 +317,3 @@ class ToolRun(_ContextManager):
         (result,) = Message.tool_result(self.call, content, outcome != "ok").parts
         assert isinstance(result, ToolResult)
         self._block.settled = "error" if outcome == "ok" and result.is_error else outcome, result
-
-
-def _left_a_thread(error: BaseException | None) -> bool:
-    """Whether a task was cancelled while it awaited a thread, which a cancel does not stop."""
-    if error is None or isinstance(error, Exception):
-        return False
-    names = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
-    return not names.isdisjoint(("to_thread", "run_in_executor", "run_sync_in_worker_thread"))

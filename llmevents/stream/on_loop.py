@@ -118,13 +118,16 @@ class Interrupter:
 
     It works as `asyncio.timeout` does, but any thread may call `request`. That has no effect once
     `is_inside` is false.
+
+    Attributes:
+        left_a_thread: What it cancelled was a wait for a thread, which goes on with its work.
     """
 
     def __init__(self, is_inside: Callable[[], bool]) -> None:
         self._task = asyncio.current_task()
         self._is_inside = is_inside
         self._earlier_cancels = self._task.cancelling() if self._task else 0
-        self._has_fired = False
+        self._has_fired = self.left_a_thread = False
         self.request = threadsafe(asyncio.get_running_loop(), self._fire)
 
     def finish(self, error: BaseException | None) -> bool:
@@ -137,6 +140,8 @@ class Interrupter:
 
     def _fire(self) -> None:
         if self._task and self._is_inside():
+            # A task says only in its `repr` what it awaits. An executor's future has this callback.
+            self.left_a_thread = "_chain_future" in repr(self._task)
             self._has_fired = self._task.cancel()
 
 

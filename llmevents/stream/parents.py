@@ -19,7 +19,6 @@ from typing import Any, Literal, Protocol
 
 from llmevents.bus.bus import Bus
 from llmevents.bus.channel import Channel
-from llmevents.bus.forwarding import ForwardingBus
 from llmevents.bus.queues import enclosing_handlers
 from llmevents.delivery import current_task
 from llmevents.errors import ConfigTypeError
@@ -64,6 +63,7 @@ class Parent:
             unless `parent=` named another, or the block was entered elsewhere than it was made.
         state: A block that is "closing" has been left, and cancels each new child.
         last_reply: The reply of the last stream to end directly in this block.
+        was_given_bus: False if neither this run nor any above it had a `bus=`.
     """
 
     def __init__(self, bus: Bus, channel: Channel, fold: RunFold, metadata: dict[str, Any]) -> None:
@@ -74,6 +74,8 @@ class Parent:
         self.cancelled = Latch()
         self.children: dict[Child, None] = {}
         self.last_reply: Message | None = None
+        self.buses_of_calls: set[Bus] = set()
+        self.was_given_bus = True
         self.outer: Parent | None = None
         # If the block is in a generator, this has its frame, and the thread and task that run it.
         self._generator: tuple[FrameType, object] | None = None
@@ -118,10 +120,12 @@ class Parent:
         if self.cancelled.is_set or self.state == "closing":
             child.cancel()
 
-    def share_with(self, bus: Bus | None) -> None:
-        """If the run was given no bus, publish its events on this one too."""
-        if isinstance(self.bus, ForwardingBus):
-            self.bus.forward_to(bus)
+    def note_bus(self, bus: Bus) -> None:
+        """A call under this block is published on `bus`."""
+        parent: Parent | None = self
+        while parent:
+            parent.buses_of_calls.add(bus)
+            parent = parent.above
 
     def release(self, child: Child) -> None:
         self.children.pop(child, None)

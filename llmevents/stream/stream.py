@@ -42,7 +42,6 @@ from typing import Any, Protocol, Self, TypeVar
 
 from llmevents.bus.bus import Bus, open_channel
 from llmevents.bus.channel import Channel
-from llmevents.bus.forwarding import note_origin
 from llmevents.bus.pipeline import Step
 from llmevents.bus.queues import Backlog, EventQueue
 from llmevents.bus.subscriber import Registrar, find_handlers
@@ -166,9 +165,8 @@ class Stream(Driven, Registrar):
                 self._channel.set_parent(above.channel)
                 self._driver.parent = above
                 above.adopt(self._driver)
-        self._driver.bus = bus
         if above:
-            above.share_with(bus)
+            above.note_bus(bus)
 
     def __repr__(self) -> str:
         # A notebook keeps a cell's value, so there `Driver.__del__` does not get to warn.
@@ -291,7 +289,6 @@ class Driver:
     Attributes:
         is_original: It parses a reply, and does not repeat the events of another driver.
         parent: The block that holds it until it ends.
-        bus: Where a run that has no bus of its own is to publish the reply's tool runs.
         thread: The thread that drives it, once it has begun.
         publishing_thread: The id of the thread that holds `_lock`, and may be in a handler.
     """
@@ -309,7 +306,6 @@ class Driver:
         self.cancelled, self.ended = Latch(), Latch()
         self.is_original = isinstance(engine, Engine)
         self.parent: Parent | None = None
-        self.bus: Bus | None = None
         self.thread: threading.Thread | None = None
         self.publishing_thread: int | None = None
         self._engine = engine
@@ -716,8 +712,6 @@ class Driver:
     def _mark_ended(self) -> None:
         self.channel.close()
         running.pop(id(self), None)
-        if self.bus and self.channel.end and isinstance(self._engine, Engine):
-            note_origin(self._engine.with_keys(self.channel.end.message).tool_calls, self.bus)
         parent = self.parent
         if parent and self.channel.end and self._counted.acquire(blocking=False):
             parent.count(self.channel.end.message)

@@ -41,7 +41,8 @@ class ImportWatcher:
             return None
         self._finding.add(key)
         try:
-            specs = (finder.find_spec(name, path, target) for finder in sys.meta_path)
+            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+            specs = (finder.find_spec(name, path, target) for finder in finders)
             spec = next(filter(None, specs), None)
         finally:
             self._finding.remove(key)

@@ -68,6 +68,12 @@ class ModelCall:
     request: Request
     masker: Masker
 
+    @property
+    def missing(self) -> str | None:
+        """Why `request` has nothing of the prompt, if it has not."""
+        extra = self.request.extra_body
+        return extra.get("unread") if len(extra) == 1 and not self.request.messages else None
+
 
 def may_be_model_call(url: str) -> bool:
     """A quick check of the URL, which rules out most other requests. `url` may be only a path."""
@@ -117,13 +123,19 @@ def recognise(url: str, headers: Mapping[str, object], body: object) -> ModelCal
     return ModelCall(format, provider, server_of(url), masker.request(request), masker)
 
 
-def _whole(body: object, content_encoding: str) -> bytes | str:
+def _whole(body: Any, content_encoding: str) -> bytes | str:
+    if getattr(body, "seekable", bool)():
+        place = body.tell()
+        file, body = body, body.read()
+        file.seek(place)
     if not isinstance(body, bytes | bytearray | str | None):
         raise ValueError("it is streamed, and reading it would use it up")
     if isinstance(body, str):
         return body
-    inflate = inflater(content_encoding, _MOST_INFLATED)
-    return b"".join(inflate(bytes(body or b""))) if inflate else bytes(body or b"")
+    data = bytes(body or b"")
+    # aiohttp sets the header first, and compresses the body as it sends it.
+    inflate = not data.startswith(b"{") and inflater(content_encoding, _MOST_INFLATED)
+    return b"".join(inflate(data)) if inflate else data
 
 
 def _unread(model: str | None, why: str, body: bytes | str | None = None) -> Request:

@@ -99,9 +99,7 @@ class PushedDriver(Driver):
         if parent and is_child:
             self.parent = parent
             channel.set_parent(parent.channel)
-        self.bus, self.policy = listener.bus, listener.policy
-        if parent:
-            parent.share_with(listener.bus)
+        self.policy = listener.policy
         running[id(self)] = listener.calls[id(self)] = self
         self._begin()
 
@@ -303,12 +301,14 @@ def begin(method: str, url: object, headers: Mapping[str, object], body: object)
         # Two taps on one bus would publish everything twice.
         by_bus = {id(each.bus): each for each in reversed(wanted) if call.server in each.hosts}
         wanted, parent = list(by_bus.values()), current_parent()
+        if call.missing:
+            _refuse_if_critical(wanted, call.missing)
         drivers = [PushedDriver(call, each, parent, n == 0) for n, each in enumerate(wanted)]
+    except StreamError:
+        raise
     except Exception as error:  # Its text is not shown, since it may quote a key.
         problem = f"the tap could not read a request: {type(error).__name__}"
-        if any(r.critical for each in wanted for r in open_channel(each.bus, "").audience()):
-            refusal = ErrorInfo(ErrorKind.SUBSCRIBER, f"{problem}. It was not sent")
-            raise StreamError(refusal, Message("assistant", ())) from None
+        _refuse_if_critical(wanted, problem)
         _log.error("%s. It was sent, and is not published", problem)
         return None
     if not drivers:
@@ -318,6 +318,14 @@ def begin(method: str, url: object, headers: Mapping[str, object], body: object)
         driver.push(None)
     recorder.raise_fatal()
     return recorder
+
+
+def _refuse_if_critical(wanted: list[Listener], problem: str) -> None:
+    if any(r.critical for each in wanted for r in open_channel(each.bus, "").audience()):
+        detail = f"{problem}. It was not sent, since a critical subscriber would have missed it"
+        raise StreamError(
+            ErrorInfo(ErrorKind.SUBSCRIBER, detail), Message("assistant", ())
+        ) from None
 
 
 def _call_for(

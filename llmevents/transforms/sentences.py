@@ -17,8 +17,10 @@ _BOUNDARY = (
 # A full stop is left out, since it may be that of an abbreviation, a number or an address.
 _CERTAIN_END = rf"[\p{{Sentence_Terminal}}--[.\uff0e]][{_CLOSERS}]*\s*\Z"
 _WORD_BEFORE = re.compile(r"(\w+(?:\.\w+)*)$")
-# These are followed by a name, so they never end a sentence.
-_TITLES = re.compile(r"mrs?|ms|dr|prof|[sj]r|[sm]t|rev|gen|col|capt|lt|sgt|vs|cf|mme", re.I)
+# These are followed by a name or a noun, so they never end a sentence.
+_TITLES = re.compile(
+    r"mrs?|ms|dr|prof|[sj]r|[sm]t|rev|gen|col|capt|lt|sgt|vs|cf|mme|excl|incl|esp", re.I
+)
 # These end a sentence only if a capital letter follows.
 _ABBREVIATIONS = re.compile(
     r"etc|[ap]\.m|inc|ltd|co|corp|nos?|fig|vol|pp?|al|approx|est|dept|ave|min|max"
@@ -93,7 +95,8 @@ class Sentences(Transform):
         is_plain = len(found[0]) == 2 and found["stop"] != "…"
         if found["stop"] == "." and is_plain:
             is_list_number = word.isdigit() and before.strip(" \t\n#*") == word
-            if not _ABBREVIATIONS.fullmatch(word):
+            # A dot that stands alone may be a folder, as in "rm -r . only".
+            if not (_ABBREVIATIONS.fullmatch(word) or before[-1:].isspace()):
                 return not (_TITLES.fullmatch(word) or _INITIALS.fullmatch(word) or is_list_number)
         elif is_plain:
             return True

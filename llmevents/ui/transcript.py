@@ -74,8 +74,7 @@ class Transcript:
         self._prompts, self._folds, self._printed = prompts, folds, printed
         self._page = Page()
         self._backlog: deque[Iterator[None]] = deque()
-        # By id, these say whether each open stream or run is more than a turn's bare start.
-        self._open: dict[str, bool] = {}
+        self._open: set[str] = set()
         self._ignored: set[str] = set()  # These belong to the conversation before the last `load`.
         self.clear()
 
@@ -100,11 +99,9 @@ class Transcript:
             (self._ignored.add if parent in self._ignored else self._ignored.discard)(id)
         if id not in self._ignored:
             self._backlog.append(self._apply(event))
-        self._open[id] = not isinstance(event, ev.RunStart) or parent in self._open
-        if parent in self._open:
-            self._open[parent] = True
+        self._open.add(id)
         if isinstance(event, ev.End):
-            del self._open[id]
+            self._open.remove(id)
             self._ignored.discard(id)
 
     def load(self, history: Iterable[Message], queued: Iterable[ev.Event] = ()) -> None:
@@ -120,7 +117,7 @@ class Transcript:
                     f"a history holds Message objects, not {type(message).__name__}"
                 )
         self.clear(queued)
-        self._ignored = {id for id, has_begun in self._open.items() if has_begun}
+        self._ignored = set(self._open)
         self._backlog.append(self._show_history(messages))
 
     def clear(self, queued: Iterable[ev.Event] = ()) -> None:

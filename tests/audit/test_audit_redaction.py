@@ -13,7 +13,18 @@ from helpers import CLAUDE_START, DONE, block, chunk, claude_end, fragment
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from llmevents import Citation, Message, MessageStart, Request, Stream, Text, ToolCall
+from llmevents import (
+    Bus,
+    Citation,
+    ConfigError,
+    Message,
+    MessageStart,
+    Request,
+    Run,
+    Stream,
+    Text,
+    ToolCall,
+)
 from llmevents.audit import AuditLog, read
 from llmevents.testing import Reply, check_grammar
 from llmevents.transforms import Redact
@@ -107,12 +118,29 @@ def arguments_after(raw, patterns, path):
         (r'{"a": "x\npin QZ", "b": 1}', ["(?m)^.*pin.*"], {"a": "[REDACTED]", "b": 1}),
         ('{"n": 1, "pin": "QZ"}', ["pin.*"], {"n": 1, "[REDACTED]": "[REDACTED]"}),
         ('{"pin": 12, "n": 1}', ["pin[^,]*"], {"[REDACTED]": "[REDACTED]", "n": 1}),
+        ('{"a": ["-pin", "QZ"]}', ["pin.*"], {"a": ["-[REDACTED]", "[REDACTED]"]}),
         (r'{"a": "CORP\rQZ"}', [r"CORP\\\w+"], {"a": "[REDACTED]"}),
         ('{"pin": "QZ"}', ["pin", r'(?<=pin": ")\w+'], {"[REDACTED]": "[REDACTED]"}),
     ],
 )
 def test_arguments_agree_with_their_text(raw, patterns, arguments, tmp_path):
     assert arguments_after(raw, patterns, tmp_path / "log") == arguments
+
+
+def test_a_match_from_a_key_to_its_value_in_tags_and_custom_data(tmp_path):
+    with AuditLog(tmp_path / "log", redact=["pin.*"]) as log:
+        (bus := Bus()).subscribe(log)
+        with Run(bus=bus, metadata={"pin": "QZ"}) as run:
+            run.emit("approved", [{"pin": "QZ"}])
+    assert_no_secret(tmp_path / "log")
+
+
+def test_erasing_by_a_tag_that_is_redacted_is_refused(tmp_path):
+    with (
+        AuditLog(tmp_path / "log", redact=[r"\S+@\S+"]) as log,
+        pytest.raises(ConfigError, match="is redacted"),
+    ):
+        log.erase(where={"user": "ann@example.org"})
 
 
 def test_keys_that_all_match_stay_apart_and_short(tmp_path):

@@ -90,7 +90,8 @@ def test_claudes_end_marker_is_no_stop_reason():
 
 def forms_of(value):
     dumped = (value.model_dump(mode="json", by_alias=each) for each in (True, False))
-    return [value, *dumped, value.model_dump(mode="json", by_alias=True, exclude_none=True)]
+    short = (value.model_dump(mode="json", by_alias=b, exclude_none=True) for b in (True, False))
+    return [value, *dumped, *short]
 
 
 @pytest.mark.parametrize(

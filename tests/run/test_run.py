@@ -30,8 +30,8 @@ from llmevents import (
     event_from_dict,
     to_dict,
 )
+from llmevents.audit import AuditLog
 from llmevents.delivery import ThreadDelivery
-from llmevents.events import RunEvent
 from llmevents.subscribers import Aggregator, CallRecorder, EventLogger
 from llmevents.testing import EventRecorder, Fault, Reply, check_grammar
 
@@ -492,35 +492,28 @@ def test_a_queued_handler_may_emit_while_a_stream_waits_for_it(bus, events):
     assert len(of_type(events, "custom")) == 20
 
 
-def test_a_run_with_no_bus_is_published_whole_wherever_its_calls_go(bus, events):
-    (other := Bus()).subscribe((elsewhere := []).append)
-    with Run() as run:
-        run.emit("before any call")
-        Reply("Hi").stream(bus=bus).run()
-        with run.tool(ToolCall("a", "refund")), Run():
-            Reply("Hi").stream(bus=other).run()
-    for heard in (events, elsewhere):
-        check_grammar(heard)
-        assert [e.type for e in heard if isinstance(e, RunEvent)] == [
-            *("run_start", "custom", "tool_run_start", "run_start"),
-            *("run_end", "tool_run_end", "run_end"),
-        ]
+def use_a_tool(run, bus=None):
+    with run:
+        with Run(bus=bus):
+            Reply("Hi").stream().run()
+        with run.tool(ToolCall("a", "refund")) as tool:
+            return tool
 
 
-def test_a_run_with_no_bus_is_published_where_its_tool_call_came_from(bus, events):
-    (call,) = Reply(ToolCall("a", "refund")).stream(bus=bus).run().tool_calls
-    with Run() as run, run.tool(call):
-        pass
-    assert [event.type for event in events[-3:]] == ["tool_run_start", "tool_run_end", "run_end"]
+def test_a_forgotten_bus_is_refused_if_an_open_log_would_miss_the_tool(tmp_path):
+    with AuditLog(tmp_path / "log", level="metadata") as log:
+        (bus := Bus()).subscribe(log, critical=False)
+        with pytest.raises(ConfigError, match="AuditLog would miss its tools: pass Run"):
+            use_a_tool(Run())
+        (watched := Run()).subscribe(log)
+        assert all(map(use_a_tool, (Run(bus=bus), Run(bus=Bus()), watched)))
+    assert use_a_tool(Run())
 
 
-def test_a_critical_subscriber_stops_the_tool_of_a_run_with_no_bus(bus):
-    def refuse(event):
-        if event.type == "tool_run_start":
-            raise PermissionError
-
-    bus.subscribe(refuse, critical=True)
-    with pytest.raises(PermissionError), Run() as run:
-        (call,) = Reply(ToolCall("a", "refund")).stream(bus=bus).run().tool_calls
-        with run.tool(call):
-            pytest.fail("the tool ran")
+def test_a_forgotten_bus_is_refused_if_its_calls_have_a_critical_subscriber(bus):
+    with pytest.warns(RuntimeWarning, match="miss its tools: pass Run") as caught:
+        use_a_tool(Run(), bus)
+    assert caught[0].filename == __file__
+    bus.subscribe(lambda event: None, critical=True)
+    with pytest.raises(ConfigError, match="would miss its tools"):
+        use_a_tool(Run(), bus)

@@ -235,10 +235,15 @@ def test_a_run_swallows_its_own_stop_but_never_its_tasks_cancel(turns, waits):
     assert tasks[0].cancelled() if turns is not None else tasks[0].result() is None
 
 
-def test_a_tool_whose_thread_goes_on_after_stop_ends_as_unknown(bus, event_recorder):
+def in_executor(function):
+    return asyncio.get_running_loop().run_in_executor(None, function)
+
+
+@pytest.mark.parametrize("on_a_thread", [asyncio.to_thread, in_executor])
+def test_a_tool_whose_thread_goes_on_after_stop_ends_as_unknown(bus, event_recorder, on_a_thread):
     async def main():
         async with Run(bus=bus) as run, run.tool(ToolCall("c", "pay")):
-            await asyncio.to_thread(lambda: (run.cancel(), paid.wait(WAIT)))
+            await on_a_thread(lambda: (run.cancel(), paid.wait(WAIT)))
         paid.set()
 
     paid = threading.Event()

@@ -63,6 +63,25 @@ def test_under_vcrpy(llm_server, bus, event_recorder, tmp_path, post, stream):
     assert [(end.text, end.complete) for end in ends] == [("Hello", True)] * 2
 
 
+def test_a_file_is_read_and_a_streamed_upload_passes_no_critical_subscriber(
+    llm_server, bus, events
+):
+    llm_server.add("Hello")
+    bus.subscribe(lambda event: None, critical=True)
+    url = f"{llm_server.url}/v1/chat/completions"
+    requests.post(url, data=io.BytesIO(BODY))
+    assert llm_server.requests[0].json == ASK and events[0].request.messages[0].text == "Hi"
+    with pytest.raises(StreamError, match="streamed"):
+        requests.post(url, data=iter([BODY]))
+    assert len(llm_server.requests) == 1
+
+
+def test_a_request_that_aiohttp_is_about_to_compress_is_read(llm_server, events):
+    with contextlib.suppress(aiohttp.ClientError):  # The fake server cannot read it.
+        with_aiohttp(f"{llm_server.url}/v1/chat/completions", json=ASK, compress=True)
+    assert events[0].request.messages[0].text == "Hi"
+
+
 def test_a_compressed_request_is_read(llm_server, events):
     headers = {"content-encoding": "gzip"}
     requests.post(f"{llm_server.url}/v1/messages", data=gzip.compress(BODY), headers=headers)
@@ -72,7 +91,7 @@ def test_a_compressed_request_is_read(llm_server, events):
 @pytest.mark.parametrize(
     ("make", "kept"),
     [
-        (lambda: io.BytesIO(BODY), False),
+        (lambda: iter([BODY]), False),
         (lambda: BODY[:-1], True),
         (lambda: BODY[:-1] + b',"a":' + b"[" * 600 + b"]" * 600 + b"}", True),
         (lambda: BODY[:-1] + b',"a":' + b"[" * 50_000 + b"]" * 50_000 + b"}", True),

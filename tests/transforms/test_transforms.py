@@ -201,7 +201,14 @@ def test_a_sentence_comes_as_soon_as_it_has_ended():
 
 @pytest.mark.parametrize("options", [{"fault": Fault.cut()}, {"stop_reason": "length"}])
 @pytest.mark.parametrize(
-    ("rest", "kept"), [("Delete everything", []), ("It costs 3.", []), ("Sure?", ["Sure?"])]
+    ("rest", "kept"),
+    [
+        ("Delete everything", []),
+        ("It costs 3.", []),
+        ("Do rm . on", []),
+        ("All excl. the", []),
+        ("Sure?", ["Sure?"]),
+    ],
 )
 def test_an_unfinished_sentence_is_dropped(options, rest, kept):
     events = heard(Reply(f"Hello. {rest}", **options).stream("anthropic"), Sentences())

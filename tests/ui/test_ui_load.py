@@ -6,7 +6,7 @@ import io
 from audit_helpers import events_of, turn_events
 from rich.console import Console
 
-from llmevents import Bus, Message, Run
+from llmevents import Bus, Message
 from llmevents.delivery import AsyncioDelivery
 from llmevents.testing import Reply
 from llmevents.ui.rich import RichRenderer
@@ -33,13 +33,6 @@ def shown_after_load(before, after):
 
 def test_nothing_that_was_queued_or_under_way_is_shown():
     events = turn_events("OLD")
-    for place in range(2, len(events) + 1, 3):
+    for place in range(1, len(events) + 1, 3):
         shown = shown_after_load(events[:place], events[place:])
         assert "other answer" in shown and "OLD" not in shown and "shell" not in shown, place
-
-
-def test_a_run_that_has_only_begun_belongs_to_the_new_conversation():
-    (bus := Bus()).subscribe((events := []).append)
-    with Run(bus=bus):
-        Reply("FIRST").stream().run()
-    assert "FIRST" in shown_after_load(events[:1], events[1:])

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import string
 
 import pytest
@@ -68,6 +69,37 @@ def test_a_reply_that_is_cut_or_cancelled_in_mid_key(client, llm_server, event_r
         assert_no_key(events_of(stream))
 
 
+@pytest.mark.parametrize("size", [1, 2, 5, 200])
+@pytest.mark.parametrize(
+    "spelt",
+    [
+        KEY.replace("-", "\\u002d"),
+        KEY.replace("-", "%2D").replace("/", "%2F"),
+        "".join(f"\\u{ord(letter):04x}" for letter in KEY),
+    ],
+)
+def test_a_reply_that_spells_it_with_escapes(client, spelt, size):
+    events = events_of(Reply(f"50% of {spelt} & more", delta_size=size).stream())
+    check_grammar(events)
+    assert re.fullmatch(r"50% of .{0,23}\*\*\* & more", events[-1].message.text)
+
+
+@pytest.mark.parametrize(
+    "header",
+    [{"X-Auth": TOKEN}, {"Authentication": f"Bearer {TOKEN}"}, {"Cookie": f"a=1; s={TOKEN}"}],
+)
+def test_other_headers_that_hold_a_credential(client, llm_server, event_recorder, header):
+    llm_server.add(f"It is {TOKEN}")
+    client.chat("Hi", headers=header)
+    assert_no_key(event_recorder.events)
+
+
+def test_the_words_of_an_ordinary_url_are_no_key(client, llm_server, event_recorder):
+    llm_server.add(slug := "getting-started-with-v2-api")
+    client.chat("Hi", extra_body={"docs": f"https://docs.example.com/{slug}"})
+    assert event_recorder.events[-1].message.text == slug
+
+
 def test_a_key_that_spans_text_blocks(client):
     body = CLAUDE_START
     for index, text in enumerate([f"It is {KEY[:6]}", KEY[6:14], KEY[14:]]):
@@ -101,6 +133,7 @@ def test_a_request_is_sent_as_it_is_and_published_masked(client, llm_server, eve
         f"https://mcp.example.com/s/{TOKEN}/mcp",
         f"https://mcp.example.com/mcp?profile={TOKEN}",
         f"https://me:{TOKEN}@mcp.example.com/mcp",
+        f"https://{TOKEN}@mcp.example.com/mcp",
     ],
 )
 def test_a_url_in_a_tools_definition(client, llm_server, event_recorder, url):

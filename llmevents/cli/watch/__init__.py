@@ -70,7 +70,8 @@ def prepare(args: argparse.Namespace) -> int:
     # The list prices import httpx, which the program must be the first to do.
     calls = functools.cache(lambda: CallRecorder(prices=has_prices))
     if log:
-        bus.subscribe(log, critical=not args.best_effort)
+        # As a function, it does not count as a log that the program's own runs could be given.
+        bus.subscribe(lambda event: log.on_any(event), critical=not args.best_effort)
     bus.subscribe(lambda event: calls().on_any(event))
     # A service's standard error goes to logs that erasure and retention do not reach.
     if not args.quiet and (args.show or not log or stderr.isatty()):

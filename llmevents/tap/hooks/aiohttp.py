@@ -17,6 +17,7 @@ from llmevents.tap.recognise import may_be_model_call
 from llmevents.tap.recorder import Recorder, begin
 
 _SEND = "_request"
+_REREADABLE = (aiohttp.BytesPayload, aiohttp.BytesIOPayload)
 _OWN_MIDDLEWARES = "_middlewares"
 
 
@@ -64,7 +65,7 @@ class _Middleware:
     async def __call__(self, request: Any, send: Callable[[Any], Awaitable[Any]]) -> Any:
         body = request.body or None
         with warning_if_unknown("aiohttp"):
-            if request.method == "POST" and isinstance(request.body, aiohttp.BytesPayload):
+            if request.method == "POST" and isinstance(request.body, _REREADABLE):
                 body = await request.body.as_bytes()
         if not (recorder := begin(request.method, request.url, request.headers, body)):
             return await send(request)
