@@ -26,7 +26,7 @@ test-live: $(VENV)/.dev
 
 fuzz: $(VENV)/.dev
 	$(BIN)/python -m pip install -q atheris
-	HYPOTHESIS_PROFILE=long $(BIN)/pytest -q --timeout 0 tests/grammar/test_properties.py
+	HYPOTHESIS_PROFILE=long $(BIN)/pytest -q --timeout 0 tests/engine/test_properties.py
 	$(BIN)/python tests/stress/fuzz.py -max_total_time=$(SECONDS)
 
 soak: $(VENV)/.dev

@@ -17,7 +17,7 @@ import attrs
 
 from llmevents import Bus, Image, Message, Request
 from llmevents.audit import AuditLog, read, replay, verify
-from llmevents.audit.erasing import erase
+from llmevents.audit.erasure import erase
 from llmevents.testing import Reply
 
 EVENTS = list(Reply("word " * 500, delta_size=5).stream())

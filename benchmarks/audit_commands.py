@@ -13,9 +13,9 @@ import zlib
 from pathlib import Path
 
 from llmevents import Image, Message, Observation, Request, StopReason, ToolCall, Usage
-from llmevents import events as ev
 from llmevents.audit import AuditLog
-from llmevents.outcome import ErrorInfo
+from llmevents.values import events as ev
+from llmevents.values.outcome import ErrorInfo
 
 MARCH = 1772323200  # This is the start of 2026-03-01.
 QUESTIONS = [

@@ -85,7 +85,7 @@ class Meter:
         if self._last is None:
             self._stream.start()
         self.longest, self._last = max(self.longest, now - (self._last or now)), now
-        return not (self._ended and self._subscription.flush()) or self._view._transcript.behind
+        return not (self._ended and self._subscription.flush()) or self._view._layout.behind
 
 
 def on_tk(stream: Stream) -> float:

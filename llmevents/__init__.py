@@ -5,13 +5,32 @@ last, and a cut-off answer is never passed off as whole.
 """
 
 from llmevents.bus.bus import Bus
+from llmevents.bus.pipeline import Pipeline, Stage
+from llmevents.bus.reader import EventReader
 from llmevents.bus.subscriber import Subscriber
 from llmevents.bus.subscription import Subscription
 from llmevents.client.async_client import AsyncClient
 from llmevents.client.client import Client
 from llmevents.client.wire import to_wire
-from llmevents.errors import ConfigError, LLMEventsError, OutputError, RunCancelled, StreamError
-from llmevents.events import (
+from llmevents.engine.fold import Fold
+from llmevents.engine.parser import Parser
+from llmevents.formats.wire_request import from_wire
+from llmevents.runtime.feed import Feed, PushFeed
+from llmevents.runtime.run import Run, ToolRun
+from llmevents.runtime.stream import Stream
+from llmevents.transcript.runs import OpenTree
+from llmevents.transcript.steps import CustomStep, ModelStep, Step, ToolStep, Turn, Update
+from llmevents.transcript.transcript import Transcript
+from llmevents.values import events
+from llmevents.values.errors import (
+    ConfigError,
+    LLMEventsError,
+    OutputError,
+    RunCancelled,
+    StreamError,
+    TranscriptError,
+)
+from llmevents.values.events import (
     CitationAdded,
     Custom,
     Event,
@@ -35,8 +54,7 @@ from llmevents.events import (
     ToolRunProgress,
     ToolRunStart,
 )
-from llmevents.formats.reading import from_wire
-from llmevents.message import (
+from llmevents.values.message import (
     Citation,
     File,
     Image,
@@ -48,14 +66,11 @@ from llmevents.message import (
     ToolCall,
     ToolResult,
 )
-from llmevents.outcome import ErrorInfo, ErrorKind, Observation, StopReason, Usage
-from llmevents.parser.parser import Parser
-from llmevents.partial_json import JsonChange, PartialJson
-from llmevents.policy import Policy
-from llmevents.request import Request, Tool
-from llmevents.run.run import Run, ToolRun
-from llmevents.serialize import event_from_dict, message_from_dict, to_dict
-from llmevents.stream.stream import Stream
+from llmevents.values.outcome import ErrorInfo, ErrorKind, Observation, StopReason, Usage
+from llmevents.values.partial_json import JsonChange, PartialJson
+from llmevents.values.policy import Policy
+from llmevents.values.request import Request, Tool
+from llmevents.values.serialize import event_from_dict, message_from_dict, to_dict
 
 __version__ = "0.1.0"
 
@@ -67,24 +82,32 @@ __all__ = [
     "Client",
     "ConfigError",
     "Custom",
+    "CustomStep",
     "ErrorInfo",
     "ErrorKind",
     "Event",
+    "EventReader",
+    "Feed",
     "File",
+    "Fold",
     "Image",
     "JsonChange",
     "LLMEventsError",
     "Message",
     "MessageEnd",
     "MessageStart",
+    "ModelStep",
     "Observation",
+    "OpenTree",
     "OutputError",
     "Parser",
     "Part",
     "PartAdded",
     "PartialJson",
+    "Pipeline",
     "Policy",
     "ProviderPart",
+    "PushFeed",
     "RawFrame",
     "Request",
     "Retry",
@@ -92,6 +115,8 @@ __all__ = [
     "RunCancelled",
     "RunEnd",
     "RunStart",
+    "Stage",
+    "Step",
     "StopReason",
     "Stream",
     "StreamError",
@@ -115,8 +140,14 @@ __all__ = [
     "ToolRunEnd",
     "ToolRunProgress",
     "ToolRunStart",
+    "ToolStep",
+    "Transcript",
+    "TranscriptError",
+    "Turn",
+    "Update",
     "Usage",
     "event_from_dict",
+    "events",
     "from_wire",
     "message_from_dict",
     "to_dict",

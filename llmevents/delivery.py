@@ -9,8 +9,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from llmevents.errors import check_count
-from llmevents.process import new_lock, on_fork
+from llmevents.system.process import new_lock, on_fork
+from llmevents.system.threads import running_loop
+from llmevents.values.errors import check_count
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -164,27 +165,5 @@ def is_blocked_by_this_thread(delivery: Delivery) -> bool:
     return delivery._waits_for_caller()  # noqa: SLF001
 
 
-def running_loop() -> "AbstractEventLoop | None":
-    # asyncio is slow to import, and until it has been imported whole there is no loop.
-    try:
-        loop: AbstractEventLoop = sys.modules["asyncio"].get_running_loop()
-    except (KeyError, AttributeError, RuntimeError):
-        return None
-    return loop
-
-
 def current_task() -> Any:
     return sys.modules["asyncio"].current_task() if running_loop() else None
-
-
-def forget_finished_sync_thread() -> None:
-    """Let code in the current context reach Django's ORM after its view has returned.
-
-    Behind a middleware that is not async, a view's context names that middleware's thread as the
-    place where `sync_to_async` runs. That thread takes no work once the view has returned. Without
-    it, asgiref uses the request's usual thread. It offers no public way to ask, hence `_broken`.
-    """
-    if asgiref := sys.modules.get("asgiref.sync"):
-        executors = asgiref.AsyncToSync.executors
-        if getattr(getattr(executors, "current", None), "_broken", False):
-            executors.current = None

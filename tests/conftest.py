@@ -6,8 +6,10 @@ import pytest
 from helpers import PROFILE, ROOT
 from hypothesis import HealthCheck, settings
 
-from llmevents import Bus, keys
+from llmevents import Bus
+from llmevents.bus import subscription
 from llmevents.client.providers import PROVIDERS
+from llmevents.values import keys
 
 os.environ["NO_GCE_CHECK"] = "true"  # google-auth reads it on import, and then asks no host.
 collect_ignore = ["hosts"]  # `.ci/hosts` runs these, in an environment of their own.
@@ -74,6 +76,13 @@ def _no_keys_of_other_tests():
     for key in list(keys._by_use):
         keys.known.remove(key)
     keys._by_use.clear()
+
+
+@pytest.fixture(autouse=True)
+def _no_audit_logs_of_other_tests():
+    """While any audit log is subscribed, a run that has no bus is refused."""
+    yield
+    subscription._logs.clear()
 
 
 @pytest.fixture

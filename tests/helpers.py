@@ -17,7 +17,7 @@ import pytest
 
 from llmevents import Client, Parser, Policy, StreamError, Thinking, ToolCall
 from llmevents.formats.registry import FORMATS
-from llmevents.stream.stream import driver_of
+from llmevents.runtime.stream import driver_of
 from llmevents.testing import Reply, check_grammar
 
 ROOT = Path(__file__).parent.parent

@@ -67,7 +67,7 @@ class Window:
         return " ".join(self.text().replace("│", "").split())
 
     def settle(self):
-        self.until(lambda: not self.view._transcript.behind)
+        self.until(lambda: not self.view._layout.behind)
 
     def show(self, *events):
         for event in events:
@@ -127,7 +127,7 @@ class TkWindow(Window):
 class QtWindow(Window):
     def __init__(self, url):
         os.environ["QT_QPA_PLATFORM"] = "offscreen"
-        widgets = require("llmevents.ui.qt_binding").QtWidgets
+        widgets = require("llmevents.ui.qt.binding").QtWidgets
         from llmevents.ui.qt import QtDelivery
 
         self.binding = widgets.__name__.partition(".")[0]
@@ -152,7 +152,7 @@ class QtWindow(Window):
         return self.view.toHtml()
 
     def say(self, text):
-        from llmevents.ui.qt_binding import QtCore
+        from llmevents.ui.qt.binding import QtCore
 
         self.until(lambda: not self.app.turn.is_alive())
         self.user.keyClicks(self.app.entry, text)

@@ -1,9 +1,10 @@
 """A tamper-evident log of every call, which can be read, checked and replayed."""
 
 from llmevents.audit.log import AuditLog
-from llmevents.audit.reading import read
+from llmevents.audit.playback import replay
+from llmevents.audit.reader import read
 from llmevents.audit.records import AuditError
-from llmevents.audit.replaying import replay
-from llmevents.audit.verifying import Report, verify
+from llmevents.audit.turn_reader import turns
+from llmevents.audit.verification import Report, verify
 
-__all__ = ["AuditError", "AuditLog", "Report", "read", "replay", "verify"]
+__all__ = ["AuditError", "AuditLog", "Report", "read", "replay", "turns", "verify"]

@@ -8,8 +8,8 @@ import re
 from typing import Any, get_args
 
 from llmevents import events as ev
-from llmevents.grammar.content import EMPTY, Kind, Rule, rewrite, rules_of
-from llmevents.serialize import to_dict
+from llmevents import to_dict
+from llmevents.content import EMPTY, Kind, Rule, rewrite, rules_of
 
 # These are the types of event that are still worth reading when their content is gone.
 OUTLINE_TYPES = frozenset(

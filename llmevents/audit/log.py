@@ -2,23 +2,24 @@
 
 import contextlib
 import datetime
+import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Literal, Self, get_args
 
+from llmevents import ConfigError, to_dict
 from llmevents import events as ev
 from llmevents.audit.blanks import OUTLINE_TYPES, blank_of, without_content
-from llmevents.audit.erasing import Selector, erase_with
-from llmevents.audit.pruning import moment_of, prune_with
+from llmevents.audit.erasure import Selector, erase_with
 from llmevents.audit.records import AuditError, Key, StrPath, key_bytes
 from llmevents.audit.redaction import LogRedactor
+from llmevents.audit.retention import moment_of, prune_with
 from llmevents.audit.writer import Entry, Writer
-from llmevents.bus.where import Where, tag_text
-from llmevents.errors import ConfigError, check_count, unknown_name
-from llmevents.process import check_for_fork
-from llmevents.redaction.matching import Redact, matcher_for
-from llmevents.serialize import to_dict
+from llmevents.helpers import Where, check_count, tag_text, unknown_name
+from llmevents.system.process import check_for_fork
+from llmevents.transforms import Redactor
 
 Level = Literal["events", "blocks", "metadata"]
 
@@ -46,13 +47,14 @@ class AuditLog:
     """
 
     default_critical = True
+    ignores_repeats = True
 
     def __init__(
         self,
         path: StrPath,
         *,
         level: Level = "events",
-        redact: Redact | None = None,
+        redact: Iterable[str | re.Pattern[str]] | Callable[[str], str] | None = None,
         key: Key = None,
         max_bytes: int | None = None,
         daily: bool = False,
@@ -62,8 +64,13 @@ class AuditLog:
         if max_bytes is not None:
             check_count("max_bytes", max_bytes)
         self._level = level
-        matcher = self._matcher = matcher_for(redact)
-        self._redactor = matcher and LogRedactor(matcher)
+        self._interrupted: ev.Event | None = None
+        self._matcher = (
+            None
+            if redact is None or redact in ([], ())
+            else Redactor(redact, cut_mark="[REDACTED]")
+        )
+        self._redactor = self._matcher and LogRedactor(self._matcher)
         settings = {"level": level, "redacted": self._redactor is not None}
         self._writer = Writer(
             Path(path).resolve(),
@@ -91,14 +98,25 @@ class AuditLog:
 
     def on_any(self, event: ev.Event) -> None:
         """Write an event. Raises `AuditError` if it cannot be written."""
+        entries = None
         try:
+            if event is self._interrupted:  # The bus gives it again after an interrupt.
+                return
             entries = self._prepare(event)
             self._append(event, entries)
         except AuditError:
             raise
-        except BaseException:  # What a signal handler raises must not cost the log an event.
-            self._try_again(event, locals().get("entries"))
+        except (
+            BaseException
+        ) as error:  # What a signal handler raises must not cost the log an event.
+            self._try_again(event, entries)
+            if not isinstance(error, Exception):
+                self._interrupted = event
             raise
+
+    def pending_work(self) -> "Future[None] | None":
+        """A future for the syncs that are left to a thread, if any. `await stream` waits for it."""
+        return self._writer.pending_sync()
 
     def note_loss(self, count: int) -> None:
         """Record that events never reached the log, so that `verify` fails. A relay calls this."""
@@ -124,7 +142,7 @@ class AuditLog:
         """
         selector = Selector(where)
         for name, value in where.items() if self._matcher and isinstance(where, Mapping) else ():
-            if self._matcher and self._matcher.redact(text := tag_text(value)) != text:
+            if self._matcher and self._matcher.text(text := tag_text(value)) != text:
                 raise ConfigError(
                     f"this value of the tag {name!r} is redacted, so its calls cannot be "
                     "told from others. Tag calls with an id that no pattern matches"

@@ -5,9 +5,9 @@ from typing import Literal
 
 import attrs
 
-from llmevents.audit.reading import BadLine, OnDamage, Progress, refuse_damage, scan_under
+from llmevents import Event
+from llmevents.audit.reader import BadLine, OnDamage, Progress, refuse_damage, scan_under
 from llmevents.audit.records import StrPath
-from llmevents.events import Event
 
 Content = Literal["kept", "not logged", "erased"]
 

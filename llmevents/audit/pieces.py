@@ -12,12 +12,10 @@ from typing import Any
 
 import attrs
 
+from llmevents import Event, Message, MessageStart, event_from_dict
 from llmevents.audit import records
+from llmevents.audit.dedup import MESSAGES
 from llmevents.audit.records import AuditError, Record, Stretch
-from llmevents.audit.sharing import MESSAGES
-from llmevents.events import Event, MessageStart
-from llmevents.message import Message
-from llmevents.serialize import event_from_dict
 
 _CACHE_BYTES = 8 * 2**20  # The cached messages are measured by the size of their JSON.
 

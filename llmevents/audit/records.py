@@ -16,8 +16,8 @@ from typing import Any
 
 import msgspec
 
-from llmevents.errors import ConfigError, LLMEventsError
-from llmevents.jsonvalue import MAX_DEPTH, encode, is_whole
+from llmevents import ConfigError, LLMEventsError
+from llmevents.helpers import MAX_DEPTH, encode, is_whole
 
 VERSION = 2  # This is the version that is written. All earlier ones are read too.
 Key = str | bytes | None

@@ -9,9 +9,8 @@ from collections.abc import Iterable
 import attrs
 
 from llmevents import events as ev
-from llmevents.process import on_fork
-from llmevents.redaction.events import Redactor
-from llmevents.redaction.matching import Matcher
+from llmevents.system.process import on_fork
+from llmevents.transforms import Redactor
 
 _Key = tuple[str, int | None]  # A stream's id, or a run's id and the index of a tool run.
 
@@ -25,8 +24,8 @@ class _Source:
 class LogRedactor:
     """It needs no lock, since each stream or run sends one event at a time."""
 
-    def __init__(self, matcher: Matcher) -> None:
-        self._matcher = matcher
+    def __init__(self, original: Redactor) -> None:
+        self._original = original
         self._sources: dict[_Key, _Source] = {}
         self._next_seq: dict[str, int] = {}
         on_fork(self, LogRedactor._after_fork)
@@ -68,7 +67,7 @@ class LogRedactor:
         return self._numbered([event for each in redactors for event in each.cut_off()])
 
     def _new_redactor(self, earlier: Iterable[ev.Event] = ()) -> Redactor:
-        redactor = Redactor(self._matcher, cut_mark=self._matcher.mark)
+        redactor = self._original.for_subscriber()
         for event in earlier:
             redactor.push(event)
         return redactor

@@ -34,18 +34,19 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 import attrs
 
 from llmevents.audit import lock, records
+from llmevents.audit.dedup import Sharer
+from llmevents.audit.fsync import Syncer, sync_and_close, sync_directory, sync_file
 from llmevents.audit.lock import open_private
 from llmevents.audit.open_calls import IsWanted, OpenCalls
 from llmevents.audit.records import AuditError, Sealer
-from llmevents.audit.sharing import Sharer
-from llmevents.audit.syncing import Syncer, sync_and_close, sync_directory, sync_file
-from llmevents.process import check_for_fork, new_lock, on_fork
+from llmevents.system.process import check_for_fork, new_lock, on_fork
 
 _DAY = 86400
 
@@ -323,6 +324,9 @@ class Writer:
         if failure:
             raise failure
         return needs_sync
+
+    def pending_sync(self) -> "Future[None] | None":
+        return self._syncer.pending()
 
     @property
     def is_closed(self) -> bool:

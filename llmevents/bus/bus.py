@@ -5,17 +5,18 @@ from typing import Any, Literal, TypeVar
 
 import blinker
 
-from llmevents.bus.channel import Channel, TreeChannel
-from llmevents.bus.pipeline import Step
-from llmevents.bus.queues import EventQueue
+from llmevents.bus.channel import Channel, TreeChannel, router_of_latest_start
+from llmevents.bus.pipeline import Stage
+from llmevents.bus.queues import EventQueue, await_position, flush
+from llmevents.bus.reader import EventReader
 from llmevents.bus.router import Router
 from llmevents.bus.subscriber import Registrar, find_handlers
 from llmevents.bus.subscription import Subscription, unsubscribe
 from llmevents.bus.where import Where
 from llmevents.delivery import Delivery
-from llmevents.errors import ConfigTypeError, unknown_name
-from llmevents.events import Event
-from llmevents.masking import Masker
+from llmevents.values.errors import ConfigTypeError, unknown_name
+from llmevents.values.events import Event
+from llmevents.values.masking import Masker
 
 _R = TypeVar("_R")
 
@@ -50,7 +51,7 @@ class Bus(Registrar):
         via: Delivery | None = None,
         critical: bool | None = None,
         where: Where = None,
-        through: Iterable[Step] = (),
+        through: Iterable[Stage] = (),
     ) -> Subscription:
         """Subscribe a callable to all events, or an object to those it has `on_<type>` methods for.
 
@@ -77,15 +78,62 @@ class Bus(Registrar):
             raise unknown_name("event type", name, self._router.signals)
         return self._router.signals[name]
 
+    def events(self, *, where: Where = None, through: Iterable[Stage] = ()) -> EventReader:
+        """Subscribe an iterator of the events from now on. Close it, or use it in `with`."""
+        self.subscribe(reader := EventReader(), where=where, through=through)
+        return reader
+
     def publish(self, event: Event) -> None:
         """Send an event. If a critical subscriber raises, so does this, after all have had it."""
+        for queue in self._send(event):
+            queue.wait(queue.room_position())
+
+    async def apublish(self, event: Event) -> None:
+        """As `publish`, but a task awaits any subscriber that has fallen behind."""
+        for queue in self._send(event):
+            await await_position(queue, queue.room_position())
+
+    def cancel(self, id: str) -> bool:
+        """Cancel the stream or run with this id, from any thread. False if none is live here."""
+        producer = self._router.producers.get(id)
+        if producer is None or producer.ended.is_set:
+            return False
+        producer.cancel()
+        return True
+
+    def flush(
+        self, timeout: float | None = None, *, on_progress: Callable[[], object] = lambda: None
+    ) -> bool:
+        """Wait until subscribers have handled what is queued. False if that took too long.
+
+        `on_progress` is called now and then, for as long as events are being handled.
+        """
+        return flush(queues_of(self), timeout, on_progress)
+
+    def note_loss(self, count: int) -> None:
+        """Tell each subscriber that has a `note_loss` method of events that it will never get."""
+        for registration in self._router.registrations:
+            if note_loss := getattr(registration.owner, "note_loss", None):
+                note_loss(count)
+
+    @staticmethod
+    def publishing() -> "Bus | None":
+        """In an inline handler of `message_start` or `run_start`, the bus that the event is on."""
+        router = router_of_latest_start()
+        if router is None:
+            return None
+        # The application may have let go of the `Bus` itself, which is only the router's face.
+        bus = Bus.__new__(Bus)
+        bus._router = router  # noqa: SLF001
+        return bus
+
+    def _send(self, event: Event) -> tuple[EventQueue, ...]:
         if not isinstance(event, Event):
             raise TypeError(f"publish() takes an event, not {type(event).__name__}")
-        if result := Channel(self._router, event.stream_id).send(event):
-            if result.fatal:
-                raise result.fatal
-            for queue in result.full:
-                queue.wait(queue.room_position())
+        result = Channel(self._router, event.stream_id).send(event)
+        if result and result.fatal:
+            raise result.fatal
+        return result.full if result else ()
 
     def _on(self, name: str, handler: Callable[[Any], _R]) -> Callable[[Any], _R]:
         self._router.subscribe(handler, [(name, handler)])
@@ -105,10 +153,3 @@ def open_tree_channel(bus: Bus, stream_id: str) -> Channel:
 def queues_of(bus: Bus) -> list[EventQueue]:
     """The queues of the subscribers to the whole bus."""
     return [queue for each in open_channel(bus, "").audience() for queue in each.queues()]
-
-
-def report_loss(bus: Bus, count: int) -> None:
-    """Tell the subscribers that have a `note_loss` method of events which they will never get."""
-    for each in open_channel(bus, "").audience():
-        if note_loss := getattr(each.owner, "note_loss", None):
-            note_loss(count)

@@ -8,7 +8,8 @@ block. A producer that has used nothing but `send` has nothing to close.
 
 A signal handler can raise, as Ctrl-C does, between any two instructions. So the channel remembers
 the event that it is sending and the receivers that have yet to get it. A producer that was
-interrupted sends the same event again, and each subscriber ends up having had it once.
+interrupted sends the same event again, for those. The handler that the interrupt lands in may miss
+the event, unless it `ignores_repeats`, as queues and the audit log do. Then it is called again.
 
 A channel may have a parent, which is a run's. The parent's subscribers receive its events too, even
 if it is on another bus. They are copied down whenever they change, so that `send` looks in one
@@ -17,28 +18,30 @@ place.
 One thread at a time may send on a channel. Any thread may subscribe to it.
 """
 
-import dis
 import itertools
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
 import attrs
 
-from llmevents.bus.pipeline import Step
+from llmevents.bus.pipeline import Stage
 from llmevents.bus.queues import Backlog, EventQueue, Handler, backlog_of
-from llmevents.bus.router import Receivers, Registrations, Router, call_plain
+from llmevents.bus.router import Producer, Receivers, Registrations, Router
 from llmevents.bus.subscription import Receiver, Registration, Subscription
-from llmevents.bus.where import Filter, Where
+from llmevents.bus.where import Where
 from llmevents.delivery import Delivery
-from llmevents.errors import subscriber_error
-from llmevents.events import End, Event, MessageEnd, RunEnd
-from llmevents.grammar.ending import with_cancellation
-from llmevents.masking import Masker
-from llmevents.outcome import ErrorInfo
-from llmevents.process import new_lock
+from llmevents.engine.ending import with_cancellation
+from llmevents.system.process import new_lock
+from llmevents.values.errors import subscriber_error
+from llmevents.values.events import End, Event, MessageEnd, MessageStart, RunEnd, RunStart
+from llmevents.values.masking import Masker
+from llmevents.values.outcome import ErrorInfo
 
 _NOBODY = Receivers([], [])
+_STARTS = (MessageStart, RunStart)
+_this_thread = threading.local()
 # This guards every channel's registrations and children, since a tree may span several buses. A
 # router's lock may be held while it is taken, but not the other way round.
 _tree_lock = new_lock()
@@ -88,13 +91,15 @@ class Channel:
             except KeyError:
                 with self._router.lock:
                     receivers = self._router.find_receivers(event, self._heard_by)
-            if type(event) is MessageEnd:
+            if type(event) in _STARTS:
+                _this_thread.router = weakref.ref(self._router)
+            elif type(event) is MessageEnd:
                 self.end = self._ending = event
             elif type(event) is RunEnd:
                 self._ending = event
             self._receivers, self._remaining = receivers, iter(receivers.in_order)
             self._event = event
-        fatal = receiver = None
+        fatal = receiver = repeated = None
         while True:
             event = self._ending or event  # A critical subscriber's error changes the ending.
             try:
@@ -104,7 +109,9 @@ class Channel:
             except BaseException as error:
                 if receiver is None:
                     raise
-                if _came_before_the_handler_began(error):
+                is_interrupt = not isinstance(error, Exception)
+                if is_interrupt and receiver.ignores_repeats and receiver is not repeated:
+                    repeated = receiver
                     self._remaining = itertools.chain([receiver], self._remaining)
                 fatal = self._handle_error(error, event, receiver, fatal)
             else:
@@ -150,7 +157,7 @@ class Channel:
         via: Delivery | None = None,
         critical: bool | None = None,
         where: Where = None,
-        through: Iterable[Step] = (),
+        through: Iterable[Stage] = (),
     ) -> Subscription:
         """Add a subscriber to this channel alone. Unlike the bus's, it is not known to blinker."""
         report = self._router.report_late
@@ -172,6 +179,10 @@ class Channel:
         """Whether the bus was made with `on_error="raise"`."""
         return self._router.on_error == "raise"
 
+    def set_producer(self, producer: Producer) -> None:
+        """Let `Bus.cancel` find what publishes on this channel."""
+        self._router.producers[self.stream_id] = producer
+
     def report_late_errors_to(self, cancel: Callable[[BaseException], None]) -> None:
         """Under `on_error="raise"` a queued handler's error is fatal too, and goes to `cancel`."""
         # It is held weakly, so that a stream which was dropped can be collected, and then ended.
@@ -183,7 +194,10 @@ class Channel:
 
     def async_backlog(self) -> Backlog:
         """What to wait for, so that `async def` handlers have had all that was sent so far."""
-        return backlog_of(q for each in self.audience() if each.is_async for q in each.queues())
+        audience = self.audience()
+        futures = [each.pending_work() for each in audience if each.pending_work]
+        queues = [queue for each in audience if each.is_async for queue in each.queues()]
+        return backlog_of(queues, filter(None, futures))
 
     def disconnect(self) -> None:
         """Send to nobody from now on, not even the rest of the event that is being sent."""
@@ -265,20 +279,6 @@ class TreeChannel(Channel):
         return self._others.get(id)
 
 
-def _came_before_the_handler_began(error: BaseException) -> bool:
-    """Whether a signal handler raised `error` as Python was entering one of our handlers.
-
-    Python runs signal handlers on entering a function, before its first instruction. A handler
-    that is interrupted there has done nothing yet, so it can be called again.
-    """
-    entry = None if isinstance(error, Exception) else error.__traceback__
-    while entry and (entry := entry.tb_next):
-        code = entry.tb_frame.f_code
-        # RESUME is the instruction that enters a function.
-        pairs = itertools.pairwise(dis.get_instructions(code))
-        first = next((then.offset for entering, then in pairs if entering.opname == "RESUME"), -1)
-        if entry.tb_lasti <= first:
-            return True
-        if code not in (call_plain.__code__, Filter.call.__code__):
-            break
-    return False
+def router_of_latest_start() -> Router | None:
+    held = getattr(_this_thread, "router", None)
+    return held() if held else None

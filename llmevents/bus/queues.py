@@ -23,28 +23,27 @@ waiting for each other. So code that runs inside a queued handler waits for no q
 import contextvars
 import inspect
 import math
-import operator
 import threading
 import weakref
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Iterator
-from itertools import compress
+from collections.abc import Awaitable, Callable, Iterable
 from time import monotonic, sleep
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import attrs
 
 from llmevents.delivery import (
     Delivery,
     ThreadDelivery,
-    forget_finished_sync_thread,
     is_blocked_by_this_thread,
-    running_loop,
     runs_on_this_thread,
 )
-from llmevents.events import Delta, End, Event, ToolRunProgress
-from llmevents.process import ExitStep, at_exit, on_fork
-from llmevents.threads import Latch
+from llmevents.system.process import ExitStep, at_exit, on_fork
+from llmevents.system.threads import Latch, forget_finished_sync_thread, running_loop
+from llmevents.values.events import Delta, End, Event, ToolRunProgress
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 Handler = Callable[[Any], object]
 _Mergeable = Delta | ToolRunProgress
@@ -64,11 +63,10 @@ _enclosing_handlers: contextvars.ContextVar[tuple[tuple["EventQueue", int], ...]
 )
 _tasks: set[object] = set()  # An event loop holds its tasks only weakly.
 _worker_queues: set["weakref.ref[EventQueue]"] = set()
-_next_backlog = threading.local()  # Its `entries` is what `add_to_next_backlog` was given.
 
 
 class Pending(Protocol):
-    """Work that a backlog can wait for. It is an `EventQueue`, or an audit log's syncs."""
+    """Work that a backlog can wait for. It is an `EventQueue`, or a subscriber's own."""
 
     nested_backlog: Backlog
 
@@ -76,9 +74,28 @@ class Pending(Protocol):
     def call_at(self, position: int, callback: Callable[[], object]) -> None: ...
 
 
-def add_to_next_backlog(work: Pending, position: int) -> None:
-    """For an inline handler of an end event: have that stream or run wait for `work` too."""
-    vars(_next_backlog).setdefault("entries", {})[work] = position
+class _OwnWork:
+    """What a subscriber's `pending_work` has returned."""
+
+    def __init__(self, future: "Future[None]") -> None:
+        self.nested_backlog: Backlog = {}
+        self._future = future
+
+    def has_reached(self, position: int) -> bool:
+        return self._future.done()
+
+    def call_at(self, position: int, callback: Callable[[], object]) -> None:
+        self._future.add_done_callback(lambda future: callback())
+
+
+async def await_position(work: Pending, position: int, cancelled: Latch | None = None) -> None:
+    from llmevents.system.aio import wait_for_latch
+
+    woken, cancelled = Latch(), cancelled or Latch()
+    work.call_at(position, woken.set)
+    with cancelled.calling(woken.set):
+        while not (work.has_reached(position) or cancelled.is_set):
+            await wait_for_latch(woken, POLL_INTERVAL)
 
 
 def enclosing_handlers() -> object:
@@ -91,14 +108,14 @@ def running_handlers() -> list[tuple["EventQueue", int]]:
     return [(queue, place) for queue, place in _enclosing_handlers.get() if queue.handled == place]
 
 
-def backlog_of(queues: Iterable["EventQueue"]) -> Backlog:
+def backlog_of(queues: Iterable["EventQueue"], futures: Iterable["Future[None]"] = ()) -> Backlog:
     """What a stream that has just ended should wait for, so that these queues have its ending.
 
     Inside a queued handler that is nothing. The backlog is then attached to the handler's own
     queue, and whoever waits for that queue goes on to wait for the backlog.
     """
     backlog: Backlog = {queue: queue.end_position() for queue in queues}
-    backlog.update(vars(_next_backlog).pop("entries", {}))
+    backlog.update({_OwnWork(future): 0 for future in futures})
     running = running_handlers()
     for queue, _ in running:
         queue.nested_backlog.update(backlog)
@@ -111,13 +128,15 @@ class QueueItem:
 
     handler: Handler
     event: Event
-    deltas: list[str] | None = None  # The text of this delta and of those merged into it.
-    # This yields one value until the item is queued. `EventQueue._store` says why it is no flag.
-    unqueued: Iterator[bool] = attrs.Factory((True,).__iter__)
+    merged: list[Event] | None = None  # These later deltas are to be handled with this one.
+    held_in: list[Event] | None = None  # This is the `merged` of the item that it is to join.
+    was_taken: bool = False
 
     def merged_event(self) -> Event:
-        if self.deltas and isinstance(self.event, _Mergeable):
-            return attrs.evolve(self.event, delta="".join(self.deltas))
+        if self.merged and isinstance(self.event, _Mergeable):
+            events = (self.event, *self.merged)
+            text = "".join([event.delta for event in events if isinstance(event, _Mergeable)])
+            return attrs.evolve(self.event, delta=text)
         return self.event
 
     def merge_key(self) -> tuple[str, int, int] | None:
@@ -160,29 +179,28 @@ class EventQueue:
         if coalesce and item.event.seq % _YIELD_EVERY == _YIELD_EVERY - 1 and self._scheduled:
             sleep(0)
         with self._lock:
-            if not again or operator.length_hint(item.unqueued):
+            if not (again and self._has(item)):
                 self._store(item, item.merge_key() if coalesce else None)
             was_idle, self._scheduled = not self._scheduled, True
         if was_idle or again:
             self._schedule()
 
     def _store(self, item: QueueItem, key: object) -> None:
-        """Store an item exactly once, even if a signal handler raises in the middle.
-
-        A signal could fall between storing the item and setting a flag that says so.
-        `extend(compress(...))` stores it and exhausts `unqueued` in one call into C.
-        """
         event = item.event
         if key and (first := self._mergeable.get(key)):
-            assert isinstance(first.event, _Mergeable) and isinstance(event, _Mergeable)
-            first.deltas = first.deltas or [first.event.delta]
-            first.deltas.extend(compress([event.delta], item.unqueued))
+            item.held_in = first.merged = first.merged or []
+            first.merged.append(item.event)
             return
         if self._mergeable and isinstance(event, End):  # The stream's id may be used again.
             self._mergeable = {k: v for k, v in self._mergeable.items() if k[0] != event.stream_id}
-        self._items.extend(compress([item], item.unqueued))
+        self._items.append(item)
         if key:
             self._mergeable[key] = item
+
+    def _has(self, item: QueueItem) -> bool:
+        """Whether an interrupted `put` got as far as to store the item."""
+        is_merged = any(event is item.event for event in item.held_in or ())
+        return is_merged or item.was_taken or item in self._items
 
     def take_waiting(self) -> list[Event]:
         """Return the events that wait, and do not give them to their handlers."""
@@ -295,6 +313,7 @@ class EventQueue:
             item = self._items[0]
             if self._mergeable and self._mergeable.get(key := item.merge_key()) is item:
                 del self._mergeable[key]
+            item.was_taken = True
             self._current = self._items.popleft()
             return item
 
@@ -358,10 +377,17 @@ class EventQueue:
             self._report(error, event)
 
 
-def flush(queues: Iterable[EventQueue], timeout: float | None) -> bool:
+def flush(
+    queues: Iterable[EventQueue],
+    timeout: float | None,
+    on_progress: Callable[[], object] = lambda: None,
+) -> bool:
     """Wait until what is queued now has been handled. False if that did not happen in time."""
     deadline = math.inf if timeout is None else monotonic() + timeout
-    waited = [queue.wait(queue.end_position(), deadline - monotonic()) for queue in queues]
+    waited = [
+        queue.wait(queue.end_position(), deadline - monotonic(), None, on_progress)
+        for queue in queues
+    ]
     return all(waited)
 
 

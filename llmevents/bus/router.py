@@ -17,18 +17,19 @@ import inspect
 import logging
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import attrs
 
-from llmevents.bus.pipeline import Step
+from llmevents.bus.pipeline import Stage
 from llmevents.bus.queues import Handler
 from llmevents.bus.signals import EventSignal
 from llmevents.bus.subscription import Receiver, Registration, Subscription
 from llmevents.bus.where import Where
 from llmevents.delivery import Delivery
-from llmevents.events import EVENT_CLASSES, Event
-from llmevents.process import new_lock
+from llmevents.system.process import new_lock
+from llmevents.system.threads import Latch
+from llmevents.values.events import EVENT_CLASSES, Event
 
 _log = logging.getLogger("llmevents")
 
@@ -45,17 +46,27 @@ class Receivers:
     queued: list[Receiver]  # These are the ones whose queues may fill up.
 
 
+class Producer(Protocol):
+    """A stream or a run, as far as a bus knows it."""
+
+    ended: Latch
+
+    def cancel(self) -> None: ...
+
+
 class Router:
     """Has the subscribers of a whole bus. Those of a single stream are with its channel.
 
     Attributes:
         cache: The receivers, by the registrations of a channel and its parents, and then by the
             event's class. All channels that have none share the entry under `()`.
+        producers: By id, the streams and runs that publish on this bus.
         on_late_error: By stream id, the method that cancels a running stream with an error.
     """
 
     def __init__(self, on_error: OnError = None) -> None:
         self.on_error = on_error
+        self.producers: weakref.WeakValueDictionary[str, Producer] = weakref.WeakValueDictionary()
         self.lock = new_lock()
         self.registrations: Registrations = ()
         self.cache: dict[Registrations, dict[type, Receivers]] = {}
@@ -71,7 +82,7 @@ class Router:
         via: Delivery | None = None,
         critical: bool | None = None,
         where: Where = None,
-        through: Iterable[Step] = (),
+        through: Iterable[Stage] = (),
     ) -> Subscription:
         report = self.report_late
         added = Registration(

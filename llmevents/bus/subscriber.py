@@ -4,7 +4,6 @@ On a `Subscriber`, `on_text_delta(event)` is a handler. On a `Registrar`, which 
 stream are, `on_text_delta(function)` subscribes a handler.
 """
 
-import difflib
 import inspect
 import warnings
 from abc import ABC, abstractmethod
@@ -12,9 +11,9 @@ from collections.abc import Callable
 from itertools import takewhile
 from typing import Any, TypeVar
 
-from llmevents import events as ev
 from llmevents.bus.queues import Handler
-from llmevents.errors import ConfigTypeError
+from llmevents.values import events as ev
+from llmevents.values.errors import ConfigTypeError, nearest
 
 ANY = "any"
 _METHODS = [f"on_{name}" for name in (*ev.EVENT_CLASSES, ANY)]
@@ -184,7 +183,7 @@ def _refuse_typos(subscriber: object) -> None:
     for name in vars(cls):
         if not name.startswith("on") or name in _METHODS:
             continue
-        for near in difflib.get_close_matches(name.lower(), _METHODS, n=1, cutoff=0.87):
+        if near := nearest(name, _METHODS, 0.87):
             if near in vars(cls) or not _may_be_handler(getattr(subscriber, name, None)):
                 continue
             words = name.lower().split("_")

@@ -11,14 +11,15 @@ from typing import Any, Self
 
 import attrs
 
-from llmevents.bus.pipeline import Pacer, Pipeline, Step
+from llmevents.bus.pipeline import Pacer, Pipeline, Stage
 from llmevents.bus.queues import EventQueue, Handler, QueueItem, flush
 from llmevents.bus.subscriber import ANY, check_handler, is_async
 from llmevents.bus.where import Filter, Where
-from llmevents.delivery import AsyncioDelivery, Delivery, ThreadDelivery, running_loop
-from llmevents.errors import ConfigError, ConfigTypeError
-from llmevents.events import EVENT_CLASSES, Event
-from llmevents.process import on_fork
+from llmevents.delivery import AsyncioDelivery, Delivery, ThreadDelivery
+from llmevents.system.process import on_fork
+from llmevents.system.threads import running_loop
+from llmevents.values.errors import ConfigError, ConfigTypeError
+from llmevents.values.events import EVENT_CLASSES, Event
 
 _order = itertools.count()
 _logs: "weakref.WeakValueDictionary[int, Registration]" = weakref.WeakValueDictionary()
@@ -62,6 +63,7 @@ class Receiver:
     order: int = attrs.Factory(_order.__next__)
     plain: object = None  # This is the function, if it was connected with blinker's own API.
     is_filter: bool = False  # It keeps track for `where=`, so it is called even when muted.
+    ignores_repeats: bool = False  # After an interrupt, it is safe to give it the event again.
 
     def __call__(self, sender: object, event: Event) -> None:
         """Only the signal's own `send` comes here. A channel uses `call` directly."""
@@ -88,7 +90,7 @@ class Registration:
         via: Delivery | None,
         critical: bool | None,
         where: Where,
-        through: Iterable[Step],
+        through: Iterable[Stage],
         report: Callable[[Exception, Event, "Registration"], None],
         on_remove: Callable[["Registration"], None],
     ) -> None:
@@ -121,6 +123,8 @@ class Registration:
         self.subscriber = subscriber
         self.critical = critical
         self.errors = 0
+        self.pending_work: Callable[[], Any] | None = getattr(self.owner, "pending_work", None)
+        self._interrupted: tuple[Handler, Event] | None = None  # This was queued all the same.
         self._removed = False
         self._report = report
         self._on_remove = on_remove
@@ -151,7 +155,12 @@ class Registration:
         for wanted, call, is_queued in calls:
             call = functools.partial(chosen.call, call) if chosen else call
             names = EVENT_CLASSES if wanted == ANY else [wanted]
-            self.receivers += [Receiver(name, call, self, is_queued) for name in names]
+            repeats = not pipeline and (
+                is_queued or getattr(self.owner, "ignores_repeats", 0) is True
+            )
+            self.receivers += [
+                Receiver(n, call, self, is_queued, ignores_repeats=repeats) for n in names
+            ]
         if chosen:
             self._add_filter(chosen.note_end, "message_end", "run_end")
 
@@ -187,7 +196,9 @@ class Registration:
         return feed_paced
 
     def _add_filter(self, call: Handler, *names: str) -> None:
-        self.receivers += [Receiver(name, call, self, is_filter=True) for name in names]
+        self.receivers += [
+            Receiver(name, call, self, is_filter=True, ignores_repeats=True) for name in names
+        ]
 
     def remove(self) -> None:
         for receiver in self.receivers:
@@ -219,6 +230,9 @@ class Registration:
         `item` is a parameter only so that `except` finds it bound, however early the interrupt is.
         """
         try:
+            if self._interrupted and self._interrupted == (handler, event):
+                self._interrupted = None
+                return
             item = QueueItem(handler, event)
             queue = self._queue or self._loop_queue()
             if queue.delivery.closed:
@@ -231,6 +245,7 @@ class Registration:
             with contextlib.suppress(Exception):
                 queue = self._queue or self._loop_queue()
                 queue.put(item or QueueItem(handler, event), again=True)
+                self._interrupted = handler, event
             raise
 
     def _loop(self) -> Any:

@@ -5,9 +5,9 @@ from typing import Any
 
 from llmevents.bus.queues import Handler
 from llmevents.bus.subscriber import is_async
-from llmevents.errors import ConfigTypeError
-from llmevents.events import End, Event, Start
-from llmevents.jsonvalue import dumps, plain_copy
+from llmevents.values.errors import ConfigTypeError
+from llmevents.values.events import End, Event, Start
+from llmevents.values.jsonvalue import dumps, plain_copy
 
 Where = Mapping[str, Any] | Callable[[dict[str, Any]], object] | None
 
@@ -18,15 +18,23 @@ def tag_text(value: Any) -> str:
 
 
 def matcher_of(where: Where) -> Callable[[dict[str, Any]], object]:
-    """A function that says whether some metadata is wanted."""
+    """Return a function that says whether some metadata is chosen by a `where=`.
+
+    A value in a dict also matches a tag that has the same text. An id is often a number in one
+    part of an application, and a string in another or on a command line.
+    """
     if where is None or isinstance(where, Mapping):
         wanted = plain_copy("where", where).items()
-        return lambda metadata: wanted <= metadata.items()
+        return lambda tags: all(name in tags and _is_same(tags[name], v) for name, v in wanted)
     if not callable(where) or is_async(where):
         raise ConfigTypeError(
             f"where= is a dict, or a plain function of the metadata, not {where!r:.80}"
         )
     return where
+
+
+def _is_same(tag: object, wanted: object) -> bool:
+    return tag == wanted or tag_text(tag) == tag_text(wanted)
 
 
 class Filter:

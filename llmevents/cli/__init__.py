@@ -10,8 +10,8 @@ import sys
 from collections.abc import Sequence
 
 import llmevents
-from llmevents.errors import ConfigError, LLMEventsError
 from llmevents.subscribers.wording import one_line
+from llmevents.values.errors import ConfigError, LLMEventsError
 
 
 def build_parser() -> argparse.ArgumentParser:

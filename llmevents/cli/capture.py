@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from llmevents.errors import Failure, malformed
-from llmevents.jsonvalue import encoding_of
-from llmevents.stream.http_errors import http_error
-from llmevents.stream.source import READ_SIZE
+from llmevents.runtime.http_errors import http_error
+from llmevents.runtime.source import READ_SIZE
+from llmevents.values.errors import Failure, malformed
+from llmevents.values.jsonvalue import encoding_of
 
 _MAX_HEADERS = 65536
 _STATUS = re.compile(rb"HTTP/[\d.]+ (\d{3})([^\r\n]*)")

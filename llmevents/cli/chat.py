@@ -32,7 +32,7 @@ def register(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from llmevents.client.transport import record_body  # It imports `requests`, which is slow.
+    from llmevents.client.http.transport import record_body  # It imports `requests`, which is slow.
 
     with contextlib.ExitStack() as stack:
         client = stack.enter_context(client_from(args))

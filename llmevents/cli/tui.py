@@ -10,7 +10,7 @@ from llmevents.cli.audit import add_audit_option, auditing
 from llmevents.cli.common import Commands, add_provider_options, client_from
 
 if TYPE_CHECKING:
-    from llmevents.ui.chat_app import ChatApp
+    from llmevents.ui.textual.chat_app import ChatApp
 
 _PACE = 0.04  # The seconds between the frames of the recording.
 
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _live(stack: contextlib.ExitStack, args: argparse.Namespace) -> "tuple[ChatApp, Client]":
-    from llmevents.ui.chat_app import ChatApp
+    from llmevents.ui.textual.chat_app import ChatApp
 
     client = stack.enter_context(client_from(args))
     return ChatApp(client, args.model, system=args.system), client
@@ -53,7 +53,7 @@ def _demo(stack: contextlib.ExitStack, args: argparse.Namespace) -> "tuple[ChatA
     """Return an app, and its client for a local server that plays a coding turn."""
     from llmevents.cli.coding_turn import QUESTION, TOOLS, CodingTurn
     from llmevents.testing import FakeServer
-    from llmevents.ui.chat_app import ChatApp
+    from llmevents.ui.textual.chat_app import ChatApp
 
     script = CodingTurn(_PACE)
     client = stack.enter_context(FakeServer(script.reply)).client("anthropic")

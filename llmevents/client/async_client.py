@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, Self, Unpack
 
 from llmevents.bus.bus import Bus
-from llmevents.client import dicts
 from llmevents.client.base import BaseClient, ChatOptions
 from llmevents.client.call import Call, Limits, Prepared
 from llmevents.client.keywords import advising
-from llmevents.message import Message
-from llmevents.policy import Policy
-from llmevents.stream.shutdown import cancel_and_await
+from llmevents.formats import dicts
+from llmevents.runtime.scope import stop_and_await
+from llmevents.values.message import Message
+from llmevents.values.policy import Policy
 
 if TYPE_CHECKING:
     import aiohttp
@@ -48,7 +48,7 @@ class AsyncClient(BaseClient):
         total_timeout: float | None = None,
     ) -> None:
         # Imported here so that only its users need aiohttp.
-        from llmevents.client.async_transport import AsyncTransport
+        from llmevents.client.http.async_transport import AsyncTransport
 
         super().__init__(
             provider,
@@ -75,7 +75,7 @@ class AsyncClient(BaseClient):
         """As `Client.close`, without blocking the loop. It also waits for `async def` handlers."""
         drivers, queues = self._begin_closing(timeout)
         try:
-            self._log_late(await cancel_and_await(drivers, timeout, queues), timeout)
+            self._log_late(await stop_and_await(drivers, timeout, queues), timeout)
         finally:
             await self._transport.aclose()
 
@@ -92,6 +92,6 @@ class AsyncClient(BaseClient):
         """Python looks for this before it calls `__enter__`."""
 
     def _source_for(self, prepared: Prepared) -> Call:
-        from llmevents.client.async_transport import AsyncCallSource
+        from llmevents.client.http.async_transport import AsyncCallSource
 
         return AsyncCallSource(self._transport, prepared)

@@ -10,22 +10,24 @@ import attrs
 
 from llmevents.bus.bus import Bus, queues_of
 from llmevents.bus.queues import EventQueue
-from llmevents.client import dicts, inputs
+from llmevents.client import inputs
 from llmevents.client.call import Call, Limits, Prepared
 from llmevents.client.endpoint import resolve
 from llmevents.client.keywords import advising
 from llmevents.client.providers import provider_named
 from llmevents.client.wire import Body, give_warning, target_for
 from llmevents.delivery import ThreadDelivery
-from llmevents.errors import ConfigError, check_count, check_seconds, check_type
+from llmevents.formats import dicts
 from llmevents.formats.registry import check_format, encoder_for
-from llmevents.jsonvalue import plain_copy
-from llmevents.output import schema_of
-from llmevents.policy import Policy
-from llmevents.process import check_for_fork, new_lock
-from llmevents.request import Request
-from llmevents.stream.parents import GivenParent
-from llmevents.stream.stream import Driver, Stream, driver_of
+from llmevents.runtime.current import GivenParent
+from llmevents.runtime.driver import Driver
+from llmevents.runtime.stream import Stream, driver_of
+from llmevents.system.process import check_for_fork, new_lock
+from llmevents.values.errors import ConfigError, check_count, check_seconds, check_type
+from llmevents.values.jsonvalue import plain_copy
+from llmevents.values.output import schema_of
+from llmevents.values.policy import Policy
+from llmevents.values.request import Request
 
 _log = logging.getLogger("llmevents")
 
@@ -183,7 +185,7 @@ class BaseClient(ABC):
             limits,
             endpoint.masker,
         )
-        give_warning(target)
+        give_warning(target, 2 + request.buffered)  # `advising` and `chat` are each one call more.
         stream = Stream(
             self._source_for(prepared),
             endpoint.format,

@@ -14,14 +14,14 @@ from urllib.parse import urlsplit
 
 import attrs
 
-from llmevents.client.failures import Cause, Progress, describe_failure
+from llmevents.client.http.failures import Cause, Progress, describe_failure
 from llmevents.client.wire import Body
-from llmevents.errors import Failure
-from llmevents.masking import Masker, server_of
-from llmevents.outcome import ErrorInfo, ErrorKind
-from llmevents.parser.engine import CallInfo
-from llmevents.request import Request
-from llmevents.stream.source import Source
+from llmevents.engine.engine import CallInfo
+from llmevents.runtime.source import Source
+from llmevents.values.errors import Failure
+from llmevents.values.masking import Masker, server_of
+from llmevents.values.outcome import ErrorInfo, ErrorKind
+from llmevents.values.request import Request
 
 MAX_RETRY_AFTER = 120.0  # If a server asks for a longer wait, the call fails instead.
 KEEP_ALIVE_FACTOR = 10  # Keep-alives alone may hold a call for this many times `idle_timeout`.
@@ -58,6 +58,7 @@ class Call(Source):
         super().__init__()
         idle = prepared.limits.idle_timeout
         self.call_info = CallInfo(
+            was_sent=False,
             request=prepared.request,
             masker=prepared.masker,
             keep_alive_timeout=idle and idle * KEEP_ALIVE_FACTOR,

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from llmevents.bus.bus import Bus
-from llmevents.client import dicts
 from llmevents.client.base import BaseClient, ChatOptions
 from llmevents.client.call import Call, Limits, Prepared
 from llmevents.client.keywords import advising
-from llmevents.errors import ConfigTypeError, check_count
-from llmevents.message import Message
-from llmevents.policy import Policy
-from llmevents.stream.shutdown import cancel_and_wait
+from llmevents.formats import dicts
+from llmevents.runtime.scope import stop_and_wait
+from llmevents.values.errors import ConfigTypeError, check_count
+from llmevents.values.message import Message
+from llmevents.values.policy import Policy
 
 if TYPE_CHECKING:
     import requests
@@ -62,8 +62,7 @@ class Client(BaseClient):
         pool_size: int = 100,
     ) -> None:
         # Imported here so that programs which only parse never pay for `requests`.
-        from llmevents.client.connections import prepare_adapters
-        from llmevents.client.transport import Transport, new_session, overrides_request
+        from llmevents.client.http.transport import Transport, new_session, overrides_request
 
         if session and not hasattr(session, "adapters"):  # A proxy for a session is accepted too.
             raise ConfigTypeError(f"session= is a requests.Session, not {type(session).__name__}")
@@ -85,7 +84,6 @@ class Client(BaseClient):
         auth = auth or self._endpoint.auth
         is_plain = session is None and auth is None
         self._transport = Transport(session or new_session(pool_size), auth, is_plain)
-        prepare_adapters(*self._transport.session.adapters.values())  # In time for a fork.
 
     def chat(self, messages: dicts.Messages, **options: Unpack[ChatOptions]) -> Message:
         """Make the non-streaming call: short for `stream(..., buffered=True).run()`."""
@@ -101,7 +99,7 @@ class Client(BaseClient):
             timeout: The most seconds to wait, should a subscriber be stuck. That is logged.
         """
         drivers, queues = self._begin_closing(timeout)
-        self._log_late(cancel_and_wait(drivers, timeout, queues), timeout)
+        self._log_late(stop_and_wait(drivers, timeout, queues), timeout)
         if self._owns_session:
             self._transport.session.close()
 
@@ -112,6 +110,6 @@ class Client(BaseClient):
         self.close()
 
     def _source_for(self, prepared: Prepared) -> Call:
-        from llmevents.client.transport import CallSource
+        from llmevents.client.http.transport import CallSource
 
         return CallSource(self._transport, prepared)

@@ -9,9 +9,9 @@ from urllib.parse import urlsplit, urlunsplit
 import attrs
 
 from llmevents.client.providers import Provider
-from llmevents.errors import ConfigError, check_type
-from llmevents.keys import mask_logs_of
-from llmevents.masking import Masker, header_secrets, url_secrets
+from llmevents.values.errors import ConfigError, check_type
+from llmevents.values.keys import mask_logs_of
+from llmevents.values.masking import Masker, header_secrets, url_secrets
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _HEADER_VALUE = re.compile(r"[ -~\t]*")

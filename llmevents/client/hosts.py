@@ -6,7 +6,7 @@ import re
 from typing import Any
 from urllib.parse import SplitResult, quote, urlsplit
 
-from llmevents.errors import ConfigError
+from llmevents.values.errors import ConfigError
 
 BEDROCK_URL = "https://bedrock-runtime.{region}.amazonaws.com"
 VERTEX_URL = "https://aiplatform.googleapis.com"

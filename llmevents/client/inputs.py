@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterable
 
-from llmevents.errors import ConfigError, check_count
 from llmevents.formats.encoding import name_of_tool
-from llmevents.message import Message, Text
-from llmevents.request import Request
+from llmevents.values.errors import ConfigError, check_count
+from llmevents.values.message import Message, Text
+from llmevents.values.request import Request
 
 
 def read_stop(stop: str | Iterable[str] | None) -> tuple[str, ...]:

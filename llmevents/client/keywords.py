@@ -1,12 +1,11 @@
 """Says what to do about an unknown keyword, since most come from another SDK's habits."""
 
-import difflib
 import functools
 import inspect
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from llmevents.errors import ConfigTypeError
+from llmevents.values.errors import ConfigTypeError, nearest
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -37,7 +36,7 @@ def advising(advice: str) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
         def checked(*args: _P.args, **keywords: _P.kwargs) -> _R:
             for name in keywords.keys() - known:
                 near = [k for k in known if name in _OTHER_NAMES.get(k, "").split()]
-                near += difflib.get_close_matches(name, known, n=1, cutoff=0.8)
+                near += filter(None, [nearest(name, known, 0.8)])
                 hint = f"Did you mean {near[0]}=?" if near else advice.replace("{}", name)
                 raise ConfigTypeError(f"there is no keyword argument {name!r}. {hint}")
             return function(*args, **keywords)

@@ -8,8 +8,8 @@ from urllib.parse import SplitResult
 import attrs
 
 from llmevents.client import hosts
-from llmevents.errors import unknown_name
 from llmevents.formats.target import Dialect
+from llmevents.values.errors import unknown_name
 
 
 @attrs.frozen

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from llmevents.errors import ConfigError, needs
+from llmevents.values.errors import ConfigError, needs
 
 if TYPE_CHECKING:
     import requests

@@ -1,23 +1,22 @@
 """Builds the JSON body of a request for one provider."""
 
-import inspect
 import warnings
 from typing import Any
 
 import attrs
 
-from llmevents.client.dicts import Messages, read_messages
 from llmevents.client.providers import provider_named
-from llmevents.errors import check_type
 from llmevents.formats import hints
+from llmevents.formats.dicts import Messages, read_messages
 from llmevents.formats.failures import is_stale_thinking
 from llmevents.formats.history import WITHOUT_EARLIER_THINKING, prepare, without_thinking
 from llmevents.formats.registry import check_format, encoder_for
 from llmevents.formats.target import Target
-from llmevents.jsonvalue import Json, dumps, fix_surrogates
-from llmevents.message import Message
-from llmevents.outcome import ErrorInfo
-from llmevents.request import Request
+from llmevents.values.errors import check_type
+from llmevents.values.jsonvalue import Json, dumps, fix_surrogates
+from llmevents.values.message import Message
+from llmevents.values.outcome import ErrorInfo
+from llmevents.values.request import Request
 
 
 def to_wire(
@@ -39,7 +38,7 @@ def to_wire(
     target = target_for(provider, format, model or "")
     request = _acceptable(Request(model=target.model, messages=read_messages(messages)), target)
     fields = encoder_for(target.format).history(request.messages, target)
-    give_warning(target)
+    give_warning(target, 1)
     return fields
 
 
@@ -87,14 +86,10 @@ class Body:
         return fix_surrogates(dumps(encode(request, self._target))).encode()
 
 
-def give_warning(target: Target) -> None:
-    """Give what the encoders noted as one warning, at the line that made the call."""
-    if not target.warnings:
-        return
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").startswith("llmevents."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(" ".join(target.warnings), stacklevel=level)
+def give_warning(target: Target, calls: int) -> None:
+    """Give what the encoders noted as one warning, at the line that is this many `calls` above."""
+    if target.warnings:
+        warnings.warn(" ".join(target.warnings), stacklevel=calls + 2)
 
 
 def _acceptable(request: Request, target: Target) -> Request:

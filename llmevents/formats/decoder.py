@@ -13,11 +13,11 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
 
+from llmevents.engine.assembler import Assembler
 from llmevents.formats.failures import error_from_body
-from llmevents.grammar.assembler import Assembler
-from llmevents.jsonvalue import Json
-from llmevents.message import Citation
-from llmevents.outcome import DOLLARS
+from llmevents.values.jsonvalue import Json
+from llmevents.values.message import Citation
+from llmevents.values.outcome import DOLLARS
 
 W = TypeVar("W", bound=msgspec.Struct)
 

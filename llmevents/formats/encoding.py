@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
-from llmevents.errors import ConfigError
 from llmevents.formats.target import Target
-from llmevents.jsonvalue import Json
-from llmevents.message import Content, Message, Part, Text, ToolCall, ToolResult
-from llmevents.request import Request, Tool
+from llmevents.values.errors import ConfigError
+from llmevents.values.jsonvalue import Json
+from llmevents.values.message import Content, Message, Part, Text, ToolCall, ToolResult
+from llmevents.values.request import Request, Tool
 
 # Some hosts refuse a user message directly after a tool result. This reply is put between them.
 AFTER_RESULTS = "Done."

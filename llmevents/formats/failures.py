@@ -20,8 +20,8 @@ import functools
 import re
 from typing import Any
 
-from llmevents.jsonvalue import dumps, loads
-from llmevents.outcome import ErrorInfo, ErrorKind
+from llmevents.values.jsonvalue import dumps, loads
+from llmevents.values.outcome import ErrorInfo, ErrorKind
 
 # The providers' error codes for each kind, in lower case and separated by whitespace.
 _CODES = {

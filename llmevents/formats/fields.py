@@ -15,9 +15,9 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from llmevents.formats.encoding import given
-from llmevents.jsonvalue import Json, clean, is_deeper, to_builtins
-from llmevents.message import Text
-from llmevents.policy import Policy
+from llmevents.values.jsonvalue import Json, clean, is_deeper, to_builtins
+from llmevents.values.message import Text
+from llmevents.values.policy import Policy
 
 _T = TypeVar("_T")
 MAX_DEPTH = Policy.DEFAULT.max_json_depth

@@ -4,11 +4,11 @@ import base64
 
 import attrs
 
-from llmevents import media
-from llmevents.errors import ConfigError
 from llmevents.formats.target import Target
-from llmevents.jsonvalue import encoding_of
-from llmevents.message import File, Image
+from llmevents.values import media
+from llmevents.values.errors import ConfigError
+from llmevents.values.jsonvalue import encoding_of
+from llmevents.values.message import File, Image
 
 
 def normalise(part: Image | File) -> Image | File:

@@ -13,9 +13,9 @@ import attrs
 
 from llmevents.formats.encoding import cache_mark
 from llmevents.formats.target import Target
-from llmevents.jsonvalue import Json
-from llmevents.message import File, Image, Message, Part, Text, ToolCall, ToolResult
-from llmevents.request import Request, Tool
+from llmevents.values.jsonvalue import Json
+from llmevents.values.message import File, Image, Message, Part, Text, ToolCall, ToolResult
+from llmevents.values.request import Request, Tool
 
 _T = TypeVar("_T", bound=Part | Message | Tool)
 

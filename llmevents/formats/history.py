@@ -25,7 +25,7 @@ from llmevents.formats.files import normalise
 from llmevents.formats.hints import SIGNED
 from llmevents.formats.registry import encoder_for
 from llmevents.formats.target import Target
-from llmevents.message import (
+from llmevents.values.message import (
     Content,
     File,
     Image,
@@ -37,7 +37,7 @@ from llmevents.message import (
     ToolCall,
     ToolResult,
 )
-from llmevents.request import Request
+from llmevents.values.request import Request
 
 NO_RESULT = "This call was not run."
 # This is the first user message, for providers that refuse a history that begins with a reply.

@@ -11,9 +11,9 @@ import re
 
 import attrs
 
-from llmevents.errors import ConfigError
 from llmevents.formats.target import Target
-from llmevents.request import Request
+from llmevents.values.errors import ConfigError
+from llmevents.values.request import Request
 
 # `True` is on, `False` is off, a string is an effort, and an integer a budget. `None` is not sent.
 Setting = bool | int | str | None

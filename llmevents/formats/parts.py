@@ -5,12 +5,12 @@ import binascii
 import string
 from typing import Any
 
-from llmevents import media
 from llmevents.formats.encoding import given
 from llmevents.formats.fields import MAX_DEPTH, Fields
-from llmevents.jsonvalue import Json, dumps, is_deeper, loads
-from llmevents.message import File, Image, ToolCall
-from llmevents.request import Tool
+from llmevents.values import media
+from llmevents.values.jsonvalue import Json, dumps, is_deeper, loads
+from llmevents.values.message import File, Image, ToolCall
+from llmevents.values.request import Tool
 
 CHOICES = ("auto", "none", "required")
 # Line breaks are allowed anywhere, but the padding "=" only at the end.

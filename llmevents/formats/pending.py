@@ -16,9 +16,9 @@ from typing import Any
 
 import attrs
 
-from llmevents.grammar.assembler import Assembler
-from llmevents.grammar.blocks import Block
-from llmevents.jsonvalue import loads
+from llmevents.engine.assembler import Assembler
+from llmevents.engine.blocks import Block
+from llmevents.values.jsonvalue import loads
 
 
 @attrs.define

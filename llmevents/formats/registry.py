@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, Protocol, cast
 
-from llmevents.errors import unknown_name
 from llmevents.formats.decoder import Decoder
 from llmevents.formats.target import Target
-from llmevents.jsonvalue import Json
-from llmevents.message import Message, ProviderPart
-from llmevents.request import Request
+from llmevents.values.errors import unknown_name
+from llmevents.values.jsonvalue import Json
+from llmevents.values.message import Message, ProviderPart
+from llmevents.values.request import Request
 
 # The name of the decoder class in each format's `decode` module. `sniff` tries them in this order.
 _DECODERS = {

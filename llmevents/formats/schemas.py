@@ -9,10 +9,10 @@ schema as it is.
 import re
 from typing import Any
 
-from llmevents.errors import ConfigError
 from llmevents.formats.target import Target
-from llmevents.jsonvalue import Json, dumps
-from llmevents.request import Request
+from llmevents.values.errors import ConfigError
+from llmevents.values.jsonvalue import Json, dumps
+from llmevents.values.request import Request
 
 _SHAPES = {"type", "enum", "const", "anyOf", "allOf", "$ref"}
 _SHARED = {"title", "description", "required", "additionalProperties", "format"}

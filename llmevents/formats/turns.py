@@ -6,9 +6,9 @@ from itertools import groupby
 
 import attrs
 
-from llmevents.jsonvalue import Json
-from llmevents.message import Content, Message, Part, Role, Text, ToolCall, ToolResult
-from llmevents.outcome import StopReason
+from llmevents.values.jsonvalue import Json
+from llmevents.values.message import Content, Message, Part, Role, Text, ToolCall, ToolResult
+from llmevents.values.outcome import StopReason
 
 
 @attrs.define

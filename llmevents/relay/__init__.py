@@ -1,6 +1,6 @@
 """Carries events to other processes and machines, through Redis or Valkey."""
 
-from llmevents.relay.cancelling import cancel
+from llmevents.relay.cancellation import cancel
 from llmevents.relay.connection import RelayError
 from llmevents.relay.consumer import RedisConsumer
 from llmevents.relay.follower import RedisFollower

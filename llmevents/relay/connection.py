@@ -14,9 +14,9 @@ from time import monotonic
 from typing import Any
 from urllib.parse import urlsplit
 
-from llmevents.errors import ConfigError, LLMEventsError, needs
-from llmevents.masking import Masker
-from llmevents.threads import Latch
+from llmevents import ConfigError, LLMEventsError
+from llmevents.helpers import Masker, needs
+from llmevents.system.threads import Latch
 
 with needs("redis", "llmevents.relay"):
     import redis

@@ -21,16 +21,15 @@ streams with one command, publish, acknowledge. There is no lock. `stop` only se
 import contextlib
 import math
 import threading
-from collections import OrderedDict, defaultdict
+import time
+from collections import OrderedDict, defaultdict, deque
 from time import monotonic, sleep
 
 import attrs
 
-from llmevents.bus.bus import Bus, open_tree_channel, queues_of, report_loss
-from llmevents.bus.channel import Channel
-from llmevents.errors import check_seconds, check_type
-from llmevents.events import End, Start
-from llmevents.process import on_fork
+from llmevents import Bus, Event, MessageStart, PushFeed, StreamError
+from llmevents import events as ev
+from llmevents.helpers import check_seconds, check_type
 from llmevents.relay import entries
 from llmevents.relay.connection import (
     RETRY_DELAY,
@@ -46,8 +45,9 @@ from llmevents.relay.connection import (
 )
 from llmevents.relay.entries import BEGINNING, Announcement, Entry, Keys, check_name
 from llmevents.relay.group import TAKE, Group
-from llmevents.relay.reader import PRODUCER_GONE, EntryReader, unfinished
-from llmevents.threads import Latch
+from llmevents.relay.reader import PRODUCER_GONE, EntryReader
+from llmevents.system.process import on_fork
+from llmevents.system.threads import Latch
 
 _PAUSE = 0.01  # Each read names every open stream, so reads are kept this far apart.
 _WAIT = 0.1  # A read waits this long for events. Then new streams, and `stop`, get their turn.
@@ -64,17 +64,23 @@ class _Claim:
     announcement: Announcement
     group: Group
     reader: EntryReader
-    channel: Channel
+    feed: PushFeed
     silence: Timer
     expiry: int  # Its events cannot expire before this time, in milliseconds by Redis's clock.
     cursor: bytes = BEGINNING
     ids: set[bytes] = attrs.Factory(set)  # These are its entries in the index.
-    held_back: Start | None = None  # Another claim has this event's id open on the bus.
+    # These wait, because another claim has the first one's id open on the bus.
+    waiting: deque[Event] = attrs.Factory(deque)
+    failure: StreamError | None = None  # The stream is to end with this, after those.
     is_given_up: bool = False
 
     @property
     def has_begun(self) -> bool:
-        return self.reader.last is not None
+        return self.feed.has_begun
+
+    @property
+    def held_back(self) -> Event | None:
+        return self.waiting[0] if self.waiting else None
 
 
 class RedisConsumer:
@@ -208,13 +214,9 @@ class RedisConsumer:
 
     def _leave(self) -> None:
         for claim in sorted(self._claims.values(), key=lambda claim: bool(claim.held_back)):
-            if last := claim.reader.last:
-                claim.channel.send(last)  # An exception may have interrupted that.
-                claim.reader.fail(unfinished(_STOPPED))
-                while event := claim.reader.next_event():
-                    result = claim.channel.send(event)
-                    if result and result.fatal and not isinstance(result.fatal, Exception):
-                        raise result.fatal
+            if claim.has_begun:
+                with contextlib.suppress(Exception):
+                    claim.feed.fail(claim.reader.unfinished(_STOPPED).error)
         with contextlib.suppress(CommandError):  # The next consumer then repeats more, or later.
             self._acknowledge()
             for group in self._groups:
@@ -222,8 +224,7 @@ class RedisConsumer:
 
     def _acknowledge(self) -> None:
         if any(self._handled.values()):
-            for queue in queues_of(self._bus):
-                queue.wait(queue.end_position(), on_progress=self._keep_alive)
+            self._bus.flush(on_progress=self._keep_alive)
             for group, ids in self._handled.items():
                 group.acknowledge(ids)
                 ids.clear()
@@ -243,26 +244,32 @@ class RedisConsumer:
                 group.hold(self._ids(group) | self._handled[group])
 
     def _publish(self, claim: _Claim) -> None:
-        while event := claim.held_back or claim.reader.next_event():
-            if isinstance(event, Start):
-                claim.held_back = event if self._must_wait(claim, event.stream_id) else None
-                if claim.held_back:
+        while event := claim.held_back:
+            if isinstance(event, ev.Start):
+                if self._must_wait(claim, event.stream_id):
                     return
                 self._open[event.stream_id] = claim
-            elif isinstance(event, End):
+            elif isinstance(event, ev.End):
                 self._open.pop(event.stream_id, None)
-            if result := claim.channel.send(event):
-                if result.fatal:
-                    raise result.fatal
-                for queue in result.full:
-                    queue.wait(queue.room_position(), None, self._overdue, self._keep_alive)
+            claim.feed.push(claim.waiting.popleft(), self._overdue, self._keep_alive)
             self._keep_alive()
-        if claim.reader.end:
+        if claim.failure:
+            claim.feed.fail(claim.failure.error)
+            self._open = {id: holder for id, holder in self._open.items() if holder is not claim}
+        if claim.feed.has_ended:
             self._mark_handled(claim)
+
+    def _fail(self, claim: _Claim, failure: StreamError) -> None:
+        claim.failure = failure
+        if not claim.reader.has_events:
+            start = MessageStart(claim.announcement.stream_id, 0, time.time())
+            claim.waiting += claim.reader.missing_start() or [start]
 
     def _must_wait(self, claim: _Claim, id: str) -> bool:
         """Whether another claim has `id` open on the bus, and waiting for it cannot deadlock."""
         holder = waited_for = self._open.get(id)
+        if holder and holder.feed.has_ended:  # Its run ended before this child did.
+            return False
         while waited_for and waited_for is not claim and waited_for.held_back:
             waited_for = self._open.get(waited_for.held_back.stream_id)
         return holder is not None and waited_for is not claim
@@ -287,7 +294,7 @@ class RedisConsumer:
 
     def _note_loss(self, count: int) -> None:
         self.lost += count
-        report_loss(self._bus, count)
+        self._bus.note_loss(count)
 
     def _take(self, adopting: bool) -> int:
         """Claim new streams and return their number. `adopting` adds those of dead consumers."""
@@ -319,7 +326,7 @@ class RedisConsumer:
                 announcement,
                 group,
                 EntryReader(announcement.stream_id, is_run=announcement.is_run),
-                open_tree_channel(self._bus, announcement.stream_id),
+                PushFeed(announcement.stream_id, self._bus),
                 Timer(self._timeout),
                 expiry=entries.id_order(entry_id)[0] + announcement.keep,
             )
@@ -348,9 +355,12 @@ class RedisConsumer:
                 if self._overdue.is_set or not (claim.has_begun or self._deadline == math.inf):
                     break
                 claim.cursor = entry[0]
-                claim.reader.receive([entry])
+                try:
+                    claim.waiting += filter(None, [claim.reader.read(entry)])
+                except StreamError as failure:
+                    self._fail(claim, failure)
                 self._publish(claim)
-                if claim.held_back or claim.reader.end:
+                if claim.held_back or claim.feed.has_ended:
                     break
         self._behind = count >= _ROUND // 2 and len(self._claims) >= TAKE
         return list(by_key.values())
@@ -378,7 +388,7 @@ class RedisConsumer:
         if pulse != entries.ALIVE:
             claim.is_given_up = True
             claim.reader.has_gap |= not has_events
-            claim.reader.fail(unfinished(reason))
+            self._fail(claim, claim.reader.unfinished(reason))
             self._publish(claim)
 
     def _mark_handled(self, claim: _Claim) -> None:

@@ -11,11 +11,10 @@ import re
 import attrs
 import msgspec
 
-from llmevents.errors import ConfigError
-from llmevents.events import EVENT_CLASSES, Event, MessageStart, RunStart
-from llmevents.jsonvalue import fix_surrogates
+from llmevents import ConfigError, Event, MessageStart, RunStart, event_from_dict
+from llmevents import events as ev
+from llmevents.helpers import fix_surrogates
 from llmevents.relay.connection import logger
-from llmevents.serialize import event_from_dict
 
 ALIVE, GIVEN_UP = b"alive", b"given-up"  # These are the values of a heartbeat key.
 BEGINNING = b"0-0"  # This entry id comes before all others.
@@ -206,7 +205,9 @@ def read_event_entry(entry: Entry, stream_id: str, is_run: bool) -> EventEntry:
         return EventEntry(seq, cut=fields[b"cut"][:200].decode(errors="replace"))
     try:
         data = _decode(fields.get(b"event", b""))
-        is_new = seq > 0 and isinstance(data.get("type"), str) and data["type"] not in EVENT_CLASSES
+        is_new = (
+            seq > 0 and isinstance(data.get("type"), str) and data["type"] not in ev.EVENT_CLASSES
+        )
         event = None if is_new else event_from_dict(data)
     except (msgspec.DecodeError, ValueError, RecursionError):
         raise ValueError("it holds no event in JSON") from None

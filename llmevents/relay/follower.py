@@ -1,22 +1,15 @@
 """Follows one stream, or one run and all under it, from another process.
 
-A follower is driven exactly as a `Stream` is, by the same `Driver`. Three parts differ: its source
-reads entries from Redis, an `EntryReader` takes the place of the engine, and its channel takes the
-events of a run's children too.
-
-The source first waits for a key that says which log has the id. It then reads that log's
+It first waits for a key that says which log has the id. It then reads that log's
 entries, and with them the producer's heartbeat, which tells a silent model from a dead producer.
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
+from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
-from llmevents.bus.bus import Bus, open_tree_channel
-from llmevents.errors import ConfigError, check_seconds, check_type
-from llmevents.events import Event
-from llmevents.message import Message
-from llmevents.outcome import ErrorKind
+from llmevents import Bus, ConfigError, ErrorKind, Event, Feed, StreamError
+from llmevents.helpers import check_seconds
 from llmevents.relay.connection import (
     MAX_BLOCK,
     RETRY_DELAY,
@@ -30,14 +23,13 @@ from llmevents.relay.connection import (
     succeeded,
 )
 from llmevents.relay.entries import ALIVE, BEGINNING, Entry, Keys, check_name, latest_announcement
-from llmevents.relay.reader import PRODUCER_GONE, EntryReader, unfinished
-from llmevents.stream.source import AsyncSource, SyncSource
-from llmevents.stream.stream import Driven, Driver
+from llmevents.relay.reader import PRODUCER_GONE, EntryReader
+from llmevents.system.threads import Latch
 
 _ENTRIES_PER_READ = 500
 
 
-class RedisFollower(Driven):
+class RedisFollower(Feed):
     """One relayed stream or run, from its start or a later place. It runs once, when driven.
 
     Drive it as you would a `Stream`: with `run()`, `for`, `async for` or `await`. Each publishes
@@ -67,100 +59,74 @@ class RedisFollower(Driven):
         prefix: str = "llmevents",
         timeout: float = 15,
     ) -> None:
-        check_type("bus", bus, Bus | None, "a Bus, such as client.bus")
         self._server = Server(url)
-        self._id = check_name("stream_id", stream_id)
-        self._after = _as_seq(after)
-        reader = EntryReader(self._id, self._after)
-        self._driver = Driver(
-            _RedisSource(self._server, reader, Keys(prefix), check_seconds("timeout", timeout)),
-            reader,
-            open_tree_channel(bus or Bus(), self._id),
-            used_up="a RedisFollower runs once: make another, with after= to resume",
-            raises_fatal=True,
-        )
+        stream_id, place = check_name("stream_id", stream_id), _as_seq(after)
+        log = _RedisLog(self._server, stream_id, Keys(prefix), check_seconds("timeout", timeout))
+        super().__init__(stream_id, log.read, log.aread, bus=bus, after=place)
 
     def __repr__(self) -> str:
-        return f"<RedisFollower of {self._id!r} from {self._server.name}>"
-
-    @property
-    def id(self) -> str:
-        """The id of the stream or run that it follows."""
-        return self._id
-
-    @property
-    def after(self) -> int | None:
-        """The place after which it begins. `SSEBody` numbers a resumed run's events from there."""
-        return None if self._after < 0 else self._after
-
-    def run(self) -> Message:
-        """Follow in this thread. Returns the whole message, even with `after`.
-
-        For a run, that is its own last reply. It is `complete` only if the run ended as `ok`.
-        """
-        return self._driver.run()
-
-    def cancel(self) -> None:
-        """End this follower as `cancelled`, from any thread. The call or run itself goes on."""
-        self._driver.cancel()
-
-    def __iter__(self) -> Generator[Event, None, None]:
-        yield from self._driver.iterate(self)
-
-    def __aiter__(self) -> AsyncGenerator[Event, None]:
-        return self._driver.aiterate(self)
-
-    def __await__(self) -> Generator[Any, None, Message]:
-        return self._arun().__await__()
-
-    async def _arun(self) -> Message:
-        async for _ in self:  # Unlike a `Stream`, it cannot be awaited a second time.
-            pass
-        return self._driver.result()
+        return f"<RedisFollower of {self.id!r} from {self._server.name}>"
 
 
-class _RedisSource(SyncSource, AsyncSource):
-    """A source whose chunks are lists of Redis entries. It raises `Failure` when it gives up."""
+class _RedisLog:
+    """Reads one id's latest log. It raises `StreamError` when it gives up."""
 
-    def __init__(self, server: Server, reader: EntryReader, keys: Keys, timeout: float) -> None:
-        super().__init__()
+    def __init__(self, server: Server, stream_id: str, keys: Keys, timeout: float) -> None:
         self._server = server
-        self._reader = reader
-        self._stream_id = reader.stream_id
+        self._reader = EntryReader(stream_id)
+        self._stream_id = stream_id
         self._keys = keys
         self._timeout = timeout
         self._token: str | None = None
         self._cursor = BEGINNING
         self._latest_cursors = {False: BEGINNING, True: BEGINNING}  # By the key's `old_runs`.
         self._silence, self._outage = Timer(timeout), Timer(timeout)
-        self._async_connection: AsyncConnection | None = None
 
-    def open(self) -> Iterator[list[Entry]]:
+    def read(self, stop: Latch) -> Iterator[list[Event]]:
         connection = Connection(self._server)
         try:
             while True:
                 try:
-                    replies = connection.exchange(self._commands(), self.interrupted)
-                    yield self._read(succeeded(replies))
+                    replies = succeeded(connection.exchange(self._commands(), stop))
                 except CommandError as error:
-                    self._note_outage(error)
-                    self.interrupted.wait(RETRY_DELAY)
-                    yield []
+                    yield from self._events(error)
+                    stop.wait(RETRY_DELAY)
+                else:
+                    yield from self._events(replies)
         finally:
             connection.close()
 
-    async def aopen(self) -> AsyncIterator[list[Entry]]:
-        connection = self._async_connection = AsyncConnection(self._server)
-        while True:
-            try:
-                yield self._read(succeeded(await connection.exchange(self._commands())))
-            except CommandError as error:
-                self._note_outage(error)
-                await asyncio.sleep(RETRY_DELAY)
+    async def aread(self) -> AsyncGenerator[list[Event], None]:
+        connection = AsyncConnection(self._server)
+        try:
+            while True:
+                try:
+                    replies: list[Any] | CommandError = succeeded(
+                        await connection.exchange(self._commands())
+                    )
+                except CommandError as error:
+                    replies = error
+                for events in self._events(replies):
+                    yield events
+                if isinstance(replies, CommandError):
+                    await asyncio.sleep(RETRY_DELAY)
+        finally:
+            await connection.close()
 
-    async def aclose(self) -> None:
-        if self._async_connection:
-            await self._async_connection.close()
+    def _events(self, replies: list[Any] | CommandError) -> Iterator[list[Event]]:
+        """Yield the events that have come, and then raise if the log has broken off."""
+        events: list[Event] = []
+        try:
+            if isinstance(replies, CommandError):
+                self._note_outage(replies)
+            else:
+                for entry in self._read(replies):
+                    if event := self._reader.read(entry):
+                        events.append(event)
+        except StreamError:
+            yield events + self._reader.missing_start()
+            raise
+        yield events
 
     def _commands(self) -> list[Command]:
         block = blocking(min(MAX_BLOCK, self._timeout / 4))
@@ -184,7 +150,7 @@ class _RedisSource(SyncSource, AsyncSource):
         if entries or replies[1] == ALIVE:
             self._silence.reset()
         elif self._silence.has_run_out():
-            raise unfinished(PRODUCER_GONE)
+            raise self._reader.unfinished(PRODUCER_GONE)
         return entries
 
     def _find_log(self, announcements: dict[bytes, list[Entry]]) -> None:
@@ -201,7 +167,7 @@ class _RedisSource(SyncSource, AsyncSource):
                 f"Redis had no stream {self._stream_id!r:.100} for {self._timeout} s: "
                 "it has not begun, has expired, or has another prefix"
             )
-            raise unfinished(detail, ErrorKind.TIMEOUT)
+            raise self._reader.unfinished(detail, ErrorKind.TIMEOUT)
 
     def _note_outage(self, error: CommandError) -> None:
         # The producer needs time to reconnect too, and Redis may come back with other entry ids.
@@ -209,12 +175,14 @@ class _RedisSource(SyncSource, AsyncSource):
         self._cursor = BEGINNING
         self._latest_cursors = dict.fromkeys(self._latest_cursors, BEGINNING)
         if error.permanent or self._outage.has_run_out():
-            raise unfinished(str(error), ErrorKind.AUTH if error.denied else ErrorKind.CONNECTION)
+            raise self._reader.unfinished(
+                str(error), ErrorKind.AUTH if error.denied else ErrorKind.CONNECTION
+            )
 
 
-def _as_seq(after: int | str | None) -> int:
+def _as_seq(after: int | str | None) -> int | None:
     if after is None or after == "":
-        return -1
+        return None
     if isinstance(after, str) and after.isdecimal() and len(after) < 19:
         return int(after)
     if type(after) is not int or after < 0:

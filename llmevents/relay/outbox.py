@@ -14,7 +14,8 @@ import weakref
 
 import attrs
 
-from llmevents.events import End, Event, RunEvent, Start
+from llmevents import Bus, Event
+from llmevents import events as ev
 
 # About what Python needs besides the data itself, in bytes.
 _PER_ENTRY = 48
@@ -33,6 +34,7 @@ class Log:
     stream_id: str
     is_run: bool
     carrier: "Log | None" = None  # This is the run's log from which consumers get these events.
+    bus: Bus | None = None  # The stream or run can be cancelled on this.
     token: str = attrs.Factory(lambda: uuid.uuid4().hex)
     held: list[bytes] = attrs.Factory(list)
     oldest: int = 0  # The seq of held[0].
@@ -85,9 +87,9 @@ class Outbox:
     def add(self, event: Event, data: bytes) -> str | None:
         """Queue an event. If a log is cut off, this says why, and the rest of it is ignored."""
         source = self._publishing.get(event.stream_id)
-        if source is None or isinstance(event, Start):
+        if source is None or isinstance(event, ev.Start):
             source = self._begin(event)
-        if isinstance(event, End):
+        if isinstance(event, ev.End):
             del self._publishing[event.stream_id]
         missed = event.seq != source.seq and f"the publisher was not given event {source.seq}"
         report = None
@@ -104,8 +106,8 @@ class Outbox:
             carriers = (log for log in source.logs[:-1] if not (log.ended or log.carrier))
             source.own.carrier = next(carriers, None)
         source.seq += 1
-        if isinstance(event, End):
-            source.own.ended = True
+        if isinstance(event, ev.End):
+            source.own.ended, source.own.bus = True, None
         return report
 
     def close(self) -> None:
@@ -172,9 +174,12 @@ class Outbox:
         if earlier := self._publishing.get(event.stream_id):
             for log in earlier.logs:
                 self._cut(log, f"the id {event.stream_id!r:.80} was used again before it ended")
-        parent = self._publishing.get(event.parent_id or "") if isinstance(event, Start) else None
+        parent = (
+            self._publishing.get(event.parent_id or "") if isinstance(event, ev.Start) else None
+        )
         above = [log for log in parent.logs if log.is_run and not log.ended] if parent else []
-        own = self._latest[event.stream_id] = Log(event.stream_id, isinstance(event, RunEvent))
+        own = self._latest[event.stream_id] = Log(event.stream_id, isinstance(event, ev.RunEvent))
+        own.bus = Bus.publishing() if isinstance(event, ev.Start) else None
         source = self._publishing[event.stream_id] = _Publishing(own, [*above, own])
         return source
 

@@ -2,12 +2,13 @@
 
 from typing import Self
 
-from llmevents.errors import check_count, check_seconds
-from llmevents.events import End, Event, Start, ToolRunStart
-from llmevents.process import check_for_fork, on_fork
+from llmevents import Event, ToolRunStart
+from llmevents import events as ev
+from llmevents.helpers import check_count, check_seconds
 from llmevents.relay.connection import RelayError, Server, logger
 from llmevents.relay.entries import Keys
 from llmevents.relay.sender import CLOSE_TIMEOUT, Sender, Settings
+from llmevents.system.process import check_for_fork, on_fork
 
 
 class RedisPublisher:
@@ -61,7 +62,7 @@ class RedisPublisher:
         Raises:
             RelayError: Redis has not taken the event in time.
         """
-        if isinstance(event, Start | ToolRunStart | End):
+        if isinstance(event, ev.Start | ToolRunStart | ev.End):
             self._sender.confirm(event.stream_id)
 
     def close(self, timeout: float = CLOSE_TIMEOUT) -> None:

@@ -15,12 +15,10 @@ from time import monotonic, sleep
 
 import attrs
 
-from llmevents.errors import Failure
-from llmevents.events import Event
-from llmevents.jsonvalue import encode, fix_surrogates
-from llmevents.process import ExitStep, at_exit, on_fork
+from llmevents import Event, to_dict
+from llmevents.helpers import Failure, encode, fix_surrogates
 from llmevents.relay import entries
-from llmevents.relay.cancelling import cancel_here, requested
+from llmevents.relay.cancellation import cancel_here, requested
 from llmevents.relay.connection import (
     RETRY_DELAY,
     Command,
@@ -32,8 +30,8 @@ from llmevents.relay.connection import (
     logger,
 )
 from llmevents.relay.outbox import Log, Outbox, Write
-from llmevents.serialize import to_dict
-from llmevents.threads import WAKE_INTERVAL, start_thread
+from llmevents.system.process import ExitStep, at_exit, on_fork
+from llmevents.system.threads import WAKE_INTERVAL, start_thread
 
 CLOSE_TIMEOUT = 5.0
 _CONFIRM_TIMEOUT = 2.0

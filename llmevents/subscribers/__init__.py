@@ -3,6 +3,7 @@
 `OpenTelemetry` is in `llmevents.subscribers.otel`, which needs the `otel` extra.
 """
 
+from llmevents.subscribers import wording
 from llmevents.subscribers.aggregator import Aggregator
 from llmevents.subscribers.calls import CallRecord, CallRecorder, Totals
 from llmevents.subscribers.console import ConsoleRenderer
@@ -21,4 +22,5 @@ __all__ = [
     "LiveArguments",
     "LiveJson",
     "Totals",
+    "wording",
 ]

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 
-from llmevents.events import Event, MessageEnd, RunEvent
-from llmevents.grammar.fold import Fold
-from llmevents.message import Message
-from llmevents.process import new_lock
+from llmevents import Event, Fold, Message, MessageEnd
+from llmevents import events as ev
 from llmevents.subscribers.live import MAX_STREAMS, LiveStreams, check_callback
+from llmevents.system.process import new_lock
 
 
 class Aggregator:
@@ -33,7 +32,7 @@ class Aggregator:
         self._live = LiveStreams(lambda event: Fold(), max_streams)
 
     def on_any(self, event: Event) -> None:
-        if isinstance(event, RunEvent):
+        if isinstance(event, ev.RunEvent):
             return
         with self._lock:
             self._live.state_for(event).add(event)

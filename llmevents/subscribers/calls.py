@@ -2,18 +2,16 @@
 
 from collections.abc import Callable
 from decimal import Decimal
-from typing import Any
+from typing import Any, Self
 
 import attrs
 
+from llmevents import ErrorInfo, ModelStep, StopReason, Transcript, Usage
 from llmevents import events as ev
-from llmevents.outcome import DOLLARS, ErrorInfo, StopReason, Usage, add_usage
-from llmevents.process import new_lock
-from llmevents.subscribers.live import LiveStreams, check_callback
+from llmevents.helpers import DOLLARS, add_usage
+from llmevents.subscribers.live import check_callback
 from llmevents.subscribers.prices import PriceList
-
-# The types of event that begin a block. The first of them counts as the first token.
-_OUTPUT = frozenset({"text_start", "thinking_start", "tool_call_start", "part_added"})
+from llmevents.system.process import new_lock
 
 
 @attrs.frozen(kw_only=True)
@@ -31,7 +29,7 @@ class CallRecord:
         usage: The token counts, which a failed call may also have.
         stop_reason: How it ended.
         error: Why it failed. Its `detail` may quote content.
-        attempts: The number of attempts: 1, plus the retries.
+        attempts: The number of attempts: 1, plus the retries. It is 0 if it was never sent.
         started: The time of `message_start`, in seconds since the epoch.
         duration: Seconds from `message_start` to `message_end`, retries included.
         time_to_first_token: Seconds from `message_start` to the first block of any kind.
@@ -55,6 +53,37 @@ class CallRecord:
     tokens_per_second: float | None
     cost: Decimal | None = None
 
+    @classmethod
+    def of(cls, step: ModelStep) -> Self:
+        """The record of a call that has ended. Its cost is only what the provider stated."""
+        if step.observation is None or step.ended is None:
+            raise ValueError("the call has not ended")
+        message, started, first = step.message, step.started, step.first_output
+        duration = wait = rate = None
+        if started is not None:
+            duration = step.ended - started
+        if started is not None and first is not None:
+            wait = first - started
+            seconds = step.ended - first if step.observation.frames > 1 else duration
+            if seconds and message.usage.output_tokens:
+                rate = message.usage.output_tokens / seconds
+        return cls(
+            stream_id=step.id,
+            provider=message.provider,
+            model=step.model or message.model,
+            response_model=message.model,
+            metadata=step.metadata,
+            usage=message.usage,
+            stop_reason=message.stop_reason,
+            error=message.error,
+            attempts=step.observation.attempts,
+            started=started,
+            duration=duration,
+            time_to_first_token=wait,
+            tokens_per_second=rate,
+            cost=message.usage.cost if step.was_sent else Decimal(0),
+        )
+
 
 @attrs.frozen(kw_only=True)
 class Totals:
@@ -76,67 +105,22 @@ class Totals:
     known_cost: Decimal | None = None
     unpriced: int = 0
 
-
-def add_up(totals: Totals, record: CallRecord) -> Totals:
-    """Return new totals that also include `record`."""
-    known_cost, unpriced = totals.known_cost, totals.unpriced
-    if record.cost is None:
-        unpriced += 1
-    else:
-        known_cost = DOLLARS.add(known_cost or 0, record.cost)
-    return Totals(
-        calls=totals.calls + 1,
-        failed=totals.failed + (record.stop_reason is StopReason.ERROR),
-        cancelled=totals.cancelled + (record.stop_reason is StopReason.CANCELLED),
-        usage=add_usage(totals.usage, record.usage),
-        duration=totals.duration + (record.duration or 0.0),
-        cost=None if unpriced else known_cost,
-        known_cost=known_cost,
-        unpriced=unpriced,
-    )
-
-
-class Stopwatch:
-    """Times one stream, and builds its `CallRecord`.
-
-    It reads each event's `time` and never the clock, so queued or replayed events give the same
-    results.
-    """
-
-    def __init__(self, first: ev.Event) -> None:
-        self._started = first.time if isinstance(first, ev.MessageStart) else None
-        self._model = first.model if isinstance(first, ev.MessageStart) else None
-        self._first_output: float | None = None
-
-    def note(self, event: ev.Event) -> None:
-        if self._first_output is None and event.type in _OUTPUT:
-            self._first_output = event.time
-
-    def record(self, end: ev.MessageEnd) -> CallRecord:
-        message, started, first = end.message, self._started, self._first_output
-        duration = wait = rate = None
-        if started is not None:
-            duration = end.time - started
-        if started is not None and first is not None:
-            wait = first - started
-            seconds = end.time - first if end.observation.frames > 1 else duration
-            if seconds and message.usage.output_tokens:
-                rate = message.usage.output_tokens / seconds
-        return CallRecord(
-            stream_id=end.stream_id,
-            provider=message.provider,
-            model=self._model or message.model,
-            response_model=message.model,
-            metadata=end.metadata,
-            usage=message.usage,
-            stop_reason=message.stop_reason,
-            error=message.error,
-            attempts=end.observation.attempts,
-            started=started,
-            duration=duration,
-            time_to_first_token=wait,
-            tokens_per_second=rate,
-            cost=message.usage.cost,
+    def plus(self, record: CallRecord) -> "Totals":
+        """Return new totals that also include `record`."""
+        known_cost, unpriced = self.known_cost, self.unpriced
+        if record.cost is None:
+            unpriced += 1
+        else:
+            known_cost = DOLLARS.add(known_cost or 0, record.cost)
+        return Totals(
+            calls=self.calls + 1,
+            failed=self.failed + (record.stop_reason is StopReason.ERROR),
+            cancelled=self.cancelled + (record.stop_reason is StopReason.CANCELLED),
+            usage=add_usage(self.usage, record.usage),
+            duration=self.duration + (record.duration or 0.0),
+            cost=None if unpriced else known_cost,
+            known_cost=known_cost,
+            unpriced=unpriced,
         )
 
 
@@ -162,7 +146,7 @@ class CallRecorder:
         self._price_of = None if isinstance(prices, bool) else prices
         check_callback(self._price_of, name="prices")
         self._lock = new_lock()
-        self._live = LiveStreams(Stopwatch)
+        self._transcript = Transcript(keep=False)
         self._totals: dict[str | None, Totals] = {}
 
     @property
@@ -172,31 +156,33 @@ class CallRecorder:
             return dict(self._totals)
 
     def on_any(self, event: ev.Event) -> None:
-        if isinstance(event, ev.RunEvent):
+        if isinstance(event, ev.RunEvent | ev.Delta):
             return
-        with self._lock:
-            stopwatch = self._live.state_for(event)
-            stopwatch.note(event)
-        if not isinstance(event, ev.MessageEnd):
+        step = self._transcript.add(event).step
+        if not (isinstance(event, ev.MessageEnd) and isinstance(step, ModelStep)):
             return
-        record = stopwatch.record(event)
+        record = CallRecord.of(step)
         try:
-            if record.cost is None:
-                record = attrs.evolve(record, cost=self._work_out_cost(record, event))
+            record = self.priced(step)
         finally:
             self._report(record)
 
-    def _work_out_cost(self, record: CallRecord, end: ev.MessageEnd) -> Decimal | None:
+    def priced(self, step: ModelStep) -> CallRecord:
+        """The record of a call that has ended, with a cost from `prices` if it needs one."""
+        record, reply = CallRecord.of(step), step.message
+        if record.cost is not None:
+            return record
         if self._price_of is not None:
-            return _as_dollars(self._price_of(record))
+            return attrs.evolve(record, cost=_as_dollars(self._price_of(record)))
         # A reply that broke off before its finish reason has early counts, which are too low.
-        if self._price_list and (end.message.complete or end.observation.finish):
-            return self._price_list.cost(end.message, record.model, record.started or end.time)
-        return None
+        if self._price_list and (reply.complete or (step.observation and step.observation.finish)):
+            time = step.started or step.ended or 0.0
+            return attrs.evolve(record, cost=self._price_list.cost(reply, record.model, time))
+        return record
 
     def _report(self, record: CallRecord) -> None:
         with self._lock:
-            self._totals[record.model] = add_up(self._totals.get(record.model, Totals()), record)
+            self._totals[record.model] = self._totals.get(record.model, Totals()).plus(record)
         if self._callback:
             self._callback(record)
 

@@ -8,10 +8,10 @@ from typing import Any, TextIO
 
 import attrs
 
+from llmevents import ModelStep, ToolStep, Transcript, Turn, Update
 from llmevents import events as ev
-from llmevents.process import new_lock
 from llmevents.subscribers import wording
-from llmevents.subscribers.live import LiveStreams
+from llmevents.system.process import new_lock
 
 # The ANSI codes of the text styles.
 _DIM, _CYAN, _YELLOW, _RED, _GREEN = "2", "36", "33", "31", "32"
@@ -27,22 +27,12 @@ def wants_color(file: TextIO) -> bool:
 
 
 @attrs.define
-class _Tool:
-    """A tool run in progress. The hash of its output tells whether the result only repeats that."""
+class _Reply:
+    """What has been printed of an open stream. `call_names` is by block."""
 
-    name: str
-    started: float | None
-    output: Any = attrs.Factory(hashlib.sha256)
-
-
-@attrs.define
-class _Open:
-    """A stream or a run in progress. `call_names` is by block, and `tools` is by index."""
-
-    started: float | None = None
     call_names: dict[int, str] = attrs.Factory(dict)
     sources: dict[str, None] = attrs.Factory(dict)
-    tools: dict[int, _Tool] = attrs.Factory(dict)
+    in_commentary: bool = False
 
 
 class ConsoleRenderer:
@@ -72,19 +62,48 @@ class ConsoleRenderer:
         # For each file whose last line is unfinished, the owner of that line. See `_write`.
         self._open_lines: dict[TextIO, object] = {}
         self._last_writer: object = None
-        self._open = LiveStreams(lambda event: _Open())
+        self._transcript = Transcript(keep=False)
+        self._replies: dict[str, _Reply] = {}
+        # The hash of each running tool's output tells whether its result only repeats that.
+        self._outputs: dict[tuple[str, int], Any] = {}
 
     def on_any(self, event: ev.Event) -> None:
         with self._lock:
-            self._show(event)
+            if isinstance(event, ev.Delta) and event.stream_id in self._replies:
+                self._show_part(self._replies[event.stream_id], event)
+                return
+            last = self._transcript.add(event)
+            for update in (*last.abandoned, last):
+                self._show(update)
 
-    def _show(self, event: ev.Event) -> None:
-        stream, state = event.stream_id, self._open.state_for(event)
+    def _show(self, update: Update) -> None:
+        match update.event, update.step:
+            case ev.MessageEnd() as end, ModelStep() as step:
+                self._close(self._replies.pop(step.id, _Reply()), step, end)
+            case event, ModelStep() as step:
+                self._show_part(self._replies.setdefault(step.id, _Reply()), event)
+            case ev.ToolRunStart() as start, _:
+                self._outputs[start.stream_id, start.index] = hashlib.sha256()
+                self._note(wording.tool_state(start.call.name, "running"), _CYAN)
+            case ev.ToolRunProgress() as progress, ToolStep() as tool:
+                self._show_output(tool, progress)
+            case ev.ToolRunEnd() as end, ToolStep() as tool:
+                self._close_tool(tool, end)
+            case ev.RunEnd() as end, Turn() as turn:
+                self._outputs = {key: h for key, h in self._outputs.items() if key[0] != turn.id}
+                is_said = end.outcome == "cancelled" and wording.has_said_stopped(turn)
+                if not is_said and (mark := wording.run_mark(end)):
+                    self._note(f"[{mark}]", _RED if end.outcome == "error" else _YELLOW)
+
+    def _show_part(self, state: _Reply, event: ev.Event) -> None:
+        stream = event.stream_id
         match event:
-            case ev.MessageStart():
-                state.started = event.time
             case ev.TextDelta():
                 self._write(self._file, stream, event.delta)
+            case ev.TextStart():
+                if event.commentary or state.in_commentary:
+                    self._end_line(self._file)
+                state.in_commentary = event.commentary
             case ev.ThinkingDelta():
                 self._continue((stream, event.block), "thinking: ", event.delta, _DIM)
             case ev.ToolCallStart():
@@ -102,36 +121,25 @@ class ConsoleRenderer:
                 self._note(wording.part_label(event.part), _DIM)
             case ev.Retry():
                 self._note(wording.retry_notice(event), _YELLOW)
-            case ev.MessageEnd():
-                self._close(state, event)
-            case ev.ToolRunStart():
-                state.tools[event.index] = _Tool(event.call.name, event.time)
-                self._note(wording.tool_state(event.call.name, "running"), _CYAN)
-            case ev.ToolRunProgress():
-                self._show_output(state, event)
-            case ev.ToolRunEnd():
-                self._close_tool(state, event)
-            case ev.RunEnd() if mark := wording.run_mark(event):
-                self._note(f"[{mark}]", _RED if event.outcome == "error" else _YELLOW)
 
-    def _show_output(self, run: _Open, event: ev.ToolRunProgress) -> None:
+    def _show_output(self, tool: ToolStep, event: ev.ToolRunProgress) -> None:
         """Each line is indented, so that a tool cannot forge one of ours."""
         owner = event.stream_id, event.index
-        tool = run.tools.setdefault(event.index, _Tool("", None))
-        tool.output.update(event.delta.encode(errors="replace"))
-        several = sum(len(state.tools) for state in self._open.states.values()) > 1
-        margin = f"  {wording.one_line(tool.name)} | " if several else "  | "
+        self._outputs.setdefault(owner, hashlib.sha256()).update(
+            event.delta.encode(errors="replace")
+        )
+        margin = f"  {wording.one_line(tool.call.name)} | " if len(self._outputs) > 1 else "  | "
         for line in re.findall(r".*\n|.+", event.delta):
             continues = self._open_lines.get(self._notes) == owner
             self._write(self._notes, owner, line if continues else margin + line, _DIM)
 
-    def _close_tool(self, run: _Open, event: ev.ToolRunEnd) -> None:
-        tool = run.tools.pop(event.index, None) or _Tool("", None)
+    def _close_tool(self, tool: ToolStep, event: ev.ToolRunEnd) -> None:
+        output = self._outputs.pop((event.stream_id, event.index), hashlib.sha256())
         seconds = None if tool.started is None else event.time - tool.started
         state = wording.tool_state(event.result.name, event.outcome, seconds)
         self._note(state, _OUTCOME_STYLES.get(event.outcome, _YELLOW))
         text = wording.result_text(event.result)
-        if hashlib.sha256(text.encode(errors="replace")).digest() == tool.output.digest():
+        if hashlib.sha256(text.encode(errors="replace")).digest() == output.digest():
             return
         lines = text.splitlines()
         for line in lines[:_RESULT_LINES]:
@@ -139,15 +147,16 @@ class ConsoleRenderer:
         if len(lines) > _RESULT_LINES:
             self._note(f"  … and {len(lines) - _RESULT_LINES:,} more lines", _DIM)
 
-    def _close(self, state: _Open, event: ev.MessageEnd) -> None:
+    def _close(self, state: _Reply, step: ModelStep, event: ev.MessageEnd) -> None:
+        if wording.is_silent(step):
+            return
         self._end_line(self._file)
         for label in state.sources:
             self._note(f"source: {label}", _DIM)
-        started, message = state.started, event.message
-        line = wording.closing_line(message, None if started is None else event.time - started)
+        message, line = event.message, wording.printed_ending(step, event.message)
         self._note(f"[{line}]", _RED if message.error else _DIM if message.complete else _YELLOW)
 
-    def _continue_call(self, state: _Open, stream: str, block: int, text: str) -> None:
+    def _continue_call(self, state: _Reply, stream: str, block: int, text: str) -> None:
         label = f"-> {state.call_names.get(block, '')} "
         self._continue((stream, block), label, text, _CYAN)
 

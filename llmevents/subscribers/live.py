@@ -4,9 +4,8 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from llmevents.bus.subscriber import is_async
-from llmevents.errors import ConfigTypeError, check_count
-from llmevents.events import Event, MessageEnd, MessageStart, RunEnd, RunStart
+from llmevents import Event, MessageEnd, MessageStart, RunEnd, RunStart
+from llmevents.helpers import ConfigTypeError, check_count, is_async
 
 MAX_STREAMS = 10_000
 

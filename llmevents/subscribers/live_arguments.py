@@ -5,11 +5,10 @@ from typing import Any
 
 import attrs
 
-from llmevents.events import ToolCallDelta, ToolCallEnd, ToolCallStart
-from llmevents.jsonvalue import dumps
-from llmevents.partial_json import JsonChange, PartialJson
-from llmevents.process import new_lock
+from llmevents import JsonChange, PartialJson, ToolCallDelta, ToolCallEnd, ToolCallStart
+from llmevents.helpers import settled_arguments
 from llmevents.subscribers.live import LiveStreams, check_callback
+from llmevents.system.process import new_lock
 
 
 @attrs.frozen
@@ -81,14 +80,3 @@ class LiveArguments:
 def _is_in_object(change: JsonChange) -> bool:
     """Return whether `change` belongs to a document whose top level is a JSON object."""
     return isinstance(change.path[0], str) if change.path else change.value == {}
-
-
-def settled_arguments(end: ToolCallEnd, parser: PartialJson) -> str | None:
-    """Return a complete call's final arguments as JSON, if they differ from `parser.value`.
-
-    Some servers send argument text again, so the joined deltas do not always parse to the final
-    arguments. The result is `None` if they agree, or if the call is incomplete or takes free text.
-    """
-    if end.complete and end.call.kind == "function" and (parser.value or {}) != end.call.arguments:
-        return dumps(end.call.arguments)
-    return None

@@ -5,12 +5,11 @@ from typing import Any
 
 import attrs
 
+from llmevents import JsonChange, Message, PartialJson, Text
 from llmevents import events as ev
-from llmevents.jsonvalue import loads
-from llmevents.message import Message, Text
-from llmevents.partial_json import JsonChange, JsonFinder, PartialJson, json_text
-from llmevents.process import new_lock
+from llmevents.helpers import JsonFinder, json_text, loads
 from llmevents.subscribers.live import LiveStreams, check_callback
+from llmevents.system.process import new_lock
 
 # A lone number, `true`, `false` or `null` may be the first word of a sentence. So at the top level
 # it is reported only at the end, and only if it is complete.

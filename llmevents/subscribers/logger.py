@@ -4,11 +4,10 @@ import json
 import logging
 from typing import Any
 
+from llmevents import ErrorInfo, Message, to_dict
 from llmevents import events as ev
-from llmevents.grammar.content import rules_of
-from llmevents.message import Message
-from llmevents.outcome import ErrorInfo
-from llmevents.serialize import to_dict, to_plain
+from llmevents.content import rules_of
+from llmevents.helpers import to_plain
 
 
 class EventLogger:

@@ -3,13 +3,11 @@
 The first event that is seen of a stream or a run starts its span, and its end event ends it. A tool
 run has a span under its run's. Each `retry` and `custom` event adds an event to a span, and
 `message_end` also records the histograms. All times come from the events, and not from the clock.
-So do the parents: only a span that is in no open run takes the current span as its parent. If
-`LiveStreams` drops a stream or a run before its end, the span is ended with no outcome.
+So do the parents: only a span that is in no open run takes the current span as its parent. If the
+transcript abandons a stream or a run before its end, the span is ended with no outcome.
 
 Subscribed inline, the handler runs on the thread that publishes each event, so several streams may
-call it at once. The lock guards only the table of live streams, which includes starting a span and
-ending a dropped one. A `_Call` or a `_Run` is changed outside the lock, because the events of one
-stream or run arrive one at a time.
+call it at once. The events of one stream or run arrive one at a time, so its span needs no lock.
 """
 
 from collections.abc import Callable, Mapping
@@ -19,13 +17,24 @@ from urllib.parse import urlsplit
 import attrs
 
 import llmevents
+from llmevents import (
+    Message,
+    ModelStep,
+    Part,
+    Step,
+    Text,
+    Thinking,
+    ToolCall,
+    ToolResult,
+    ToolStep,
+    Transcript,
+    Turn,
+    Update,
+)
 from llmevents import events as ev
-from llmevents.errors import describe, needs
-from llmevents.jsonvalue import dumps, fix_surrogates
-from llmevents.message import Message, Part, Text, Thinking, ToolCall, ToolResult
-from llmevents.process import new_lock
-from llmevents.subscribers.calls import Stopwatch
-from llmevents.subscribers.live import LiveStreams, check_callback
+from llmevents.helpers import describe, dumps, fix_surrogates, needs
+from llmevents.subscribers.calls import CallRecord
+from llmevents.subscribers.live import check_callback
 from llmevents.subscribers.wording import result_text
 
 with needs("opentelemetry-api", "llmevents.subscribers.otel"):
@@ -95,31 +104,13 @@ _TOKENS = [4**power for power in range(14)]
 
 
 @attrs.define
-class _Spanned:
-    """The state that is kept for a stream or a run until it ends."""
+class _Open:
+    """The span of a call, a run or a tool run that has not ended."""
 
+    step: Step
     span: trace.Span
-    user_attributes: dict[str, Any] | None = attrs.field(default=None, kw_only=True)
-
-    def end(self, time: int | None = None) -> None:
-        self.span.end(time)
-
-
-@attrs.define
-class _Call(_Spanned):
-    stopwatch: Stopwatch
-    streamed: bool
-
-
-@attrs.define
-class _Run(_Spanned):
-    name: str | None
-    tools: dict[int, trace.Span] = attrs.Factory(dict)
-
-    def end(self, time: int | None = None) -> None:
-        for span in list(self.tools.values()):  # There are some only if their ends were lost.
-            span.end(time)
-        self.span.end(time)
+    user_attributes: dict[str, Any] | None = None
+    streamed: bool = True
 
 
 class OpenTelemetry:
@@ -148,8 +139,8 @@ class OpenTelemetry:
         check_callback(attributes, name="attributes")
         self._content = content
         self._attributes = attributes
-        self._lock = new_lock()
-        self._live = LiveStreams(self._begin, dropped=lambda state: state.end())
+        self._transcript = Transcript(keep=False)
+        self._open: dict[int, _Open] = {}  # These are by the `id()` of their steps.
         self._tracer = trace.get_tracer("llmevents", llmevents.__version__, tracer_provider)
         meter = metrics.get_meter("llmevents", llmevents.__version__, meter_provider)
 
@@ -166,8 +157,15 @@ class OpenTelemetry:
         }
 
     def on_any(self, event: ev.Event) -> None:
-        with self._lock:
-            state = self._live.state_for(event)
+        if isinstance(event, ev.Delta | ev.ToolRunProgress):
+            return
+        update = self._transcript.add(event)
+        for abandoned in update.abandoned:
+            self._end(abandoned.step, None)
+        step = update.step.parent if isinstance(event, ev.Custom) else update.step
+        assert step is not None
+        if (state := self._open.get(id(step))) is None:
+            state = self._open[id(step)] = self._begin(step, event)
         try:
             # The end also has the metadata, in case the start came before this was subscribed.
             if (
@@ -179,33 +177,34 @@ class OpenTelemetry:
                 state.user_attributes = _user_attributes(self._attributes(event.metadata))
                 state.span.set_attributes(state.user_attributes)
         finally:
-            self._add(state, event)
+            self._add(state, update)
 
-    def _add(self, state: _Call | _Run, event: ev.Event) -> None:
+    def _add(self, state: _Open, update: Update) -> None:
+        event = update.event
         try:
-            if isinstance(state, _Call):
-                self._add_to_call(state, event)
-            else:
-                self._add_to_run(state, event)
+            self._describe(state, event)
         finally:
-            if isinstance(event, ev.End):
-                state.end(_nanoseconds(event))
+            if isinstance(event, ev.End | ev.ToolRunEnd):
+                # A tool has a span that is still open only if its end was lost.
+                for step in (*update.tools, state.step):
+                    self._end(step, _nanoseconds(event))
 
-    def _begin(self, event: ev.Event) -> _Call | _Run:
-        if not isinstance(event, ev.RunEvent):
-            return self._begin_call(event)
-        name = event.name if isinstance(event, ev.RunStart) else None
-        attributes = _named(operation=_AGENT, stream_id=event.stream_id, agent=name)
-        span = self._start_span(_span_name(_AGENT, name), attributes, event, self._parent(event))
-        return _Run(span, name)
+    def _end(self, step: Step, time: int | None) -> None:
+        if state := self._open.pop(id(step), None):
+            state.span.end(time)
 
-    def _parent(self, event: ev.Event) -> trace.Span | None:
-        if not isinstance(event, ev.Start) or event.parent_id is None:
-            return None
-        run = self._live.states.get(event.parent_id)
-        if not isinstance(run, _Run):
-            return None
-        return run.span if event.parent_tool is None else run.tools.get(event.parent_tool, run.span)
+    def _begin(self, step: Step, event: ev.Event) -> _Open:
+        if isinstance(step, ToolStep):
+            return self._begin_tool(step, event)
+        if not isinstance(step, Turn):
+            return self._begin_call(step, event)
+        attributes = _named(operation=_AGENT, stream_id=step.id, agent=step.name)
+        name = _span_name(_AGENT, step.name)
+        return _Open(step, self._start_span(name, attributes, event, self._parent(step)))
+
+    def _parent(self, step: Step) -> trace.Span | None:
+        above = self._open.get(id(step.parent))
+        return above.span if above else None
 
     def _start_span(
         self,
@@ -223,43 +222,50 @@ class OpenTelemetry:
             start_time=_nanoseconds(event),
         )
 
-    def _add_to_run(self, run: _Run, event: ev.Event) -> None:
+    def _describe(self, state: _Open, event: ev.Event) -> None:
+        span = state.span
         match event:
-            case ev.ToolRunStart():
-                run.tools[event.index] = self._begin_tool(run, event, event.call)
+            case ev.Retry():
+                retry = _named(
+                    attempt=event.attempt, delay=event.delay, error=event.error.kind.value
+                )
+                span.add_event("retry", retry, _nanoseconds(event))
+            case ev.MessageEnd() if isinstance(state.step, ModelStep):
+                self._finish_call(state, CallRecord.of(state.step), event.message)
             case ev.ToolRunEnd():
-                self._finish_tool(run, event)
+                text = result_text(event.result) if self._content else ""
+                span.set_attributes(_named(result=text or None))
+                self._set_outcome(span, event.outcome, _TOOL_ERRORS, text)
             case ev.Custom():
                 has_data = self._content and event.data is not None
                 data = _named(data=_json(event.data) if has_data else None)
-                run.span.add_event(event.name, data, _nanoseconds(event))
+                span.add_event(event.name, data, _nanoseconds(event))
             case ev.RunEnd():
-                run.span.set_attributes(
-                    _named(
-                        input_tokens=event.usage.input_tokens,
-                        output_tokens=event.usage.output_tokens,
-                    )
+                usage = event.usage
+                span.set_attributes(
+                    _named(input_tokens=usage.input_tokens, output_tokens=usage.output_tokens)
                 )
-                self._set_outcome(run.span, event.outcome, _RUN_ERRORS, event.detail)
+                self._set_outcome(span, event.outcome, _RUN_ERRORS, event.detail)
 
-    def _begin_tool(self, run: _Run, event: ev.Event, call: ToolCall) -> trace.Span:
+    def _begin_tool(self, tool: ToolStep, event: ev.Event) -> _Open:
+        call, turn = tool.call, tool.parent
+        assert turn is not None
+        # Its run may have begun before this was subscribed.
+        run = self._open.get(id(turn)) or self._open.setdefault(id(turn), self._begin(turn, event))
         attributes = (run.user_attributes or {}) | _named(
-            operation=_TOOL, agent=run.name, tool=call.name, tool_type="function", call_id=call.id
+            operation=_TOOL,
+            agent=turn.name if isinstance(turn, Turn) else None,
+            tool=call.name,
+            tool_type="function",
+            call_id=call.id,
         )
         if self._content and isinstance(event, ev.ToolRunStart):
             attributes |= _named(
                 arguments=fix_surrogates(call.raw_arguments or dumps(call.arguments))
             )
-        return self._start_span(_span_name(_TOOL, call.name), attributes, event, run.span)
-
-    def _finish_tool(self, run: _Run, end: ev.ToolRunEnd) -> None:
-        span = run.tools.pop(end.index, None)
-        if span is None:  # Its start came before this was subscribed.
-            span = self._begin_tool(run, end, ToolCall(end.result.call_id, end.result.name))
-        text = result_text(end.result) if self._content else ""
-        span.set_attributes(_named(result=text or None))
-        self._set_outcome(span, end.outcome, _TOOL_ERRORS, text)
-        span.end(_nanoseconds(end))
+        return _Open(
+            tool, self._start_span(_span_name(_TOOL, call.name), attributes, event, run.span)
+        )
 
     def _set_outcome(
         self, span: trace.Span, outcome: str, errors: dict[str, str], detail: str
@@ -268,15 +274,7 @@ class OpenTelemetry:
         if outcome in errors:
             span.set_status(trace.StatusCode.ERROR, (self._content and detail) or errors[outcome])
 
-    def _add_to_call(self, call: _Call, event: ev.Event) -> None:
-        call.stopwatch.note(event)
-        if isinstance(event, ev.Retry):
-            retry = _named(attempt=event.attempt, delay=event.delay, error=event.error.kind.value)
-            call.span.add_event("retry", retry, _nanoseconds(event))
-        elif isinstance(event, ev.MessageEnd):
-            self._finish_call(call, event)
-
-    def _begin_call(self, event: ev.Event) -> _Call:
+    def _begin_call(self, step: Step, event: ev.Event) -> _Open:
         attributes = _named(operation=_CHAT, stream_id=event.stream_id)
         model, streamed = None, True
         if isinstance(event, ev.MessageStart):
@@ -295,11 +293,11 @@ class OpenTelemetry:
                     system=request.system and _json([_part(Text(request.system))]),
                     input=_json([_message(message) for message in request.messages]),
                 )
-        span = self._start_span(_span_name(_CHAT, model), attributes, event, self._parent(event))
-        return _Call(span, Stopwatch(event), streamed)
+        span = self._start_span(_span_name(_CHAT, model), attributes, event, self._parent(step))
+        return _Open(step, span, streamed=streamed)
 
-    def _finish_call(self, call: _Call, end: ev.MessageEnd) -> None:
-        span, message, record = call.span, end.message, call.stopwatch.record(end)
+    def _finish_call(self, call: _Open, record: CallRecord, message: Message) -> None:
+        span = call.span
         error, reason = record.error, str(record.stop_reason)
         first_chunk = record.time_to_first_token if call.streamed else None
         shared = _named(

@@ -3,8 +3,8 @@
 from datetime import UTC, datetime
 from decimal import Decimal
 
-from llmevents.errors import needs
-from llmevents.message import Message
+from llmevents import Message
+from llmevents.helpers import needs
 
 # These are that package's ids for our providers. Any other provider has no price. The package is
 # never left to choose one, since it would give a local model the price of a vendor that hosts it.

@@ -2,10 +2,24 @@
 
 from decimal import Decimal
 
-from llmevents.errors import describe
-from llmevents.events import Retry, RunEnd
-from llmevents.message import Citation, File, Image, Message, ProviderPart, Text, ToolResult
-from llmevents.outcome import StopReason, Usage
+from llmevents import (
+    Citation,
+    File,
+    Image,
+    Message,
+    ModelStep,
+    ProviderPart,
+    Retry,
+    RunEnd,
+    Step,
+    StopReason,
+    Text,
+    ToolResult,
+    ToolStep,
+    Turn,
+    Usage,
+)
+from llmevents.helpers import describe
 
 # The translation table of `printable`. ASCII control characters other than newline and tab become
 # their Unicode pictures, except that a carriage return is removed. Other controls, direction
@@ -16,6 +30,27 @@ _VISIBLE = {
     **dict.fromkeys([*range(0x7F, 0xA0), 0x202D, 0x202E, *range(0xD800, 0xE000)], 0xFFFD),
     ord("\r"): None,
 }
+
+__all__ = [
+    "INCOMPLETE",
+    "TOOL_STATES",
+    "citation_label",
+    "closing_line",
+    "dollars_text",
+    "encodable",
+    "ending_mark",
+    "has_said_stopped",
+    "is_silent",
+    "one_line",
+    "part_label",
+    "printable",
+    "printed_ending",
+    "result_text",
+    "retry_notice",
+    "run_mark",
+    "token_counts",
+    "tool_state",
+]
 
 INCOMPLETE = "[incomplete]"
 
@@ -31,6 +66,7 @@ _MARKS = {
 # This is the mark and the word for each state of a tool run.
 TOOL_STATES = {
     "waiting": ("○", "waiting"),
+    "returned": ("←", "returned"),
     "running": ("▶", "running"),
     "ok": ("✓", "done"),
     "error": ("✗", "failed"),
@@ -78,33 +114,74 @@ def _content_label(part: Image | File | ProviderPart) -> str:
     return part_label(part) if isinstance(part, ProviderPart) else f"[{part.type}]"
 
 
-def run_mark(end: RunEnd) -> str | None:
+def run_mark(end: RunEnd | Turn) -> str | None:
     """Return a notice that says why a run is not `ok`, or `None` if it is."""
-    words = {"ok": None, "cancelled": "Run stopped", "error": "Run failed"}
-    mark = words.get(end.outcome, f"Run {one_line(end.outcome)}")
+    words = {None: None, "ok": None, "cancelled": "Run stopped", "error": "Run failed"}
+    mark = words.get(end.outcome, f"Run {one_line(str(end.outcome))}")
     return f"{mark}: {one_line(end.detail)}" if mark and end.detail else mark
 
 
+def has_said_stopped(turn: Turn) -> bool:
+    """Whether a cancelled turn's last call or run has been labelled, since one Stop gets one."""
+    steps = turn.steps
+    while last := next((s for s in reversed(steps) if _was_shown_ending(s)), None):
+        if not isinstance(last, ToolStep):
+            return isinstance(last, ModelStep | Turn) and last.outcome == "cancelled"
+        steps = last.steps
+    return False
+
+
+def _was_shown_ending(step: Step) -> bool:
+    return isinstance(step, ModelStep | Turn) or (
+        isinstance(step, ToolStep) and step.index is not None
+    )
+
+
+def is_silent(step: ModelStep) -> bool:
+    """Whether a call was stopped in a run before it was sent, which leaves nothing to show."""
+    is_lone = isinstance(step.parent, Turn) and not step.parent.is_run
+    return step.outcome == "cancelled" and not step.was_sent and not is_lone
+
+
+def may_be_retried(step: ModelStep) -> bool:
+    """Whether another client's call failed in a way that the client may well try again."""
+    reply = step.message
+    return bool(step.tapped and reply.error and reply.error.retryable and not reply.parts)
+
+
+def printed_ending(step: ModelStep, reply: Message) -> str:
+    """Return `closing_line`, for a place where a failure could not be taken back after a retry."""
+    if reply.error and may_be_retried(step):
+        return f"No answer: {describe(reply.error)}"
+    is_timed = step.started is not None and step.ended is not None
+    return closing_line(reply, (step.ended or 0) - (step.started or 0) if is_timed else None)
+
+
 def retry_notice(retry: Retry) -> str:
+    """Return a line with the delay and the cause of a retry."""
     return f"Retrying in {retry.delay:.1f} s after {describe(retry.error)}"
 
 
 def citation_label(citation: Citation) -> str:
+    """Return a source's title and address."""
     return one_line(" - ".join(filter(None, (citation.title, citation.url))) or "unnamed source")
 
 
 def part_label(part: ProviderPart) -> str:
+    """Return a label for a part that has no text, such as a hosted tool's record."""
     name = part.data.get("name")
     return one_line(f"[{part.kind}: {name[:100]}]" if isinstance(name, str) else f"[{part.kind}]")
 
 
 def token_counts(usage: Usage) -> str | None:
+    """Return the input and output counts, or `None` if neither is known."""
     counts = (("in", usage.input_tokens), ("out", usage.output_tokens))
     known = [f"{count:,} {direction}" for direction, count in counts if count is not None]
     return f"tokens: {', '.join(known)}" if known else None
 
 
 def dollars_text(cost: Decimal | None) -> str:
+    """Return a cost as text, or a dash if it is not known."""
     if cost is None:
         return "-"
     return "<$0.0001" if 0 < cost < Decimal("0.00005") else f"${cost:,.4f}"

@@ -10,11 +10,11 @@ import attrs
 import msgspec
 
 from llmevents.client.providers import PROVIDERS
-from llmevents.formats.reading import from_wire
-from llmevents.jsonvalue import MAX_DEPTH, is_deeper, loads_frame
-from llmevents.masking import Masker, header_secrets, server_of, url_secrets
-from llmevents.request import Request
-from llmevents.tap.inflating import inflater
+from llmevents.formats.wire_request import from_wire
+from llmevents.tap.inflate import inflater
+from llmevents.values.jsonvalue import MAX_DEPTH, is_deeper, loads_frame
+from llmevents.values.masking import Masker, header_secrets, server_of, url_secrets
+from llmevents.values.request import Request
 
 # Each row has the end of a path, its format, and the sets of fields of which the body has one.
 _ROUTES = [

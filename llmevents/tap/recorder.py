@@ -22,29 +22,31 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 from urllib.parse import unquote, urljoin, urlsplit
 
 import attrs
 
 from llmevents.bus.bus import Bus, open_channel
-from llmevents.client.publishing import Publishing, is_published
-from llmevents.errors import Failure, StreamError, malformed
-from llmevents.hosts import Hosts
-from llmevents.masking import server_of
-from llmevents.message import Message
-from llmevents.outcome import ErrorInfo, ErrorKind
-from llmevents.parser.engine import CallInfo, Engine
-from llmevents.policy import Policy
-from llmevents.process import check_for_fork
-from llmevents.stream.http_errors import MAX_ERROR_BODY, http_error, request_id_of
-from llmevents.stream.parents import Parent, current_parent
-from llmevents.stream.source import Source
-from llmevents.stream.stream import Driver, running
-from llmevents.tap.inflating import Inflate, inflater
-from llmevents.tap.patching import warning_if_unknown
+from llmevents.client.tap_guard import Publishing, is_published
+from llmevents.engine.engine import CallInfo, Engine
+from llmevents.runtime.blocks import BlockScope
+from llmevents.runtime.current import current_parent
+from llmevents.runtime.http_errors import MAX_ERROR_BODY, http_error, request_id_of
+from llmevents.runtime.pushed import PushedScope
+from llmevents.runtime.source import Source
+from llmevents.system.process import check_for_fork
+from llmevents.system.threads import CleanUp
+from llmevents.tap.inflate import Inflate, inflater
+from llmevents.tap.patches import warning_if_unknown
 from llmevents.tap.recognise import ModelCall, may_be_model_call, recognise
-from llmevents.threads import CleanUp
+from llmevents.values.errors import Failure, StreamError, malformed
+from llmevents.values.hosts import Hosts
+from llmevents.values.masking import server_of
+from llmevents.values.message import Message
+from llmevents.values.outcome import ErrorInfo, ErrorKind
+from llmevents.values.policy import Policy
 
 _log = logging.getLogger("llmevents")
 
@@ -56,7 +58,7 @@ class Listener:
     bus: Bus
     hosts: Hosts
     policy: Policy
-    calls: "weakref.WeakValueDictionary[int, PushedDriver]" = attrs.Factory(
+    calls: "weakref.WeakValueDictionary[int, PushedScope]" = attrs.Factory(
         weakref.WeakValueDictionary
     )
 
@@ -68,8 +70,8 @@ _redirect: contextvars.ContextVar[tuple[str, ModelCall] | None] = contextvars.Co
 )
 
 
-class PushedDriver(Driver):
-    """A driver with no loop of its own: the application reads, and each chunk is pushed in.
+class TappedStream:
+    """The events of one call, for one tap.
 
     Args:
         is_child: The parent run adds up this call's usage, and the run's subscribers get it. If
@@ -77,17 +79,22 @@ class PushedDriver(Driver):
     """
 
     def __init__(
-        self, call: ModelCall, listener: Listener, parent: Parent | None, is_child: bool
+        self, call: ModelCall, listener: Listener, parent: BlockScope | None, is_child: bool
     ) -> None:
+        self.policy = listener.policy
         source = Source()
-        source.call_info = CallInfo(
-            request=call.request, masker=call.masker, server=call.server, tapped=True
+        self.info = source.call_info = CallInfo(
+            request=call.request,
+            masker=call.masker,
+            server=call.server,
+            tapped=True,
+            was_sent=False,
         )
         self.engine = Engine(
             call.format,
             listener.policy,
             None,
-            call=source.call_info,
+            call=self.info,
             provider=call.provider,
             model=call.request.model or None,
             metadata=parent.metadata if parent else None,
@@ -95,48 +102,18 @@ class PushedDriver(Driver):
             parent_tool=parent.tool if parent else None,
         )
         channel = open_channel(listener.bus, self.engine.stream_id, call.masker)
-        super().__init__(source, self.engine, channel)
+        self.scope = listener.calls[id(channel)] = PushedScope(source, self.engine, channel)
         if parent and is_child:
-            self.parent = parent
+            self.scope.parent = parent
             channel.set_parent(parent.channel)
-        self.policy = listener.policy
-        running[id(self)] = listener.calls[id(self)] = self
-        self._begin()
-
-    def push(self, step: Callable[[Engine, Any], None] | None, value: Any = None) -> None:
-        """Call `step(engine, value)`, and publish the events that follow."""
-        if self.publishing_thread == threading.get_ident():  # A handler has closed the response.
-            self.cancel()
-        elif not self._end_published:
-            try:
-                with self._lock:
-                    if step:
-                        step(self.engine, value)
-                    while self._publish(one_by_one=False):
-                        self._full.clear()
-            except BaseException as error:
-                self._publish_ending(error)
-            if self._end_published:
-                self._mark_ended()
-            elif self.cancelled.is_set:  # Another thread has cancelled it, and found the lock held.
-                self.end_if_idle()
-
-    def raise_fatal(self) -> None:
-        if self._fatal:
-            self.result()
-
-    def cancel(self, fatal: BaseException | None = None) -> None:
-        """No loop would notice the cancel, so this publishes the ending itself."""
-        super().cancel(fatal)
-        self.end_if_idle()
 
 
 class Recorder:
-    """One HTTP exchange, which each of `drivers` publishes for one tap."""
+    """One HTTP exchange, which each of `streams` publishes for one tap."""
 
-    def __init__(self, drivers: list[PushedDriver], url: str, call: ModelCall) -> None:
+    def __init__(self, streams: list[TappedStream], url: str, call: ModelCall) -> None:
         self._url, self._call = url, call
-        self._drivers = drivers
+        self._streams = streams
         self._is_over = False
         self._reader: int | None = None  # This thread is inside `reading`.
         self._inflate: Inflate | None = None
@@ -192,14 +169,14 @@ class Recorder:
 
     def response(self, status: int, reason: str | None, headers: Mapping[str, str]) -> None:
         headers = {name.lower(): value for name, value in headers.items()}
-        for driver in self._drivers:
-            driver.source.call_info.request_id = request_id_of(headers)
+        for stream in self._streams:
+            stream.info.request_id = request_id_of(headers)
         if not 200 <= status < 300:
             self._error = status, reason or "", headers
         if 300 <= status < 400 and "location" in headers:
             with contextlib.suppress(ValueError):
                 _redirect.set((_path_of(urljoin(self._url, headers["location"])), self._call))
-        limit = max(driver.policy.max_message_bytes for driver in self._drivers)
+        limit = max(stream.policy.max_message_bytes for stream in self._streams)
         self._inflate = inflater(headers.get("content-encoding", ""), limit)
 
     def data(self, data: bytes, *, inflated: bool) -> None:
@@ -209,21 +186,23 @@ class Recorder:
                 self._take_compressed(self._inflate, data)
             else:
                 self._take(data)
-        for driver in self._drivers:
-            if driver.cancelled.is_set:  # Every fatal error cancels, and this is cheaper to ask.
+        for stream in self._streams:
+            if (
+                stream.scope.cancelled.is_set
+            ):  # Every fatal error cancels, and this is cheaper to ask.
                 self.raise_fatal()
 
     def _take(self, data: bytes) -> None:
         if self._error:
             self._error_body += data[: MAX_ERROR_BODY - len(self._error_body)]
         else:
-            for driver in self._drivers:
-                driver.push(Engine.receive, data if type(data) is bytes else bytes(data))
+            for stream in self._streams:
+                stream.scope.push(partial(stream.engine.receive, bytes(data)))
 
     def _take_compressed(self, inflate: Inflate, data: bytes) -> None:
         pieces = inflate(data)
         while len(self._error_body) < MAX_ERROR_BODY:
-            if all(driver.ended.is_set for driver in self._drivers):
+            if all(stream.scope.ended.is_set for stream in self._streams):
                 return
             try:
                 piece = next(pieces, None)
@@ -252,16 +231,16 @@ class Recorder:
     def raise_fatal(self) -> None:
         """Raise a subscriber's fatal error. That ends the read, so every tap's stream ends."""
         try:
-            for driver in self._drivers:
-                driver.raise_fatal()
+            for stream in self._streams:
+                stream.scope.raise_fatal()
         except BaseException:
             self.cancel()
             raise
 
     def cancel(self) -> None:
         self._is_over = True
-        for driver in self._drivers:
-            driver.cancel()
+        for stream in self._streams:
+            stream.scope.cancel()
 
     def _finish(self, step: Callable[[Engine, Any], None], failure: Failure | None) -> None:
         if self._is_over:
@@ -269,11 +248,11 @@ class Recorder:
         if self._error:  # The status tells more than how the reading of its body ended.
             step = Engine.receive_end
             failure = Failure(http_error(*self._error, self._error_body), "http_error")
-        for driver in self._drivers:
-            driver.push(step, failure)
+        for stream in self._streams:
+            stream.scope.push(partial(step, stream.engine, failure))
         self._is_over = True
-        for driver in self._drivers:
-            driver.raise_interrupt()
+        for stream in self._streams:
+            stream.scope.raise_interrupt()
 
 
 def is_of_interest(method: str, url: str) -> bool:
@@ -303,7 +282,7 @@ def begin(method: str, url: object, headers: Mapping[str, object], body: object)
         wanted, parent = list(by_bus.values()), current_parent()
         if call.missing:
             _refuse_if_critical(wanted, call.missing)
-        drivers = [PushedDriver(call, each, parent, n == 0) for n, each in enumerate(wanted)]
+        streams = [TappedStream(call, each, parent, n == 0) for n, each in enumerate(wanted)]
     except StreamError:
         raise
     except Exception as error:  # Its text is not shown, since it may quote a key.
@@ -311,12 +290,14 @@ def begin(method: str, url: object, headers: Mapping[str, object], body: object)
         _refuse_if_critical(wanted, problem)
         _log.error("%s. It was sent, and is not published", problem)
         return None
-    if not drivers:
+    if not streams:
         return None
-    recorder = Recorder(drivers, str(url), call)
-    for driver in drivers:
-        driver.push(None)
+    recorder = Recorder(streams, str(url), call)
+    for stream in streams:
+        stream.scope.push()
     recorder.raise_fatal()
+    for stream in streams:
+        stream.info.was_sent = True
     return recorder
 
 

@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from typing import Self
 
 from llmevents.bus.bus import Bus
-from llmevents.errors import check_type
-from llmevents.hosts import Hosts
-from llmevents.policy import Policy
-from llmevents.process import new_lock
-from llmevents.stream.shutdown import cancel_and_wait
-from llmevents.tap.importing import ImportWatcher
-from llmevents.tap.patching import restore_all, warning_if_unknown
+from llmevents.runtime.scope import stop_and_wait
+from llmevents.system.process import new_lock
+from llmevents.tap.import_hook import ImportWatcher
+from llmevents.tap.patches import restore_all, warning_if_unknown
 from llmevents.tap.recorder import Listener, listeners
+from llmevents.values.errors import check_type
+from llmevents.values.hosts import Hosts
+from llmevents.values.policy import Policy
 
 # The module in `hooks/` to install once each of these is imported. It is given that name.
 _HOOKS = {
@@ -76,7 +76,7 @@ class Tap:
                 _watcher.stop()
                 restore_all()
         calls = [call for held in self._listener.calls.valuerefs() if (call := held())]
-        cancel_and_wait(calls, _UNINSTALL_TIMEOUT)
+        stop_and_wait(calls, _UNINSTALL_TIMEOUT)
 
     def __enter__(self) -> Self:
         return self.install()

@@ -10,11 +10,18 @@ from typing import ClassVar, get_args
 
 import attrs
 
+from llmevents import (
+    Citation,
+    LLMEventsError,
+    Message,
+    Part,
+    StopReason,
+    Text,
+    Thinking,
+    ToolCall,
+    to_dict,
+)
 from llmevents import events as ev
-from llmevents.errors import LLMEventsError
-from llmevents.message import Citation, Message, Part, Text, Thinking, ToolCall
-from llmevents.outcome import StopReason
-from llmevents.serialize import to_dict
 
 _Start = ev.TextStart | ev.ThinkingStart | ev.ToolCallStart
 _End = ev.TextEnd | ev.ThinkingEnd | ev.ToolCallEnd

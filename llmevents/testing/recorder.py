@@ -2,9 +2,10 @@
 
 import threading
 
-from llmevents.errors import check_count, unknown_name
-from llmevents.events import EVENT_CLASSES, Event
-from llmevents.process import new_lock
+from llmevents import Event
+from llmevents import events as ev
+from llmevents.helpers import check_count, unknown_name
+from llmevents.system.process import new_lock
 
 
 class EventRecorder:
@@ -31,8 +32,8 @@ class EventRecorder:
 
         Raises `TimeoutError` if that takes more than `timeout` seconds.
         """
-        if type not in EVENT_CLASSES:
-            raise unknown_name("event type", type, EVENT_CLASSES)
+        if type not in ev.EVENT_CLASSES:
+            raise unknown_name("event type", type, ev.EVENT_CLASSES)
         check_count("count", count)
         with self._arrived:
             if not self._arrived.wait_for(lambda: self.types.count(type) >= count, timeout):

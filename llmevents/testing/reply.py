@@ -8,20 +8,17 @@ from typing import Any, Literal, Self, cast
 
 import attrs
 
-from llmevents.errors import (
-    ConfigError,
+from llmevents import ConfigError, StopReason, Stream, Text, Thinking, ToolCall, Usage
+from llmevents.helpers import (
     ConfigTypeError,
+    SyncSource,
     check_count,
+    check_format,
     check_seconds,
     check_type,
+    dumps,
     unknown_name,
 )
-from llmevents.formats.registry import check_format
-from llmevents.jsonvalue import dumps
-from llmevents.message import Text, Thinking, ToolCall
-from llmevents.outcome import StopReason, Usage
-from llmevents.stream.source import SyncSource
-from llmevents.stream.stream import Stream
 from llmevents.testing.writers.script import Script, Scripted, Writer, Written
 
 Place = int | str | None

@@ -9,10 +9,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Self
 
-from llmevents.client.client import Client
-from llmevents.client.providers import provider_named
-from llmevents.errors import check_count
-from llmevents.process import on_fork
+from llmevents import Client
+from llmevents.helpers import check_count, provider_named
+from llmevents.system.process import on_fork
 from llmevents.testing.playback import Playback, RecordedRequest
 from llmevents.testing.reply import Reply
 

@@ -6,9 +6,8 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 from llmevents import events as ev
-from llmevents.errors import needs
-from llmevents.grammar.assembler import generated_id
-from llmevents.serialize import to_dict
+from llmevents import to_dict
+from llmevents.helpers import generated_id, needs
 from llmevents.testing.recorder import EventRecorder
 
 with needs("syrupy", "llmevents.testing.snapshots"):

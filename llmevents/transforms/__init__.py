@@ -1,8 +1,10 @@
 """Transforms change the events that one subscriber gets. Pass them as `through=[...]`."""
 
+from llmevents import Stage
 from llmevents.transforms.redact import Redact
+from llmevents.transforms.redaction.events import Redactor
 from llmevents.transforms.sentences import Sentences
 from llmevents.transforms.smooth import Smooth
 from llmevents.transforms.text import Transform
 
-__all__ = ["Redact", "Sentences", "Smooth", "Transform"]
+__all__ = ["Redact", "Redactor", "Sentences", "Smooth", "Stage", "Transform"]

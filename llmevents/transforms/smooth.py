@@ -14,17 +14,18 @@ from time import monotonic
 
 import attrs
 
+from llmevents import Stage
 from llmevents import events as ev
-from llmevents.bus.pipeline import TICK, Report, Stage, Step
-from llmevents.errors import check_seconds
+from llmevents.helpers import check_seconds
 
+TICK = 1 / 60  # A paced stage is polled this often, in seconds.
 _Prose = ev.TextDelta | ev.ThinkingDelta
 # No real grapheme is this long. A longer one is split, or each delta would search all of it again.
 _LONGEST_GRAPHEME = 256
 _MARGIN = 0.25  # This share of `max_lag` is left for late polls, and for the subscriber's queue.
 
 
-class Smooth(Step):
+class Smooth(Stage):
     """Delivers text and thinking at an even pace, in whole graphemes, and never slows the stream.
 
     If the stream is stopped or fails, the rest comes at once. The subscriber's handlers run on its
@@ -37,8 +38,8 @@ class Smooth(Step):
     def __init__(self, max_lag: float = 0.3) -> None:
         self._max_lag = check_seconds("max_lag", max_lag)
 
-    def _stages(self) -> list[Stage]:
-        return [_SmoothStage(max(0.0, self._max_lag * (1 - _MARGIN) - TICK))]
+    def for_subscriber(self) -> Stage:
+        return _SmoothStage(max(0.0, self._max_lag * (1 - _MARGIN) - TICK))
 
 
 @attrs.define
@@ -120,7 +121,7 @@ class _SmoothStage(Stage):
         self._queues: dict[str, _Queue] = {}  # By the id of each open stream and run.
         self._holding: dict[_Queue, None] = {}
 
-    def push(self, event: ev.Event, report: Report) -> list[ev.Event]:
+    def push(self, event: ev.Event) -> list[ev.Event]:
         id, now = event.stream_id, monotonic()
         if isinstance(event, ev.Start):
             self._queues[id] = self._queues.get(event.parent_id or "") or _Queue()

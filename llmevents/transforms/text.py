@@ -10,17 +10,16 @@ from typing import Any
 
 import attrs
 
+from llmevents import ErrorInfo, ErrorKind, Stage, StopReason
 from llmevents import events as ev
-from llmevents.bus.pipeline import Report, Stage, Step
-from llmevents.grammar.copying import ReplyCopy, is_cut_off, passage_of
-from llmevents.grammar.ending import with_cancellation
-from llmevents.jsonvalue import fix_surrogates
-from llmevents.outcome import ErrorInfo, ErrorKind
+from llmevents.helpers import fix_surrogates
+from llmevents.transforms.reply_copy import ReplyCopy, is_cut_off, passage_of
 
+Report = Callable[[Exception], None]
 Output = str | Iterable[str]
 
 
-class Transform(Step):
+class Transform(Stage):
     """The base class for your own transform of the answer's text. Override `feed`.
 
     Each text block gets a `copy.deepcopy` of the instance, so attributes can hold text back. If a
@@ -45,8 +44,8 @@ class Transform(Step):
         """Called in place of `flush` if the text was cut off. By default it calls `flush`."""
         return self.flush()
 
-    def _stages(self) -> list[Stage]:
-        return [_TextStage(self)]
+    def for_subscriber(self) -> Stage:
+        return _TextStage(self)
 
 
 class _TextStage(Stage):
@@ -54,7 +53,7 @@ class _TextStage(Stage):
         self._transform = transform
         self._replies: dict[str, _Reply] = {}
 
-    def push(self, event: ev.Event, report: Report) -> list[ev.Event]:
+    def push(self, event: ev.Event) -> list[ev.Event]:
         if isinstance(event, ev.RunEvent):
             return [event]
         if isinstance(event, ev.MessageStart):
@@ -62,7 +61,7 @@ class _TextStage(Stage):
         reply = self._replies[event.stream_id]
         if isinstance(event, ev.MessageEnd):
             del self._replies[event.stream_id]
-        return reply.push(event, report)
+        return reply.push(event, self.errors.append)
 
 
 @attrs.define
@@ -138,7 +137,9 @@ class _Reply:
                 self._push_text(self._block, event, report)
         elif isinstance(event, ev.MessageEnd) and self._error and not event.message.error:
             error = ErrorInfo(ErrorKind.SUBSCRIBER, f"a transform raised {self._error}")
-            self._copy.add(with_cancellation(event, error))
+            message = attrs.evolve(event.message, stop_reason=StopReason.ERROR, error=error)
+            seen = attrs.evolve(event.observation, outcome="subscriber_error")
+            self._copy.add(attrs.evolve(event, message=message, observation=seen))
         else:
             self._copy.add(event)
         return self._copy.take()

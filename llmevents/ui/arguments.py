@@ -1,10 +1,8 @@
 """Shows a tool call's arguments as `name: value` lines that grow while the call streams."""
 
-from llmevents.events import ToolCallEnd
-from llmevents.jsonvalue import dumps
-from llmevents.partial_json import JsonChange, JsonPath, PartialJson
+from llmevents import JsonChange, PartialJson, ToolCallEnd
+from llmevents.helpers import dumps, settled_arguments
 from llmevents.subscribers import wording
-from llmevents.subscribers.live_arguments import settled_arguments
 from llmevents.ui.plain import PlainText
 
 
@@ -82,7 +80,7 @@ def _indented(text: str) -> str:
     return text.replace("\n", "\n  ")
 
 
-def _name(path: JsonPath) -> str:
+def _name(path: tuple[str | int, ...]) -> str:
     """Format a path such as `("stops", 0, "city")` as `stops[0].city`."""
     steps = (f"[{step}]" if isinstance(step, int) else f".{step[:100]}" for step in path)
     return wording.one_line("".join(steps)[1:])

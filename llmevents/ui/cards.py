@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator
 from time import monotonic
 
-from llmevents.message import ToolResult
+from llmevents import ToolResult
 from llmevents.subscribers import wording
 from llmevents.ui.arguments import ArgumentLines
 from llmevents.ui.pieces import Block, Page, Piece, Span, in_steps
@@ -36,7 +36,7 @@ class Card:
         self._seen_running = 0.0  # The time shown while the tool runs counts from here.
         self._seconds: float | None = None
         heading.blocks = self._heading_blocks
-        self._set("waiting")
+        self.mark("waiting")
 
     @property
     def settled(self) -> bool:
@@ -45,7 +45,7 @@ class Card:
     def start(self, time: float) -> None:
         self._started, self._seen_running = time, monotonic()
         self._page.moving[self.heading] = None
-        self._set("running")
+        self.mark("running")
 
     def place_for_agent(self) -> Piece:
         """Return the piece before which a sub-agent's pieces go, and set the result apart."""
@@ -62,7 +62,7 @@ class Card:
         """Show the outcome, and the result unless it only repeats the output."""
         if self._started is not None and time is not None and state != "denied":
             self._seconds = time - self._started
-        self._set(state)
+        self.mark(state)
         text = wording.result_text(result) if result else ""
         if hashlib.sha256(text.encode(errors="replace")).digest() != self._output_hash.digest():
             yield from in_steps(self._result.write, text)
@@ -70,13 +70,13 @@ class Card:
 
     def close(self, state: str) -> None:
         """Make the card final, in `state`."""
-        self._set(state)
+        self.mark(state)
         self._page.moving.pop(self.heading, None)
         self.heading.final = True
         for text in self._texts:
             text.close()
 
-    def _set(self, state: str) -> None:
+    def mark(self, state: str) -> None:
         self.heading.state = state
         self._result.mark(state)
         self._page.changed(self.heading)

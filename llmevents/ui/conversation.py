@@ -1,21 +1,19 @@
-"""One level of a transcript: the main conversation, or that of a sub-agent inside a tool card."""
+"""One level of a layout: the main conversation, or that of a sub-agent inside a tool card."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from time import monotonic
 
-from llmevents.jsonvalue import dumps
-from llmevents.message import File, Image, Message, Text, ToolCall, ToolResult
+from llmevents import File, Image, Message, Text, ToolCall
+from llmevents.helpers import dumps
 from llmevents.ui.cards import Card
 from llmevents.ui.pieces import Kind, Page, Piece, in_steps, paragraph
 from llmevents.ui.plain import PlainText
 
-_MAX_CALLS = 1000  # Only this many of the latest calls can still be matched with their results.
 _DOTS = ("●··", "·●·", "··●", "·●·")
 
 
 class Conversation:
-    """Adds pieces at the end of one conversation, and remembers what it has already shown.
+    """Adds pieces at the end of one conversation.
 
     Args:
         page: Where the pieces go.
@@ -26,10 +24,6 @@ class Conversation:
     def __init__(self, page: Page, *, folds: bool, card: Card | None = None) -> None:
         self._page, self._folds, self._card = page, folds, card
         self._blank = True
-        # This has the latest card for each call's id, or `None` once its result has been shown.
-        self._calls: dict[str, Card | None] = {}
-        # These are the messages that await a whole answer, after the reply that they follow.
-        self._unanswered: list[Message] = []
 
     @property
     def nested(self) -> bool:
@@ -52,10 +46,11 @@ class Conversation:
         piece, follows = self.add(kind)
         return PlainText(self._page, piece, folds=folds and self._folds, gap=gap and follows)
 
-    def add_line(self, kind: Kind, line: str, *, gap: bool = True) -> None:
+    def add_line(self, kind: Kind, line: str, *, gap: bool = True) -> PlainText:
         text = self.add_text(kind, gap=gap)
         text.write(line)
         text.close()
+        return text
 
     def add_waiting(self) -> Piece:
         """Append the piece that moves until a reply's first token. The caller removes it."""
@@ -65,60 +60,18 @@ class Conversation:
         self._page.changed(piece)
         return piece
 
-    def add_card(self, id: str, name: str) -> Card:
+    def add_card(self, name: str) -> Card:
         heading, gap = self.add("call")
-        card = Card(self._page, heading, name, folds=self._folds, gap=gap)
-        self._remember(id, card)
-        return card
+        return Card(self._page, heading, name, folds=self._folds, gap=gap)
 
-    def waiting_card(self, id: str) -> Card | None:
-        card = self._calls.get(id)
-        return card if card and not card.settled and card.heading.state == "waiting" else None
-
-    def note_result(self, id: str) -> None:
-        """Record that a call's result has been shown, so that a request does not repeat it."""
-        self._remember(id, None)
-
-    def _remember(self, id: str, card: Card | None) -> None:
-        self._calls.pop(id, None)
-        self._calls[id] = card
-        if len(self._calls) > _MAX_CALLS:
-            del self._calls[next(iter(self._calls))]
-
-    def unseen(self, messages: Sequence[Message]) -> list[Message]:
-        """Return what follows the last reply in `messages`, less what an earlier attempt showed."""
-        latest: list[Message] = []
-        for message in reversed(messages):
-            if message.role != "system":
-                latest.append(message)
-            if message.role == "assistant":
-                break
-        latest.reverse()
-        pairs = zip(latest, self._unanswered, strict=False)
-        seen = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
-        self._unanswered = latest
-        return [message for message in latest[seen:] if message.role != "assistant"]
-
-    def note_answer(self) -> None:
-        """Record a whole answer. The same prompt after that is a new question."""
-        self._unanswered = []
-
-    def show_input(self, message: Message, *, prompts: bool) -> Iterator[None]:
-        """Show a user's message or tool results. Without `prompts`, only cards' states change."""
-        for result in (part for part in message.parts if isinstance(part, ToolResult)):
-            card = self.waiting_card(result.call_id)
-            if not card and prompts and self._calls.get(result.call_id, True):
-                card = self.add_card(result.call_id, result.name)
-            if card:
-                self.note_result(result.call_id)
-                state = "error" if result.is_error else "ok"
-                yield from card.finish(state, result if prompts else None)
-        shown = [part for part in message.parts if isinstance(part, Text | Image | File)]
-        if prompts and shown and message.role == "user":
+    def show_prompt(self, message: Message, *, is_users: bool) -> Iterator[None]:
+        """Show a request's message. Unless it `is_users`, an agent or the application wrote it."""
+        if shown := [part for part in message.parts if isinstance(part, Text | Image | File)]:
             words = (p.text if isinstance(p, Text) else f"[{p.type}]" for p in shown)
-            text = self.add_text("note", folds=True) if self.nested else self.add_text("prompt")
-            label = "Prompt: " if self.nested else "You: "
-            yield from in_steps(text.write, label + "\n".join(words))
+            text = self.add_text("prompt") if is_users else self.add_text("note", folds=True)
+            yield from in_steps(
+                text.write, ("You: " if is_users else "Prompt: ") + "\n".join(words)
+            )
             text.close()
 
 

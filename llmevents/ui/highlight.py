@@ -21,10 +21,8 @@ _prepared: set[str] = set()
 
 @functools.cache
 def _languages() -> frozenset[str]:
-    try:
-        from pygments.lexers import get_all_lexers
-    except ImportError:
-        return frozenset()
+    from pygments.lexers import get_all_lexers
+
     return frozenset(name for _, names, *_ in get_all_lexers(plugins=False) for name in names)
 
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
-from llmevents.delivery import Delivery, runs_on_this_thread
-from llmevents.events import Event
+from llmevents import Event
+from llmevents.delivery import Delivery
+from llmevents.helpers import runs_on_this_thread
 from llmevents.ui.highlight import load_pygments
-from llmevents.ui.transcript import Transcript
+from llmevents.ui.layout import Layout
 
 _FRAME_MS = 25
 _CATCH_UP_MS = 2  # With 0, the toolkit's idle work would never get a turn.
@@ -17,13 +18,13 @@ class Painter:
 
     def __init__(
         self,
-        transcript: Transcript,
+        layout: Layout,
         delivery: Delivery,
         call_later: Callable[[int, Callable[[], None]], object],
         paint: Callable[[], None],
     ) -> None:
         load_pygments()
-        self._transcript = transcript
+        self._layout = layout
         self._delivery = delivery
         self._call_later = call_later
         self._paint = paint
@@ -37,21 +38,21 @@ class Painter:
                 "a StreamView was called from another thread: subscribe the view itself, "
                 f"with via={type(self._delivery).__name__}(...) or with no via="
             )
-        self._transcript.add(event)
+        self._layout.add(event)
         self.wake()
 
     def wake(self, delay_ms: int = _FRAME_MS) -> None:
-        if self._transcript.behind and not self._due:
+        if self._layout.behind and not self._due:
             self._due = True
             self._call_later(delay_ms, self._frame)
-        if self._transcript.moving and not self._tick_due:
+        if self._layout.moving and not self._tick_due:
             self._tick_due = True
             self._call_later(_TICK_MS, self._tick)
 
     def _tick(self) -> None:
         self._tick_due = False
         if not self._delivery.closed:
-            self._transcript.tick()
+            self._layout.tick()
             self.wake(_CATCH_UP_MS)
 
     def _frame(self) -> None:

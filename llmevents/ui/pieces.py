@@ -1,10 +1,10 @@
 """What a view draws. The rest of the shared code produces these, and uses no toolkit.
 
-A view owns a `Transcript` and a `Painter`. It gives events to `painter.add`, and its paint function
-calls `transcript.paint(draw)`. A conversation is a flat list of small pieces, and
-`draw(piece, distance)` replaces one of them on screen (see `Draw`). After `transcript.load`,
-`transcript.invalidate` or `piece.toggle()`, call `painter.wake()`. Both `transcript.clear` and
-`transcript.load` forget every piece, so empty the widget too.
+A view owns a `Layout` and a `Painter`. It gives events to `painter.add`, and its paint function
+calls `layout.paint(draw)`. A conversation is a flat list of small pieces, and
+`draw(piece, distance)` replaces one of them on screen (see `Draw`). After `layout.load`,
+`layout.invalidate` or `piece.toggle()`, call `painter.wake()`. Both `layout.clear` and
+`layout.load` forget every piece, so empty the widget too.
 
 To draw a piece, call `piece.blocks()` once and draw each `Block` on lines of its own. With no
 blocks, draw nothing at all. All text is safe to show but is not escaped, so never let a toolkit
@@ -149,7 +149,7 @@ def in_steps(write: Callable[[str], None], text: str) -> Iterator[None]:
 
 
 class Page:
-    """The pieces in order, and which of them need drawing. Only a `Transcript` uses it."""
+    """The pieces in order, and which of them need drawing. Only a `Layout` uses it."""
 
     def __init__(self) -> None:
         self.pieces: list[Piece] = []

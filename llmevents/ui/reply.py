@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
+from llmevents import Citation, Message, StopReason, ToolCall
 from llmevents import events as ev
-from llmevents.message import Citation, Message, ProviderPart, Text, Thinking, ToolCall
-from llmevents.outcome import StopReason
 from llmevents.subscribers import wording
 from llmevents.ui.answer import Answer
 from llmevents.ui.cards import Card
@@ -17,17 +16,14 @@ class Reply:
     """The display state of one stream that has not ended.
 
     Attributes:
-        started: The time of its `message_start`, if that event was seen.
-        cards: The cards of its tool calls, by the call's id.
+        cards: The cards of its tool calls, by block.
     """
 
     def __init__(
         self, page: Page, conversation: Conversation, defer: Callable[[Iterator[None]], None]
     ) -> None:
         self.conversation = conversation
-        self.run_id: str | None = None
-        self.started: float | None = None
-        self.cards: dict[str, Card] = {}
+        self.cards: dict[int, Card] = {}
         self._page, self._defer = page, defer
         self._waiting: Piece | None = None
         self._prose: PlainText | Answer | None = None  # This is the open thinking or answer.
@@ -35,6 +31,7 @@ class Reply:
         self._sources: dict[str, int] = {}  # This numbers each cited source by its label.
         self._open_text: int | None = None
         self._last_text: int | None = None
+        self._in_commentary = False
         self._cited: dict[int, None] = {}  # These numbers are shown when the open text ends.
 
     def wait(self) -> None:
@@ -49,7 +46,9 @@ class Reply:
             case ev.ThinkingEnd() if self._prose:
                 self._end_prose()
             case ev.TextStart():
-                self._open_text = event.block
+                if event.commentary or self._in_commentary:
+                    self._end_prose()
+                self._open_text, self._in_commentary = event.block, event.commentary
             case ev.TextDelta():
                 yield from self._write_answer(event.delta)
             case ev.TextEnd():
@@ -58,7 +57,7 @@ class Reply:
             case ev.CitationAdded():
                 self._cite(event.citation, event.block)
             case ev.ToolCallStart():
-                self._open_calls[event.block] = self._add_card(event.id, event.name)
+                self._open_calls[event.block] = self._add_card(event.block, event.name)
             case ev.ToolCallDelta() if event.block in self._open_calls:
                 yield from in_steps(self._open_calls[event.block].arguments.write, event.delta)
             case ev.ToolCallEnd() if event.block in self._open_calls:
@@ -66,7 +65,7 @@ class Reply:
                 yield from in_steps(lines.write, lines.restart(event) or "")
                 lines.close(complete=event.complete)
             case ev.ToolCallEnd():
-                yield from self._show_call(event.call)
+                yield from self._show_call(event.block, event.call)
             case ev.PartAdded():
                 self._end_prose()
                 self.conversation.add_line("note", wording.part_label(event.part))
@@ -75,46 +74,17 @@ class Reply:
                 self.conversation.add_line("warning", wording.retry_notice(event))
                 self.wait()
 
-    def show_parts(self, message: Message) -> Iterator[None]:
-        """Show a saved reply as its events would have."""
-        for block, part in enumerate(message.parts):
-            if isinstance(part, Text):
-                yield from self._write_answer(part.text)
-                self._open_text = block
-                for citation in part.citations:
-                    self._cite(citation, block)
-                self._mark_cited()
-            elif isinstance(part, Thinking) and part.text:
-                self._end_prose()
-                yield from self._write_thinking(part.text)
-            elif isinstance(part, ToolCall):
-                yield from self._show_call(part)
-            elif isinstance(part, ProviderPart):
-                self._end_prose()
-                self.conversation.add_line("note", wording.part_label(part))
-        for citation in message.sources:
-            self._cite(citation, None)
-
-    def end(self, message: Message, line: str | None) -> None:
-        """Show the sources, then `line`, which says how the reply ended."""
+    def end(self, message: Message, line: str | None) -> PlainText | None:
+        """Show the sources, then `line`, which says how the reply ended. Return that line."""
         self._end_prose()
-        if message.complete:
-            self.conversation.note_answer()
-        elif message.stop_reason:
+        if message.stop_reason and not message.complete:
             # The calls of a reply that is not whole are never run.
             for card in self.cards.values():
                 card.close("cancelled" if message.stop_reason == StopReason.CANCELLED else "error")
         for label, number in self._sources.items():
             self.conversation.add_line("note", f"[{number}] {label}", gap=number == 1)
-        if line:
-            kind: Kind = "error" if message.error else "note" if message.complete else "warning"
-            self.conversation.add_line(kind, line)
-
-    def abandon(self) -> None:
-        """Make the pieces final, because the stream's end will not be seen."""
-        self._end_prose()
-        for card in self.cards.values():
-            card.close("cancelled")
+        kind: Kind = "error" if message.error else "note" if message.complete else "warning"
+        return self.conversation.add_line(kind, line) if line else None
 
     def _write_thinking(self, text: str) -> Iterator[None]:
         if not isinstance(self._prose, PlainText):
@@ -132,16 +102,13 @@ class Reply:
         yield from self._prose.prepare(text)
         yield from in_steps(self._prose.write, text)
 
-    def _add_card(self, id: str, name: str) -> Card:
+    def _add_card(self, block: int, name: str) -> Card:
         self._end_prose()
-        if repeated := self.cards.get(id):
-            # Only one of two calls with the same id can be matched with a result.
-            self.cards[f"{id} {len(self.cards)}"] = repeated
-        self.cards[id] = self.conversation.add_card(id, name)
-        return self.cards[id]
+        self.cards[block] = self.conversation.add_card(name)
+        return self.cards[block]
 
-    def _show_call(self, call: ToolCall) -> Iterator[None]:
-        lines = self._add_card(call.id, call.name).arguments
+    def _show_call(self, block: int, call: ToolCall) -> Iterator[None]:
+        lines = self._add_card(block, call.name).arguments
         yield from in_steps(lines.write, argument_text(call))
         lines.close(complete=call.complete)
 

@@ -11,14 +11,12 @@ sending the conversation again when their results arrive.
 from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
+from llmevents import Citation, Message, StopReason, ToolCall, Usage, to_dict
 from llmevents import events as ev
-from llmevents.jsonvalue import Json
-from llmevents.message import Citation, Message, ToolCall
-from llmevents.outcome import StopReason, Usage
-from llmevents.serialize import to_dict, to_plain
-from llmevents.subscribers.wording import ending_mark
-from llmevents.web.protocol import Protocol, Translation, block_id, present
-from llmevents.web.steps import RunTranslation, Step
+from llmevents.helpers import Json, to_plain
+from llmevents.web.privacy import PrivacyFilter
+from llmevents.web.protocol import present
+from llmevents.web.translation import Answering, Ending, Translation
 
 _FINISH_REASONS: dict[StopReason | None, str] = {
     StopReason.STOP: "stop",
@@ -29,37 +27,50 @@ _FINISH_REASONS: dict[StopReason | None, str] = {
     StopReason.ERROR: "error",
 }
 _NOT_RUN = "This call was not run: the answer that it belongs to is incomplete."
-_NO_RESULT = "The run ended without a result for this call."
 _DONE = "data: [DONE]\n\n"
 
 
 class AiSdk(Translation):
-    """Encodes one stream as one step of a UI message."""
+    """Encodes a turn as one UI message.
+
+    The SDK's step stays open until the next begins, because it includes the tools' results. Model
+    calls that overlap share one, because `finish-step` makes `ai` 6 forget its open text parts.
+    """
 
     headers: ClassVar[Mapping[str, str]] = {"x-vercel-ai-ui-message-stream": "v1"}
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, privacy: PrivacyFilter) -> None:
+        super().__init__(privacy)
         self._urls: set[str] = set()
+        self._first_in_step = 0  # The number of the model call that began the SDK's open step.
 
     def encode(self, event: ev.Event) -> str:
-        return super().encode(event) + _DONE * isinstance(event, ev.MessageEnd)
+        frames = super().encode(event)
+        return frames + _DONE * (isinstance(event, ev.End) and event.stream_id == self.id)
 
-    def for_run(self) -> Protocol:
-        return AiSdkRun(self)
+    def _turn_start(self) -> Iterator[Json]:
+        # No `messageId` is sent, because the client continues one message after a tool's result.
+        outcome = {"outcome": None} if self.is_run else {}
+        yield {
+            "type": "start",
+            "messageMetadata": {"complete": False, **outcome, "stopReason": None},
+        }
 
-    def translate(self, event: ev.Event) -> Iterator[Json]:
-        id = block_id(event.stream_id, getattr(event, "block", 0))
+    def _step_start(self, step: Answering) -> Iterator[Json]:
+        if len(self.open_steps) == 1:
+            if self._first_in_step:
+                yield {"type": "finish-step"}
+            self._first_in_step = step.number
+            yield {"type": "start-step"}
+
+    def _in_step(self, event: ev.Event) -> Iterator[Json]:
+        id = f"{event.stream_id}-{getattr(event, 'block', 0)}"
         match event:
-            case ev.MessageStart():
-                # No `messageId` is sent, because the client continues the same message after a
-                # tool's result.
-                yield {"type": "start", "messageMetadata": {"complete": False, "stopReason": None}}
-                yield {"type": "start-step"}
-            case ev.TextStart():
-                yield {"type": "text-start", "id": id}
             case ev.TextDelta():
                 yield {"type": "text-delta", "id": id, "delta": event.delta}
+            case ev.TextStart():
+                flag = {"llmevents": {"commentary": True}} if event.commentary else None
+                yield present(type="text-start", id=id, providerMetadata=flag)
             case ev.TextEnd():
                 yield {"type": "text-end", "id": id}
             case ev.ThinkingStart():
@@ -79,57 +90,29 @@ class AiSdk(Translation):
             case ev.ToolCallEnd():
                 pass
             case ev.CitationAdded() if _is_link(event.citation):
-                yield from self._source(event.citation)
-            case ev.MessageEnd():
-                yield from _calls(event.message)
-                yield from _ending(event.message)
+                if (url := event.citation.url) and url not in self._urls:
+                    self._urls.add(url)
+                    yield present(
+                        type="source-url", sourceId=url, url=url, title=event.citation.title
+                    )
             case _:
-                yield {"type": f"data-{event.type}", "data": to_dict(event), "transient": True}
+                yield self._data(event.type, to_dict(event))
 
-    def _source(self, citation: Citation) -> Iterator[Json]:
-        """Yield a `source-url` chunk, unless this URL has been sent already."""
-        url = citation.url
-        if url and url not in self._urls:
-            self._urls.add(url)
-            yield present(type="source-url", sourceId=url, url=url, title=citation.title)
+    def _step_end(self, step: Answering, reply: Message, cut_off: Json | None) -> Iterator[Json]:
+        for chunk in _calls(reply):
+            yield chunk | {"providerExecuted": True} if self.is_run else chunk
+        if cut_off:
+            yield self._cut_off(cut_off)
 
+    def _cut_off(self, why: Json) -> Json:
+        # It is not transient, so that it stays with the text that it is about.
+        return {"type": "data-step_incomplete", "data": why}
 
-class AiSdkRun(RunTranslation):
-    """Encodes a run's tree as one message. `blocks` translates the inside of each step.
-
-    The SDK's step stays open until the next begins, because it includes the tools' results. Model
-    calls that overlap share one, because `finish-step` makes `ai` 6 forget its open text parts.
-    """
-
-    def __init__(self, blocks: AiSdk) -> None:
-        super().__init__()
-        self._blocks = blocks
-        self._first_in_step = 0  # The number of the model call that began the SDK's open step.
-
-    def encode(self, event: ev.Event) -> str:
-        is_last = isinstance(event, ev.RunEnd) and event.stream_id == self._run_id
-        return super().encode(event) + _DONE * is_last
-
-    def _run_start(self, start: ev.RunStart) -> Iterator[Json]:
-        metadata = {"complete": False, "outcome": None, "stopReason": None}
-        yield {"type": "start", "messageMetadata": metadata}
-
-    def _step_start(self, step: Step) -> Iterator[Json]:
-        if len(self._open_steps) == 1:
-            if self._first_in_step:
-                yield {"type": "finish-step"}
-            self._first_in_step = step.number
-            yield {"type": "start-step"}
-
-    def _in_step(self, event: ev.Event) -> Iterator[Json]:
-        return self._blocks.translate(event)
-
-    def _step_end(self, step: Step, reply: Message, cut_off: Json | None) -> Iterator[Json]:
-        yield from (chunk | {"providerExecuted": True} for chunk in _calls(reply))
-        if cut_off:  # It is not transient, so that it stays with the text that it is about.
-            yield {"type": "data-step_incomplete", "data": cut_off}
-
-    def _tool_start(self, call: ToolCall, step: Step | None) -> Iterator[Json]:
+    def _tool_start(
+        self, call: ToolCall, step: Answering | None, *, is_seen: bool
+    ) -> Iterator[Json]:
+        if not is_seen:
+            return
         # The loop may have changed the arguments. The client finds a call only in the open step,
         # and would show one from an earlier step twice.
         if step is None or step.number >= self._first_in_step:
@@ -137,8 +120,10 @@ class AiSdkRun(RunTranslation):
         yield self._data("tool_run_start", {"toolCallId": call.id})
 
     def _tool_end(self, call_id: str, outcome: str, text: str) -> Iterator[Json]:
-        if outcome == "ok":
+        if outcome in ("ok", "returned"):
             yield {"type": "tool-output-available", "toolCallId": call_id, "output": text}
+            if outcome == "returned":
+                yield _unseen(call_id, outcome)
         elif outcome == "denied":
             yield {"type": "tool-output-denied", "toolCallId": call_id}
             # The SDK's own place for a reason is `approval`, but `ai` 6 fails on the chunk that
@@ -147,14 +132,19 @@ class AiSdkRun(RunTranslation):
         else:
             yield {"type": "tool-output-error", "toolCallId": call_id, "errorText": text}
 
-    def _not_run(self, call: ToolCall, step: Step, *, for_browser: bool) -> Iterator[Json]:
-        if for_browser:
+    def _for_browser(self, call: ToolCall, step: Answering) -> Iterator[Json]:
+        if self.is_run:
             yield {"type": "tool-input-available", **_input(call), "providerExecuted": False}
-        else:
-            yield from self._tool_end(call.id, "error", _NO_RESULT)
 
-    def _run_end(self, end: ev.RunEnd) -> Iterator[Json]:
-        stop_reason = self._last_reply.stop_reason if self._last_reply else None
+    def _not_run(self, call_id: str, text: str, *, has_turn_failed: bool) -> Iterator[Json]:
+        if has_turn_failed:
+            yield {"type": "tool-output-error", "toolCallId": call_id, "errorText": text}
+        else:
+            yield {"type": "tool-output-available", "toolCallId": call_id, "output": text}
+            yield _unseen(call_id, "unknown")
+
+    def _turn_end(self, ending: Ending) -> Iterator[Json]:
+        stop_reason = ending.reply.stop_reason if ending.reply else None
         by_outcome = {
             "ok": "tool-calls" if stop_reason is StopReason.TOOL_CALLS else "stop",
             "incomplete": _FINISH_REASONS.get(stop_reason, "other"),
@@ -164,21 +154,26 @@ class AiSdkRun(RunTranslation):
             yield {"type": "finish-step"}
         yield {
             "type": "finish",
-            "finishReason": by_outcome.get(end.outcome, "other"),
+            "finishReason": by_outcome.get(ending.outcome, "other"),
             "messageMetadata": {
-                "complete": end.outcome == "ok",
-                "outcome": end.outcome,
+                "complete": ending.outcome == "ok",
+                **({"outcome": ending.outcome} if self.is_run else {}),
                 "stopReason": stop_reason,
-                "usage": _usage(end.usage),
+                "usage": _usage(ending.usage),
             },
         }
-        if end.outcome == "cancelled":
+        if ending.outcome == "cancelled":
             yield {"type": "abort"}
-        if end.outcome != "ok":
-            yield {"type": "error", "errorText": self._failure(end)[1]}
+        if ending.outcome != "ok":  # `error` comes last, because the client stops reading at it.
+            yield {"type": "error", "errorText": ending.notice}
 
     def _data(self, name: str, value: object) -> Json:
         return {"type": f"data-{name}", "data": value, "transient": True}
+
+
+def _unseen(call_id: str, outcome: str) -> Json:
+    """The SDK has no state for a tool that was not seen to succeed or to fail."""
+    return {"type": "data-tool_outcome", "data": {"toolCallId": call_id, "outcome": outcome}}
 
 
 def _is_link(citation: Citation) -> bool:
@@ -204,23 +199,6 @@ def _calls(message: Message) -> Iterator[Json]:
 def _input(call: ToolCall) -> Json:
     input = call.raw_arguments if call.kind == "custom" else call.arguments
     return {"toolCallId": call.id, "toolName": call.name, "input": input}
-
-
-def _ending(message: Message) -> Iterator[Json]:
-    yield {"type": "finish-step"}
-    yield {
-        "type": "finish",
-        "finishReason": _FINISH_REASONS.get(message.stop_reason, "other"),
-        "messageMetadata": {
-            "complete": message.complete,
-            "stopReason": message.stop_reason,
-            "usage": _usage(message.usage),
-        },
-    }
-    if message.stop_reason is StopReason.CANCELLED:
-        yield {"type": "abort"}
-    if not message.complete:  # `error` comes last, because the client stops reading at it.
-        yield {"type": "error", "errorText": ending_mark(message)}
 
 
 def _usage(usage: Usage) -> Json:

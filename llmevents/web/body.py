@@ -1,37 +1,34 @@
 """The response body, which starts a stream or a run, and cancels it if the browser goes away.
 
-A feed (`feeds.py`) reads the events on a thread or in a task of its own, so the body can wait for
-them with a timeout and send a keep-alive comment when none come. Each batch of events passes
-through any transforms, and `encoder.py` turns it into one chunk of the response. For a `Run`, the
-source of the events is a `RunLoop` (`loop.py`), which also calls the application's function.
+A pump (`pump.py`) runs the source, so the body can wait for events with a timeout, and send a
+keep-alive comment when none come. Each batch of events passes through any transforms, and
+`encoder.py` turns it into one chunk of the response.
 
 `_claim` is a lock that is never released. Whichever comes first, iteration or `close`, acquires it.
 If that is `close`, the source has not been started, and `close` itself has to end it.
 """
 
+import asyncio
 import contextvars
 import logging
 import threading
+import time
 import typing
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable
-from time import monotonic
 from typing import Literal
 
-from llmevents.bus.pipeline import TICK, Pipeline, Step
-from llmevents.delivery import forget_finished_sync_thread
-from llmevents.errors import ConfigError, ConfigTypeError, Failure, unknown_name
-from llmevents.events import Event
-from llmevents.grammar.content import Private
-from llmevents.run.run import Run
-from llmevents.stream.stream import Stream, driver_of
-from llmevents.threads import CleanUp
+import attrs
+
+from llmevents import ConfigError, Event, Pipeline, Run, Stage, Stream
+from llmevents.content import Private
+from llmevents.helpers import ConfigTypeError, unknown_name
+from llmevents.system.threads import CleanUp, forget_finished_sync_thread
 from llmevents.web.ag_ui import AgUi
 from llmevents.web.ai_sdk import AiSdk
 from llmevents.web.encoder import Encoder
-from llmevents.web.feeds import Batch, TaskFeed, ThreadFeed
-from llmevents.web.loop import RunLoop
 from llmevents.web.privacy import PrivacyFilter
 from llmevents.web.protocol import OwnProtocol, Protocol
+from llmevents.web.pump import Pump, RunPump, StreamPump
 
 ProtocolName = Literal["llmevents", "ag-ui", "ai-sdk"]
 
@@ -52,6 +49,15 @@ class _Events(typing.Protocol):
 class _AsyncEvents(typing.Protocol):
     def __aiter__(self) -> typing.AsyncIterator[Event]: ...
     def cancel(self) -> object: ...
+
+
+@attrs.define
+class _Batch:
+    """Some events. The `last` batch may have the exception that ended them."""
+
+    events: list[Event] = attrs.Factory(list)
+    last: bool = False
+    raised: BaseException | None = None
 
 
 class SSEBody:
@@ -91,84 +97,69 @@ class SSEBody:
         protocol: ProtocolName = "llmevents",
         *,
         loop: Callable[[Run], object] | None = None,
-        through: Iterable[Step] = (),
+        through: Iterable[Stage] = (),
         reveal: Iterable[Private] = (),
         custom: Iterable[str] = (),
         keep_alive: float = 2.0,
         thread_id: str | None = None,
         run_id: str | None = None,
     ) -> None:
-        own_run_id = None
-        if isinstance(stream, Run):
-            own_run_id, stream = stream.id, RunLoop(stream, loop)
-        elif loop is not None:
-            raise ConfigTypeError(f"loop= goes with a Run, not with {type(stream).__name__}")
-        iterable = isinstance(stream, Iterable | AsyncIterable)
-        if not (iterable and callable(getattr(stream, "cancel", None))):
-            kind = type(stream).__name__
-            raise ConfigTypeError(
-                f"expected a Stream, a Run, or an iterable of events with cancel(), not {kind}"
-            )
+        self._pump = _pump_for(stream, loop)
         if not (isinstance(keep_alive, int | float) and 0 < keep_alive <= threading.TIMEOUT_MAX):
             raise ConfigError(f"keep_alive is a number of seconds above 0, not {keep_alive!r}")
-        chosen = _protocol_named(protocol, thread_id, run_id)
+        privacy = PrivacyFilter(reveal, custom)
+        is_repeatable = not isinstance(stream, Stream | Run)
+        chosen = _protocol_named(protocol, privacy, thread_id, run_id, is_repeatable=is_repeatable)
         self._pipeline = Pipeline(through) if through else None
         if self._pipeline:
             if _resume_point(stream):
                 raise ConfigError("a transform needs the whole text, so through= cannot resume")
             chosen.resumes = False
         # The source's last batch is remembered until the transforms hold no more text.
-        self._last: Batch | None = None
+        self._last: _Batch | None = None
         self.headers: dict[str, str] = {**_HEADERS, **chosen.headers}
-        self._stream = stream
         self._encoder = Encoder(
-            chosen, PrivacyFilter(reveal, custom), _resume_point(stream), own_run_id
+            chosen, _resume_point(stream), stream.id if isinstance(stream, Run) else None
         )
         self._keep_alive = keep_alive
         self._next_keep_alive = 0.0
         # Handlers run in the web view's context, so that they can see its request and its trace.
         self._context = contextvars.copy_context()
         self._claim = threading.Lock()
-        self._feed: ThreadFeed | TaskFeed | None = None
         self._closed = False
         self._clean_up = CleanUp()
         self._needs_cancel = True
 
     def __iter__(self) -> Generator[bytes, None, None]:
-        if not isinstance(self._stream, Iterable):
+        if self._pump.is_async_only:
             raise TypeError("these events are async: use `async for`, under an ASGI server")
         self._begin()
         try:
-            feed = self._feed = ThreadFeed(self._stream, self._context)
-        except Failure as failure:
-            if isinstance(self._stream, Stream) and (driver := driver_of(self._stream)).claim():
-                driver.end_and_close(failure)
-            elif isinstance(self._stream, RunLoop):
-                self._stream.end_unstarted()
-            yield self._chunk(Batch(last=True, raised=failure))
-            self.close()
-            return
-        try:
-            batch = Batch()
+            self._context.run(self._pump.start_thread)
+            batch = _Batch()
             yield self._chunk(batch)  # This keep-alive makes the server send the headers.
             while not batch.last:
-                batch = self._transformed(feed.take(self._timeout()))
+                batch = self._transformed(self._pump.reader.take(self._timeout()))
                 if chunk := self._chunk(batch):
                     yield chunk
+                if self._last and not batch.last:  # Only the transforms have more.
+                    time.sleep(Pipeline.TICK)
         finally:
             self.close()
 
     async def __aiter__(self) -> AsyncGenerator[bytes, None]:
         self._begin()
-        self._context.run(forget_finished_sync_thread)
-        feed = self._feed = TaskFeed(self._stream, self._context)
         try:
-            batch = Batch()
+            self._context.run(forget_finished_sync_thread)
+            self._context.run(self._pump.start_task)
+            batch = _Batch()
             yield self._chunk(batch)
             while not batch.last:
-                batch = self._transformed(await feed.take(self._timeout()))
+                batch = self._transformed(await self._pump.reader.atake(self._timeout()))
                 if chunk := self._chunk(batch):
                     yield chunk
+                if self._last and not batch.last:
+                    await asyncio.sleep(Pipeline.TICK)
         finally:
             self.close()
 
@@ -178,15 +169,9 @@ class SSEBody:
         try:
             self._cancel()
         finally:
-            if self._feed:
-                self._feed.release()
-        if not self._claim.acquire(blocking=False):
-            return
-        if isinstance(self._stream, Stream):
-            with self._stream:  # This closes the stream's source, and sends no request.
-                pass
-        elif isinstance(self._stream, RunLoop):
-            self._stream.end_unstarted()
+            self._pump.reader.close()
+        if self._claim.acquire(blocking=False):
+            self._pump.end_unstarted()
 
     def __del__(self) -> None:
         # ASGI frameworks do not close a body whose browser left before the first chunk.
@@ -200,13 +185,14 @@ class SSEBody:
     def _cancel(self) -> None:
         if self._needs_cancel:
             self._needs_cancel = False
-            self._stream.cancel()
+            self._pump.source.cancel()
 
     def _timeout(self) -> float:
-        left = self._next_keep_alive - monotonic()
-        return min(left, TICK) if self._pipeline and self._pipeline.is_holding() else left
+        left = self._next_keep_alive - time.monotonic()
+        return min(left, Pipeline.TICK) if self._pipeline and self._pipeline.is_holding() else left
 
-    def _transformed(self, batch: Batch) -> Batch:
+    def _transformed(self, taken: list[Event]) -> _Batch:
+        batch = _Batch(taken, self._pump.reader.is_exhausted, self._pump.raised)
         if not (pipeline := self._pipeline):
             return batch
         last = self._last = self._last or (batch if batch.last else None)
@@ -214,10 +200,10 @@ class SSEBody:
         is_cut = self._closed or bool(last and pipeline.has_open_streams())
         events += pipeline.poll(_log_error, everything=is_cut)
         if last and not pipeline.is_holding():
-            return Batch(events, last=True, raised=last.raised)
-        return Batch(events)
+            return _Batch(events, last=True, raised=last.raised)
+        return _Batch(events)
 
-    def _chunk(self, batch: Batch) -> bytes:
+    def _chunk(self, batch: _Batch) -> bytes:
         """Return the bytes to send for `batch`, or a keep-alive if one is due.
 
         A keep-alive is timed from the last bytes that were sent, since some events produce none.
@@ -229,7 +215,7 @@ class SSEBody:
             if self._encoder.ended:
                 self._needs_cancel = False
             return chunk + self._encoder.close(batch.raised, cancelled=self._closed)
-        now = monotonic()
+        now = time.monotonic()
         if chunk or now >= self._next_keep_alive:
             self._next_keep_alive = now + self._keep_alive
             return chunk or _KEEP_ALIVE
@@ -249,13 +235,35 @@ def _resume_point(source: object) -> tuple[str, int] | None:
     return (id, after) if isinstance(id, str) and isinstance(after, int) and after >= 0 else None
 
 
-def _protocol_named(name: str, thread_id: str | None, run_id: str | None) -> Protocol:
+def _pump_for(source: object, loop: Callable[[Run], object] | None) -> Pump:
+    kind = type(source).__name__
+    if isinstance(source, Run):
+        return RunPump(source, loop)
+    if loop is not None:
+        raise ConfigTypeError(f"loop= goes with a Run, not with {kind}")
+    if isinstance(source, Stream):
+        return StreamPump(source)
+    if isinstance(source, Iterable | AsyncIterable) and callable(getattr(source, "cancel", None)):
+        return Pump(source)
+    raise ConfigTypeError(
+        f"expected a Stream, a Run, or an iterable of events with cancel(), not {kind}"
+    )
+
+
+def _protocol_named(
+    name: str,
+    privacy: PrivacyFilter,
+    thread_id: str | None,
+    run_id: str | None,
+    *,
+    is_repeatable: bool,
+) -> Protocol:
     if name not in typing.get_args(ProtocolName):
         raise unknown_name("protocol", name, typing.get_args(ProtocolName))
     if not (isinstance(thread_id, str | None) and isinstance(run_id, str | None)):
         raise ConfigTypeError("thread_id and run_id are strings")
     if name == "ag-ui":
-        return AgUi(thread_id, run_id)
+        return AgUi(privacy, thread_id, run_id, is_repeatable=is_repeatable)
     if thread_id or run_id:
         raise ConfigError(f"thread_id and run_id belong to the protocol 'ag-ui', not {name!r}")
-    return AiSdk() if name == "ai-sdk" else OwnProtocol()
+    return AiSdk(privacy) if name == "ai-sdk" else OwnProtocol(privacy)

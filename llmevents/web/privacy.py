@@ -5,9 +5,9 @@ from typing import Any, get_args
 
 import attrs
 
-from llmevents.errors import ConfigTypeError, unknown_name
-from llmevents.events import Custom, Event, ToolRunEnd
-from llmevents.grammar.content import EMPTY, Private, Rule, rewrite
+from llmevents import Custom, Event, ToolResult, ToolRunEnd
+from llmevents.content import EMPTY, Private, Rule, rewrite
+from llmevents.helpers import ConfigTypeError, unknown_name
 
 # This is the name of a custom event that stays on the server. Only its place is sent, if that.
 WITHHELD = "withheld"
@@ -27,12 +27,14 @@ class PrivacyFilter:
     def event(self, event: Event) -> Event:
         if isinstance(event, Custom) and event.name not in self._custom:
             return attrs.evolve(event, name=WITHHELD, data=None)
-        # A failed tool's result is error text. The content table cannot express that, because it
-        # depends on the event's outcome and not only on the field.
-        hides_errors = "errors" not in self._revealed
-        if isinstance(event, ToolRunEnd) and event.outcome == "error" and hides_errors:
-            event = attrs.evolve(event, result=attrs.evolve(event.result, content=()))
+        if isinstance(event, ToolRunEnd):
+            event = attrs.evolve(event, result=self.result(event.result, event.outcome))
         return rewrite(event, self._filter)
+
+    def result(self, result: ToolResult, outcome: str) -> ToolResult:
+        """A failed tool's result is error text. That depends on the outcome, and not the field."""
+        is_hidden = outcome == "error" and "errors" not in self._revealed
+        return attrs.evolve(result, content=()) if is_hidden else result
 
     def _filter(self, rule: Rule, value: Any) -> Any:
         if rule.private:

@@ -27,8 +27,8 @@ from helpers import WAIT
 
 from llmevents import ConfigError, Image, Message, Run, Tool, ToolCall, to_dict
 from llmevents.audit import AuditError, AuditLog, read, records, verify
-from llmevents.audit.converting import convert
-from llmevents.audit.erasing import erase
+from llmevents.audit.conversion import convert
+from llmevents.audit.erasure import erase
 from llmevents.cli import main
 from llmevents.tap import Tap
 from llmevents.testing import Fault, Reply

@@ -12,9 +12,9 @@ from msgspec import Raw
 
 from llmevents import ConfigError, to_dict
 from llmevents.audit import AuditError, AuditLog, read, verify
-from llmevents.audit.converting import convert
-from llmevents.audit.erasing import erase
-from llmevents.audit.pruning import prune
+from llmevents.audit.conversion import convert
+from llmevents.audit.erasure import erase
+from llmevents.audit.retention import prune
 from llmevents.cli import main
 from llmevents.delivery import ThreadDelivery
 from llmevents.testing import Reply

@@ -9,8 +9,8 @@ from audit_helpers import after_each_kill, call_events, files_of, write
 
 from llmevents import ConfigError, Message
 from llmevents.audit import AuditError, AuditLog, read, verify
-from llmevents.audit.erasing import erase
-from llmevents.audit.pruning import prune
+from llmevents.audit.erasure import erase
+from llmevents.audit.retention import prune
 
 DAY = 86400
 NOON = datetime(2026, 3, 1, 12, tzinfo=UTC).timestamp()

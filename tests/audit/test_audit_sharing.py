@@ -11,8 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llmevents import Image, Message, Run, Tool, ToolCall
-from llmevents.audit import AuditError, AuditLog, pieces, read, sharing, verify
-from llmevents.audit.erasing import erase
+from llmevents.audit import AuditError, AuditLog, pieces, read, verify
+from llmevents.audit import dedup as sharing
+from llmevents.audit.erasure import erase
 
 PICTURE = Image(data=b"GIF89a" + bytes(range(256)))
 START = call_events("s", [])[0]

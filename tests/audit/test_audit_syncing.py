@@ -9,7 +9,8 @@ import pytest
 from helpers import WAIT
 
 from llmevents import Bus, Run
-from llmevents.audit import AuditError, AuditLog, syncing
+from llmevents.audit import AuditError, AuditLog
+from llmevents.audit import fsync as syncing
 from llmevents.testing import Reply
 
 CALLS = 50

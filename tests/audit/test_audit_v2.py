@@ -11,7 +11,7 @@ from helpers import ROOT
 
 from llmevents import Image
 from llmevents.audit import read, verify
-from llmevents.audit.erasing import erase
+from llmevents.audit.erasure import erase
 
 LOG = ROOT / "tests/data/audit-v2.jsonl"
 KEY = "version-2"

@@ -13,7 +13,7 @@ import pytest
 from helpers import WAIT, run_python
 
 from llmevents import AsyncClient, Client, Run, StreamError
-from llmevents.client import async_transport
+from llmevents.client.http import async_transport
 from llmevents.tap import Tap
 from llmevents.testing import Fault, Reply, check_grammar
 from llmevents.web import SSEBody

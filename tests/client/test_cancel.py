@@ -14,8 +14,8 @@ from both_clients import client_kind, requests_only  # noqa: F401
 from helpers import WAIT, failure_of
 
 from llmevents import Client, Stream, StreamError
+from llmevents.client.http import response
 from llmevents.delivery import ThreadDelivery
-from llmevents.stream import response
 from llmevents.testing import FakeServer, Fault, Reply, check_grammar
 
 FOREVER = {"connect_timeout": None, "idle_timeout": None}

@@ -13,8 +13,8 @@ from both_clients import client_kind, requests_only  # noqa: F401
 from helpers import PROVIDER_OF, WAIT, closed_port_url, failure_of, rich_reply
 
 from llmevents import Client, ConfigError
+from llmevents.client.http import response
 from llmevents.formats.registry import FORMATS
-from llmevents.stream import response
 from llmevents.testing import FakeServer, Fault, Reply, check_grammar
 
 KEY = "sk-very-secret-key"

@@ -13,9 +13,9 @@ from urllib3.contrib import pyopenssl
 from wire_helpers import answer_to, client_for, ignore_everything, piece, read_head
 
 from llmevents import Stream, StreamError
-from llmevents.stream.response import WakeableSocket
+from llmevents.client.http.response import WakeableSocket
+from llmevents.system.threads import WAKE_INTERVAL, Latch
 from llmevents.testing import FakeServer, Fault, Reply, check_grammar
-from llmevents.threads import WAKE_INTERVAL, Latch
 
 from wire_helpers import servers_fixture, tls_fixture  # noqa: F401  # isort: skip
 
@@ -150,7 +150,7 @@ def test_whole_replies_errors_and_timeouts_on_any_socket(secure_server):
 @pytest.mark.parametrize("transfer", ["chunked", "close"])
 @requests_only
 def test_a_read_goes_on_after_many_wake_intervals(transfer, secure_server, monkeypatch):
-    monkeypatch.setattr("llmevents.stream.response.WAKE_INTERVAL", 0.001)
+    monkeypatch.setattr("llmevents.client.http.response.WAKE_INTERVAL", 0.001)
     secure_server.add(Reply("Some slow words", pace=0.02, transfer=transfer, gzip=True))
     assert client_for(secure_server.url).stream("Hi").run().text == "Some slow words"
 

@@ -35,7 +35,7 @@ class Opinionated(requests.Session):
     """As Authlib's does, it authenticates only if it is given no `auth`."""
 
     def request(self, *args, **options):
-        return super().request(*args, timeout=1e-6, **{"auth": bearer} | options)
+        return super().request(*args, timeout=WAIT, **{"auth": bearer} | options)
 
 
 @pytest.mark.parametrize(
@@ -82,9 +82,20 @@ def test_an_adapter_may_delegate_and_need_not_be_hashable(llm_server):
     llm_server.add(Reply("Hi", fault=Fault.stall_before_headers()))
     session = requests.Session()
     session.mount("http://", Delegating(requests.adapters.HTTPAdapter()))
-    with llm_server.client(session=session).stream("Hi").start():
+    with llm_server.client(session=session).stream("Hi").start() as stream:
         assert llm_server.wait_for_request().stalled.wait(WAIT)
-    assert llm_server.requests[0].hung_up.wait(WAIT)
+    assert stream.message.stop_reason == "cancelled"
+
+
+def test_a_session_and_its_adapters_are_left_as_they_were(llm_server):
+    def state():
+        return [dict(vars(each)) for each in (session, *session.adapters.values())]
+
+    llm_server.add("Hi")
+    session = requests.Session()
+    before = state()
+    assert llm_server.client(session=session).chat("Hi").complete
+    assert state() == before and not session.get_adapter(llm_server.url).poolmanager.pools
 
 
 def raise_for_status(response, **_):

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import importlib
 import re
 import sys
 from pathlib import Path
@@ -13,16 +14,15 @@ from llmevents.testing import Fault, Reply
 
 # A module may import from its own line and those above it.
 LAYERS = [
-    "converters media outcome errors jsonvalue partial_json output offsets hosts",
-    "process threads secret_set keys",
-    "message mcp_forms request events policy masking serialize",
-    "grammar",
-    "formats",
-    "parser",
-    "delivery bus",
-    "stream",
-    "client run tap",
-    "redaction transforms subscribers audit ui web relay testing",
+    "values",
+    "system",
+    "formats engine",
+    "transcript",
+    "bus delivery",
+    "runtime",
+    "client tap",
+    "content helpers",
+    "transforms subscribers audit relay web ui testing",
     "cli __main__",
 ]
 LAYER_OF = {name: number for number, line in enumerate(LAYERS) for name in line.split()}
@@ -65,6 +65,31 @@ def test_imports_point_one_way():
     assert wrong == []
 
 
+def test_features_import_only_public_names():
+    """Besides those, they may use `system/` and `helpers.py`."""
+    private = []
+    for module, path in SOURCES.items():
+        feature = ".".join(module.split(".")[:2])
+        if layer(module) != LAYER_OF["audit"]:
+            continue
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.Import):
+                private += [(module, a.name) for a in node.names if a.name.startswith("llmevents.")]
+            source = getattr(node, "module", None) or ""
+            is_allowed = f"{source}.".startswith((f"{feature}.", "llmevents.system."))
+            if source.startswith("llmevents") and not is_allowed:
+                public = getattr(importlib.import_module(source), "__all__", ())
+                private += [(module, source, a.name) for a in node.names if a.name not in public]
+    assert private == []
+
+
+def test_nothing_reads_bytecode_or_frames():
+    words = re.compile(
+        r"_getframe|currentframe|\bf_back|\bf_lasti|__globals__|co_code|import dis\b"
+    )
+    assert [m for m, path in SOURCES.items() if words.search(path.read_text("utf-8"))] == []
+
+
 def test_there_are_no_cycles():
     assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) == len(SOURCES)
 
@@ -72,13 +97,13 @@ def test_there_are_no_cycles():
 @pytest.mark.parametrize(
     "code",
     [
-        "from llmevents.parser.parser import Parser; Parser().feed(b'data: {}\\n\\n')",
+        "from llmevents.engine.parser import Parser; Parser().feed(b'data: {}\\n\\n')",
         "import llmevents.subscribers, llmevents.audit, llmevents.cli",
     ],
 )
 def test_nothing_heavy_or_optional_is_loaded_before_its_use(code):
     done = run_python("-c", f"{code}; import sys; print(*sys.modules)")
-    assert "llmevents.parser.parser" in done.stdout, done.stderr
+    assert "llmevents.engine.parser" in done.stdout, done.stderr
     assert OPTIONAL & set(done.stdout.split()) == set()
 
 
@@ -114,4 +139,4 @@ def test_a_delta_runs_through_the_files_that_the_docs_name(llm_server):
     page = (ROOT / "docs/architecture.md").read_text("utf-8")
     walk = page.partition("## One delta")[2].partition("## One cancel")[0]
     named = set(re.findall(r"`([\w/]+\.py)`", walk))
-    assert ours - {"testing/server.py"} == named and len(named) == 8
+    assert ours - {"testing/server.py"} == named

@@ -21,10 +21,10 @@ from llmevents.formats.registry import FORMATS
 PUBLIC_MODULES = sorted(
     module_name(path)
     for path in (ROOT / "llmevents").rglob("*.py")
-    if "\n__all__ = " in path.read_text("utf-8")
+    if "\n__all__ = " in path.read_text("utf-8") and path.name != "helpers.py"
 )
 PROTOCOLS = ("__enter__", "__aenter__", "__iter__", "__aiter__", "__await__", "__call__")
-PRIVATE_BASES = ("BaseClient", "Driven", "Registrar", "_Event", "_ContextManager")
+PRIVATE_BASES = ("BaseClient", "Registrar", "_Event", "_ContextManager")
 # Users receive these, and never call their constructors.
 NEVER_CALLED = (
     "Subscription",
@@ -33,6 +33,11 @@ NEVER_CALLED = (
     "ArgumentsUpdate",
     "JsonUpdate",
     "ToolRun",
+    "Turn",
+    "ModelStep",
+    "ToolStep",
+    "CustomStep",
+    "Update",
 )
 
 
@@ -86,6 +91,12 @@ def members(cls):
 
 
 def describe(name, value):
+    if inspect.ismodule(value):
+        return [f"module {name}"]
+    if typing.get_origin(value) is typing.Literal:
+        return [f"{name} = {typing.get_args(value)}"]
+    if not (callable(value) or typing.get_args(value)):
+        return [name]
     if not inspect.isclass(value):
         union = " | ".join(member.__name__ for member in typing.get_args(value))
         return [f"{name} = {union}" if union else f"def {name}{signature(value)}"]
@@ -114,7 +125,8 @@ def test_it_is_in_the_reference_with_docstrings(name):
     pages = "".join(page.read_text("utf-8") for page in (ROOT / "docs/reference").glob("*.md"))
     assert re.search(rf"^::: {re.escape(name)}$", pages, re.MULTILINE)
     module = load(name)
-    assert [n for n in module.__all__ if not getattr(module, n).__doc__] == []
+    values = {n: getattr(module, n) for n in module.__all__}
+    assert [n for n, value in values.items() if not (value.__doc__ or typing.get_args(value))] == []
 
 
 def commands(parser):

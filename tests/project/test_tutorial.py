@@ -23,7 +23,7 @@ def mainloop(window, loop=tkinter.Tk.mainloop):
 
     def stop():
         window.button.invoke()
-        when_shown("Run stopped", window.destroy)
+        when_shown("Stopped", window.destroy)
 
     def interrupt():
         window.quit()

@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llmevents import Bus, PartialJson, Text, Thinking, ToolCall
-from llmevents.partial_json import JsonFinder, json_text
 from llmevents.subscribers import LiveJson
 from llmevents.testing import Fault, Reply
+from llmevents.values.partial_json import JsonFinder, json_text
 
 VALUE = {"code": 'Say "```json\n[1]\n```" \\', "list": [1, None]}
 JSON = json.dumps(VALUE, indent=1)

@@ -9,7 +9,7 @@ from audit_helpers import cited_events, events_of, rich_events
 from helpers import outcome_of, rich_reply
 
 from llmevents import ErrorInfo, Message, Usage
-from llmevents.grammar.fold import Fold
+from llmevents.engine.fold import Fold
 from llmevents.subscribers import (
     Aggregator,
     CallRecorder,
@@ -118,11 +118,13 @@ def test_call_records_and_totals(llm_server, bus):
     assert (streamed.metadata, streamed.attempts) == ({"purpose": "greet"}, 2)
     assert buffered.tokens_per_second == 5 / buffered.duration
     assert (refused.error.kind, refused.time_to_first_token) == ("auth", None)
-    assert stopped.stop_reason == "cancelled"
+    assert (stopped.stop_reason, stopped.attempts, stopped.cost) == ("cancelled", 0, 0)
     usage = Usage(input_tokens=20, output_tokens=10, total_tokens=30)
     seconds = streamed.duration + buffered.duration + stopped.duration
     assert recorder.totals == {
-        "small": Totals(calls=3, cancelled=1, usage=usage, duration=seconds, unpriced=3),
+        "small": Totals(
+            calls=3, cancelled=1, usage=usage, duration=seconds, known_cost=0, unpriced=2
+        ),
         "large": Totals(calls=1, failed=1, duration=refused.duration, unpriced=1),
     }
 

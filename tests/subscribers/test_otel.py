@@ -156,7 +156,7 @@ def test_a_turn_is_a_tree_of_spans(sdk, bus, how, tmp_path):
     assert spans[-1].attributes["gen_ai.usage.input_tokens"] == 20
     assert [event.name for event in spans[-1].events] == ["approved"]
     assert not any("tides" in span.to_json() for span in spans)
-    assert not subscriber._live.states
+    assert not subscriber._open
 
 
 @pytest.mark.parametrize("content", [False, True])

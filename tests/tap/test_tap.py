@@ -15,7 +15,8 @@ import requests
 from helpers import closed_port_url, run_python
 
 from llmevents import Bus, ConfigError, Run, Stream, StreamError, ToolCall, from_wire, to_dict
-from llmevents.tap import Tap, patching
+from llmevents.tap import Tap
+from llmevents.tap import patches as patching
 from llmevents.tap.recognise import recognise
 from llmevents.testing import EventRecorder, Fault, Reply, check_grammar
 

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from llmevents import (
     Bus,
     ConfigError,
+    Pipeline,
     Run,
     Stream,
     StreamError,
@@ -24,7 +25,6 @@ from llmevents import (
     event_from_dict,
     to_dict,
 )
-from llmevents.bus.pipeline import TICK, Pipeline
 from llmevents.testing import EventRecorder, Fault, Reply, check_grammar
 from llmevents.transforms import Redact, Sentences, Smooth, Transform
 from llmevents.web import SSEBody
@@ -283,7 +283,9 @@ def paced(monkeypatch, arrivals):
     """Runs `Smooth` on a clock of the test's. `arrivals` has the tick at which each event comes."""
     pipeline, shown, waiting = Pipeline([Smooth()]), [], list(arrivals)
     for tick in itertools.count():
-        monkeypatch.setattr("llmevents.transforms.smooth.monotonic", lambda tick=tick: tick * TICK)
+        monkeypatch.setattr(
+            "llmevents.transforms.smooth.monotonic", lambda tick=tick: tick * Pipeline.TICK
+        )
         while waiting and waiting[0][0] <= tick:
             shown += [(tick, event) for event in pipeline.push(waiting.pop(0)[1], pytest.fail)]
         shown += [(tick, event) for event in pipeline.poll(pytest.fail)]
@@ -302,7 +304,7 @@ def test_smooth_is_even_and_never_late(burst, monkeypatch):
     arrivals = [(12 * e.seq, e) for e in Reply("字" * burst * 10, delta_size=burst).stream()]
     shown = ticks_of_letters(paced(monkeypatch, arrivals))
     lags = [b - a for a, b in zip(ticks_of_letters(arrivals), shown, strict=True)]
-    assert min(lags) >= 0 and max(lags) * TICK <= 0.3
+    assert min(lags) >= 0 and max(lags) * Pipeline.TICK <= 0.3
     assert max(map(shown.count, set(shown))) <= burst / 12 * 1.5 + 1
 
 

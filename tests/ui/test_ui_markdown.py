@@ -8,11 +8,11 @@ from ui_scenes import HOSTILE, MARKDOWN
 from llmevents import TextDelta
 from llmevents.testing import Reply
 from llmevents.ui import answer
-from llmevents.ui.transcript import Transcript
+from llmevents.ui.layout import Layout
 
 
 def blocks_after(events):
-    transcript = Transcript(prompts=False)
+    transcript = Layout(prompts=False)
     for event in events:
         transcript.add(event)
     transcript.catch_up()

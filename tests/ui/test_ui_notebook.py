@@ -5,15 +5,15 @@ import re
 from ui_scenes import coding_turn, record, tool_that_prints, tour
 
 from llmevents.testing import Reply
-from llmevents.ui.notebook_outputs import Outputs
-from llmevents.ui.transcript import Transcript
+from llmevents.ui.layout import Layout
+from llmevents.ui.notebook.outputs import Outputs
 
 TAGS = "div style p pre span small strong em del code a h2 h3 hr blockquote table tr th td"
 
 
 def play(events, *, every=1):
     """Return the last HTML of each output, and the size of each update."""
-    shown, sizes, transcript = {}, [], Transcript(prompts=True)
+    shown, sizes, transcript = {}, [], Layout(prompts=True)
 
     def display(data, *, raw, display_id, update):
         assert update == (display_id in shown)

@@ -15,7 +15,7 @@ from llmevents.ui import palette
 
 @pytest.fixture
 def qt():
-    return require("llmevents.ui.qt_binding")
+    return require("llmevents.ui.qt.binding")
 
 
 @pytest.fixture

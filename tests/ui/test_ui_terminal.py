@@ -97,7 +97,8 @@ def test_the_rich_example_stops_in_a_stall_and_takes_a_second_turn(terminal, llm
     terminal.tmux("send-keys", "Note", "Enter")
     terminal.until("text: Take a coat")
     terminal.tmux("send-keys", "C-c")
-    terminal.until("Run stopped\n\n>")
+    terminal.until("Stopped (cancelled)")
+    assert "Run stopped" not in terminal.until(" s\n\n>")
     terminal.tmux("send-keys", "More", "Enter")
     terminal.until("Second answer.\n\nstop |")
     terminal.tmux("send-keys", "Enter")
@@ -174,7 +175,7 @@ def test_the_tui_audits_a_stopped_turn_and_one_that_quitting_cut_short(terminal,
 
 @pytest.fixture
 def tui(llm_server):
-    from llmevents.ui.chat_app import ChatApp
+    from llmevents.ui.textual.chat_app import ChatApp
 
     windows = []
 
@@ -196,7 +197,7 @@ def test_a_stopped_turn_stays_in_the_tuis_history(tui, llm_server):
     window.say("Too soon")
     assert window.app.query_one("Input").value == "Too soon" and len(llm_server.requests) == 1
     window.stop()
-    window.until_shown("Run stopped")
+    window.until_shown("Stopped")
     window.until(lambda: not window.app._busy)
     window.say("Go on")
     window.until_shown("The end.")

@@ -136,7 +136,7 @@ def test_something_moves_while_the_model_is_silent(window, llm_server):
     window.until_shown("●··")
     window.until_shown("·●·")
     window.stop()
-    window.until_shown("Run stopped")
+    window.until_shown("Stopped")
     assert "●" not in window.text()
 
 

@@ -54,7 +54,7 @@ def test_a_chat_with_stop_during_a_stall_and_a_second_turn(window, llm_server):
     window.say("Note")
     window.until_shown("You: Note Thinking: Hm. Drafting. ○ draft_note waiting text: Take a coat")
     window.stop()
-    window.until_shown("Take a coat [incomplete] Stopped Run stopped")
+    window.until_shown("Take a coat [incomplete] Stopped")
     assert llm_server.requests[0].hung_up.wait(WAIT)
     window.until(lambda: len(window.app.history) == 2)
     window.say("More")

@@ -22,12 +22,12 @@ from llmevents import (
     Thinking,
     Tool,
     ToolCall,
-    keys,
     to_dict,
 )
-from llmevents.secret_set import SecretSet
 from llmevents.tap import Tap
 from llmevents.testing import Fault, Reply, check_grammar
+from llmevents.values import keys
+from llmevents.values.secret_set import SecretSet
 
 KEY = "sk-madeUp/QZXW0123456789QZXW"
 TOKEN = "QZXW0123456789abcdefQZXW"

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from wire_helpers import client_for
 
-from llmevents.masking import Masker
 from llmevents.testing import Reply
+from llmevents.values.masking import Masker
 
 KEY = "Zm9v/SECRET+YmFy&<=="
 

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import io
 import json
+import re
 import threading
 
 import attrs
@@ -24,7 +25,7 @@ from web_helpers import QUIRKS, AsyncEvents, SyncEvents, events_in, fields, read
 from llmevents import ConfigError, ErrorInfo, Message, Stream, StreamError, TextDelta, ToolCall
 from llmevents.testing import EventRecorder, Fault, Reply, check_grammar
 from llmevents.web import SSEBody
-from llmevents.web.feeds import MAX_BUFFERED
+from llmevents.web.pump import MAX_BUFFERED
 
 PROTOCOLS = ["llmevents", "ag-ui", "ai-sdk"]
 PRIVATE = ["request", "metadata", "provider_data", "raw_frames", "errors"]
@@ -48,7 +49,8 @@ def test_the_wire(protocol, snapshot):
     reply = Reply("Hi ☕", ToolCall("call_a", "f", {"a": 1}))
     events = [attrs.evolve(event, time=0.0) for event in parse(reply.body())]
     body = SSEBody(SyncEvents(events), protocol)
-    assert (body.headers, fields(read_sync(body), "data")) == snapshot
+    data = [re.sub(r'(s-0)-[0-9a-f]{8}"', r'\1"', each) for each in fields(read_sync(body), "data")]
+    assert (body.headers, data) == snapshot
 
 
 def test_every_quirk_keeps_its_grammar_when_emptied():

@@ -15,7 +15,7 @@ from llmevents import Run, ToolCall
 from llmevents.bus.queues import EventQueue
 from llmevents.testing import EventRecorder, Reply, check_grammar
 from llmevents.web import SSEBody
-from llmevents.web.feeds import MAX_BUFFERED
+from llmevents.web.pump import MAX_BUFFERED
 
 PROTOCOLS = ["llmevents", "ag-ui", "ai-sdk"]
 CALL = ToolCall("call_a", "weather", {"city": "Oslo"})
@@ -157,7 +157,7 @@ def test_a_lack_of_threads_is_an_ending(read, allowed, bus, event_recorder, monk
     events = events_in(read(SSEBody(Run(bus=bus), loop=lambda run: None)))
     check_grammar(events)
     check_grammar(event_recorder.events)
-    assert events[-1].outcome == ("ok" if allowed and read is read_async else "error")
+    assert events[-1].outcome == ("ok" if allowed else "error")
 
 
 @each_way

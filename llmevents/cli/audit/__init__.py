@@ -85,11 +85,11 @@ def _add_filters(action: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     # These are imported here, so that other commands start sooner.
+    from llmevents.audit.discover import find_logs, names_logs
+    from llmevents.audit.merged import Logs
     from llmevents.cli.audit import actions
-    from llmevents.cli.audit.finding import find_logs, names_logs
-    from llmevents.cli.audit.logs import Logs
+    from llmevents.cli.audit.filters import selection_of
     from llmevents.cli.audit.progress import ProgressBar
-    from llmevents.cli.audit.selection import Selection
 
     more, stream = list(args.stream if args.action in _TAKE_A_STREAM else args.more), None
     if args.action in _TAKE_A_STREAM and more and not names_logs(more[-1]):
@@ -97,25 +97,25 @@ def run(args: argparse.Namespace) -> int:
     paths = find_logs([args.file, *map(Path, more)])
     if args.action == "verify":
         return actions.verify_all(paths, key_from_environment(), args.expect_head, args.after)
-    selection = Selection.from_options(args)
+    selection = selection_of(args)
     with ProgressBar() as bar:
-        logs = Logs(paths, bar)
-        logs.check_chains()
+        logs = Logs(paths, bar, bar.warn)
+        logs.check_chains(key_from_environment, KEY_VARIABLE)
         if stream is not None:
             logs.narrow_to(stream)
         if args.action == "replay":
-            actions.replay(logs, selection, args.speed, as_json=args.json)
+            actions.replay(logs, selection, bar, args.speed, as_json=args.json)
         elif args.action == "show":
-            actions.show(logs, selection)
+            actions.show(logs, selection, bar)
         elif args.action == "list":
-            actions.list_calls(logs, selection)
+            actions.list_calls(logs, selection, bar)
         elif args.action == "stats":
-            actions.stats(logs, selection, args.by)
+            actions.stats(logs, selection, bar, args.by)
         else:
             is_csv = args.output and args.output.suffix.lower() == ".csv"
             actions.export(
-                logs, selection, args.format or ("csv" if is_csv else "html"), args.output
+                logs, selection, bar, args.format or ("csv" if is_csv else "html"), args.output
             )
     if logs.damaged:
-        logs.warn(f"damaged lines that were skipped: {logs.damaged:,}")
+        bar.warn(f"damaged lines that were skipped: {logs.damaged:,}")
     return int(logs.damaged > 0)

@@ -7,30 +7,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from llmevents import Bus, ConfigError, Usage, audit
+from llmevents import Bus, ConfigError, CustomStep, ModelStep, Step, ToolStep, Turn, Usage, audit
+from llmevents.audit.discover import is_log
+from llmevents.audit.merged import Logs
+from llmevents.audit.playback import check_speed, play
 from llmevents.audit.records import rotated_files
-from llmevents.audit.replaying import check_speed, play
-from llmevents.cli.audit.calls import (
-    Call,
-    Emitted,
-    Entry,
-    LoggedRun,
-    LoggedTool,
-    Turn,
-    ending_of,
-    trees_in,
-    walk,
-)
-from llmevents.cli.audit.export_csv import write_csv
-from llmevents.cli.audit.export_html import write_html
-from llmevents.cli.audit.finding import is_log
-from llmevents.cli.audit.history import open_history
-from llmevents.cli.audit.logs import Logs
+from llmevents.audit.report.csv_rows import write_csv
+from llmevents.audit.report.entries import ending_of, entries, seconds_of, time_of
+from llmevents.audit.report.history import open_history
+from llmevents.audit.report.text import ABSENT, NESTING, lines_of, tag_pairs, time_text
+from llmevents.audit.report.totals import COLUMNS, NO_PRICES, Grouping, Pricer, cells, count_text
+from llmevents.audit.selection import Selection
 from llmevents.cli.audit.progress import ProgressBar
-from llmevents.cli.audit.selection import Selection
-from llmevents.cli.audit.tags import tag_pairs
-from llmevents.cli.audit.totals import COLUMNS, NO_PRICES, Grouping, Pricer, cells, count_text
-from llmevents.cli.audit.transcript import ABSENT, NESTING, time_text, transcript
 from llmevents.cli.common import KEY_VARIABLE, print_json, private_opener
 from llmevents.subscribers import ConsoleRenderer
 from llmevents.subscribers.wording import one_line
@@ -86,38 +74,40 @@ def verify(path: Path, key: str | None, expect_head: str | None, after: str | No
     return int(not report.ok)
 
 
-def list_calls(logs: Logs, selection: Selection) -> None:
+def list_calls(logs: Logs, selection: Selection, bar: ProgressBar) -> None:
     header = _LIST_ROW.format(
         "STREAM", "STARTED", "SECONDS", "IN", "OUT", "ENDING", "MODEL", "TAGS"
     )
-    for root in _turns(logs, selection, brief=True):
+    for root in selection.turns_of(logs, brief=True):
         rows = "\n".join(
-            _row(entry, depth, root.tags if depth else {}) for depth, entry in walk(root)
+            _row(entry, depth, root.metadata if depth else {}) for depth, entry in entries(root)
         )
-        logs.bar.clear()
+        bar.clear()
         print(f"{header}\n{rows}" if header else rows)
         header = ""
     if header:
-        _note_empty(logs, selection)
+        _note_empty(selection, bar)
 
 
-def show(logs: Logs, selection: Selection) -> None:
+def show(logs: Logs, selection: Selection, bar: ProgressBar) -> None:
     number = None
     with open_history() as history:
-        for number, root in enumerate(_turns(logs, selection)):
-            logs.bar.clear()
-            print("\n" * bool(number) + "\n".join(transcript(root, history)))
+        for number, root in enumerate(selection.turns_of(logs)):
+            bar.clear()
+            print("\n" * bool(number) + "\n".join(lines_of(root, history)))
     if number is None:
-        _note_empty(logs, selection)
+        _note_empty(selection, bar)
 
 
-def replay(logs: Logs, selection: Selection, speed: float, *, as_json: bool) -> None:
+def replay(
+    logs: Logs, selection: Selection, bar: ProgressBar, speed: float, *, as_json: bool
+) -> None:
     check_speed(speed)
     logs.refuse_pipes()
     bus = Bus()
     played: set[str] = set()
     bus.subscribe(lambda event: played.add(event.type))
-    bus.subscribe(lambda event: logs.bar.clear(), critical=True)
+    bus.subscribe(lambda event: bar.clear(), critical=True)
     # The printer is critical, so that a closed pipe ends the replay.
     bus.subscribe(print_json if as_json else ConsoleRenderer(), critical=True)
     with selection.events_of(logs) as events:
@@ -125,23 +115,25 @@ def replay(logs: Logs, selection: Selection, speed: float, *, as_json: bool) -> 
         if played:
             return
         if any(logged.content == "erased" for logged in events()):
-            logs.bar.clear()
+            bar.clear()
             print("There is nothing to replay: those calls were erased.", file=sys.stderr)
         else:
-            _note_empty(logs, selection)
+            _note_empty(selection, bar)
 
 
-def stats(logs: Logs, selection: Selection, by: str) -> None:
+def stats(logs: Logs, selection: Selection, bar: ProgressBar, by: str) -> None:
     grouping, pricer, unfinished = Grouping(by), Pricer(), 0
     runs: Counter[str] = Counter()
     tools: Counter[str] = Counter()
-    for entry in (each for root in _turns(logs, selection, brief=True) for _, each in walk(root)):
-        if isinstance(entry, Call):
+    for entry in (
+        each for root in selection.turns_of(logs, brief=True) for _, each in entries(root)
+    ):
+        if isinstance(entry, ModelStep):
             grouping.add(entry, pricer.record(entry))
-            unfinished += not entry.finished
-        elif not isinstance(entry, Emitted):
-            (runs if isinstance(entry, LoggedRun) else tools)[one_line(ending_of(entry))] += 1
-    logs.bar.clear()
+            unfinished += entry.is_unfinished
+        elif not isinstance(entry, CustomStep):
+            (runs if isinstance(entry, Turn) else tools)[one_line(ending_of(entry))] += 1
+    bar.clear()
     groups = [*sorted(grouping.groups.items()), ("all", grouping.overall)]
     rows = [(one_line(by.removeprefix("tag:").upper()), [name.upper() for name in COLUMNS])]
     rows += [(one_line(name), cells(totals)) for name, totals in groups]
@@ -158,12 +150,17 @@ def stats(logs: Logs, selection: Selection, by: str) -> None:
         print(NO_PRICES, file=sys.stderr)
 
 
-def export(logs: Logs, selection: Selection, format: str, path: Path | None) -> None:
+def export(
+    logs: Logs, selection: Selection, bar: ProgressBar, format: str, path: Path | None
+) -> None:
     with contextlib.nullcontext(sys.stdout) if path is None else _create(path, logs) as output:
+        turns = _with_bar_cleared(bar, selection.turns_of(logs))
         if format == "csv":
-            write_csv(_with_bar_cleared(logs, _turns(logs, selection)), output)
+            write_csv(turns, output)
         else:
-            write_html(_turns(logs, selection), logs, selection.options, output)
+            from llmevents.audit.report.page import write_html  # Jinja is slow to import.
+
+            write_html(turns, logs, selection.options, output)
 
 
 def _create(path: Path, logs: Logs) -> TextIO:
@@ -174,46 +171,44 @@ def _create(path: Path, logs: Logs) -> TextIO:
     return open(path, "w", encoding="utf-8", newline="", opener=private_opener)
 
 
-def _with_bar_cleared(logs: Logs, turns: Iterator[Turn]) -> Iterator[Turn]:
+def _with_bar_cleared(bar: ProgressBar, turns: Iterator[Turn]) -> Iterator[Turn]:
     for turn in turns:
-        logs.bar.clear()
+        bar.clear()
         yield turn
+    bar.clear()
 
 
-def _turns(logs: Logs, selection: Selection, *, brief: bool = False) -> Iterator[Turn]:
-    return selection.choose(trees_in(logs.events(), brief=brief))
-
-
-def _row(entry: Entry, depth: int, inherited: dict[str, Any]) -> str:
+def _row(entry: Step, depth: int, inherited: dict[str, Any]) -> str:
     """Return one row of `list`. The nesting comes after the figures, so that they line up."""
-    id, seconds, usage = "-", None, Usage()
+    id, usage, tags = "-", Usage(), []
     match entry:
-        case Call():
-            record = entry.record()
-            id, usage, label = record.stream_id, record.usage, record.model or "-"
-            seconds = record.duration if entry.finished else None
-        case LoggedRun():
-            id, usage, label = entry.id, entry.usage(), f"run {entry.name or ''}"
-            seconds = entry.duration
-        case LoggedTool():
-            seconds, label = entry.duration, f"tool {entry.name}"
-        case Emitted():
-            label = f"event {entry.event.name}"
-    tags = tag_pairs(entry.tags, inherited) if isinstance(entry, Turn) else []
-    if isinstance(entry, Turn) and entry.content == "erased":
-        tags = [ABSENT["erased"]]
+        case ModelStep():
+            usage, label = entry.message.usage, entry.model or entry.message.model or "-"
+        case Turn():
+            usage, label = entry.usage, f"run {entry.name or ''}"
+        case ToolStep():
+            label = f"tool {entry.call.name or '-'}"
+        case CustomStep():
+            label = f"event {entry.name}"
+    if isinstance(entry, ModelStep | Turn):
+        is_erased = entry.content == "erased"
+        id, tags = (
+            entry.id,
+            [ABSENT["erased"]] if is_erased else tag_pairs(entry.metadata, inherited),
+        )
+    seconds = None if isinstance(entry, CustomStep) else seconds_of(entry)
     return _LIST_ROW.format(
         one_line(id),
-        time_text(entry.event.time if isinstance(entry, Emitted) else entry.time),
+        time_text(time_of(entry)),
         "-" if seconds is None else f"{seconds:.1f}",
         count_text(usage.input_tokens),
         count_text(usage.output_tokens),
-        "-" if isinstance(entry, Emitted) else one_line(ending_of(entry)),
+        "-" if isinstance(entry, CustomStep) else one_line(ending_of(entry)),
         NESTING * depth + one_line(label),
         one_line(" ".join(tags)),
     ).rstrip()
 
 
-def _note_empty(logs: Logs, selection: Selection) -> None:
-    logs.bar.clear()
+def _note_empty(selection: Selection, bar: ProgressBar) -> None:
+    bar.clear()
     print("No calls match." if selection.options else "The log holds no calls.", file=sys.stderr)

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from llmevents.cli.audit.filters import where_of
 from llmevents.cli.audit.progress import ProgressBar
-from llmevents.cli.audit.tags import has_tags, wanted_tags
 from llmevents.cli.common import KEY_VARIABLE, Commands, key_from_environment
 from llmevents.subscribers.wording import one_line
 
@@ -56,10 +56,9 @@ def register(actions: Commands) -> None:
 
 
 def _erase(args: argparse.Namespace) -> int:
-    from llmevents.audit.erasing import Selector, erase
+    from llmevents.audit.erasure import Selector, erase
 
-    wanted = wanted_tags(args.where)
-    selector = Selector(lambda tags: has_tags(tags, wanted))
+    selector = Selector(where_of(args.where))
     counts = []
 
     def change(path: Path, key: str | None, bar: ProgressBar) -> str:
@@ -73,8 +72,8 @@ def _erase(args: argparse.Namespace) -> int:
 
 
 def _prune(args: argparse.Namespace) -> int:
-    from llmevents.audit.pruning import prune
-    from llmevents.cli.audit.selection import parse_time
+    from llmevents.audit.retention import prune
+    from llmevents.audit.turn_reader import parse_time
 
     before = parse_time("--before", args.before)
 
@@ -85,7 +84,7 @@ def _prune(args: argparse.Namespace) -> int:
 
 
 def _convert(args: argparse.Namespace) -> int:
-    from llmevents.audit.converting import convert
+    from llmevents.audit.conversion import convert
 
     key = key_from_environment()
     with ProgressBar() as bar:
@@ -101,8 +100,8 @@ def _change_each(paths: list[Path], change: Callable[[Path, str | None, Progress
     `change` is given the log and the key, and returns the line to print about what it did.
     """
     from llmevents.audit import AuditError
+    from llmevents.audit.discover import find_logs
     from llmevents.audit.records import BadSealError
-    from llmevents.cli.audit.finding import find_logs
 
     key, status = key_from_environment(), 0
     for path in find_logs(paths):

@@ -4,6 +4,8 @@ import sys
 from time import monotonic
 from typing import Self
 
+from llmevents.subscribers.wording import one_line
+
 LARGE = 5_000_000  # A file of fewer bytes is read too quickly to need a bar.
 _WIDTH = 30
 
@@ -24,6 +26,10 @@ class ProgressBar:
         text = f"[{bar:-<{_WIDTH}}] {done / total:4.0%} of {total / 1e6:,.0f} MB"
         print(f"\r{text}", end="", file=sys.stderr, flush=True)
         self._drawn = len(text)
+
+    def warn(self, text: str) -> None:
+        self.clear()
+        print(f"llmevents: warning: {one_line(text)}", file=sys.stderr)
 
     def clear(self) -> None:
         if self._drawn:

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from decimal import Decimal
 from typing import TextIO
 
-from llmevents import events as ev
-from llmevents.outcome import Usage, add_usage
-from llmevents.process import new_lock
 from llmevents.subscribers import ConsoleRenderer, Totals, wording
 from llmevents.subscribers.console import wants_color
+from llmevents.system.process import new_lock
+from llmevents.values import events as ev
+from llmevents.values.outcome import Usage, add_usage
 
 _PROMPT_WIDTH = 70
 

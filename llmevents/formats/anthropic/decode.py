@@ -17,7 +17,7 @@ from typing import Any
 
 import msgspec
 
-from llmevents.errors import malformed
+from llmevents.engine.assembler import Assembler
 from llmevents.formats.decoder import (
     Decoder,
     SplitInputUsage,
@@ -31,8 +31,8 @@ from llmevents.formats.decoder import (
     total,
 )
 from llmevents.formats.pending import PendingParts
-from llmevents.grammar.assembler import Assembler
-from llmevents.jsonvalue import Json, dumps
+from llmevents.values.errors import malformed
+from llmevents.values.jsonvalue import Json, dumps
 
 
 class _Delta(Wire):

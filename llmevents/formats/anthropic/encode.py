@@ -10,16 +10,25 @@ import re
 from collections.abc import Sequence
 from urllib.parse import quote
 
-from llmevents import media
-from llmevents.errors import ConfigError
 from llmevents.formats import files, schemas
 from llmevents.formats.anthropic.thinking import thinking_fields
 from llmevents.formats.encoding import arguments_of, cache_mark, given, merge_turns, system_texts
 from llmevents.formats.target import Target
-from llmevents.jsonvalue import Json
-from llmevents.message import File, Image, Message, Part, ProviderPart, Text, Thinking, ToolCall
-from llmevents.outcome import StopReason
-from llmevents.request import Request, Tool
+from llmevents.values import media
+from llmevents.values.errors import ConfigError
+from llmevents.values.jsonvalue import Json
+from llmevents.values.message import (
+    File,
+    Image,
+    Message,
+    Part,
+    ProviderPart,
+    Text,
+    Thinking,
+    ToolCall,
+)
+from llmevents.values.outcome import StopReason
+from llmevents.values.request import Request, Tool
 
 CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _THINKING = ("thinking", "redacted_thinking")

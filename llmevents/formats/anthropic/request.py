@@ -9,9 +9,9 @@ from llmevents.formats.encoding import given
 from llmevents.formats.fields import Fields
 from llmevents.formats.hints import with_mark
 from llmevents.formats.turns import Turns
-from llmevents.jsonvalue import Json
-from llmevents.message import Content, File, Image, Part, ProviderPart, Role, Text, Thinking
-from llmevents.request import Tool
+from llmevents.values.jsonvalue import Json
+from llmevents.values.message import Content, File, Image, Part, ProviderPart, Role, Text, Thinking
+from llmevents.values.request import Tool
 
 _ROLES: dict[str, Role] = {"user": "user", "assistant": "assistant", "system": "system"}
 _CHOICES = {"auto": "auto", "none": "none", "any": "required"}

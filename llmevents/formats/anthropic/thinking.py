@@ -1,11 +1,11 @@
 """Claude's thinking fields, and the token limit that they need. Bedrock uses them too."""
 
-from llmevents.errors import ConfigError
 from llmevents.formats.encoding import forces_tool
 from llmevents.formats.models import family_of, thinking_for
 from llmevents.formats.target import Target
-from llmevents.jsonvalue import Json
-from llmevents.request import Request
+from llmevents.values.errors import ConfigError
+from llmevents.values.jsonvalue import Json
+from llmevents.values.request import Request
 
 # The API requires `max_tokens`, which counts thinking. This much is left for the answer.
 DEFAULT_MAX_TOKENS = 8192

@@ -17,6 +17,7 @@ from typing import Any
 import attrs
 import msgspec
 
+from llmevents.engine.assembler import Assembler
 from llmevents.formats.decoder import (
     Decoder,
     SplitInputUsage,
@@ -28,8 +29,7 @@ from llmevents.formats.decoder import (
     total,
 )
 from llmevents.formats.pending import PendingParts
-from llmevents.grammar.assembler import Assembler
-from llmevents.jsonvalue import Json, dumps
+from llmevents.values.jsonvalue import Json, dumps
 
 
 class _Event(Wire, rename="camel"):

@@ -10,8 +10,6 @@ import re
 from collections.abc import Sequence
 from urllib.parse import quote
 
-from llmevents import media
-from llmevents.errors import ConfigError
 from llmevents.formats import files, schemas
 from llmevents.formats.anthropic.thinking import thinking_fields
 from llmevents.formats.encoding import (
@@ -24,9 +22,20 @@ from llmevents.formats.encoding import (
 )
 from llmevents.formats.models import family_of, thinking_for
 from llmevents.formats.target import Target
-from llmevents.jsonvalue import Json, dumps
-from llmevents.message import File, Image, Message, Part, ProviderPart, Text, Thinking, ToolCall
-from llmevents.request import Request, Tool
+from llmevents.values import media
+from llmevents.values.errors import ConfigError
+from llmevents.values.jsonvalue import Json, dumps
+from llmevents.values.message import (
+    File,
+    Image,
+    Message,
+    Part,
+    ProviderPart,
+    Text,
+    Thinking,
+    ToolCall,
+)
+from llmevents.values.request import Request, Tool
 
 # Bedrock itself also allows "." and ":", but the Claude models behind it do not.
 CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")

@@ -7,7 +7,6 @@ other, and is read as a call and its result.
 
 import attrs
 
-from llmevents import media
 from llmevents.formats import parts
 from llmevents.formats.anthropic.request import thinking_of
 from llmevents.formats.decoder import string, to_citation
@@ -15,9 +14,10 @@ from llmevents.formats.encoding import cache_mark, given
 from llmevents.formats.fields import Fields
 from llmevents.formats.hints import with_mark
 from llmevents.formats.turns import Turns
-from llmevents.jsonvalue import Json, dumps
-from llmevents.message import Content, Part, ProviderPart, Role, Text, Thinking
-from llmevents.request import Tool
+from llmevents.values import media
+from llmevents.values.jsonvalue import Json, dumps
+from llmevents.values.message import Content, Part, ProviderPart, Role, Text, Thinking
+from llmevents.values.request import Tool
 
 _ROLES: dict[str, Role] = {"user": "user", "assistant": "assistant", "system": "system"}
 _MEDIA = ("image", "document", "video", "audio")

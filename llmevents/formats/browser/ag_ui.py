@@ -7,15 +7,15 @@ reply. Its `tools` are the functions that the page can run. Its `context` and `s
 
 import attrs
 
-from llmevents import media
 from llmevents.formats import parts
 from llmevents.formats.browser import untrusted
 from llmevents.formats.encoding import given
 from llmevents.formats.fields import Fields
 from llmevents.formats.turns import Turns
-from llmevents.jsonvalue import Json
-from llmevents.message import Content, Image, Part, Role, Text, Thinking, ToolCall
-from llmevents.outcome import StopReason
+from llmevents.values import media
+from llmevents.values.jsonvalue import Json
+from llmevents.values.message import Content, Image, Part, Role, Text, Thinking, ToolCall
+from llmevents.values.outcome import StopReason
 
 _ROLES = ("user", "assistant", "tool", "reasoning", "activity")
 _MEDIA = ("image", "audio", "video", "document")

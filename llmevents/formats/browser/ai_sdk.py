@@ -13,9 +13,9 @@ from llmevents.formats.decoder import string
 from llmevents.formats.encoding import given
 from llmevents.formats.fields import Fields
 from llmevents.formats.turns import Turns
-from llmevents.jsonvalue import Json, dumps
-from llmevents.message import Content, Part, Text, Thinking, ToolCall, ToolResult
-from llmevents.outcome import StopReason
+from llmevents.values.jsonvalue import Json, dumps
+from llmevents.values.message import Content, Part, Text, Thinking, ToolCall, ToolResult
+from llmevents.values.outcome import StopReason
 
 _DENIED = "The call was denied."
 _STOP_REASONS = {reason.value: reason for reason in StopReason}

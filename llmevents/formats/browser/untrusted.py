@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable
 from urllib.parse import urlsplit
 
-from llmevents import media
 from llmevents.formats import parts
 from llmevents.formats.fields import Fields
-from llmevents.hosts import Hosts
-from llmevents.message import File, Image, Message, ToolResult
+from llmevents.values import media
+from llmevents.values.hosts import Hosts
+from llmevents.values.message import File, Image, Message, ToolResult
 
 # The host is matched strictly, so that every URL parser finds the same one.
 _WEB_URL = re.compile(r"https?://([\w.-]++|\[[0-9a-f:.]+\])(:\d+)?([/?#].*)?", re.ASCII | re.I)

@@ -3,7 +3,7 @@
 import re
 
 from llmevents.formats.framing.frames import DONE, Frame, Notice
-from llmevents.jsonvalue import is_whole
+from llmevents.values.jsonvalue import is_whole
 
 _OUTSIDE_STRING = re.compile(rb'[{}"\n]')
 _INSIDE_STRING = re.compile(rb'["\\\n]')

@@ -12,7 +12,7 @@ in front, an `error:` field, and a last record that lacks its blank line.
 import re
 
 from llmevents.formats.framing.frames import DONE, Frame, Notice
-from llmevents.jsonvalue import is_whole
+from llmevents.values.jsonvalue import is_whole
 
 _FIELDS = (b"data", b"event", b"error", b"id", b"retry")
 _CR, _LF = b"\r\n"  # These are integers, which `in` finds several times faster than bytes.

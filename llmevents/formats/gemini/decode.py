@@ -17,13 +17,13 @@ from typing import Any
 import attrs
 import msgspec
 
+from llmevents.engine.assembler import Assembler
+from llmevents.engine.blocks import ProseKind
 from llmevents.formats.decoder import Decoder, Wire, count, is_blank, string, to_citation, total
 from llmevents.formats.encoding import given
 from llmevents.formats.gemini.partial_args import ArgumentWriter
-from llmevents.grammar.assembler import Assembler
-from llmevents.grammar.blocks import ProseKind
-from llmevents.jsonvalue import Json, dumps
-from llmevents.outcome import StopReason
+from llmevents.values.jsonvalue import Json, dumps
+from llmevents.values.outcome import StopReason
 
 
 class _Wire(Wire, rename="camel"):

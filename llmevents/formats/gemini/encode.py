@@ -10,7 +10,6 @@ import re
 from collections.abc import Sequence
 from urllib.parse import quote
 
-from llmevents import media
 from llmevents.formats import files
 from llmevents.formats.encoding import (
     arguments_of,
@@ -22,8 +21,9 @@ from llmevents.formats.encoding import (
 )
 from llmevents.formats.models import Setting, thinking_for
 from llmevents.formats.target import Target
-from llmevents.jsonvalue import Json
-from llmevents.message import (
+from llmevents.values import media
+from llmevents.values.jsonvalue import Json
+from llmevents.values.message import (
     File,
     Image,
     Message,
@@ -34,7 +34,7 @@ from llmevents.message import (
     ToolCall,
     ToolResult,
 )
-from llmevents.request import Request, Tool
+from llmevents.values.request import Request, Tool
 
 CALL_ID = re.compile(r".+")
 # Gemini 3 rejects a call with no signature, so a call that Gemini did not make gets this value.

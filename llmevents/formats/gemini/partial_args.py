@@ -16,8 +16,8 @@ value in a tree, and treats an entry in one of three ways:
 import re
 from typing import Any
 
-from llmevents.errors import malformed, over_limit
-from llmevents.jsonvalue import Json, dumps
+from llmevents.values.errors import malformed, over_limit
+from llmevents.values.jsonvalue import Json, dumps
 
 Path = tuple[str | int, ...]
 _STEP = re.compile(r"""\.([^.\[]+)|\[(\d{1,9})\]|\['([^']*)'\]|\["([^"]*)"\]""")

@@ -12,9 +12,9 @@ from llmevents.formats import parts
 from llmevents.formats.encoding import given
 from llmevents.formats.fields import Fields
 from llmevents.formats.turns import Turns
-from llmevents.jsonvalue import Json, dumps
-from llmevents.message import Content, Part, ProviderPart, Role, Text, Thinking, ToolResult
-from llmevents.request import Tool
+from llmevents.values.jsonvalue import Json, dumps
+from llmevents.values.message import Content, Part, ProviderPart, Role, Text, Thinking, ToolResult
+from llmevents.values.request import Tool
 
 _ROLES: dict[str, Role] = {"": "user", "user": "user", "function": "user", "tool": "user"}
 _ROLES |= {"model": "assistant", "assistant": "assistant", "system": "system"}

@@ -12,7 +12,7 @@ Nothing marks where a block starts or stops, so text goes to `Assembler.text` an
 from typing import Any
 
 from llmevents.formats.decoder import Decoder, Wire, count, is_blank
-from llmevents.jsonvalue import Json, dumps
+from llmevents.values.jsonvalue import Json, dumps
 
 
 class _Function(Wire):

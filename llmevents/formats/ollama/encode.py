@@ -9,15 +9,15 @@ no tools, and a call cannot be forced.
 import re
 from collections.abc import Sequence
 
-from llmevents.errors import ConfigError
 from llmevents.formats import files
 from llmevents.formats.encoding import arguments_of, forces_tool, given, result_text
 from llmevents.formats.models import thinking_for
 from llmevents.formats.openai_chat.encode import tool_of
 from llmevents.formats.target import Target
-from llmevents.jsonvalue import Json
-from llmevents.message import File, Image, Message, Part, ProviderPart, ToolCall, ToolResult
-from llmevents.request import Request
+from llmevents.values.errors import ConfigError
+from llmevents.values.jsonvalue import Json
+from llmevents.values.message import File, Image, Message, Part, ProviderPart, ToolCall, ToolResult
+from llmevents.values.request import Request
 
 CALL_ID = re.compile(r".+")
 

@@ -4,8 +4,8 @@ from llmevents.formats import parts
 from llmevents.formats.fields import Fields
 from llmevents.formats.openai_chat.request import call_of, tool_of
 from llmevents.formats.turns import Turns
-from llmevents.jsonvalue import Json
-from llmevents.message import Content, Image, ProviderPart, Text, Thinking
+from llmevents.values.jsonvalue import Json
+from llmevents.values.message import Content, Image, ProviderPart, Text, Thinking
 
 
 def read(body: Fields, turns: Turns) -> Json:

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from llmevents import media
 from llmevents.formats import files
 from llmevents.formats.encoding import cache_mark, given
 from llmevents.formats.target import Target
-from llmevents.jsonvalue import Json
-from llmevents.message import File, Image, Part, ProviderPart, Text
+from llmevents.values import media
+from llmevents.values.jsonvalue import Json
+from llmevents.values.message import File, Image, Part, ProviderPart, Text
 
 # These are the types of content part that OpenAI or another host of the format has.
 PART_TYPES = {"text", "file", "input_audio", "input_video"}

@@ -20,7 +20,9 @@ from typing import Any
 
 import msgspec
 
-from llmevents.errors import malformed
+from llmevents.engine.assembler import Assembler
+from llmevents.engine.blocks import Block
+from llmevents.engine.ending import NORMAL, meaning_of
 from llmevents.formats.decoder import (
     Decoder,
     Wire,
@@ -34,12 +36,10 @@ from llmevents.formats.decoder import (
 )
 from llmevents.formats.failures import base_resp_error, is_error_body
 from llmevents.formats.openai_chat.thinking import ThinkingBlocks
-from llmevents.grammar.assembler import Assembler
-from llmevents.grammar.blocks import Block
-from llmevents.grammar.ending import NORMAL, meaning_of
-from llmevents.jsonvalue import Json, dumps, fix_surrogates
-from llmevents.message import Citation
-from llmevents.outcome import StopReason
+from llmevents.values.errors import malformed
+from llmevents.values.jsonvalue import Json, dumps, fix_surrogates
+from llmevents.values.message import Citation
+from llmevents.values.outcome import StopReason
 
 
 class _Function(Wire):

@@ -9,7 +9,6 @@ provider's `Dialect` decides each of these.
 import re
 from collections.abc import Sequence
 
-from llmevents.errors import ConfigError
 from llmevents.formats import schemas
 from llmevents.formats.encoding import (
     AFTER_RESULTS,
@@ -26,9 +25,10 @@ from llmevents.formats.encoding import (
 from llmevents.formats.models import thinking_for
 from llmevents.formats.openai_chat.content import PART_TYPES, content_of, join_content
 from llmevents.formats.target import Target
-from llmevents.jsonvalue import Json, dumps
-from llmevents.message import Message, ProviderPart, Text, Thinking, ToolCall, ToolResult
-from llmevents.request import Request, Tool
+from llmevents.values.errors import ConfigError
+from llmevents.values.jsonvalue import Json, dumps
+from llmevents.values.message import Message, ProviderPart, Text, Thinking, ToolCall, ToolResult
+from llmevents.values.request import Request, Tool
 
 CALL_ID = re.compile(r".{1,64}")
 

@@ -6,13 +6,13 @@ What such a message holds beyond our own fields goes into provider data. See `fo
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from llmevents import media
 from llmevents.formats.encoding import given
 from llmevents.formats.fields import MAX_DEPTH
 from llmevents.formats.hints import with_mark
 from llmevents.formats.parts import function_call, read_file, read_image
-from llmevents.jsonvalue import Json, dumps, plain_copy
-from llmevents.message import Content, File, Part, Role, Text, Thinking, ToolCall, ToolResult
+from llmevents.values import media
+from llmevents.values.jsonvalue import Json, dumps, plain_copy
+from llmevents.values.message import Content, File, Part, Role, Text, Thinking, ToolCall, ToolResult
 
 THINKING_FIELDS = ("reasoning_content", "reasoning")
 

@@ -6,14 +6,14 @@ keeps the fields and kinds of part that a caller's dicts may not have.
 
 from typing import Any, TypeVar
 
-from llmevents import media
 from llmevents.formats import parts
 from llmevents.formats.fields import Fields
 from llmevents.formats.openai_chat.messages import THINKING_FIELDS, read_call, read_part, read_turn
 from llmevents.formats.turns import Turns
-from llmevents.jsonvalue import Json
-from llmevents.message import Content, File, Part, ProviderPart, Text, Thinking, ToolCall
-from llmevents.request import Tool
+from llmevents.values import media
+from llmevents.values.jsonvalue import Json
+from llmevents.values.message import Content, File, Part, ProviderPart, Text, Thinking, ToolCall
+from llmevents.values.request import Tool
 
 _P = TypeVar("_P", bound=Content | ToolCall)
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}

@@ -5,10 +5,10 @@ with the signature, which ends the block. A redacted block always comes whole. A
 gets a signature is not kept, because Claude would refuse it.
 """
 
+from llmevents.engine.assembler import Assembler
+from llmevents.engine.blocks import Block
 from llmevents.formats.decoder import string
-from llmevents.grammar.assembler import Assembler
-from llmevents.grammar.blocks import Block
-from llmevents.jsonvalue import Json
+from llmevents.values.jsonvalue import Json
 
 
 class ThinkingBlocks:

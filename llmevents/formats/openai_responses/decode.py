@@ -18,6 +18,8 @@ from typing import Any
 
 import msgspec
 
+from llmevents.engine.assembler import Assembler
+from llmevents.engine.blocks import ProseKind
 from llmevents.formats.decoder import (
     Decoder,
     Wire,
@@ -29,10 +31,8 @@ from llmevents.formats.decoder import (
 )
 from llmevents.formats.openai_responses import items
 from llmevents.formats.openai_responses.items import Item
-from llmevents.grammar.assembler import Assembler
-from llmevents.grammar.blocks import ProseKind
-from llmevents.jsonvalue import Json, dumps
-from llmevents.outcome import StopReason
+from llmevents.values.jsonvalue import Json, dumps
+from llmevents.values.outcome import StopReason
 
 
 class _Event(Wire):

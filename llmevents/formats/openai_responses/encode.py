@@ -9,15 +9,15 @@ provider data. The shape of a tool result depends on the type of the call that i
 import re
 from collections.abc import Sequence
 
-from llmevents import media
-from llmevents.errors import ConfigError
 from llmevents.formats import files, schemas
 from llmevents.formats.encoding import attachments, chosen_own_tool, effort_of, given, result_text
 from llmevents.formats.models import family_of, thinking_for
 from llmevents.formats.openai_responses.items import BUILT_IN_CALLS, USER_ITEMS
 from llmevents.formats.target import Target
-from llmevents.jsonvalue import Json, dumps, loads
-from llmevents.message import (
+from llmevents.values import media
+from llmevents.values.errors import ConfigError
+from llmevents.values.jsonvalue import Json, dumps, loads
+from llmevents.values.message import (
     File,
     Image,
     Message,
@@ -28,7 +28,7 @@ from llmevents.message import (
     ToolCall,
     ToolResult,
 )
-from llmevents.request import Request, Tool
+from llmevents.values.request import Request, Tool
 
 CALL_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
 _CONTENT_TYPES = ("input_text", "input_image", "input_file")

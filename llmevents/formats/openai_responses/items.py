@@ -5,7 +5,7 @@ import re
 import attrs
 
 from llmevents.formats.decoder import string
-from llmevents.jsonvalue import Json
+from llmevents.values.jsonvalue import Json
 
 # These item types call the application's own tools. Each maps to the field with its arguments.
 CALLS = {"function_call": "arguments", "custom_tool_call": "input"}

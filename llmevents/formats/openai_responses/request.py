@@ -14,8 +14,8 @@ from llmevents.formats.fields import Fields
 from llmevents.formats.openai_chat.request import tool_of
 from llmevents.formats.openai_responses import items
 from llmevents.formats.turns import Turns
-from llmevents.jsonvalue import Json, dumps
-from llmevents.message import Content, File, ProviderPart, Role, Text, Thinking, ToolCall
+from llmevents.values.jsonvalue import Json, dumps
+from llmevents.values.message import Content, File, ProviderPart, Role, Text, Thinking, ToolCall
 
 _ROLES: dict[str, Role] = {"user": "user", "assistant": "assistant"}
 _ROLES |= {"system": "system", "developer": "system"}

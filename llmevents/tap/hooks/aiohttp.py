@@ -11,8 +11,8 @@ from typing import Any
 
 import aiohttp
 
-from llmevents.client.publishing import Publishing, is_published
-from llmevents.tap.patching import Method, UnknownVersionError, patch, require, warning_if_unknown
+from llmevents.client.tap_guard import Publishing, is_published
+from llmevents.tap.patches import Method, UnknownVersionError, patch, require, warning_if_unknown
 from llmevents.tap.recognise import may_be_model_call
 from llmevents.tap.recorder import Recorder, begin
 

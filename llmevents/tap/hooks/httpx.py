@@ -10,7 +10,7 @@ import importlib
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Any
 
-from llmevents.tap.patching import Method, patch, require
+from llmevents.tap.patches import Method, patch, require
 from llmevents.tap.recorder import Recorder, begin, is_of_interest
 
 _SEND = "_send_single_request"

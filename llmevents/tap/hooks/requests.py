@@ -5,7 +5,7 @@ from typing import Any
 from requests.adapters import HTTPAdapter
 
 from llmevents.tap.hooks import urllib3
-from llmevents.tap.patching import Method, patch, require
+from llmevents.tap.patches import Method, patch, require
 
 
 def install(library: str) -> None:

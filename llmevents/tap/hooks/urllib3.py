@@ -11,8 +11,8 @@ from typing import Any
 
 import urllib3
 
-from llmevents.stream.response import TAP_MARK
-from llmevents.tap.patching import Method, patch, require
+from llmevents.client.http.response import TAP_MARK
+from llmevents.tap.patches import Method, patch, require
 from llmevents.tap.recorder import Recorder, begin, is_of_interest
 
 

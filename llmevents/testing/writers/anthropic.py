@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from llmevents.formats.encoding import given
-from llmevents.jsonvalue import Json
-from llmevents.message import Text, Thinking
+from llmevents import Text, Thinking
+from llmevents.helpers import Json, given
 from llmevents.testing.writers.script import SIGNATURE, Script, Scripted, Written, rest, sse
 
 CONTENT_TYPE = "text/event-stream"

@@ -4,9 +4,8 @@ import struct
 from collections.abc import Iterator
 from zlib import crc32
 
-from llmevents.formats.encoding import given
-from llmevents.jsonvalue import Json, dumps
-from llmevents.message import Text, Thinking, ToolCall
+from llmevents import Text, Thinking, ToolCall
+from llmevents.helpers import Json, dumps, given
 from llmevents.testing.writers.script import SIGNATURE, Script, Scripted, Written, rest
 
 CONTENT_TYPE = "application/vnd.amazon.eventstream"

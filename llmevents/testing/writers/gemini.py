@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-from llmevents.formats.encoding import given
-from llmevents.jsonvalue import Json, dumps
-from llmevents.message import Thinking, ToolCall
+from llmevents import Thinking, ToolCall
+from llmevents.helpers import Json, dumps, given
 from llmevents.testing.writers.script import (
     SIGNATURE,
     Script,

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from llmevents.jsonvalue import Json, dumps
-from llmevents.message import Thinking, ToolCall
+from llmevents import Thinking, ToolCall
+from llmevents.helpers import Json, dumps
 from llmevents.testing.writers.script import Script, Scripted, Written, content_of, whole_arguments
 
 CONTENT_TYPE = "application/x-ndjson"

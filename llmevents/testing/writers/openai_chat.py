@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-from llmevents.formats.encoding import given
-from llmevents.jsonvalue import Json
-from llmevents.message import Text, Thinking, ToolCall
+from llmevents import Text, Thinking, ToolCall
+from llmevents.helpers import Json, given
 from llmevents.testing.writers.script import Script, Written, content_of, sse
 
 CONTENT_TYPE = "text/event-stream"

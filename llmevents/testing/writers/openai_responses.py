@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from llmevents.jsonvalue import Json
-from llmevents.message import Text, Thinking
+from llmevents import Text, Thinking
+from llmevents.helpers import Json
 from llmevents.testing.writers import openai_chat
 from llmevents.testing.writers.script import SIGNATURE, Script, Scripted, Written, content_of, sse
 

@@ -5,9 +5,8 @@ from typing import Protocol
 
 import attrs
 
-from llmevents.jsonvalue import Json, dumps
-from llmevents.message import Text, Thinking, ToolCall
-from llmevents.outcome import StopReason
+from llmevents import StopReason, Text, Thinking, ToolCall
+from llmevents.helpers import Json, dumps
 
 Scripted = Text | Thinking | ToolCall
 # A frame's bytes, and the part of the reply's content that the frame carries. The content is used

@@ -1,0 +1,1 @@
+"""What `llmevents audit` shows, adds up and exports."""

@@ -1,0 +1,37 @@
+"""The options that choose calls: `--where`, `--since`, `--until`, `--tool` and `--failed`."""
+
+import argparse
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from llmevents import ConfigError
+from llmevents.bus.where import matcher_of
+
+if TYPE_CHECKING:
+    from llmevents.audit.selection import Selection
+
+
+def where_of(pairs: list[str]) -> Callable[[dict[str, Any]], bool]:
+    """Every tag that the `--where` options name must have one of the values that they give it."""
+    wanted: dict[str, list[Callable[[dict[str, Any]], object]]] = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not (key and equals):
+            raise ConfigError(f"--where takes KEY=VALUE, such as user=u-17, not {pair!r}")
+        wanted.setdefault(key, []).append(matcher_of({key: value}))
+    return lambda tags: all(any(fits(tags) for fits in each) for each in wanted.values())
+
+
+def selection_of(args: argparse.Namespace) -> "Selection":
+    from llmevents.audit.selection import Selection
+    from llmevents.audit.turn_reader import choosing, seconds_of
+
+    since = None if args.since is None else seconds_of("--since", args.since)
+    until = None if args.until is None else seconds_of("--until", args.until, is_end=True)
+    if since is not None and until is not None and since >= until:
+        raise ConfigError(f"--since {args.since} is not before --until {args.until}")
+    words = [f"--where {pair}" for pair in args.where]
+    words += [f"--{name} {day}" for name in ("since", "until") if (day := getattr(args, name))]
+    words += [f"--tool {name}" for name in args.tool] + ["--failed"] * args.failed
+    fits = choosing(where_of(args.where), since, until)
+    return Selection(fits, frozenset(args.tool), args.failed, tuple(words))

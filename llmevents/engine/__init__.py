@@ -1,0 +1,1 @@
+"""Turns the bytes of a reply into events, with no I/O."""

@@ -1,0 +1,1 @@
+"""Drives streams and runs, each on a scope that cancels and ends it."""

@@ -1,0 +1,1 @@
+"""Forks, exit and threads."""

@@ -1,0 +1,1 @@
+"""Events, messages, requests and errors: their one JSON form, their content, and key masking."""

@@ -1,0 +1,123 @@
+"""How a call turned out: its stop reason, its cost and, if it failed, why."""
+
+from decimal import Context, Decimal
+from enum import StrEnum
+from typing import Literal
+
+import attrs
+
+# Costs are added in this context, because the application may have lowered its own precision.
+DOLLARS = Context(prec=60, traps=[])
+
+
+class StopReason(StrEnum):
+    """Why a reply ended, in the same words for every provider."""
+
+    STOP = "stop"
+    TOOL_CALLS = "tool_calls"
+    LENGTH = "length"
+    CONTENT_FILTER = "content_filter"
+    REFUSAL = "refusal"
+    PAUSE = "pause"
+    OTHER = "other"
+    ERROR = "error"
+    CANCELLED = "cancelled"
+
+
+class ErrorKind(StrEnum):
+    """The category of a failure. Later releases may add kinds."""
+
+    AUTH = "auth"
+    QUOTA = "quota"
+    RATE_LIMIT = "rate_limit"
+    OVERLOADED = "overloaded"
+    CONTEXT_OVERFLOW = "context_overflow"
+    BAD_REQUEST = "bad_request"
+    PROVIDER = "provider"
+    CONNECTION = "connection"
+    TIMEOUT = "timeout"
+    TRUNCATED = "truncated"
+    MALFORMED = "malformed"
+    INVALID_TOOL_CALL = "invalid_tool_call"
+    LIMIT = "limit"
+    SUBSCRIBER = "subscriber"
+    RUN = "run"
+
+
+@attrs.frozen(kw_only=True)
+class Usage:
+    """Token counts. A count that the provider did not report is `None`, never 0.
+
+    `input_tokens` includes both cache counts, and `output_tokens` includes reasoning.
+
+    Attributes:
+        cache_write_1h_tokens: The part of `cache_write_tokens` that is kept for an hour, which
+            costs more.
+        cost: Dollars, if the provider itself stated them.
+    """
+
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    total_tokens: int | None = None
+    cache_read_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    cache_write_1h_tokens: int | None = None
+    cost: Decimal | None = None
+
+
+def add_usage(total: Usage | None, more: Usage) -> Usage:
+    """`total` is `None` before the first call. The sum has a cost only if every call had one."""
+    if total is None:
+        return more
+    counts = attrs.asdict(total)
+    for name, count in attrs.asdict(more).items():
+        if count is not None and name != "cost":
+            counts[name] = (counts[name] or 0) + count
+    cost = None if total.cost is None or more.cost is None else DOLLARS.add(total.cost, more.cost)
+    return attrs.evolve(Usage(**counts), cost=cost)
+
+
+def _to_kind(kind: ErrorKind | str) -> ErrorKind:
+    return ErrorKind(kind)
+
+
+@attrs.frozen
+class ErrorInfo:
+    """Why a call failed. `detail` may quote content, so treat it as content."""
+
+    kind: ErrorKind = attrs.field(converter=_to_kind)
+    detail: str = ""
+    retryable: bool = attrs.field(default=False, kw_only=True)
+    status: int | None = attrs.field(default=None, kw_only=True)
+    code: str | None = attrs.field(default=None, kw_only=True)
+    retry_after: float | None = attrs.field(default=None, kw_only=True)
+    request_id: str | None = attrs.field(default=None, kw_only=True)
+
+
+LastFrame = Literal["json", "end_marker", "comment", "empty", "partial", "not_json"]
+
+
+@attrs.frozen(kw_only=True)
+class Observation:
+    """How a stream ended, in counts and categories. It holds no content, so it is safe to log.
+
+    Every field but `attempts` describes the last attempt.
+    """
+
+    outcome: str
+    frames: int = 0
+    bytes: int = 0
+    comments: int = 0
+    saw_end_marker: bool = False
+    saw_usage: bool = False
+    finish: StopReason | None = None
+    finish_frames: int = 0
+    last_frame: LastFrame | None = None
+    multiple_choices: bool = False
+    tool_fragments: int = 0
+    tool_argument_bytes: int = 0
+    tool_arguments_valid: bool = True
+    fragment_after_finish: bool = False
+    content_closed: bool = False
+    attempts: int = 1

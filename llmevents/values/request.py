@@ -1,0 +1,52 @@
+"""What is asked of a model, in no provider's dialect."""
+
+from typing import Any
+
+import attrs
+
+from llmevents.values.converters import as_flag, as_object, as_optional_flag, as_text
+from llmevents.values.errors import ConfigTypeError
+from llmevents.values.message import Message
+
+
+def _as_description(value: object) -> str:
+    if value and isinstance(value, dict):
+        raise ConfigTypeError("a Tool's description is a string. Pass the schema as parameters=")
+    return as_text(value or None)
+
+
+@attrs.frozen
+class Tool:
+    """A function that the model may call. `parameters` is a JSON Schema for its arguments.
+
+    `provider_data` may hold a `cache_control`.
+    """
+
+    name: str = attrs.field(converter=as_text)
+    description: str = attrs.field(default="", converter=_as_description)
+    parameters: dict[str, Any] = attrs.Factory(lambda: {"type": "object", "properties": {}})
+    strict: bool | None = attrs.field(default=None, converter=as_optional_flag, kw_only=True)
+    provider_data: dict[str, Any] = attrs.field(factory=dict, converter=as_object, kw_only=True)
+
+
+@attrs.frozen(kw_only=True)
+class Request:
+    """The arguments of `Client.stream`, as `message_start` reports them. No credentials.
+
+    A dict among `tools` is one of the provider's own tools, and is sent as it is. `output` is a
+    JSON Schema, also if the call was given a type. The call's `headers` are not here.
+    """
+
+    model: str
+    messages: tuple[Message, ...]
+    system: str | None = None
+    tools: tuple[Tool | dict[str, Any], ...] = ()
+    tool_choice: str | None = None
+    max_tokens: int | None = None
+    temperature: float | None = None
+    thinking: bool | int | str | None = None
+    extra_body: dict[str, Any] = attrs.Factory(dict)
+    buffered: bool = attrs.field(default=False, converter=as_flag)
+    output: dict[str, Any] | None = None
+    stop: tuple[str, ...] = ()
+    cache: bool = attrs.field(default=False, converter=as_flag)
