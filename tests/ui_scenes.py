@@ -7,7 +7,7 @@ from helpers import CLAUDE_START, block, claude_end, claude_text, outcome_of
 from llmevents import Bus, Message, Run, Thinking, ToolCall
 from llmevents.cli.coding_turn import QUESTION, TOOLS, CodingTurn
 from llmevents.testing import EventRecorder, FakeServer, Fault, Reply
-from llmevents.ui.textual.turn import take_turn
+from llmevents.ui.turn import take_turn
 
 MARKDOWN = """\
 ## Getting to the harbour

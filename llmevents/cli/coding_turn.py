@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from llmevents import Client, Message, Run, Thinking, Tool, ToolCall, Usage
 from llmevents.runtime.run import ToolRun
-from llmevents.ui.textual.turn import take_turn
+from llmevents.ui.turn import take_turn
 
 if TYPE_CHECKING:
     from llmevents.testing import RecordedRequest, Reply

@@ -421,6 +421,7 @@ class TurnFold:
         # An id may repeat from one reply to the next, and even within one.
         latest = [tool for tool in awaiting if tool.asked_by is awaiting[-1].asked_by]
         tool = next(iter([t for t in latest if t.call == call] or latest), None)
+        tool = tool or self._requested_outside(call, turn)
         if tool is None:
             self._append(turn, tool := ToolStep(call=call, time=event.time))
         elif tool.parent:  # It takes its place by when it began, in the run that runs it.
@@ -428,6 +429,16 @@ class TurnFold:
             self._append(turn, tool)
         tool.state, tool.index, run.tools[event.index] = "running", event.index, tool
         return tool
+
+    def _requested_outside(self, call: ToolCall, turn: Turn) -> ToolStep | None:
+        """Find a call that a reply made before the run began, or before its start was seen."""
+        for earlier in reversed(self._loose):
+            step = earlier.step
+            if turn.started is None or step.metadata == turn.metadata:
+                for tool in step.tools.values():
+                    if tool.state == "requested" and tool.call == call:
+                        return tool
+        return None
 
 
 def _holder(run: _Open, tool: int | None) -> Turn | ToolStep:

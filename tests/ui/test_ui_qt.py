@@ -78,7 +78,7 @@ def test_the_example_runs_denies_and_stops_tools(window, llm_server):
     assert "■ count stopped" in window.text()
     window.say("Again")
     decide(window, chat.stop)
-    window.until_shown("■ count stopped to: 3 Run stopped")
+    window.until_shown("? count outcome unknown to: 3 Run stopped")
     window.say("Well?")
     window.until_shown("You: Well? Fine.")
     window.until(lambda: not chat.turn.is_alive())
@@ -188,7 +188,7 @@ def test_a_loaded_history_is_shown_once(window, llm_server):
     window.until_shown("nothing else changes. You: Thanks You are welcome.")
     shown = window.text()
     assert shown.count(history[0].text) == 1 and "Replaced." not in shown
-    with pytest.raises(TypeError, match="Message"):
+    with pytest.raises(ValueError, match="Message"):
         window.view.load([Message.user("Hi"), "Hi"])
     assert window.text() == shown
 

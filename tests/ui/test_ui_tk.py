@@ -122,7 +122,7 @@ def test_a_loaded_history_is_not_repeated(window, llm_server):
     window.app.history += [Message.user("Earlier"), Reply("Saved.").stream().run()]
     window.view.load(window.app.history)
     window.until_shown("You: Earlier Saved.")
-    with pytest.raises(TypeError, match="Message"):
+    with pytest.raises(ValueError, match="Message"):
         window.view.load(["text"])
     llm_server.add("New.")
     window.say("Later")

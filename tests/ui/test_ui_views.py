@@ -58,7 +58,7 @@ def test_a_chat_with_stop_during_a_stall_and_a_second_turn(window, llm_server):
     assert llm_server.requests[0].hung_up.wait(WAIT)
     window.until(lambda: len(window.app.history) == 2)
     window.say("More")
-    window.until_shown("stopped You: More Second answer.")
+    window.until_shown("Stopped You: More Second answer.")
     sent = llm_server.requests[1].json["messages"]
     assert [message["role"] for message in sent] == ["user", "assistant", "user"]
     assert "Drafting." in str(sent[1]) and "draft_note" not in str(sent[1])
@@ -240,7 +240,7 @@ def test_the_textual_example_runs_denies_and_stops_tools(window, llm_server):
     window.say("Again")
     window.until(lambda: window.app.entry.border_title)
     window.stop()
-    window.until_shown("■ count stopped to: 1 Run stopped")
+    window.until_shown("? count outcome unknown to: 1 Run stopped")
     window.until(lambda: not window.app.workers)
     window.say("Well?")
     window.until_shown("Run stopped You: Well? Fine.")

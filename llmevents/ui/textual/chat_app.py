@@ -9,7 +9,7 @@ from llmevents import Client, ConfigError, Message, Run, Tool
 from llmevents import events as ev
 from llmevents.helpers import needs
 from llmevents.subscribers import wording
-from llmevents.ui.textual.turn import take_turn
+from llmevents.ui.turn import take_turn
 
 with needs("textual", "tui"):
     from textual.actions import SkipAction
