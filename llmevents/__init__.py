@@ -66,7 +66,14 @@ from llmevents.values.message import (
     ToolCall,
     ToolResult,
 )
-from llmevents.values.outcome import ErrorInfo, ErrorKind, Observation, StopReason, Usage
+from llmevents.values.outcome import (
+    AdvisorUsage,
+    ErrorInfo,
+    ErrorKind,
+    Observation,
+    StopReason,
+    Usage,
+)
 from llmevents.values.partial_json import JsonChange, PartialJson
 from llmevents.values.policy import Policy
 from llmevents.values.request import Request, Tool
@@ -75,6 +82,7 @@ from llmevents.values.serialize import event_from_dict, message_from_dict, to_di
 __version__ = "0.1.0"
 
 __all__ = [
+    "AdvisorUsage",
     "AsyncClient",
     "Bus",
     "Citation",

@@ -226,6 +226,8 @@ def user_with(relay, *rules):
     page = (ROOT / "docs/scaling.md").read_text("utf-8")
     documented = re.search(r"^ACL SETUSER (.*?)```", page, re.MULTILINE | re.DOTALL)[1].split()
     assert [rule[1:] for rule in documented if rule[0] == "+"] == COMMANDS.split()
+    if tuple(map(int, relay.admin.info()["redis_version"].split(".")[:2])) >= (7, 2):
+        documented.append("+client|setinfo")
     relay.admin.execute_command("ACL", "SETUSER", *documented, *rules)
     return relay.url.replace("//", f"//{documented[0]}:PASSWORD@")
 

@@ -1,4 +1,4 @@
-"""Puts back into an event what `sharing.py` took out.
+"""Puts back into an event what `dedup.py` took out.
 
 An event may name any earlier piece of its file, and the file may be a pipe, which cannot be read
 again. So the pieces are kept in a temporary SQLite database. That has a small cache in memory, and

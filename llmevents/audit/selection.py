@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import attrs
 
-from llmevents import ModelStep, Step, ToolCall, ToolStep, Turn
+from llmevents import ModelStep, ProviderPart, Step, ToolCall, ToolStep, Turn
 from llmevents import events as ev
 from llmevents.audit.logged import Logged, only
 from llmevents.audit.merged import Logs
@@ -71,7 +71,13 @@ class Selection:
 
 
 def _tools_of(step: Step) -> set[str]:
-    """The calls of a reply that was cut off count too, although they have no tool steps."""
+    """The calls of a reply that was cut off count too, and those that await a hosted approval."""
     if isinstance(step, ModelStep):
-        return {part.name for part in step.message.parts if isinstance(part, ToolCall)}
+        parts = step.message.parts
+        asked = (
+            p for p in parts if isinstance(p, ProviderPart) and p.kind == "mcp_approval_request"
+        )
+        return {p.name for p in parts if isinstance(p, ToolCall)} | {
+            str(p.data.get("name")) for p in asked
+        }
     return {step.call.name} if isinstance(step, ToolStep) else set()

@@ -192,6 +192,13 @@ class Channel:
         """This channel's receivers: the subscribers of the bus, its parents' and its own."""
         return self._router.registrations + self._heard_by
 
+    def announce_block(self, tool: int | None) -> Iterator[Callable[[], object]]:
+        """Call each subscriber's `enter_block`, and yield what is to be called on leaving it."""
+        for registration in self.audience():
+            enter = getattr(registration.owner, "enter_block", None)
+            if enter and (leave := enter(self.stream_id, tool)):
+                yield leave
+
     def async_backlog(self) -> Backlog:
         """What to wait for, so that `async def` handlers have had all that was sent so far."""
         audience = self.audience()

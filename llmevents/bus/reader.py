@@ -80,12 +80,15 @@ class EventReader(Delivery):
 
     def __iter__(self) -> Iterator[Event]:
         while not self.is_exhausted:
-            yield from self.take()
+            self._events.extend(self.take())
+            while self._events and not self._closed:  # A loop that is left loses none.
+                yield self._events.popleft()
 
     async def __aiter__(self) -> AsyncIterator[Event]:
         while not self.is_exhausted:
-            for event in await self.atake():
-                yield event
+            self._events.extend(await self.atake())
+            while self._events and not self._closed:
+                yield self._events.popleft()
 
     def __enter__(self) -> Self:
         return self

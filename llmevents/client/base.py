@@ -15,7 +15,7 @@ from llmevents.client.call import Call, Limits, Prepared
 from llmevents.client.endpoint import resolve
 from llmevents.client.keywords import advising
 from llmevents.client.providers import provider_named
-from llmevents.client.wire import Body, give_warning, target_for
+from llmevents.client.wire import Body, format_for, give_warning, target_for
 from llmevents.delivery import ThreadDelivery
 from llmevents.formats import dicts
 from llmevents.formats.registry import check_format, encoder_for
@@ -78,6 +78,7 @@ class BaseClient(ABC):
         check_type("bus", bus, Bus | None, "a Bus, such as client.bus")
         check_type("policy", policy, Policy, "a Policy, such as Policy.STRICT")
         row = provider_named(provider)
+        self._has_own_format = format is not None
         format = check_format(format or row.format)
         check_count("max_retries", limits.max_retries, least=0)
         if needs_no_key:
@@ -171,9 +172,15 @@ class BaseClient(ABC):
             stop=inputs.read_stop(stop),
             cache=cache,
         )
-        inputs.check(request)
+        inputs.check(request, self._endpoint.format)
         endpoint = self._endpoint.with_headers(headers or {})
         target = target_for(endpoint.provider, endpoint.format, model)
+        format = format_for(request, target, may_change=not self._has_own_format)
+        if format != target.format:
+            endpoint, target = (
+                attrs.evolve(endpoint, format=format),
+                attrs.evolve(target, format=format),
+            )
         limits = self._limits
         if inputs.check_timeout("total_timeout", total_timeout):
             limits = attrs.evolve(limits, total_timeout=total_timeout)

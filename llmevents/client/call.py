@@ -66,6 +66,7 @@ class Call(Source):
             reply_data=prepared.body.reply_data,
         )
         self._url, self._headers, self._limits = prepared.url, prepared.headers, prepared.limits
+        self._is_buffered = prepared.request.buffered
         self._body: Body | None = prepared.body
         self._retries_left = self._limits.max_retries
         self._delay = 0.0  # The next attempt waits for this many seconds.
@@ -100,9 +101,10 @@ class Call(Source):
     def _new_progress(self) -> Progress:
         limits, self.call_info.request_id = self._limits, None
         header_timeout = self.call_info.keep_alive_timeout
-        self._progress = Progress(
-            limits.connect_timeout, limits.idle_timeout, header_timeout, handled=self._handled
-        )
+        # A server says nothing at all while it writes a reply that is not streamed.
+        idle_timeout = header_timeout if self._is_buffered else limits.idle_timeout
+        self._progress = Progress(limits.connect_timeout, idle_timeout, header_timeout)
+        self._progress.handled, self._progress.is_buffered = self._handled, self._is_buffered
         return self._progress
 
     def _is_overdue(self) -> bool:

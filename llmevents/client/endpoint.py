@@ -58,6 +58,8 @@ def resolve(
     has_auth: bool,
 ) -> Endpoint:
     """Combine a provider's row, the client's arguments and the environment."""
+    if format == "anthropic" and row.anthropic_url:
+        row = attrs.evolve(row, base_url=row.anthropic_url)
     url = _base_url(name, row, base_url)
     own = _checked_headers(headers)
     overridden = {key.lower() for key in own}
@@ -78,6 +80,8 @@ def resolve(
         sent["Authorization"] = f"Bearer {key}"
     elif key:
         sent[row.key_header] = key
+    if key and format == "anthropic" and row.key_header == "api-key":
+        sent["x-api-key"] = key  # Foundry reads only this one, and gateways may read the other.
     masker = Masker([key or "", *header_secrets(own.items()), *url_secrets(url)])
     if any(url_secrets(url)):
         mask_logs_of("urllib3.connectionpool")  # It logs each URL, with its query.

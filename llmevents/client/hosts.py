@@ -9,6 +9,7 @@ from urllib.parse import SplitResult, quote, urlsplit
 from llmevents.values.errors import ConfigError
 
 BEDROCK_URL = "https://bedrock-runtime.{region}.amazonaws.com"
+BEDROCK_MANTLE_URL = "https://bedrock-mantle.{region}.api.aws"
 VERTEX_URL = "https://aiplatform.googleapis.com"
 
 # Each `*_prefix` function gives the part of a request's path that goes before the format's own.
@@ -43,6 +44,16 @@ def azure_prefix(base: SplitResult, format: str, model: str) -> str:
         return f"{root}/openai/v1"
     # With an `api-version`, only Chat Completions has the deployment's name in its path.
     return f"{root}/openai/deployments/{quote(model, safe='')}" if is_chat else f"{root}/openai"
+
+
+def bedrock_prefix(base: SplitResult, format: str, model: str) -> str:
+    """Other makers' formats each have a path of their own, which the base URL may have already."""
+    prefix = usual_prefix(base, format, model)
+    if format == "anthropic":
+        return prefix.removesuffix("/anthropic") + "/anthropic"
+    if format.startswith("openai") and not prefix.endswith("/v1"):
+        return prefix.removesuffix("/openai") + "/openai/v1"
+    return prefix
 
 
 def vertex_prefix(base: SplitResult, format: str, model: str) -> str:
@@ -91,14 +102,16 @@ def ollama_url(host: str) -> str:
 
 
 def bedrock_url(url: str) -> str:
-    return url.format(region=_aws_region()) if url == BEDROCK_URL else url
+    return url.format(region=_aws_region()) if url in (BEDROCK_URL, BEDROCK_MANTLE_URL) else url
 
 
 def aws_signer(url: str) -> Any:
     from llmevents.client.sigv4 import SigV4
 
-    in_host = re.search(r"bedrock-runtime(?:-fips)?\.([a-z0-9-]+)\.", urlsplit(url).netloc)
-    return SigV4(in_host[1] if in_host else _aws_region())
+    host = urlsplit(url).netloc
+    in_host = re.search(r"bedrock-(?:runtime|mantle)(?:-fips)?\.([a-z0-9-]+)\.", host)
+    service = "bedrock-mantle" if "bedrock-mantle" in host else "bedrock"
+    return SigV4(in_host[1] if in_host else _aws_region(), service)
 
 
 def _aws_region() -> str:

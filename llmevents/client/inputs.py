@@ -21,7 +21,7 @@ def read_stop(stop: str | Iterable[str] | None) -> tuple[str, ...]:
     return sequences
 
 
-def check(request: Request) -> None:
+def check(request: Request, format: str) -> None:
     """Raise `ConfigError` if the request has nothing to send, or an option is invalid."""
     names = map(name_of_tool, request.tools)
     if request.tool_choice not in (None, "auto", "none", "required", *names):
@@ -33,7 +33,9 @@ def check(request: Request) -> None:
         raise ConfigError("there is nothing to send: messages is empty")
     tokens, temperature = request.max_tokens, request.temperature
     if tokens is not None:
-        check_count("max_tokens", tokens)
+        check_count(
+            "max_tokens", tokens, 0 if format == "anthropic" else 1
+        )  # 0 only fills the cache.
     if temperature is not None and not _is_number(temperature):
         raise ConfigError(f"temperature must be a number, not {temperature!r}")
     if not isinstance(request.system, str | None):

@@ -24,6 +24,7 @@ class Provider:
         complete_url: Fills in what a base URL may leave out.
         path_prefix: From the base URL, format and model, gives what goes before the format's path.
         keyless_auth: From the base URL, gives a `requests` auth for when there is no key.
+        anthropic_url: The `base_url` for Anthropic's format, if that is on another host.
     """
 
     format: str
@@ -36,6 +37,7 @@ class Provider:
     complete_url: Callable[[str], str] = lambda url: url
     path_prefix: Callable[[SplitResult, str, str], str] = hosts.usual_prefix
     keyless_auth: Callable[[str], Any] = lambda url: None
+    anthropic_url: str | None = None
 
 
 _CHAT = "openai-chat"
@@ -48,6 +50,7 @@ _OPENAI = Dialect(
     audio_formats=("wav", "mp3"),
     schemas="object",
     max_stops=4,
+    common_images=True,
 )
 _LOCAL = Dialect(thinking_switch="template", turns="template", closed_schemas=False)
 _ANY_FILE = ("document", "document_url", "audio", "audio_url", "video", "video_url", "id")
@@ -56,7 +59,7 @@ _VERTEX = Provider(
     hosts.VERTEX_URL,
     ("CLOUDSDK_AUTH_ACCESS_TOKEN",),
     url_variable="GOOGLE_VERTEX_BASE_URL",
-    dialect=Dialect(checks_history=True, model_in_path=True),
+    dialect=Dialect(checks_history=True, model_in_path=True, url_sources=False),
     complete_url=hosts.vertex_url,
     path_prefix=hosts.vertex_prefix,
 )
@@ -112,9 +115,11 @@ PROVIDERS = {
         ("AWS_BEARER_TOKEN_BEDROCK",),
         url_variable="AWS_ENDPOINT_URL_BEDROCK_RUNTIME",
         needs_key=False,
-        dialect=Dialect(checks_history=True, encrypted_reasoning="always"),
+        dialect=Dialect(checks_history=True, encrypted_reasoning="always", url_sources=False),
         complete_url=hosts.bedrock_url,
+        path_prefix=hosts.bedrock_prefix,
         keyless_auth=hosts.aws_signer,
+        anthropic_url=hosts.BEDROCK_MANTLE_URL,
     ),
     "azure": Provider(
         _CHAT,

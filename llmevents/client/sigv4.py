@@ -26,8 +26,8 @@ def configured_region() -> str | None:
 class SigV4:
     """A `requests` auth. Each attempt is signed afresh, with credentials that may refresh."""
 
-    def __init__(self, region: str) -> None:
-        self._region = region
+    def __init__(self, region: str, service: str = "bedrock") -> None:
+        self._region, self._service = region, service
         try:
             self._credentials = botocore.session.get_session().get_credentials()
         except botocore.exceptions.BotoCoreError as error:
@@ -42,6 +42,6 @@ class SigV4:
         headers = {"Content-Type": request.headers["Content-Type"]}
         signed = botocore.awsrequest.AWSRequest("POST", request.url, headers, request.body)
         credentials = self._credentials.get_frozen_credentials()
-        botocore.auth.SigV4Auth(credentials, "bedrock", self._region).add_auth(signed)
+        botocore.auth.SigV4Auth(credentials, self._service, self._region).add_auth(signed)
         request.headers.update(signed.headers.items())
         return request

@@ -6,17 +6,23 @@ from typing import Any
 import attrs
 
 from llmevents.client.providers import provider_named
-from llmevents.formats import hints
+from llmevents.formats import hints, schemas
 from llmevents.formats.dicts import Messages, read_messages
 from llmevents.formats.failures import is_stale_thinking
 from llmevents.formats.history import WITHOUT_EARLIER_THINKING, prepare, without_thinking
+from llmevents.formats.models import family_of, model_of
 from llmevents.formats.registry import check_format, encoder_for
 from llmevents.formats.target import Target
-from llmevents.values.errors import check_type
+from llmevents.formats.thinking import will_think
+from llmevents.values.errors import ConfigError, check_type
 from llmevents.values.jsonvalue import Json, dumps, fix_surrogates
 from llmevents.values.message import Message
 from llmevents.values.outcome import ErrorInfo
-from llmevents.values.request import Request
+from llmevents.values.request import Request, Tool
+
+# These fields of `extra_body` mean the same in both of OpenAI's formats.
+_IN_BOTH = {"metadata", "parallel_tool_calls", "safety_identifier", "service_tier", "store", "user"}
+_IN_BOTH |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
 
 
 def to_wire(
@@ -45,6 +51,27 @@ def to_wire(
 def target_for(provider: str, format: str | None, model: str) -> Target:
     row = provider_named(provider)
     return Target(provider, check_format(format or row.format), row.dialect, model)
+
+
+def format_for(request: Request, target: Target, *, may_change: bool) -> str:
+    """The format to send in. Some of OpenAI's models take some calls only in the Responses API."""
+    takes = model_of(target).chat if target.format == "openai-chat" else "anything"
+    has_tools = any(isinstance(tool, Tool) for tool in request.tools)
+    if takes == "anything" or (
+        takes != "nothing" and not (has_tools and will_think(request, target))
+    ):
+        return target.format
+    # What the caller has written in the form of Chat Completions cannot be moved.
+    is_portable = all(isinstance(tool, Tool) for tool in request.tools)
+    if may_change and is_portable and not (request.stop or request.extra_body.keys() - _IN_BOTH):
+        return "openai-responses"
+    family = family_of(target)
+    other = ", or thinking=False" if takes != "nothing" and family and family.off is False else ""
+    what = "no calls" if takes == "nothing" else "no tools while it thinks"
+    raise ConfigError(
+        f"{target.model} takes {what} over Chat Completions: "
+        f'pass format="openai-responses" to Client{other}'
+    )
 
 
 def encode(request: Request, target: Target) -> Json:
@@ -96,8 +123,14 @@ def _acceptable(request: Request, target: Target) -> Request:
     """The request with its system prompt in its history, and only what the target takes."""
     system = [Message.system(request.system)] if request.system else []
     request = attrs.evolve(request, system=None, messages=(*system, *request.messages))
-    request = attrs.evolve(request, messages=prepare(request, target))
-    return hints.place(request, target, encoder_for(target.format).hints(target))
+    tools = (schemas.for_tool(t, target) if isinstance(t, Tool) else t for t in request.tools)
+    request = attrs.evolve(request, messages=prepare(request, target), tools=tuple(tools))
+    taken = encoder_for(target.format).hints(target)
+    # OpenAI caches by itself, unless it is told to cache only what is marked.
+    options = request.extra_body.get("prompt_cache_options")
+    if "cache_control" in taken and isinstance(options, dict) and options.get("mode") == "explicit":
+        taken = {*taken, "cache"}
+    return hints.place(request, target, taken)
 
 
 def _overlay(body: Json, extra: Json) -> Json:

@@ -29,7 +29,6 @@ only `text_so_far` and `with_wire_details`, which change nothing.
 import hashlib
 from collections import deque
 from collections.abc import Callable, Hashable
-from decimal import Decimal
 from functools import partial
 from itertools import groupby
 from time import time
@@ -416,7 +415,7 @@ class Assembler:
         """The finish reason has come, and in this format no content can follow it."""
         self._end_undecided(self.attempt.finish in (*NORMAL, StopReason.PAUSE))
 
-    def usage(self, *, final: bool = False, **counts: int | Decimal | None) -> None:
+    def usage(self, *, final: bool = False, **counts: Any) -> None:
         """Fields of `Usage`. `final` says that they are totals, and not a running count."""
         self.attempt.record_usage(counts, final)
 

@@ -130,6 +130,10 @@ def is_blank(value: object) -> bool:
     return all(map(is_blank, value)) if isinstance(value, list | tuple) else not value
 
 
+_STANDARD = {"default", "standard", "auto", "on_demand", "global", "not_available", "unspecified"}
+_STANDARD |= {"traffic_type_unspecified", "service_tier_unspecified"}
+
+
 def count(usage: object, *path: str) -> int | None:
     """Return the token count at `path` in `usage`, or `None` if it is missing or invalid.
 
@@ -186,6 +190,15 @@ def stated_cost(usage: object) -> Decimal | None:
     return None if fee is None or model is None else DOLLARS.add(fee, model)
 
 
+def tier_of(*words: object) -> str | None:
+    """Join those of a reply's words for its class of service that are not the standard one."""
+    names = (string(word).lower().removeprefix("on_demand_") for word in words)
+    return (
+        "+".join(n for n in names if n.isidentifier() and len(n) < 40 and n not in _STANDARD)
+        or None
+    )
+
+
 def to_citation(data: Json, *nested: object) -> Citation:
     """Build a `Citation` from a provider's citation object, `data`.
 
@@ -221,7 +234,7 @@ class SplitInputUsage:
         fresh: int | None,
         read: int | None,
         written: int | None,
-        **others: int | Decimal | None,
+        **others: object,
     ) -> None:
         """Record the uncached, cache-read and cache-write input counts, and any `others`."""
         latest, cached_before = [fresh, read, written], total(*self._input[1:]) or 0

@@ -10,6 +10,8 @@ from llmevents.values.errors import ConfigError
 from llmevents.values.jsonvalue import encoding_of
 from llmevents.values.message import File, Image
 
+_COMMON_IMAGES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+
 
 def normalise(part: Image | File) -> Image | File:
     """Return an `Image` or a `File`, as the media type demands. A text file becomes UTF-8."""
@@ -94,6 +96,23 @@ def base64_of(part: Image | File) -> str:
 
 def url_of(part: Image | File) -> str:
     return part.url or f"data:{part.media_type};base64,{base64_of(part)}"
+
+
+def common_image(image: Image, target: Target) -> Image:
+    """The image for a provider that takes four types, and checks the type against the bytes."""
+    try:
+        inline = media.read_data_url(image.url or "")
+    except ValueError as error:
+        raise ConfigError(f"an image has a data: URL that is not base64: {error}") from None
+    data, stated = inline or (image.data, image.media_type)
+    if data is None:
+        return image
+    found = media.type_of_data(data) or media.bare(stated or "").replace("/jpg", "/jpeg")
+    if found not in _COMMON_IMAGES:
+        raise ConfigError(
+            f"{target.provider} takes no {found} image: convert it to JPEG, PNG, GIF or WebP"
+        )
+    return attrs.evolve(image, data=data, url=None, media_type=found)
 
 
 def require_data(image: Image, provider: str) -> Image:

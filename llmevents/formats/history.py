@@ -21,8 +21,9 @@ from collections.abc import Iterable, Sequence
 import attrs
 
 from llmevents.formats.encoding import name_of_tool
-from llmevents.formats.files import normalise
+from llmevents.formats.files import common_image, normalise
 from llmevents.formats.hints import SIGNED
+from llmevents.formats.models import model_of
 from llmevents.formats.registry import encoder_for
 from llmevents.formats.target import Target
 from llmevents.values.message import (
@@ -114,7 +115,7 @@ def _open_turn(message: Message, target: Target) -> "_Turn":
         if native:
             parts.append(part)
         elif isinstance(part, Text):
-            parts.append(Text(part.text))
+            parts.append(Text(part.text + "\n\n" * part.commentary))
         elif isinstance(part, ToolCall):
             parts.append(attrs.evolve(part, provider_data={}))
     return _Turn(message if native else attrs.evolve(message, format=None, provider_data={}), parts)
@@ -125,7 +126,11 @@ def _sendable(parts: Iterable[Part], target: Target) -> list[Content]:
     content: list[Content] = []
     for part in parts:
         if isinstance(part, Image | File):
-            content.append(normalise(part))
+            part = normalise(part)
+            is_limited = target.dialect.common_images and target.format.startswith("openai")
+            content.append(
+                common_image(part, target) if is_limited and isinstance(part, Image) else part
+            )
         elif isinstance(part, ProviderPart) and not encoder_for(target.format).takes(part):
             target.leave_out(f"a ProviderPart of the kind {part.kind!r:.60}")
         elif isinstance(part, Text | ProviderPart):
@@ -169,6 +174,8 @@ class _Names:
         is_own = (reply.provider, reply.format) == (target.provider, target.format)
         if is_own and not target.dialect.checks_history:
             return _ANY_ID
+        if pattern := model_of(target).call_id:
+            return re.compile(pattern)
         stricter = target.dialect.call_id if target.format == "openai-chat" else None
         return stricter or encoder_for(target.format).CALL_ID
 

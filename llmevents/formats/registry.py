@@ -77,7 +77,7 @@ def encoder_for(format: str) -> Encoder:
 
 
 def reader_for(format: str) -> ModuleType:
-    """The module that reads the format's requests. See `reading.py`."""
+    """The module that reads the format's requests. See `wire_request.py`."""
     if format in BROWSER_FORMATS:
         return cast(ModuleType, _module("browser", format.replace("-", "_")))
     if format not in FORMATS:

@@ -41,6 +41,8 @@ class Dialect:
         schemas: The output schemas that it takes: "any", those for an "object", or "none".
         closed_schemas: Whether it enforces a schema only in OpenAI's strict form.
         max_stops: The most stop sequences that it takes.
+        url_sources: Whether an Anthropic request may give an image or a file by its URL.
+        common_images: Whether OpenAI's formats take only JPEG, PNG, GIF and WebP there.
         model_in_path: Whether an Anthropic request names its model in the path, as on Vertex.
     """
 
@@ -63,6 +65,8 @@ class Dialect:
     schemas: Literal["any", "object", "none"] = "any"
     closed_schemas: bool = True
     max_stops: int | None = None
+    url_sources: bool = True
+    common_images: bool = False
     model_in_path: bool = False
 
 

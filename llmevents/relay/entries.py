@@ -58,7 +58,7 @@ local function trim_evicted(from, now, count)
       gone, last = gone + 1, entry[1]
     end
   end
-  if gone >= 100 then redis.call('XTRIM', index, 'MINID', last) end
+  return gone >= 100 and redis.call('XTRIM', index, 'MINID', last)
 end
 
 local stored = next_seq(1) or next_seq(100) or 0 -- The last entry may be a stranger's.
@@ -71,7 +71,11 @@ local new = stored == 0 and count > 0
 local before = redis.pcall('SET', pulse, 'alive', 'PX', lease, 'GET')
 local refused = type(before) == 'table'
 if refused then
-  if string.find(before.err, '^OOM') then trim_evicted('-', nil, 1000) end
+  -- With room for this write alone, Redis would evict the new log at once. So all that can go does,
+  -- up to a limit that keeps the script short.
+  for _ = 1, string.find(before.err, '^OOM') and 20 or 0 do
+    if not trim_evicted('-', nil, 1000) then break end
+  end
   before = redis.call('SET', pulse, 'alive', 'PX', lease, 'GET')
 elseif new and string.byte(token) == string.byte('0') then
   -- One new log in sixteen looks for evicted logs. An older ACL may refuse that, hence pcall.

@@ -84,6 +84,7 @@ class BlockScope(Scope):
         self.bus, self.sender, self.metadata = bus, sender, metadata
         self.tool: int | None = None
         self.above: BlockScope | None = None
+        self._on_leave: list[Callable[[], object]] = []
         self.outer: BlockScope | None = None
         self.state: Literal["new", "open", "closing", "closed"] = "new"
         self.last_reply: Message | None = None
@@ -164,6 +165,7 @@ class BlockScope(Scope):
         if self.state == "new":
             self.state = "open"
         _current.set((self, enclosing_handlers()))
+        self._on_leave = list(self.channel.announce_block(self.tool))
         self.sender.wait_for_room(self.cancelled)
 
     def leave(self, error: BaseException | None) -> None:
@@ -172,6 +174,8 @@ class BlockScope(Scope):
             self.cancel()
         if self.state != "closed":
             self.state = "closing"
+        while self._on_leave:
+            self._on_leave.pop()()
         # `ContextVar.reset` cannot be used, since a generator may leave in another context.
         self.outer = self.outer and self.outer.open_outer()
         if (held := _current.get()) and held[0] is self:

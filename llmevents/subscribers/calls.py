@@ -10,7 +10,7 @@ from llmevents import ErrorInfo, ModelStep, StopReason, Transcript, Usage
 from llmevents import events as ev
 from llmevents.helpers import DOLLARS, add_usage
 from llmevents.subscribers.live import check_callback
-from llmevents.subscribers.prices import PriceList
+from llmevents.subscribers.prices import PricedAs, PriceList
 from llmevents.system.process import new_lock
 
 
@@ -132,6 +132,8 @@ class CallRecorder:
         prices: Where a cost comes from if the provider states none. `True` means the list prices in
             `genai-prices`. A function is given the record, and returns dollars or `None`. If it
             raises, the call is recorded with no cost, and the error is reported as a handler's is.
+        priced_as: Whose list prices apply behind a gateway: a provider's name, or a dict that has
+            one for each host or provider, such as `{"llm.example.com": "anthropic"}`.
     """
 
     def __init__(
@@ -139,10 +141,11 @@ class CallRecorder:
         callback: Callable[[CallRecord], object] | None = None,
         *,
         prices: bool | Callable[[CallRecord], Decimal | float | None] | None = None,
+        priced_as: PricedAs = None,
     ) -> None:
         check_callback(callback)
         self._callback = callback
-        self._price_list = PriceList() if prices is True else None
+        self._price_list = PriceList(priced_as) if prices is True or priced_as else None
         self._price_of = None if isinstance(prices, bool) else prices
         check_callback(self._price_of, name="prices")
         self._lock = new_lock()
@@ -176,8 +179,7 @@ class CallRecorder:
             return attrs.evolve(record, cost=_as_dollars(self._price_of(record)))
         # A reply that broke off before its finish reason has early counts, which are too low.
         if self._price_list and (reply.complete or (step.observation and step.observation.finish)):
-            time = step.started or step.ended or 0.0
-            return attrs.evolve(record, cost=self._price_list.cost(reply, record.model, time))
+            return attrs.evolve(record, cost=self._price_list.cost(step))
         return record
 
     def _report(self, record: CallRecord) -> None:

@@ -10,7 +10,9 @@ Subscribed inline, the handler runs on the thread that publishes each event, so 
 call it at once. The events of one stream or run arrive one at a time, so its span needs no lock.
 """
 
+import importlib.util
 from collections.abc import Callable, Mapping
+from decimal import Decimal
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -30,14 +32,17 @@ from llmevents import (
     Transcript,
     Turn,
     Update,
+    Usage,
 )
 from llmevents import events as ev
 from llmevents.helpers import describe, dumps, fix_surrogates, needs
-from llmevents.subscribers.calls import CallRecord
+from llmevents.subscribers.calls import CallRecord, CallRecorder
 from llmevents.subscribers.live import check_callback
+from llmevents.subscribers.prices import PricedAs
 from llmevents.subscribers.wording import result_text
 
 with needs("opentelemetry-api", "llmevents.subscribers.otel"):
+    import opentelemetry.context as context
     import opentelemetry.metrics as metrics
     import opentelemetry.trace as trace
 
@@ -50,6 +55,7 @@ _NAMES = {
     "model": "gen_ai.request.model",
     "max_tokens": "gen_ai.request.max_tokens",
     "temperature": "gen_ai.request.temperature",
+    "output_type": "gen_ai.output.type",
     "streamed": "gen_ai.request.stream",
     "response_id": "gen_ai.response.id",
     "response_model": "gen_ai.response.model",
@@ -79,6 +85,7 @@ _NAMES = {
     "stream_id": "llmevents.stream_id",
     "attempt": "llmevents.attempt",
     "delay": "llmevents.delay",
+    "cost": "llmevents.cost",
     "outcome": "llmevents.outcome",
     "data": "llmevents.data",
 }
@@ -111,6 +118,7 @@ class _Open:
     span: trace.Span
     user_attributes: dict[str, Any] | None = None
     streamed: bool = True
+    block: tuple[str, int | None] | None = None
 
 
 class OpenTelemetry:
@@ -126,6 +134,8 @@ class OpenTelemetry:
             events, and error details.
         attributes: A function from the `metadata` of a call or a run to your own attributes for its
             span. A tool run has its run's. They are not put on metrics.
+        prices: As for `CallRecorder`. By default, list prices are used if they are installed.
+        priced_as: As for `CallRecorder`.
     """
 
     def __init__(
@@ -135,15 +145,29 @@ class OpenTelemetry:
         meter_provider: metrics.MeterProvider | None = None,
         content: bool = False,
         attributes: Callable[[dict[str, Any]], Mapping[str, Any] | None] | None = None,
+        prices: bool | Callable[[CallRecord], Decimal | float | None] | None = None,
+        priced_as: PricedAs = None,
     ) -> None:
+        if prices is None:
+            prices = importlib.util.find_spec("genai_prices") is not None
+        self._recorder = CallRecorder(prices=prices, priced_as=priced_as)
         check_callback(attributes, name="attributes")
         self._content = content
         self._attributes = attributes
         self._transcript = Transcript(keep=False)
+        self._blocks: dict[object, _Open] = {}  # These are by a run's id and a tool's index.
         self._open: dict[int, _Open] = {}  # These are by the `id()` of their steps.
         self._tracer = trace.get_tracer("llmevents", llmevents.__version__, tracer_provider)
         meter = metrics.get_meter("llmevents", llmevents.__version__, meter_provider)
 
+        self._counters = {
+            name: meter.create_counter(
+                _NAMES[name].replace("gen_ai.", "gen_ai.client.inference."),
+                "{token}",
+                "Tokens in all",
+            )
+            for name in attrs.fields_dict(Usage).keys() & _NAMES.keys() - {"cost"}
+        }
         self._histograms = {
             name: meter.create_histogram(
                 _NAMES[name], unit, about, explicit_bucket_boundaries_advisory=buckets
@@ -166,6 +190,9 @@ class OpenTelemetry:
         assert step is not None
         if (state := self._open.get(id(step))) is None:
             state = self._open[id(step)] = self._begin(step, event)
+            if isinstance(event, ev.RunStart | ev.ToolRunStart):
+                state.block = event.stream_id, getattr(event, "index", None)
+                self._blocks[state.block] = state
         try:
             # The end also has the metadata, in case the start came before this was subscribed.
             if (
@@ -179,6 +206,20 @@ class OpenTelemetry:
         finally:
             self._add(state, update)
 
+    def enter_block(self, run_id: str, index: int | None) -> Callable[[], None] | None:
+        """A run calls this in its `with` block, so that spans made there are its children."""
+        if (state := self._blocks.get((run_id, index))) is None:
+            return None
+        before = trace.get_current_span()
+        context.attach(trace.set_span_in_context(state.span))
+
+        def leave() -> None:
+            # `detach` cannot be used, since a generator may leave its block in another context.
+            if trace.get_current_span() is state.span:
+                context.attach(trace.set_span_in_context(before))
+
+        return leave
+
     def _add(self, state: _Open, update: Update) -> None:
         event = update.event
         try:
@@ -191,6 +232,7 @@ class OpenTelemetry:
 
     def _end(self, step: Step, time: int | None) -> None:
         if state := self._open.pop(id(step), None):
+            self._blocks.pop(state.block, None)
             state.span.end(time)
 
     def _begin(self, step: Step, event: ev.Event) -> _Open:
@@ -198,7 +240,9 @@ class OpenTelemetry:
             return self._begin_tool(step, event)
         if not isinstance(step, Turn):
             return self._begin_call(step, event)
-        attributes = _named(operation=_AGENT, stream_id=step.id, agent=step.name)
+        attributes = _named(
+            operation=_AGENT, stream_id=step.id, agent=step.name, provider="llmevents"
+        )
         name = _span_name(_AGENT, step.name)
         return _Open(step, self._start_span(name, attributes, event, self._parent(step)))
 
@@ -231,7 +275,7 @@ class OpenTelemetry:
                 )
                 span.add_event("retry", retry, _nanoseconds(event))
             case ev.MessageEnd() if isinstance(state.step, ModelStep):
-                self._finish_call(state, CallRecord.of(state.step), event.message)
+                self._finish_call(state, self._priced(state.step), event.message)
             case ev.ToolRunEnd():
                 text = result_text(event.result) if self._content else ""
                 span.set_attributes(_named(result=text or None))
@@ -267,6 +311,12 @@ class OpenTelemetry:
             tool, self._start_span(_span_name(_TOOL, call.name), attributes, event, run.span)
         )
 
+    def _priced(self, step: ModelStep) -> CallRecord:
+        try:
+            return self._recorder.priced(step)
+        except (OverflowError, OSError):  # The call's time is out of range, so it has no price.
+            return CallRecord.of(step)
+
     def _set_outcome(
         self, span: trace.Span, outcome: str, errors: dict[str, str], detail: str
     ) -> None:
@@ -279,7 +329,7 @@ class OpenTelemetry:
         model, streamed = None, True
         if isinstance(event, ev.MessageStart):
             model = event.model
-            attributes |= _named(provider=_provider(event.provider), model=model)
+            attributes |= _named(provider=_provider(event.provider, step), model=model)
             attributes |= _server(event.server)
             if request := event.request:
                 streamed = not request.buffered
@@ -287,6 +337,7 @@ class OpenTelemetry:
                     max_tokens=request.max_tokens,
                     temperature=request.temperature,
                     streamed=streamed,
+                    output_type=None if request.output is None else "json",
                 )
             if request and self._content:
                 attributes |= _named(
@@ -302,7 +353,7 @@ class OpenTelemetry:
         first_chunk = record.time_to_first_token if call.streamed else None
         shared = _named(
             operation=_CHAT,
-            provider=_provider(record.provider),
+            provider=_provider(record.provider, call.step),
             model=record.model,
             response_model=record.response_model,
         )
@@ -313,7 +364,7 @@ class OpenTelemetry:
             shared
             | failure
             | _named(response_id=message.id, finish_reasons=[reason], first_chunk=first_chunk)
-            | _named(**counts)
+            | _named(**counts | {"cost": None if record.cost is None else float(record.cost)})
         )
         if self._content:
             output = _message(message) | {"finish_reason": reason}
@@ -325,6 +376,9 @@ class OpenTelemetry:
         self._record("first_chunk_metric", first_chunk, shared)
         self._record("input_metric", record.usage.input_tokens, shared)
         self._record("output_metric", record.usage.output_tokens, shared)
+        for name, counter in self._counters.items():
+            if count := getattr(record.usage, name):
+                counter.add(count, shared)
 
     def _record(self, name: str, value: float | None, attributes: dict[str, Any]) -> None:
         if value is not None:
@@ -344,8 +398,11 @@ def _user_attributes(given: object) -> dict[str, Any]:
     return {k: v for k, v in (given or {}).items() if v is not None and k not in ours}
 
 
-def _provider(name: str | None) -> str | None:
-    return name and _PROVIDERS.get(name, name)
+def _provider(name: str | None, step: Step) -> str:
+    """The conventions require one. For a host that is not known, they name the API's maker."""
+    format = step.message.format if isinstance(step, ModelStep) else None
+    name = name or {"openai-responses": "openai"}.get(format or "", format) or "unknown"
+    return _PROVIDERS.get(name, name)
 
 
 def _span_name(operation: str, subject: str | None) -> str:

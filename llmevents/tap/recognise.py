@@ -44,7 +44,11 @@ _MODEL_IN_PATH = re.compile(
 # The provider table has the other hosts. These have the customer or the region in their names.
 _HOSTS = [
     (r"\.(openai|cognitiveservices|services\.ai)\.azure\.com$", "azure"),
-    (r"^bedrock-runtime[.-].*\.amazonaws\.com$", "bedrock"),
+    (r"^bedrock-(runtime|mantle)[.-].*\.(amazonaws\.com|api\.aws)$", "bedrock"),
+    (r"^[a-z]{2}\.api\.openai\.com$", "openai"),
+    (r"^[\w-]+\.api\.x\.ai$", "xai"),
+    (r"^[a-z]{2}\.openrouter\.ai$", "openrouter"),
+    (r"^(api\.[a-z]{2}|codestral)\.mistral\.ai$", "mistral"),
     (r"aiplatform(\.\w+\.rep)?\.googleapis\.com$", "vertex"),
     (r"^dashscope[\w-]*\.aliyuncs\.com$", "dashscope"),
     (r"^ollama\.com$|:11434$", "ollama"),
@@ -93,7 +97,7 @@ def recognise(url: str, headers: Mapping[str, object], body: object) -> ModelCal
     parts = urlsplit(url)
     path = unquote(parts.path).rstrip("/")
     route = next((row for row in _ROUTES if path.endswith(row[0])), None)
-    if route is None:
+    if route is None or "/count-tokens:" in path:  # On Vertex, that looks like a model's name.
         return None
     ending, format, field_sets = route
     in_path = _MODEL_IN_PATH.search(path)

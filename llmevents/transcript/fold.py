@@ -36,7 +36,8 @@ from llmevents.values.errors import describe
 from llmevents.values.message import Message, ProviderPart, Text, ToolCall, ToolResult
 from llmevents.values.outcome import Usage, add_usage
 
-_MAX_ASKING = 1000  # This many of the latest replies can still be matched with their results.
+_MAX_ASKING = 500  # This many of the latest replies can still be matched with their results.
+_MAX_ATTEMPTS = 20  # Further failures of one request begin a new step.
 _MAX_LOOSE = 64  # This many of the latest turns that lack an answer are remembered.
 _MAX_STEPS = 64  # A fold that keeps nothing cuts a list of steps back to this many.
 _RETRY_SECONDS = 120  # No SDK waits longer than this before it tries again.
@@ -65,6 +66,9 @@ class _Open:
         latest: A run's latest call, by the index of the tool run that it is in, or `None`.
         requested: The tools that await a tool run. Runs share it, unless a tool lies between them.
         usage: The sum over a run's calls.
+        under: The ids of the streams and runs that are open directly under a run.
+        above: The run that it is under.
+        first: The request that gave a run its prompt.
     """
 
     step: ModelStep | Turn
@@ -76,6 +80,9 @@ class _Open:
     latest: dict[int | None, _Call] = attrs.Factory(dict)
     requested: list[ToolStep] = attrs.Factory(list)
     usage: Usage | None = None
+    under: dict[str, None] = attrs.Factory(dict)
+    above: "_Open | None" = None
+    first: Asked | None = None
 
 
 class TurnFold:
@@ -102,9 +109,12 @@ class TurnFold:
         self._keep, self._max_open, self._lock, self._abandon = keep, max_open, lock, abandon
         self._asking: list[_Call] = []  # These replies have calls that no request has answered.
         self._loose: list[_Call] = []  # These are the last calls of turns that lack an answer.
+        self._ended: list[ModelStep | Turn] = []  # Without `keep`, these lose their prompts next.
         self._answered: OrderedDict[str, None] = OrderedDict()  # These are ids of calls.
 
     def add(self, event: ev.Event) -> Update:
+        while self._ended:
+            self._ended.pop().prompt = ()
         id, is_run = event.stream_id, isinstance(event, ev.RunEvent)
         state, abandoned = self.open.get(id), []
         if state and (isinstance(event, ev.Start) or is_run != isinstance(state.step, Turn)):
@@ -122,6 +132,11 @@ class TurnFold:
             self._add_to_run(state, state.step, update)
         else:
             self._add_to_call(state, state.step, update)
+        if isinstance(event, ev.End):
+            if state.above:
+                state.above.under.pop(id, None)
+            if not self._keep:
+                self._ended += [state.step, *[state.top] * bool(state.top.outcome)]
         return update
 
     def could_continue(self, turn: Turn) -> bool:
@@ -149,7 +164,8 @@ class TurnFold:
         step.parent = holder
         holder.steps.append(step)
         if not self._keep and len(holder.steps) > 2 * _MAX_STEPS:
-            del holder.steps[:-_MAX_STEPS]
+            calls = [each for each in holder.steps[:-_MAX_STEPS] if isinstance(each, ModelStep)]
+            holder.steps[:-_MAX_STEPS] = calls[-1:]  # That one may be the turn's `reply`.
 
     def _begin_run(self, event: ev.Event) -> Update:
         turn = Turn(id=event.stream_id, time=event.time)
@@ -158,7 +174,7 @@ class TurnFold:
             turn.name, turn.metadata, turn.started = event.name, event.metadata, event.time
         if above := self._run_above(event):
             run, tool = above
-            state.top = run.top
+            state.top, state.above, run.under[turn.id] = run.top, run, None
             self._append(_holder(run, tool), turn)
             if tool is None:
                 state.requested = run.requested
@@ -175,21 +191,27 @@ class TurnFold:
         above = self._run_above(event)
         answered = self._answered_by(asked, step, above[0].top if above else None)
         earlier = above[0].latest.get(above[1]) if above else None
-        is_first = earlier is None
         earlier = earlier or self._resent_by(asked, step)
         retried = earlier if earlier and _is_retry(step, asked, earlier) else None
         if above:
             holder, top = _holder(*above), above[0].top
-            above[0].latest[above[1]] = _Call(step, top, asked)
+            above[0].latest[above[1]] = _Call(step, top, asked.without_content())
         else:
-            holder = top = self._lone_turn(step, (retried if step.tapped else None) or answered)
+            holder = top = self._lone_turn(
+                step, (retried if step.tapped or asked.results else None) or answered
+            )
         state = self.open[step.id] = _Open(step, top, event, fold, asked)
+        if above:
+            state.above, above[0].under[step.id] = above[0], None
         if above and above[1] is None:
             state.requested = above[0].requested
         step.prompt = asked.prompt(earlier.asked if earlier else None)
         update = Update(event, top, step)
-        if is_first and self._give_prompt(holder, step.prompt or asked.prompt()):
-            update.prompt = step.prompt
+        prompt = step.prompt or asked.prompt()
+        if above and above[1] is None:
+            update.prompt = prompt if _give_prompt(above[0], asked, prompt) else ()
+        elif not above and top.id == step.id:
+            update.prompt = top.prompt = prompt
         if retried and retried.step.parent is holder:
             _take_over(step, retried.step, holder)
         else:
@@ -209,30 +231,18 @@ class TurnFold:
             id=step.id, is_run=False, metadata=step.metadata, time=step.time, started=step.started
         )
 
-    def _give_prompt(self, holder: Turn | ToolStep, prompt: tuple[Message, ...]) -> bool:
-        """The first request in a turn has its prompt. Return whether it reached the outermost."""
-        inner: Turn | ToolStep | None = None
-        for turn in (holder, *ancestors(holder)):
-            if not isinstance(turn, Turn) or turn.prompt:
-                return False
-            if any(isinstance(s, ModelStep | ToolStep) and s is not inner for s in turn.steps):
-                return False
-            turn.prompt, inner = prompt, turn
-        return True
-
     def _answered_by(self, asked: Asked, step: ModelStep, top: Turn | None) -> _Call | None:
         """Find the call whose tool calls a request answers."""
-        for call in reversed(self._asking) if asked.calls and asked.results else ():
-            if call.top is top or call.step.metadata == step.metadata:
-                calls = calls_in(call.step.message)
-                if asked.answers(call.asked, calls, in_one_run=call.top is top):
-                    return call
+        for call in reversed(self._asking) if asked.results else ():
+            may_be = call.top is top or call.step.metadata == step.metadata
+            if may_be and asked.answers(call.asked, call.step.message, in_one_run=call.top is top):
+                return call
         return None
 
     def _resent_by(self, asked: Asked, step: ModelStep) -> _Call | None:
         """Find the last call of an earlier turn, if it got no answer and is being sent again."""
         for call in reversed(self._loose):
-            is_unanswered = call.step.outcome != "ok" and call.asked.added
+            is_unanswered = call.step.outcome != "ok" and call.asked.marks
             if is_unanswered and call.step.metadata == step.metadata and asked.extends(call.asked):
                 self._loose.remove(call)
                 return call
@@ -246,7 +256,7 @@ class TurnFold:
             self._asking.remove(answered)
             ours = [tool for tool in answered.step.tools.values() if not tool.by_provider]
         # A request's own ids are used, since a format that has none gets new ones each time.
-        unmatched = list(zip(asked.calls, ours, strict=False))
+        unmatched = list(zip(asked.calls or [tool.call for tool in ours], ours, strict=False))
         changed = []
         for result in asked.results:
             pair = next((pair for pair in unmatched if pair[0].id == result.call_id), None)
@@ -336,7 +346,7 @@ class TurnFold:
                 assert isinstance(part, ToolCall | ProviderPart)
                 changed += self._add_part(state, step, block, part, end.time)
         step.tools = dict(sorted(step.tools.items()))
-        call = _Call(step, state.top, state.asked)
+        call = _Call(step, state.top, state.asked.without_content())
         if step.outcome != "ok":  # The calls of a reply that is not whole are not to be run.
             for block, tool in list(step.tools.items()):
                 if tool.state == "requested":
@@ -436,9 +446,35 @@ class TurnFold:
             step = earlier.step
             if turn.started is None or step.metadata == turn.metadata:
                 for tool in step.tools.values():
-                    if tool.state == "requested" and tool.call == call:
+                    is_awaited = tool.state in ("requested", "unknown") and tool.index is None
+                    if is_awaited and tool.call == call:
                         return tool
         return None
+
+
+def _give_prompt(run: _Open | None, asked: Asked, prompt: tuple[Message, ...]) -> bool:
+    """Offer a request's prompt to its run and those around it. Return whether all of them took it.
+
+    The first request has the prompt, unless it proves to have been a guard's or a router's.
+    """
+    while run and isinstance(turn := run.step, Turn):
+        if run.first and not (prompt and _was_a_preliminary(run, turn, asked, prompt)):
+            return False
+        turn.prompt, run.first = prompt, asked.without_content()
+        if isinstance(turn.parent, ToolStep):
+            return False
+        run = run.above
+    return True
+
+
+def _was_a_preliminary(run: _Open, turn: Turn, asked: Asked, prompt: tuple[Message, ...]) -> bool:
+    """Whether the first request only quoted this one's question, or lacked its conversation."""
+    assert run.first is not None
+    if run.first.place or asked.results or any(isinstance(s, ToolStep) for s in turn.steps):
+        return False
+    quoted, question = "".join(m.text for m in turn.prompt), "".join(m.text for m in prompt)
+    has_other_history = asked.place > 0 and asked.question != run.first.latest
+    return question != quoted and (has_other_history or (bool(question) and question in quoted))
 
 
 def _holder(run: _Open, tool: int | None) -> Turn | ToolStep:
@@ -462,7 +498,8 @@ def _is_retry(step: ModelStep, asked: Asked, earlier: _Call) -> bool:
     failed = earlier.step
     if not _is_void(failed) or step.time - (failed.ended or 0) > _RETRY_SECONDS:
         return False
-    return bool(asked.added) and asked == earlier.asked and step.metadata == failed.metadata
+    is_same = bool(asked.marks) and asked.without_content() == earlier.asked
+    return is_same and len(failed.failed_calls) < _MAX_ATTEMPTS and step.metadata == failed.metadata
 
 
 def _take_over(step: ModelStep, failed: ModelStep, holder: Turn | ToolStep) -> None:

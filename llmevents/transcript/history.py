@@ -1,5 +1,6 @@
 """Turns as the messages to send, and messages as the events that make turns."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 from llmevents.engine.engine import new_stream_id
@@ -12,30 +13,50 @@ from llmevents.values.outcome import Observation, StopReason, Usage, add_usage
 from llmevents.values.request import Request
 
 
-def messages_of(turn: Turn) -> list[Message]:
-    """A turn's prompt, replies and results. There are none if it got no answer at all."""
-    messages: list[Message] = []
-    for place, step in enumerate(line := _main_line(turn)):
-        if place and _follows(step, line[place - 1]):
-            messages += step.prompt
-        messages.append(step.message)
-        tools = [tool for tool in step.tools.values() if not tool.by_provider]
-        results = (tool.result or error_result(tool.call, UNKNOWN) for tool in tools)
-        messages += [Message("tool", [result]) for result in results]
-    return [*turn.prompt, *messages] if messages else []
+def messages_of(turns: list[Turn]) -> Iterator[Message]:
+    """Each turn's prompt, replies and results. A turn that got no answer at all has none."""
+    for turn, following in itertools.zip_longest(turns, turns[1:]):
+        line = [] if following and _was_asked_again(turn, following) else _main_line(turn)
+        for place, step in enumerate(line):
+            yield from _instructions(step)
+            yield from step.prompt if place and _follows(step, line[place - 1]) else ()
+            yield from () if place else turn.prompt
+            yield step.message
+            for tool in step.tools.values():
+                if not tool.by_provider:
+                    yield Message("tool", [tool.result or error_result(tool.call, UNKNOWN)])
+
+
+def _instructions(step: ModelStep) -> list[Message]:
+    """The system messages that a request put in after the last reply."""
+    place = Asked.of(step.request).place
+    later = step.request.messages[place:] if step.request and place else ()
+    return [message for message in later if message.role == "system"]
+
+
+def _was_asked_again(turn: Turn, following: Turn) -> bool:
+    """Whether the next turn sent the same request, and so did without this one's broken answer."""
+    if turn.outcome == "ok" or not turn.prompt or turn.prompt != following.prompt:
+        return False
+    first, second = (next(_own_calls(each.steps), None) for each in (turn, following))
+    return bool(first and second and Asked.of(first.request) == Asked.of(second.request))
 
 
 def _main_line(turn: Turn) -> list[ModelStep]:
     """The calls that answer the user, without a sub-agent's, a summariser's or a failed attempt."""
     calls = [step for step in _own_calls(turn.steps) if _has_answer(step)]
     before: dict[int, int | None] = {}
-    on_line: list[int] = []
+    on_line: dict[int | None, None] = {}
     for place, step in enumerate(calls):
-        earlier = (n for n in reversed(range(place)) if _follows(step, calls[n]))
+        asked = Asked.of(step.request)
+        is_fresh = step.request and not (asked.place or asked.previous or asked.results)
+        earlier = (
+            n for n in reversed(range(0 if is_fresh else place)) if _follows(step, calls[n], asked)
+        )
         before[place] = next(earlier, None)
-        asks_prompt = Asked.of(step.request).prompt()[-1:] == turn.prompt[-1:]
+        asks_prompt = asked.prompt()[-1:] == turn.prompt[-1:]
         if before[place] in on_line or (before[place] is None and asks_prompt):
-            on_line.append(place)
+            on_line[place] = None
 
     def chain(last: int | None) -> list[int]:
         found = []
@@ -44,11 +65,19 @@ def _main_line(turn: Turn) -> list[ModelStep]:
             last = before[last]
         return found[::-1]
 
-    line = chain(on_line[-1] if on_line else None)
-    # After a history has been replaced by its summary, the answer seems to follow nothing.
-    if calls and (not line or calls_in(calls[line[-1]].message)) and turn.outcome == "ok":
-        line += [place for place in chain(len(calls) - 1) if place not in line]
+    line = chain(next(reversed(on_line), None))
+    if calls and turn.outcome == "ok" and (not line or calls_in(calls[line[-1]].message)):
+        rest = [place for place in chain(len(calls) - 1) if place not in on_line]
+        # After a history has been replaced by its summary, the answer seems to follow nothing.
+        if rest and (not line or _quotes_one_of(calls[rest[0]], calls[line[-1] + 1 : rest[0]])):
+            line += rest
     return [calls[place] for place in line]
+
+
+def _quotes_one_of(step: ModelStep, others: list[ModelStep]) -> bool:
+    messages = step.request.messages if step.request else ()
+    sent = "".join([(step.request and step.request.system) or "", *(m.text for m in messages)])
+    return any((text := other.message.text.strip()) and text in sent for other in others)
 
 
 def _own_calls(steps: list[Step]) -> Iterator[ModelStep]:
@@ -65,15 +94,19 @@ def _has_answer(step: ModelStep) -> bool:
     return step.outcome is not None and (has_content or bool(step.tools))
 
 
-def _follows(step: ModelStep, earlier: ModelStep) -> bool:
+def _follows(step: ModelStep, earlier: ModelStep, asked: Asked | None = None) -> bool:
     """Whether the last reply in a step's request is that of `earlier`."""
     if step.request is None:
         return True
-    asked, reply = Asked.of(step.request), earlier.message
-    if calls := calls_in(reply):
-        return asked.answers(Asked.of(earlier.request), calls, in_one_run=True)
-    replies = (m for m in reversed(step.request.messages) if m.role == "assistant")
-    return any(last.text == reply.text for last in [next(replies, None)] if last)
+    asked, reply = asked or Asked.of(step.request), earlier.message
+    if calls_in(reply):
+        return asked.answers(Asked.of(earlier.request), reply, in_one_run=True)
+    if asked.previous:
+        return asked.previous == reply.id
+    return (
+        bool(asked.place)
+        and step.request.messages[asked.place - 1].text.strip() == reply.text.strip()
+    )
 
 
 def events_of(messages: Sequence[Message]) -> Iterator[ev.Event]:

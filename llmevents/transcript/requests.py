@@ -6,7 +6,7 @@ from typing import Self
 
 import attrs
 
-from llmevents.values.message import Message, Text, ToolCall, ToolResult
+from llmevents.values.message import File, Image, Message, Part, Text, ToolCall, ToolResult
 from llmevents.values.outcome import StopReason
 from llmevents.values.request import Request
 
@@ -23,6 +23,8 @@ class Asked:
         added: The messages after it, other than instructions.
         question: A digest of the last thing that the user said before that reply.
         latest: A digest of the last thing that the user said.
+        marks: A hash of each of `added`, which can be kept when the messages are not.
+        previous: The id of the reply that it follows, if the provider holds the history.
     """
 
     place: int = 0
@@ -30,6 +32,8 @@ class Asked:
     added: tuple[Message, ...] = ()
     question: bytes = b""
     latest: bytes = b""
+    marks: tuple[int, ...] = ()
+    previous: object = None
 
     @classmethod
     def of(cls, request: Request | None) -> Self:
@@ -38,7 +42,13 @@ class Asked:
         place = next((n for n in range(end, 0, -1) if messages[n - 1].role == "assistant"), 0)
         added = tuple(m for m in messages[place:end] if m.role != "system")
         calls = calls_in(messages[place - 1]) if place else ()
-        return cls(place, calls, added, _question(messages, place), _question(messages, end))
+        previous = request.extra_body.get("previous_response_id") if request else None
+        digests = _question(messages, place), _question(messages, end)
+        return cls(place, calls, added, *digests, tuple(map(_mark, added)), previous)
+
+    def without_content(self) -> Self:
+        """All that is needed of an `earlier` request."""
+        return attrs.evolve(self, calls=(), added=())
 
     @property
     def results(self) -> list[ToolResult]:
@@ -47,7 +57,7 @@ class Asked:
     def prompt(self, earlier: "Asked | None" = None) -> tuple[Message, ...]:
         """The user's messages, without those that an `earlier` request has already sent."""
         added = (
-            self.added[len(earlier.added) :] if earlier and self.extends(earlier) else self.added
+            self.added[len(earlier.marks) :] if earlier and self.extends(earlier) else self.added
         )
         said = [(m, [p for p in m.parts if not isinstance(p, ToolResult)]) for m in added]
         return tuple(
@@ -59,14 +69,19 @@ class Asked:
     def extends(self, earlier: "Asked") -> bool:
         """Whether this sends again all that `earlier` added."""
         is_same_place = (self.place, self.question) == (earlier.place, earlier.question)
-        return is_same_place and self.added[: len(earlier.added)] == earlier.added
+        return is_same_place and self.marks[: len(earlier.marks)] == earlier.marks
 
-    def answers(self, earlier: "Asked", calls: Sequence[ToolCall], *, in_one_run: bool) -> bool:
-        """Whether the last reply in this history is the one that gave `calls` to `earlier`.
+    def answers(self, earlier: "Asked", reply: Message, *, in_one_run: bool) -> bool:
+        """Whether the last reply in this history is the one with tool calls that `earlier` got.
 
         Some formats have no ids, and some frameworks rewrite the arguments or shorten the history.
         So no one sign is needed, and a short id is never enough.
         """
+        calls = calls_in(reply)
+        if not self.calls:  # The provider holds the history, and only the results are sent.
+            ids = {result.call_id for result in self.results if len(result.call_id) >= _UNIQUE_ID}
+            is_named = self.previous is not None and self.previous == reply.id
+            return is_named or any(call.id in ids for call in calls)
         if [call.name for call in calls] != [call.name for call in self.calls]:
             return False
         pairs = list(zip(calls, self.calls, strict=True))
@@ -97,6 +112,17 @@ def _is_prefill(message: Message) -> bool:
     is_written = not message.model and message.stop_reason in (None, StopReason.STOP)
     is_text = all(isinstance(part, Text) for part in message.parts)
     return message.role == "assistant" and is_written and is_text
+
+
+def _mark(message: Message) -> int:
+    def of(part: Part) -> object:
+        if isinstance(part, ToolResult):
+            return part.call_id, *map(of, part.content)
+        if isinstance(part, Image | File):
+            return part.data, part.url
+        return part.text if isinstance(part, Text) else part.type
+
+    return hash((message.role, *map(of, message.parts)))
 
 
 def _question(messages: Sequence[Message], end: int) -> bytes:

@@ -61,7 +61,7 @@ def sharing(request: Request, earlier: Request, shared: int) -> Request:
     return attrs.evolve(request, messages=messages, **same)
 
 
-def dump(system: Sequence[Message], turns: Iterable[Iterable[ev.Event]]) -> bytes:
+def dump(system: Sequence[Message], turns: Iterable[Sequence[ev.Event]]) -> bytes:
     recent = RecentRequests()
 
     def stored(event: ev.Event) -> Json:
@@ -76,7 +76,7 @@ def dump(system: Sequence[Message], turns: Iterable[Iterable[ev.Event]]) -> byte
         shares = {"request": number, "messages": shared, "fields": same}
         return to_dict(attrs.evolve(event, request=rest)) | {"shares": shares}
 
-    saved = [{"events": list(map(stored, events))} for events in turns]
+    saved = [{"count": len(events), "events": list(map(stored, events))} for events in turns]
     head = {"format": FORMAT, "version": VERSION, "system": list(map(to_dict, system))}
     return encode(head | {"turns": saved}, keep_halves=True) + b"\n"
 
@@ -97,6 +97,8 @@ def read(path: Path) -> tuple[list[Message], list[list[ev.Event]]]:
     try:
         system = list(map(message_from_dict, data["system"]))
         for turn in data["turns"]:
+            if len(turn["events"]) != turn["count"]:
+                raise ValueError("events have been added or removed")
             known = (each for each in turn["events"] if each["type"] in ev.EVENT_CLASSES)
             turns.append([_event(stored, requests) for stored in known])
     except (ValueError, LookupError, TypeError, RecursionError) as error:

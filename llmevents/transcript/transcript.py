@@ -16,9 +16,9 @@ from llmevents.transcript.fold import TurnFold
 from llmevents.transcript.history import events_of, messages_of
 from llmevents.transcript.repair import UNFINISHED, Repairer
 from llmevents.transcript.runs import UNKNOWN, error_result
-from llmevents.transcript.steps import NEVER_ENDED, ModelStep, Turn, Update, ancestors
+from llmevents.transcript.steps import NEVER_ENDED, ModelStep, Turn, Update
 from llmevents.values import events as ev
-from llmevents.values.errors import ConfigError, TranscriptError, check_count
+from llmevents.values.errors import ConfigError, ConfigTypeError, TranscriptError, check_count
 from llmevents.values.message import Message, Text, Thinking, ToolCall
 
 
@@ -37,7 +37,7 @@ class Transcript:
         messages: A history to begin with, as `Message` objects or dicts.
         keep: An observer that must not grow passes `False`, and uses what `add` returns. Then
             `turns` stays empty, steps have no request, output or text so far, and a long run
-            forgets its older steps.
+            forgets its older steps. A prompt is forgotten after the event that ends its turn.
         max_open: Beyond this many open streams and runs, the longest idle one is ended as
             unfinished.
 
@@ -58,6 +58,8 @@ class Transcript:
         self._records: dict[int, _Record] = {}  # They are by the `id()` of their turns.
         self._requests = storage.RecentRequests()
         self._saved: tuple[object, ...] = ()  # This identifies the file as it was last seen.
+        if isinstance(messages, str | os.PathLike):
+            raise ConfigTypeError("messages is a list. To open a file, call Transcript.load(path)")
         history = read_messages(messages)
         self.system = list(itertools.takewhile(lambda message: message.role == "system", history))
         for event in events_of(history[len(self.system) :]):
@@ -97,7 +99,7 @@ class Transcript:
         call that has no result gets one that says so.
         """
         with self._lock:
-            return [*self.system, *(m for turn in self.turns for m in messages_of(turn))]
+            return [*self.system, *messages_of(self.turns)]
 
     def rewind(self, count: int = 1) -> list[Turn]:
         """Drop the last turns, and return them. The rest of a turn that is open is ignored."""
@@ -199,11 +201,8 @@ class Transcript:
     def _abandon(self, id: str) -> list[Update]:
         """Add the events that end a stream or a run, after those of all that is open under it."""
         state, updates = self._fold.open[id], []
-        for inner in reversed(list(self._fold.open.values())) if state.top.is_run else ():
-            if inner.step.id in self._fold.open and any(
-                above is state.step for above in ancestors(inner.step)
-            ):
-                updates += self._abandon(inner.step.id)
+        for inner in reversed(list(state.under)):
+            updates += self._abandon(inner) if inner in self._fold.open else []
         last = state.last
         if isinstance(state.step, ModelStep):
             state.fold.last = last

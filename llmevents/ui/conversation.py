@@ -64,7 +64,9 @@ class Conversation:
         heading, gap = self.add("call")
         return Card(self._page, heading, name, folds=self._folds, gap=gap)
 
-    def show_prompt(self, message: Message, *, is_users: bool) -> Iterator[None]:
+    def show_prompt(
+        self, message: Message, *, is_users: bool, added: list[PlainText]
+    ) -> Iterator[None]:
         """Show a request's message. Unless it `is_users`, an agent or the application wrote it."""
         if shown := [part for part in message.parts if isinstance(part, Text | Image | File)]:
             words = (p.text if isinstance(p, Text) else f"[{p.type}]" for p in shown)
@@ -73,6 +75,7 @@ class Conversation:
                 text.write, ("You: " if is_users else "Prompt: ") + "\n".join(words)
             )
             text.close()
+            added += [] if is_users else [text]
 
 
 def argument_text(call: ToolCall) -> str:

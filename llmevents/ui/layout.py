@@ -210,11 +210,16 @@ class Layout:
             if step.failed_calls:
                 self._take_back_failure(reply.conversation, step)
             for message in step.prompt if prompts and not step.failed_calls else ():
-                yield from reply.conversation.show_prompt(message, is_users=bool(update.prompt))
+                yield from reply.conversation.show_prompt(
+                    message, is_users=bool(update.prompt), added=reply.prompts
+                )
             reply.wait()
             return
         if not isinstance(event, ev.MessageEnd):
             yield from reply.apply(event)
+        for tool in update.tools:
+            if tool.by_provider and tool.state == "error":
+                reply.conversation.add_line("error", wording.tool_state(tool.call.name, "error"))
         for block, tool in step.tools.items() if update.tools else ():
             if (card := reply.cards.get(block)) and tool.state == "requested":
                 self._hold(tool, card)
@@ -230,6 +235,8 @@ class Layout:
         is_last = not (reply.conversation.nested or (message.tool_calls and not is_lone))
         if self._printed and is_last and step.ended and not wording.is_silent(step):
             line = wording.printed_ending(step, message)
+        for prompt in reply.prompts if wording.is_silent(step) else ():
+            prompt.erase()
         shown = reply.end(message, line)
         if shown and not (self._printed or message.parts):
             self._failure = step.id, shown

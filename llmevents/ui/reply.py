@@ -16,6 +16,7 @@ class Reply:
     """The display state of one stream that has not ended.
 
     Attributes:
+        prompts: What its request added, other than the user's words.
         cards: The cards of its tool calls, by block.
     """
 
@@ -23,6 +24,7 @@ class Reply:
         self, page: Page, conversation: Conversation, defer: Callable[[Iterator[None]], None]
     ) -> None:
         self.conversation = conversation
+        self.prompts: list[PlainText] = []
         self.cards: dict[int, Card] = {}
         self._page, self._defer = page, defer
         self._waiting: Piece | None = None

@@ -16,7 +16,7 @@ import attrs
 
 from llmevents.values import events as ev
 from llmevents.values import message as msg
-from llmevents.values.outcome import ErrorInfo, Observation, Usage
+from llmevents.values.outcome import AdvisorUsage, ErrorInfo, Observation, Usage
 from llmevents.values.request import Request, Tool
 
 _T = TypeVar("_T")
@@ -128,7 +128,11 @@ TABLE: dict[type, dict[str, Rule]] = {
     ),
     Usage: _row(
         "input_tokens output_tokens total_tokens cache_read_tokens cache_write_tokens "
-        "reasoning_tokens cache_write_1h_tokens cost"
+        "reasoning_tokens cache_write_1h_tokens cost tier advisors"
+    ),
+    AdvisorUsage: _row(
+        "model input_tokens output_tokens cache_read_tokens cache_write_tokens "
+        "cache_write_1h_tokens"
     ),
     Observation: _row(
         "outcome frames bytes comments saw_end_marker saw_usage finish finish_frames last_frame "

@@ -51,7 +51,7 @@ _FIRST_BYTES = {
     "video/mp4": rb"....ftyp(iso|mp4|avc)",
 }
 _TEXT = re.compile(r"text/|application/(.*\+|x-)?(json|xml|yaml|toml|javascript|sql|sh)$")
-_DATA_URL = re.compile(r"data:([^;,]++)[^,]*;base64,(.*)", re.DOTALL)
+_DATA_URL = re.compile(r"data:([^;,]*+)[^,]*;base64,(.*)", re.DOTALL)
 
 
 def type_of_data(data: bytes) -> str | None:

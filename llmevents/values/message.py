@@ -81,6 +81,12 @@ class ToolCall:
     complete: bool = attrs.field(default=True, converter=as_flag, kw_only=True)
     provider_data: dict[str, Any] = attrs.field(factory=dict, converter=as_object, kw_only=True)
 
+    @property
+    def toolset(self) -> str | None:
+        """The toolset of Claude's that it calls, such as `"browser"`. Your own tools have none."""
+        block = self.provider_data.get("block")
+        return block.get("toolset_name") if isinstance(block, dict) else None
+
 
 @attrs.frozen
 class ProviderPart:

@@ -2,7 +2,7 @@
 
 from decimal import Context, Decimal
 from enum import StrEnum
-from typing import Literal
+from typing import Any, Literal
 
 import attrs
 
@@ -45,6 +45,18 @@ class ErrorKind(StrEnum):
 
 
 @attrs.frozen(kw_only=True)
+class AdvisorUsage:
+    """The tokens of another model that a call consulted, which are billed at that model's rate."""
+
+    model: str | None = None
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    cache_write_1h_tokens: int = 0
+
+
+@attrs.frozen(kw_only=True)
 class Usage:
     """Token counts. A count that the provider did not report is `None`, never 0.
 
@@ -54,6 +66,9 @@ class Usage:
         cache_write_1h_tokens: The part of `cache_write_tokens` that is kept for an hour, which
             costs more.
         cost: Dollars, if the provider itself stated them.
+        tier: The provider's word for a class of service that is not its standard one, such as
+            `flex`, `priority` or `fast`. Several are joined with `+`.
+        advisors: Tokens that are billed too, and are not in the counts above.
     """
 
     input_tokens: int | None = None
@@ -64,18 +79,35 @@ class Usage:
     reasoning_tokens: int | None = None
     cache_write_1h_tokens: int | None = None
     cost: Decimal | None = None
+    tier: str | None = None
+    advisors: tuple[AdvisorUsage, ...] = ()
 
 
 def add_usage(total: Usage | None, more: Usage) -> Usage:
     """`total` is `None` before the first call. The sum has a cost only if every call had one."""
     if total is None:
         return more
-    counts = attrs.asdict(total)
-    for name, count in attrs.asdict(more).items():
-        if count is not None and name != "cost":
-            counts[name] = (counts[name] or 0) + count
-    cost = None if total.cost is None or more.cost is None else DOLLARS.add(total.cost, more.cost)
-    return attrs.evolve(Usage(**counts), cost=cost)
+    advisors: dict[str | None, AdvisorUsage] = {}
+    for each in (*total.advisors, *more.advisors):
+        counts = _add_counts(advisors.get(each.model, AdvisorUsage()), each)
+        advisors[each.model] = AdvisorUsage(model=each.model, **counts)
+    return Usage(
+        **_add_counts(total, more),
+        cost=None
+        if total.cost is None or more.cost is None
+        else DOLLARS.add(total.cost, more.cost),
+        tier=total.tier if total.tier == more.tier else None,
+        advisors=tuple(advisors.values()),
+    )
+
+
+def _add_counts(*records: Usage | AdvisorUsage) -> dict[str, Any]:
+    counts: dict[str, int] = {}
+    for record in records:
+        for name, count in attrs.asdict(record, recurse=False).items():
+            if name.endswith("_tokens") and count is not None:
+                counts[name] = counts.get(name, 0) + count
+    return counts
 
 
 def _to_kind(kind: ErrorKind | str) -> ErrorKind:

@@ -16,7 +16,7 @@ from llmevents.values.jsonvalue import MAX_DEPTH, check_depth, plain_copy, too_d
 _JSON_TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 
 
-def schema_of(output: object) -> dict[str, Any]:
+def schema_of(output: object, name: str = "output") -> dict[str, Any]:
     """The JSON Schema that the `output` argument of a call stands for."""
     if isinstance(output, Mapping):
         if isinstance(kind := output.get("type"), str) and kind not in _JSON_TYPES:
@@ -31,10 +31,10 @@ def schema_of(output: object) -> dict[str, Any]:
         schema = adapter.json_schema() if adapter else msgspec.json.schema(output)
     except (TypeError, NameError, RuntimeError) as error:
         raise ConfigError(
-            "output is a JSON Schema, or a dataclass, attrs, TypedDict or pydantic type. "
+            f"{name} is a JSON Schema, or a dataclass, attrs, TypedDict or pydantic type. "
             f"{output!r:.80} has no schema: {error}"
         ) from None
-    return plain_copy("output", _with_root_inline(schema))
+    return plain_copy(name, _with_root_inline(schema))
 
 
 def convert(text: str, type: Any) -> Any:

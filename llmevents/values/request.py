@@ -1,5 +1,6 @@
 """What is asked of a model, in no provider's dialect."""
 
+import typing
 from typing import Any
 
 import attrs
@@ -7,6 +8,7 @@ import attrs
 from llmevents.values.converters import as_flag, as_object, as_optional_flag, as_text
 from llmevents.values.errors import ConfigTypeError
 from llmevents.values.message import Message
+from llmevents.values.output import schema_of
 
 
 def _as_description(value: object) -> str:
@@ -15,16 +17,27 @@ def _as_description(value: object) -> str:
     return as_text(value or None)
 
 
+def _as_parameters(value: Any) -> Any:
+    is_type = isinstance(value, type) or typing.get_origin(value) is not None
+    return schema_of(value, "parameters") if is_type else value
+
+
 @attrs.frozen
 class Tool:
-    """A function that the model may call. `parameters` is a JSON Schema for its arguments.
+    """A function that the model may call.
 
-    `provider_data` may hold a `cache_control`.
+    Attributes:
+        parameters: A JSON Schema for its arguments. You can give a dataclass, attrs, `TypedDict` or
+            pydantic type in its place.
+        strict: Have the provider hold the model to that schema.
+        provider_data: It may hold a `cache_control`.
     """
 
     name: str = attrs.field(converter=as_text)
     description: str = attrs.field(default="", converter=_as_description)
-    parameters: dict[str, Any] = attrs.Factory(lambda: {"type": "object", "properties": {}})
+    parameters: dict[str, Any] = attrs.field(
+        factory=lambda: {"type": "object", "properties": {}}, converter=_as_parameters
+    )
     strict: bool | None = attrs.field(default=None, converter=as_optional_flag, kw_only=True)
     provider_data: dict[str, Any] = attrs.field(factory=dict, converter=as_object, kw_only=True)
 

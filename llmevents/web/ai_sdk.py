@@ -202,7 +202,8 @@ def _input(call: ToolCall) -> Json:
 
 
 def _usage(usage: Usage) -> Json:
-    return {_camel_case(name): count for name, count in to_plain(usage).items()}
+    counts = to_plain(usage).items()
+    return {_camel_case(name): n for name, n in counts if name not in ("tier", "advisors")}
 
 
 def _camel_case(name: str) -> str:

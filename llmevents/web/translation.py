@@ -267,10 +267,14 @@ class Translation(Protocol, ABC):
         for tool, client_id, step in self._tools.values():
             if tool.state == "cancelled" or step is None:  # Its reply was not whole.
                 continue
+            # Another client's tool may well have run, and nothing says that it failed.
+            is_theirs = tool.asked_by is not None and tool.asked_by.tapped
             if is_ok and self._last and step is self._last[0]:
                 yield from self._for_browser(attrs.evolve(tool.call, id=client_id), step)
             else:
-                yield from self._not_run(client_id, _NO_RESULT, has_turn_failed=not is_ok)
+                yield from self._not_run(
+                    client_id, _NO_RESULT, has_turn_failed=not (is_ok or is_theirs)
+                )
         yield from self._turn_end(ending)
 
     def _client_id(self, step: Answering, model_id: str) -> str:

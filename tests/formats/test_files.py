@@ -32,7 +32,7 @@ FILES = {
 }
 TAKEN = {
     "openai-chat": "pdf text audio id",
-    "openai-responses": "pdf text url id",
+    "openai-responses": "pdf text audio url id",
     "anthropic": "pdf text url id",
     "gemini": "pdf text audio video url id",
     "bedrock": "pdf text audio video",

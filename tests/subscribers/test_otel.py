@@ -120,7 +120,7 @@ def test_attached_mid_stream(sdk):
     for event in rich_events()[4:]:
         subscriber.on_any(event)
     assert [span.name for span in sdk.spans()] == ["chat fake-model"]
-    assert len(sdk.points()) == 2 and all("token" in name for name in sdk.points())
+    assert len(sdk.points()) == 4 and all("token" in name for name in sdk.points())
 
 
 def tree_of(spans):
@@ -269,3 +269,22 @@ def test_it_is_optional():
     )
     done = run_python("-c", code)
     assert done.stdout == "fine\n" and "pip install opentelemetry-api" in done.stderr
+
+
+def test_a_span_in_a_tool_is_its_child_and_a_call_has_its_cost(bus, llm_server):
+    exporter, traces = InMemorySpanExporter(), TracerProvider()
+    traces.add_span_processor(SimpleSpanProcessor(exporter))
+    bus.subscribe(otel.OpenTelemetry(tracer_provider=traces, prices=lambda record: 0.5))
+    llm_server.add("{}")
+    tracer = traces.get_tracer("application")
+    with Run(bus=bus) as run:
+        llm_server.client(bus=bus, model="m").chat("Hi", output={"type": "object"})
+        with run.tool(ToolCall("c", "f")) as tool:
+            tracer.start_span("query").end()
+            tool.result("Done")
+    tracer.start_span("later").end()
+    spans = {span.name: span for span in exporter.get_finished_spans()}
+    assert spans["query"].parent.span_id == spans["execute_tool f"].context.span_id
+    assert spans["later"].parent is None
+    call = spans["chat m"].attributes
+    assert (call["llmevents.cost"], call["gen_ai.output.type"]) == (0.5, "json")

@@ -30,7 +30,7 @@ from llmevents import (
 from llmevents import events as ev
 from llmevents.subscribers import CallRecorder, ConsoleRenderer
 from llmevents.tap import Tap
-from llmevents.testing import Reply, check_grammar
+from llmevents.testing import Fault, Reply, check_grammar
 from llmevents.ui.layout import Layout
 from llmevents.web import SSEBody
 
@@ -316,3 +316,57 @@ def test_cancelling_by_id_and_reading_by_iteration(bus):
         assert bus.cancel(run.id) and run.cancelled and not bus.cancel("other")
         assert [event.type for event in reader.take(0)] == ["run_start"]
     assert not bus.cancel(run.id) and list(reader) == []
+
+
+@pytest.mark.parametrize("earlier", [(), ("Hi", Message.assistant("Hello"))])
+def test_a_guard_that_comes_first_is_not_the_prompt(earlier, ask, bus, transcript):
+    with Run(bus=bus):
+        with Run("guard"):
+            ask("Safe.", "Is this safe: Why?")
+        ask("Because.", *earlier, "Why?")
+    assert said(transcript.history()) == ["Why?", "Because."]
+
+
+def test_a_tool_may_come_before_the_first_call(ask, bus, transcript):
+    with Run(bus=bus) as run:
+        with run.tool(CALL) as tool:
+            tool.result(ask("Notes.", "Search").text)
+        ask("Because.", "Why?")
+    assert said(transcript.history()) == ["Why?", "Because."]
+
+
+def test_results_alone_answer_a_reply_that_the_provider_holds(ask, transcript):
+    reply = ask(Reply(CALL), "Go")
+    ask("Done.", Message.tool_result(CALL, "Yes"), extra_body={"previous_response_id": reply.id})
+    assert [tools_of(turn) for turn in transcript.turns] == [[("restart", "returned")]]
+    assert said(transcript.history()) == ["Go", "tool_call", "tool_result", "Done."]
+
+
+def test_a_question_that_is_asked_again_replaces_its_broken_answer(ask, transcript):
+    ask(Reply("Because of", fault=Fault.drop(at="Because")), "Why?")
+    ask("Because.", "Why?")
+    assert said(transcript.history()) == ["Why?", "Because."]
+
+
+def test_a_call_that_is_approved_in_a_later_run_is_one_step(ask, bus, transcript):
+    with Run(bus=bus):
+        reply = ask(Reply(CALL), "Go")
+    with Run(bus=bus) as run:
+        with run.tool(reply.tool_calls[0]) as tool:
+            tool.result("Yes")
+        ask("Done.", "Go", reply, tool.message)
+    assert [tools_of(turn) for turn in transcript.turns] == [[], [("restart", "ok")]]
+    assert said(transcript.history()) == ["Go", "tool_call", "tool_result", "Done."]
+
+
+def test_a_later_system_message_keeps_its_place():
+    later = [Message.system("In French."), Message.user("More"), Message.assistant("Non.")]
+    history = [Message.user("Hi"), Message.assistant("Hello"), *later]
+    assert Transcript(history).history() == history
+
+
+def test_leaving_a_readers_loop_loses_nothing(bus):
+    with bus.events() as reader:
+        Reply("Hi").stream(bus=bus).run()
+        reader.finish()
+        check_grammar([next(iter(reader)), *reader])

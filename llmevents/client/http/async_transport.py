@@ -13,7 +13,7 @@ import functools
 import math
 import os
 import ssl
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from time import monotonic
 from typing import Any, Self
 from urllib.parse import urlsplit
@@ -39,6 +39,7 @@ with needs("aiohttp", "AsyncClient"):
     import aiohttp
     import yarl
 
+_MAX_HEADER = 65536  # This is the limit of `http.client`, which `Client` uses.
 _UPLOAD_PIECE = 65536  # `idle_timeout` is for each piece of this size.
 
 
@@ -193,7 +194,7 @@ class AsyncCallSource(Call, AsyncSource):
         async with asyncio.timeout(self.deadline and self.deadline - monotonic()):
             response = self._response = await self._send(progress)
             progress.phase = Phase.READING
-            self.call_info.request_id = request_id_of(response.headers)
+            self.call_info.request_id = request_id_of(_joined(response))
             if not 200 <= response.status < 300:
                 raise Failure(await _http_error(response), "http_error")
         if response.connection and response.connection.protocol is not None:
@@ -211,7 +212,11 @@ class AsyncCallSource(Call, AsyncSource):
             progress.proxy = proxy.host_port_subcomponent
             self.call_info.masker.add([proxy.password or ""])
         timeout = aiohttp.ClientTimeout(
-            connect=progress.connect_timeout,
+            # `connect` also covers DNS, and the wait for a place in a pool that has a limit.
+            connect=None
+            if session.connector and session.connector.limit + session.connector.limit_per_host
+            else progress.connect_timeout,
+            sock_connect=progress.connect_timeout,
             sock_read=progress.idle_timeout,
             ceil_threshold=math.inf,
         )
@@ -228,6 +233,8 @@ class AsyncCallSource(Call, AsyncSource):
                         allow_redirects=False,
                         raise_for_status=False,
                         auto_decompress=True,
+                        max_line_size=_MAX_HEADER,
+                        max_field_size=_MAX_HEADER,
                     )
         except TimeoutError:
             if scope.expired() and progress.phase is Phase.WAITING:
@@ -252,7 +259,7 @@ class AsyncCallSource(Call, AsyncSource):
 
     def _check_timeouts(self) -> None:
         """Fail the reads if a timeout has passed, and else look again when one next could."""
-        now, idle = monotonic(), self._limits.idle_timeout or math.inf
+        now, idle = monotonic(), (self._progress and self._progress.idle_timeout) or math.inf
         due = min((self._waiting_since or now) + idle, self.deadline or math.inf)
         if self._content and due <= now:
             self._content.set_exception(TimeoutError("timed out"))
@@ -292,14 +299,22 @@ def _unread(content: aiohttp.StreamReader) -> bytes:
     return data
 
 
+def _joined(response: aiohttp.ClientResponse) -> Mapping[str, str]:
+    """The headers as requests gives them: the values of a repeated one are joined."""
+    headers = response.headers
+    return requests.structures.CaseInsensitiveDict(
+        {n: ", ".join(headers.getall(n)) for n in headers}
+    )
+
+
 async def _http_error(response: aiohttp.ClientResponse) -> ErrorInfo:
     if response.status < 400:
-        return error_without_body(response.status, response.headers)
+        return error_without_body(response.status, _joined(response))
     body = b""
     with contextlib.suppress(Exception):  # The status alone is still worth reporting.
         async with asyncio.timeout(ERROR_BODY_SECONDS):
             while len(body) < MAX_ERROR_BODY and (data := await response.content.readany()):
                 body += data
     return http_error(
-        response.status, response.reason or "", response.headers, body[:MAX_ERROR_BODY]
+        response.status, response.reason or "", _joined(response), body[:MAX_ERROR_BODY]
     )

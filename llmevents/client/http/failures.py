@@ -47,6 +47,8 @@ class Progress:
         proxy: Its host and port, once a connection is made through one.
         handled: The exception that the caller was handling when the call began, as a fallback
             does. Python chains the attempt's own exceptions to it, although it is not their cause.
+        is_buffered: The reply is not streamed. After a timeout the server may be writing it still,
+            and another attempt would be billed too.
     """
 
     connect_timeout: float | None
@@ -55,6 +57,7 @@ class Progress:
     phase: Phase = Phase.PREPARING
     proxy: str | None = None
     handled: BaseException | None = None
+    is_buffered: bool = False
 
     def causes_of(self, error: BaseException) -> list[BaseException]:
         """Return one of this attempt's exceptions and those that led to it, the earliest last."""
@@ -79,9 +82,9 @@ def describe_failure(error: Exception, cause: Cause, server: str, progress: Prog
     through = f" through the proxy {progress.proxy}" if progress.proxy else ""
     if isinstance(error, NoFinalReplyError):
         detail = f"{server} sent no final reply for {progress.header_timeout:g} s"
-        return ErrorInfo(ErrorKind.TIMEOUT, detail, retryable=True)
+        return ErrorInfo(ErrorKind.TIMEOUT, detail, retryable=not progress.is_buffered)
     if cause is Cause.TIMEOUT:
-        idle = f"for idle_timeout ({progress.idle_timeout} s)"
+        idle = f"for {'ten times ' * progress.is_buffered}idle_timeout ({progress.idle_timeout} s)"
         if phase is Phase.CONNECTING:
             detail = f"no connection to {server}{through} within connect_timeout"
             detail += f" ({progress.connect_timeout} s)"
@@ -89,6 +92,7 @@ def describe_failure(error: Exception, cause: Cause, server: str, progress: Prog
             detail = f"{server} took no more of the request {idle}"
         else:
             detail = f"{server} was silent {idle}"
+            return ErrorInfo(ErrorKind.TIMEOUT, detail, retryable=not progress.is_buffered)
         return ErrorInfo(ErrorKind.TIMEOUT, detail, retryable=True)
     retryable = True
     if cause is Cause.BROKEN:

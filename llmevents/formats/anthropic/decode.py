@@ -27,12 +27,14 @@ from llmevents.formats.decoder import (
     is_blank,
     stated_cost,
     string,
+    tier_of,
     to_citation,
     total,
 )
 from llmevents.formats.pending import PendingParts
 from llmevents.values.errors import malformed
-from llmevents.values.jsonvalue import Json, dumps
+from llmevents.values.jsonvalue import Json, dumps, fix_surrogates
+from llmevents.values.outcome import AdvisorUsage
 
 
 class _Delta(Wire):
@@ -92,6 +94,7 @@ _PROVIDER_BLOCKS = {
 # Any other field of a `tool_use` block is kept in the call's provider data, to be sent back.
 _CALL_FIELDS = ("type", "id", "name", "input")
 # Every later count is added to these steps, so a bound keeps the work linear.
+_TIERS = ("service_tier", "speed", "inference_geo")
 _MAX_COMPACTIONS = 100
 _SECOND_MESSAGE = "a second message begins inside the first"
 
@@ -283,7 +286,22 @@ class AnthropicDecoder(Decoder[_Event]):
             reasoning_tokens=billed("output_tokens_details", "thinking_tokens"),
             cache_write_1h_tokens=billed("cache_creation", "ephemeral_1h_input_tokens"),
             cost=stated_cost(usage),
+            tier=tier_of(*map(usage.get, _TIERS)) if isinstance(usage, dict) else None,
+            advisors=tuple(map(_advisor, _iterations(usage, "advisor_message")[:_MAX_COMPACTIONS])),
         )
+
+
+def _advisor(step: Json) -> AdvisorUsage:
+    read = count(step, "cache_read_input_tokens") or 0
+    written = count(step, "cache_creation_input_tokens") or 0
+    return AdvisorUsage(
+        model=fix_surrogates(string(step.get("model"))[:200]) or None,
+        input_tokens=(count(step, "input_tokens") or 0) + read + written,
+        output_tokens=count(step, "output_tokens") or 0,
+        cache_read_tokens=read,
+        cache_write_tokens=written,
+        cache_write_1h_tokens=count(step, "cache_creation", "ephemeral_1h_input_tokens") or 0,
+    )
 
 
 def _iterations(usage: object, kind: str) -> list[Json]:

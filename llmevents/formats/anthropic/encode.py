@@ -1,6 +1,7 @@
 """Encodes requests for the Anthropic Messages API.
 
-System messages go in the top-level `system` field. The other messages alternate between "user" and
+System messages go in the top-level `system` field, but for later ones if the model takes those in
+place. The other messages alternate between "user" and
 "assistant", so tool results are blocks of a user message, and neighbouring messages of one role are
 merged. `max_tokens` is required. Thinking is sent back only if it has its signature or is redacted,
 and text that is only whitespace is left out.
@@ -13,7 +14,9 @@ from urllib.parse import quote
 from llmevents.formats import files, schemas
 from llmevents.formats.anthropic.thinking import thinking_fields
 from llmevents.formats.encoding import arguments_of, cache_mark, given, merge_turns, system_texts
+from llmevents.formats.models import model_of
 from llmevents.formats.target import Target
+from llmevents.formats.thinking import temperature_for
 from llmevents.values import media
 from llmevents.values.errors import ConfigError
 from llmevents.values.jsonvalue import Json
@@ -32,7 +35,7 @@ from llmevents.values.request import Request, Tool
 
 CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _THINKING = ("thinking", "redacted_thinking")
-_USER_BLOCKS = ("text", "search_result", "container_upload", "tool_reference")
+_USER_BLOCKS = ("text", "search_result", "container_upload", "tool_reference", "browser_state")
 _VERTEX_VERSION = "vertex-2023-10-16"
 
 
@@ -58,28 +61,54 @@ def needs_user_first(target: Target) -> bool:
 
 
 def history(messages: Sequence[Message], target: Target) -> Json:
-    turns = (
-        ("assistant", _reply(message, target))
-        if message.role == "assistant"
-        else ("user", _blocks(message, target))
-        for message in messages
-        if message.role != "system"
-    )
+    turns: list[tuple[str, list[Json]]] = []
+    instructions: list[Message] = []
+    later: list[Message] = []
+    in_place = model_of(target).system_turns
+    for message in (*messages, Message.assistant()):
+        if message.role == "system":
+            (later if turns and in_place else instructions).append(message)
+        elif message.role != "assistant":
+            turns.append(("user", _blocks(message, target)))
+        else:
+            # A system turn stands between a user's turn and the reply to it.
+            if later and turns[-1][0] == "user" and turns[-1][1]:
+                turns += [("system", _blocks(each, target)) for each in later]
+                later = []
+            if blocks := _reply(message, target):
+                turns.append(("assistant", blocks))
+    instructions += later
     wire = merge_turns(turns)
+    _name_toolsets(wire)
     if wire and wire[-1]["role"] == "assistant" and wire[-1]["content"][-1]["type"] == "text":
         last = wire[-1]["content"][-1]
         # The model continues a final assistant message, which must not end in whitespace.
         last["text"] = last["text"].rstrip()
-    fields = given(system=_system(messages, target), container=_container(messages))
+    fields = given(system=_system(instructions, target), container=_container(messages))
     return fields | {"messages": wire}
+
+
+def _name_toolsets(wire: list[Json]) -> None:
+    """The result of a toolset's call must name the toolset too."""
+    toolsets: dict[object, Json] = {}
+    for block in (block for turn in wire for block in turn["content"]):
+        if block["type"] == "tool_use":
+            toolsets[block.get("id")] = given(toolset_name=block.get("toolset_name"))
+        elif block["type"] == "tool_result":
+            block |= toolsets.get(block.get("tool_use_id"), {})
 
 
 def options(request: Request, target: Target) -> Json:
     if any(not sequence.strip() for sequence in request.stop):
         raise ConfigError(f"{target.provider} takes no stop sequence that is only whitespace")
+    for tool in request.tools if model_of(target).only_toolsets else ():
+        if isinstance(tool, dict) and re.fullmatch(r"computer_\d+", str(tool.get("type"))):
+            raise ConfigError(
+                f"{target.model} has no tool {tool['type']}: use computer_toolset_20260801"
+            )
     fields = thinking_fields(request, target)
     if request.output is not None:
-        format = {"type": "json_schema", "schema": schemas.for_claude(request.output, target)}
+        format = {"type": "json_schema", "schema": schemas.for_output(request.output, target)}
         fields["output_config"] = fields.get("output_config", {}) | {"format": format}
     in_path = target.dialect.model_in_path
     return given(
@@ -88,7 +117,7 @@ def options(request: Request, target: Target) -> Json:
         stream=not request.buffered,
         tools=[_tool(tool) for tool in request.tools],
         tool_choice=_tool_choice(request.tool_choice),
-        temperature=request.temperature,
+        temperature=temperature_for(request, target),
         stop_sequences=list(request.stop),
         **fields,
     )
@@ -115,7 +144,7 @@ def _tool(tool: Tool | Json) -> Json:
     return given(
         name=tool.name,
         description=tool.description,
-        input_schema={"type": "object", **tool.parameters},
+        input_schema=tool.parameters,
         strict=tool.strict,
         cache_control=cache_mark(tool),
     )
@@ -161,7 +190,7 @@ def _block(part: Part, target: Target) -> Json | None:
     if isinstance(part, ProviderPart):
         return None if "partial_json" in part.data else {"type": part.kind, **part.data}
     if isinstance(part, Image):
-        return {"type": "image", "source": _source(part)}
+        return {"type": "image", "source": _source(files.common_image(part, target), target)}
     if isinstance(part, File):
         return _file(part, target)
     content = [block for item in part.content if (block := _block(item, target))]
@@ -172,7 +201,9 @@ def _block(part: Part, target: Target) -> Json | None:
     return result | given(content=content, is_error=part.is_error or None)
 
 
-def _source(part: Image | File) -> Json:
+def _source(part: Image | File, target: Target) -> Json:
+    if part.url and not target.dialect.url_sources:
+        raise ConfigError(f"Claude on {target.provider} takes no URLs: pass the bytes, as data=")
     if part.url:
         return {"type": "url", "url": part.url}
     return {"type": "base64", "media_type": part.media_type, "data": files.base64_of(part)}
@@ -185,7 +216,7 @@ def _file(file: File, target: Target) -> Json:
     elif files.is_inline_text(file):
         source = {"type": "text", "media_type": "text/plain", "data": files.text_of(file)}
     elif file.media_type in (media.PDF, None):
-        source = _source(file)
+        source = _source(file, target)
     else:
         raise files.cannot_take(
             file, target, "a PDF as bytes, by URL or by id, and text as bytes or by id"

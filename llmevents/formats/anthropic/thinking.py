@@ -1,8 +1,9 @@
 """Claude's thinking fields, and the token limit that they need. Bedrock uses them too."""
 
 from llmevents.formats.encoding import forces_tool
-from llmevents.formats.models import family_of, thinking_for
+from llmevents.formats.models import family_of, model_of
 from llmevents.formats.target import Target
+from llmevents.formats.thinking import thinking_for
 from llmevents.values.errors import ConfigError
 from llmevents.values.jsonvalue import Json
 from llmevents.values.request import Request
@@ -16,6 +17,11 @@ _MIN_BUDGET = 1024
 
 def thinking_fields(request: Request, target: Target) -> Json:
     """Return `max_tokens`, and `thinking` and `output_config` if the option calls for them."""
+    if forces_tool(request) and not model_of(target).forces_tools:
+        raise ConfigError(
+            f'{target.model} cannot be forced to call a tool: pass tool_choice="auto" and ask for '
+            "the call in the prompt, or use output= for structured data"
+        )
     thinking = thinking_for(request, target)
     if type(thinking) is int:
         budget = _fit_budget(thinking, request, target) if family_of(target) else thinking
@@ -24,7 +30,7 @@ def thinking_fields(request: Request, target: Target) -> Json:
             "thinking": {"type": "enabled", "budget_tokens": budget},
         }
     default = _MAX_TOKENS_BY_EFFORT.get(thinking, DEFAULT_MAX_TOKENS)
-    fields: Json = {"max_tokens": request.max_tokens or default}
+    fields: Json = {"max_tokens": default if request.max_tokens is None else request.max_tokens}
     if thinking is None:
         return fields
     if thinking in (False, "between_tools"):

@@ -25,6 +25,7 @@ from llmevents.formats.decoder import (
     count,
     is_blank,
     string,
+    tier_of,
     to_citation,
     total,
 )
@@ -38,6 +39,8 @@ class _Event(Wire, rename="camel"):
     delta: Json | None = None
     stop_reason: str | None = None
     usage: Json | None = None
+    service_tier: Json | None = None
+    performance_config: Json | None = None
     # boto3 wraps each event as `{name: event}`. `_EVENTS` is built from the fields typed `Any`, so
     # no other field may have that type.
     message_start: Any = None
@@ -102,7 +105,13 @@ class BedrockDecoder(Decoder[_Event]):
         for index, block in enumerate(blocks):
             self._read_whole_block(index, block)
             self._stop(index)
-        ending = msgspec.convert({key: body.get(key) for key in ("stopReason", "usage")}, _Event)
+        ending = msgspec.convert(
+            {
+                key: body.get(key)
+                for key in ("stopReason", "usage", "serviceTier", "performanceConfig")
+            },
+            _Event,
+        )
         self.read("messageStop", ending)
         self.read("metadata", ending)
         return True
@@ -132,6 +141,8 @@ class BedrockDecoder(Decoder[_Event]):
             self.assembler.content_closed()
         elif name == "metadata":
             self._read_usage(frame.usage)
+            tier, speed = frame.service_tier or {}, frame.performance_config or {}
+            self.assembler.usage(tier=tier_of(tier.get("type"), speed.get("latency")))
             if self.attempt.finish is not None:
                 self.assembler.end_marker()
 

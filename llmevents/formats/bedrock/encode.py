@@ -19,9 +19,11 @@ from llmevents.formats.encoding import (
     effort_of,
     given,
     merge_turns,
+    stop_sequences,
 )
-from llmevents.formats.models import family_of, thinking_for
+from llmevents.formats.models import family_of, model_of
 from llmevents.formats.target import Target
+from llmevents.formats.thinking import temperature_for, thinking_for
 from llmevents.values import media
 from llmevents.values.errors import ConfigError
 from llmevents.values.jsonvalue import Json, dumps
@@ -133,8 +135,8 @@ def options(request: Request, target: Target) -> Json:
     own = _thinking(request, target)
     inference = given(
         maxTokens=own.pop("max_tokens", request.max_tokens),
-        temperature=request.temperature,
-        stopSequences=list(request.stop),
+        temperature=temperature_for(request, target),
+        stopSequences=stop_sequences(request, target, model_of(target).max_stops),
     )
     return given(
         inferenceConfig=inference,
@@ -147,7 +149,7 @@ def options(request: Request, target: Target) -> Json:
 def _output_config(schema: Json, target: Target) -> Json:
     definition = {
         "name": schemas.name_of(schema),
-        "schema": dumps(schemas.for_claude(schema, target)),
+        "schema": dumps(schemas.for_output(schema, target)),
     }
     return {"textFormat": {"type": "json_schema", "structure": {"jsonSchema": definition}}}
 
@@ -206,7 +208,7 @@ def _tool(tool: Tool | Json) -> list[Json]:
     if not isinstance(tool, Tool):
         return [tool]
     spec = given(name=tool.name, description=tool.description, strict=tool.strict)
-    spec["inputSchema"] = {"json": {"type": "object", **tool.parameters}}
+    spec["inputSchema"] = {"json": tool.parameters}
     return [{"toolSpec": spec}, *_cache_point(tool)]
 
 
@@ -252,6 +254,7 @@ def _block(part: Part, target: Target) -> Json | None:
     if isinstance(part, ProviderPart):
         return None if "partial_json" in part.data else {part.kind: part.data}
     if isinstance(part, Image):
+        part = files.common_image(part, target)
         source = _source(part if _in_s3(part) else files.require_data(part, "Bedrock"))
         name = part.media_type or media.type_of_url(part.url or "") or ""
         return {"image": {"format": media.extension_of(name), "source": source}}
@@ -261,6 +264,8 @@ def _block(part: Part, target: Target) -> Json | None:
     if any("audio" in block for block in content):
         raise ConfigError(f"{target.provider} takes no audio in a tool result")
     status = "error" if part.is_error else None
+    if status and _maker(target) != "anthropic" and "nova" not in target.model:
+        status, content = None, [{"text": "Error:"}, *content]  # Only those two take a status.
     return {"toolResult": given(toolUseId=part.call_id, content=content, status=status)}
 
 

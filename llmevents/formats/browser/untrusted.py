@@ -73,6 +73,11 @@ def attachment(
             (data, media_type), url = inline, None
         elif url is not None:
             _check_url(url)
+        # A browser may know only a file's kind, or nothing. Its bytes or its name then decide.
+        if media_type in ("image", "audio", "video") and url:
+            media_type = media.type_of_url(url) or f"{media_type}/*"
+        elif "/" not in (media_type or "") or media_type == "application/octet-stream":
+            media_type = None
         return parts.attachment(media_type, part.data(), data=data, url=url, name=name)
     except ValueError as error:
         raise part.fault(f"the file cannot be used: {error}") from None

@@ -19,7 +19,16 @@ import msgspec
 
 from llmevents.engine.assembler import Assembler
 from llmevents.engine.blocks import ProseKind
-from llmevents.formats.decoder import Decoder, Wire, count, is_blank, string, to_citation, total
+from llmevents.formats.decoder import (
+    Decoder,
+    Wire,
+    count,
+    is_blank,
+    string,
+    tier_of,
+    to_citation,
+    total,
+)
 from llmevents.formats.encoding import given
 from llmevents.formats.gemini.partial_args import ArgumentWriter
 from llmevents.values.jsonvalue import Json, dumps
@@ -70,6 +79,8 @@ class _Usage(_Wire):
     thoughts_token_count: Any = None
     cached_content_token_count: Any = None
     total_token_count: Any = None
+    traffic_type: Any = None
+    service_tier: Any = None
 
 
 class _Chunk(_Wire):
@@ -160,6 +171,7 @@ class GeminiDecoder(Decoder[_Chunk]):
             total_tokens=count(usage.total_token_count),
             cache_read_tokens=count(usage.cached_content_token_count),
             reasoning_tokens=thoughts,
+            tier=tier_of(usage.service_tier) or tier_of(usage.traffic_type),
         )
 
     def _read_candidate(self, candidate: _Candidate) -> None:

@@ -10,7 +10,7 @@ import re
 from collections.abc import Sequence
 from urllib.parse import quote
 
-from llmevents.formats import files
+from llmevents.formats import files, schemas
 from llmevents.formats.encoding import (
     arguments_of,
     attachments,
@@ -19,8 +19,9 @@ from llmevents.formats.encoding import (
     stop_sequences,
     system_texts,
 )
-from llmevents.formats.models import Setting, thinking_for
+from llmevents.formats.models import Setting
 from llmevents.formats.target import Target
+from llmevents.formats.thinking import thinking_for
 from llmevents.values import media
 from llmevents.values.jsonvalue import Json
 from llmevents.values.message import (
@@ -96,7 +97,7 @@ def options(request: Request, target: Target) -> Json:
             temperature=request.temperature,
             stopSequences=stop_sequences(request, target, _MAX_STOPS),
             responseMimeType=request.output and "application/json",
-            responseJsonSchema=request.output,
+            responseJsonSchema=request.output and schemas.for_output(request.output, target),
             thinkingConfig=_thinking(thinking_for(request, target)),
         ),
     )
@@ -112,7 +113,11 @@ def _tools(request: Request, target: Target) -> Json:
     tools += [tool for tool in request.tools if not isinstance(tool, Tool)]
     declares = any({"functionDeclarations", "function_declarations"} & t.keys() for t in tools)
     if declares or "tools" in request.extra_body:
-        config = given(functionCallingConfig=_tool_choice(request.tool_choice))
+        choice = _tool_choice(request.tool_choice)
+        is_strict = any(isinstance(tool, Tool) and tool.strict for tool in request.tools)
+        if is_strict and request.tool_choice in (None, "auto"):
+            choice = {"mode": "VALIDATED"}  # A forced call is always held to its schema.
+        config = given(functionCallingConfig=choice)
         return {"tools": tools, "toolConfig": config}
     # Gemini refuses a tool choice unless functions are declared. It has none for its own tools.
     if request.tool_choice not in (None, "auto", "none"):

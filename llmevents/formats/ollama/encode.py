@@ -9,15 +9,15 @@ no tools, and a call cannot be forced.
 import re
 from collections.abc import Sequence
 
-from llmevents.formats import files
+from llmevents.formats import files, schemas
 from llmevents.formats.encoding import arguments_of, forces_tool, given, result_text
-from llmevents.formats.models import thinking_for
 from llmevents.formats.openai_chat.encode import tool_of
 from llmevents.formats.target import Target
+from llmevents.formats.thinking import thinking_for
 from llmevents.values.errors import ConfigError
 from llmevents.values.jsonvalue import Json
 from llmevents.values.message import File, Image, Message, Part, ProviderPart, ToolCall, ToolResult
-from llmevents.values.request import Request
+from llmevents.values.request import Request, Tool
 
 CALL_ID = re.compile(r".+")
 
@@ -54,6 +54,8 @@ def history(messages: Sequence[Message], target: Target) -> Json:
 
 
 def options(request: Request, target: Target) -> Json:
+    if any(isinstance(tool, Tool) and tool.strict for tool in request.tools):
+        target.leave_out("strict=True")
     if forces_tool(request):
         raise ConfigError('Ollama cannot force a tool call: tool_choice is "auto" or "none"')
     return given(
@@ -61,7 +63,7 @@ def options(request: Request, target: Target) -> Json:
         stream=not request.buffered,
         tools=[tool_of(tool) for tool in request.tools if request.tool_choice != "none"],
         think=thinking_for(request, target),
-        format=request.output,
+        format=request.output and schemas.for_output(request.output, target),
         options=given(
             num_predict=request.max_tokens, temperature=request.temperature, stop=list(request.stop)
         ),

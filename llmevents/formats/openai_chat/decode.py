@@ -32,7 +32,9 @@ from llmevents.formats.decoder import (
     is_blank,
     stated_cost,
     string,
+    tier_of,
     to_citation,
+    total,
 )
 from llmevents.formats.failures import base_resp_error, is_error_body
 from llmevents.formats.openai_chat.thinking import ThinkingBlocks
@@ -98,6 +100,7 @@ class _Chunk(Wire):
     object: Any = None
     choices: list[_Choice] | None = None
     usage: Json | None = None
+    service_tier: Any = None
     x_groq: Json | None = None
     citations: list[Any] | None = None
     search_results: list[Any] | None = None
@@ -133,6 +136,7 @@ class ChatDecoder(Decoder[_Chunk]):
 
     def __init__(self, assembler: Assembler) -> None:
         super().__init__(assembler)
+        self._tier: object = None
         # These are the `reasoning_details` entries so far. The thinking blocks' provider data holds
         # the same dicts, so a change to one here reaches the final message.
         self._details: list[Json] = []
@@ -200,6 +204,9 @@ class ChatDecoder(Decoder[_Chunk]):
             self._read_output_blocks(frame.output_blocks or frame.content_blocks or [])
         if frame.x_groq:
             self._read_groq(frame.x_groq)
+        if frame.service_tier and frame.service_tier != self._tier:
+            self._tier = frame.service_tier
+            self.assembler.attempt.counts["tier"] = tier_of(self._tier)
         if frame.usage:
             self._read_usage(frame.usage, final=not frame.choices and self.attempt.saw_reply)
         if frame.cost and isinstance(frame.cost, dict):  # Venice states it beside the usage.
@@ -452,10 +459,15 @@ class ChatDecoder(Decoder[_Chunk]):
             count(usage, "completion_tokens_details", "reasoning_tokens"),
             count(usage, "reasoning_tokens"),
         )
-        # xAI leaves reasoning tokens out of `completion_tokens`. They are added when the stated
-        # total shows that they were counted separately.
-        if reasoning and prompt is not None and completion is not None:
-            completion += reasoning if prompt + completion + reasoning == stated_total else 0
+        # xAI leaves reasoning tokens out of `completion_tokens`, and Gemini's endpoint shows them
+        # only in the total. They are billed as output.
+        if prompt and completion is not None and stated_total:
+            hidden = stated_total - prompt - completion
+            cached = total(
+                *(count(usage, f"cache_{kind}_input_tokens") for kind in ("read", "creation"))
+            )
+            if hidden > 0 and (hidden == reasoning or not (reasoning or cached)):
+                completion, reasoning = completion + hidden, hidden
         self.assembler.usage(
             final=final,
             input_tokens=prompt,

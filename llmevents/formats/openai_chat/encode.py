@@ -22,9 +22,10 @@ from llmevents.formats.encoding import (
     result_text,
     stop_sequences,
 )
-from llmevents.formats.models import thinking_for
+from llmevents.formats.models import model_of
 from llmevents.formats.openai_chat.content import PART_TYPES, content_of, join_content
 from llmevents.formats.target import Target
+from llmevents.formats.thinking import temperature_for, thinking_for
 from llmevents.values.errors import ConfigError
 from llmevents.values.jsonvalue import Json, dumps
 from llmevents.values.message import Message, ProviderPart, Text, Thinking, ToolCall, ToolResult
@@ -85,7 +86,7 @@ def options(request: Request, target: Target) -> Json:
         stream_options={"include_usage": True} if streaming and dialect.include_usage else None,
         tools=[tool_of(tool) for tool in request.tools],
         tool_choice=_tool_choice(request),
-        temperature=request.temperature,
+        temperature=temperature_for(request, target),
         stop=stop_sequences(request, target, dialect.max_stops),
         response_format=_response_format(request, target),
         **{dialect.max_tokens_field: request.max_tokens},
@@ -144,7 +145,8 @@ def _thinking(request: Request, target: Target) -> Json:
     if dialect.thinking_switch == "type":
         return given(thinking={"type": "enabled" if on else "disabled"}, reasoning_effort=effort)
     if dialect.thinking_switch == "template":
-        return given(chat_template_kwargs={"enable_thinking": on}, reasoning_effort=effort)
+        names = filter(None, ("enable_thinking", model_of(target).template_switch))
+        return given(chat_template_kwargs=dict.fromkeys(names, on), reasoning_effort=effort)
     return {"reasoning_effort": named}
 
 

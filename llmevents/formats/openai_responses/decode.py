@@ -27,6 +27,7 @@ from llmevents.formats.decoder import (
     is_blank,
     stated_cost,
     string,
+    tier_of,
     to_citation,
 )
 from llmevents.formats.openai_responses import items
@@ -63,6 +64,7 @@ class _Response(Wire):
     usage: Json | None = None
     error: Any = None
     incomplete_details: Json | None = None
+    service_tier: Any = None
 
 
 class _Content(Wire):
@@ -318,6 +320,7 @@ class ResponsesDecoder(Decoder[_Event]):
         status = response.status if event == "completed" and response.status else event
         reason = string((response.incomplete_details or {}).get("reason"))
         self._read_usage(response.usage)
+        self.assembler.usage(tier=tier_of(response.service_tier))
         self._read_output(response.output or [])
         self.assembler.finish_reason(reason or status, self._unreported_cut(status, reason))
         if not is_blank(response.error) or status == "failed":

@@ -10,10 +10,18 @@ import re
 from collections.abc import Sequence
 
 from llmevents.formats import files, schemas
-from llmevents.formats.encoding import attachments, chosen_own_tool, effort_of, given, result_text
-from llmevents.formats.models import family_of, thinking_for
-from llmevents.formats.openai_responses.items import BUILT_IN_CALLS, USER_ITEMS
+from llmevents.formats.encoding import (
+    attachments,
+    cache_mark,
+    chosen_own_tool,
+    effort_of,
+    given,
+    result_text,
+)
+from llmevents.formats.models import family_of, model_of
+from llmevents.formats.openai_responses.items import BUILT_IN_CALLS, USER_ITEMS, VIDEO_CALLS
 from llmevents.formats.target import Target
+from llmevents.formats.thinking import temperature_for, thinking_for
 from llmevents.values import media
 from llmevents.values.errors import ConfigError
 from llmevents.values.jsonvalue import Json, dumps, loads
@@ -31,7 +39,8 @@ from llmevents.values.message import (
 from llmevents.values.request import Request, Tool
 
 CALL_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
-_CONTENT_TYPES = ("input_text", "input_image", "input_file")
+_BREAKPOINT = {"prompt_cache_breakpoint": {"mode": "explicit"}}
+_CONTENT_TYPES = ("input_text", "input_image", "input_file", "input_audio")
 
 
 def path(request: Request, target: Target) -> str:
@@ -39,7 +48,7 @@ def path(request: Request, target: Target) -> str:
 
 
 def hints(target: Target) -> set[str]:
-    return {"detail"}
+    return {"detail", "cache_control"} if model_of(target).cache_breakpoints else {"detail"}
 
 
 def takes(part: ProviderPart) -> bool:
@@ -67,13 +76,19 @@ def history(messages: Sequence[Message], target: Target) -> Json:
         elif message.role == "tool":
             results = [part for part in message.parts if isinstance(part, ToolResult)]
             wire += [_result(result, calls.get(result.call_id, {}), target) for result in results]
-        elif message.role == "system" and (not wire or target.dialect.turns == "template"):
+        elif message.role == "system" and _is_instruction(message, wire, target):
             instructions.append(message.text)
         else:
             wire += [_input_part(part, target) for part in message.parts if _is_item(part)]
             if said := [part for part in message.parts if not _is_item(part)]:
                 wire.append({"role": message.role, "content": _content(said, target)})
     return given(instructions="\n\n".join(instructions)) | {"input": wire}
+
+
+def _is_instruction(message: Message, wire: list[Json], target: Target) -> bool:
+    """`instructions` has no place for a cache mark."""
+    is_first = not wire and not any(map(cache_mark, message.parts))
+    return is_first or target.dialect.turns == "template"
 
 
 def options(request: Request, target: Target) -> Json:
@@ -94,7 +109,7 @@ def options(request: Request, target: Target) -> Json:
         tools=[_tool(tool) for tool in request.tools],
         tool_choice=_tool_choice(request),
         max_output_tokens=request.max_tokens,
-        temperature=request.temperature,
+        temperature=temperature_for(request, target),
         text=given(format=format),
         reasoning=None if thinking is None else _reasoning(thinking),
     )
@@ -123,9 +138,10 @@ def _tool(tool: Tool | Json) -> Json:
 
 
 def _content(parts: Sequence[Part], target: Target) -> str | list[Json]:
-    if len(parts) == 1 and isinstance(parts[0], Text):
+    if len(parts) == 1 and isinstance(parts[0], Text) and not cache_mark(parts[0]):
         return parts[0].text
-    return [_input_part(part, target) for part in parts]
+    marks = (_BREAKPOINT if cache_mark(part) else {} for part in parts)
+    return [_input_part(part, target) | mark for part, mark in zip(parts, marks, strict=True)]
 
 
 def _input_part(part: Part, target: Target) -> Json:
@@ -138,9 +154,11 @@ def _input_part(part: Part, target: Target) -> Json:
     if isinstance(part, Image):
         return image | {"image_url": files.url_of(part)}
     kind = media.kind_of(part.media_type)
-    if kind in ("audio", "video"):
-        instead = 'documents and text. For audio, pass format="openai-chat" to Client'
-        raise files.cannot_take(part, target, instead)
+    if kind == "video" or (kind == "audio" and part.url):
+        raise files.cannot_take(part, target, "documents and text, and audio as bytes or by id")
+    if kind == "audio":
+        clip = {"file_id": part.id} if part.id else {"audio_url": files.url_of(part)}
+        return {"type": "input_audio", **clip}
     if part.data is None:
         source = given(file_id=part.id, file_url=part.url)
         return (image if kind == "image" else {"type": "input_file"}) | source
@@ -221,7 +239,8 @@ def _result(result: ToolResult, call: Json, target: Target) -> Json:
     kind = call.get("type", "custom_tool_call" if is_custom else "function_call")
     text = result_text(result)
     images = [part for part in result.content if isinstance(part, Image)]
-    content = [*([Text(text)] if text else []), *attachments([result])]
+    mark = given(cache_control=cache_mark(result))
+    content = [*([Text(text, provider_data=mark)] if text else []), *attachments([result])]
     fields: Json = {"output": _content(content, target) or text}
     if kind == "apply_patch_call":
         fields = {"status": "failed" if result.is_error else "completed", "output": result.text}
@@ -235,16 +254,20 @@ def _result(result: ToolResult, call: Json, target: Target) -> Json:
         shot = shot or given(file_id=next(uploads, None))
         fields = {"output": {"type": "computer_screenshot", **shot}}
         fields |= given(acknowledged_safety_checks=kept.get("acknowledged_safety_checks"))
+    elif kind in VIDEO_CALLS:
+        value = next(iter(_json_list(result, wrapped=True)), text)
+        status = {"status": "completed"} if kind == "video_read_call" else {}
+        fields = {"execution": "client", "output": value, **status}
     elif kind == "tool_search_call":
         kind, fields = "tool_search", {"execution": "client", "tools": _json_list(result)}
     caller = given(caller=call.get("caller"))
     return {"type": f"{kind}_output", "call_id": result.call_id, **fields, **caller}
 
 
-def _json_list(result: ToolResult) -> list[Json]:
+def _json_list(result: ToolResult, *, wrapped: bool = False) -> list[Json]:
     """Return the result's text parsed as a JSON list of objects, or `[]` if it is not one."""
     try:
-        value = loads(result.text)
+        value = [loads(result.text)] if wrapped else loads(result.text)
     except (ValueError, RecursionError):
         return []
     return value if isinstance(value, list) and all(isinstance(v, dict) for v in value) else []

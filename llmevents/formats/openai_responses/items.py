@@ -17,7 +17,11 @@ BUILT_IN_CALLS = {
     "apply_patch_call": "operation",
     "computer_call": "action",
     "tool_search_call": "arguments",
+    "video_read_call": "",
+    "video_metadata_call": "",
 }
+# The arguments of these two are the item's own fields.
+VIDEO_CALLS = ("video_read_call", "video_metadata_call")
 # In a user's message these are not content. Each is an item of the input, beside the messages.
 USER_ITEMS = re.compile(
     r"mcp_approval_response|item_reference|\w+_call_output|tool_search_output"
@@ -37,7 +41,7 @@ def is_known(kind: str) -> bool:
 
 def is_run_by_client(kind: str, data: Json) -> bool:
     """Whether this item calls a built-in tool that the client must run, and not the server."""
-    if kind == "tool_search_call":
+    if kind in ("tool_search_call", *VIDEO_CALLS):
         return data.get("execution") == "client"
     environment = data.get("environment")
     hosted = isinstance(environment, dict) and string(environment.get("type")).startswith(

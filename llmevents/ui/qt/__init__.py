@@ -6,7 +6,7 @@ Qt then runs it in the event loop. The dispatcher has the only lock in this modu
 its open flag, so that no thread emits the signal once Python has begun to exit.
 
 `StreamView` runs entirely on the application's thread. It queues events in a `Layout`, and a
-timer has the pieces that changed written to the document by `qt_text.py`. `qt_boxes.py` paints the
+timer has the pieces that changed written to the document by `text.py`. `boxes.py` paints the
 boxes behind that text, and says which button is under the mouse. The buttons are not links, so
 `anchorClicked` reports only real addresses. While the scroll bar is at the bottom, the view keeps
 it there as the document grows.

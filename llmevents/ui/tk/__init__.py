@@ -7,7 +7,7 @@ timer.
 
 `StreamView` runs entirely on Tk's thread. It queues events in a `Layout`, and a timer draws the
 pieces that changed into a read-only `Text` widget. It finds a piece by counting lines back from the
-end, and replaces the piece with tagged text from `tk_text.py`. Tk has no event for a change of
+end, and replaces the piece with tagged text from `text.py`. Tk has no event for a change of
 colour or font, so a second timer looks for one.
 
 After a frame, the view scrolls to the end if the end was visible before the frame, or if the reader
