@@ -196,8 +196,12 @@ class Channel:
         """Call each subscriber's `enter_block`, and yield what is to be called on leaving it."""
         for registration in self.audience():
             enter = getattr(registration.owner, "enter_block", None)
-            if enter and (leave := enter(self.stream_id, tool)):
-                yield leave
+            try:
+                if enter and (leave := enter(self.stream_id, tool)):
+                    yield leave
+            except Exception as error:
+                assert self._event is not None
+                self._router.report(error, self._event, registration)
 
     def async_backlog(self) -> Backlog:
         """What to wait for, so that `async def` handlers have had all that was sent so far."""

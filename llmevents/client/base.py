@@ -13,6 +13,7 @@ from llmevents.bus.queues import EventQueue
 from llmevents.client import inputs
 from llmevents.client.call import Call, Limits, Prepared
 from llmevents.client.endpoint import resolve
+from llmevents.client.hosts import azure_deployment
 from llmevents.client.keywords import advising
 from llmevents.client.providers import provider_named
 from llmevents.client.wire import Body, format_for, give_warning, target_for
@@ -181,6 +182,13 @@ class BaseClient(ABC):
                 attrs.evolve(endpoint, format=format),
                 attrs.evolve(target, format=format),
             )
+            if endpoint.provider == "azure":  # The Responses API has the deployment in its body.
+                url, deployment = azure_deployment(endpoint.base_url)
+                endpoint = attrs.evolve(endpoint, base_url=url)
+                if deployment and deployment != model:
+                    request = attrs.evolve(
+                        request, extra_body={"model": deployment} | request.extra_body
+                    )
         limits = self._limits
         if inputs.check_timeout("total_timeout", total_timeout):
             limits = attrs.evolve(limits, total_timeout=total_timeout)

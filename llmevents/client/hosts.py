@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 from typing import Any
-from urllib.parse import SplitResult, quote, urlsplit
+from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 from llmevents.values.errors import ConfigError
 
@@ -44,6 +44,14 @@ def azure_prefix(base: SplitResult, format: str, model: str) -> str:
         return f"{root}/openai/v1"
     # With an `api-version`, only Chat Completions has the deployment's name in its path.
     return f"{root}/openai/deployments/{quote(model, safe='')}" if is_chat else f"{root}/openai"
+
+
+def azure_deployment(url: str) -> tuple[str, str | None]:
+    """Split a URL for Chat Completions into the resource's, and the deployment if it names one."""
+    base = urlsplit(url)
+    path, _, deployment = base.path.partition("/openai/deployments/")
+    query = "&".join(each for each in base.query.split("&") if not each.startswith("api-version="))
+    return base._replace(path=path, query=query).geturl(), unquote(deployment.split("/")[0]) or None
 
 
 def bedrock_prefix(base: SplitResult, format: str, model: str) -> str:

@@ -62,15 +62,21 @@ def format_for(request: Request, target: Target, *, may_change: bool) -> str:
     ):
         return target.format
     # What the caller has written in the form of Chat Completions cannot be moved.
-    is_portable = all(isinstance(tool, Tool) for tool in request.tools)
-    if may_change and is_portable and not (request.stop or request.extra_body.keys() - _IN_BOTH):
+    fixed = [f"extra_body[{name!r}]" for name in request.extra_body if name not in _IN_BOTH]
+    fixed += ["stop="] * bool(request.stop)
+    fixed += ["the tools that are dicts"] * any(isinstance(tool, dict) for tool in request.tools)
+    if may_change and not fixed:
         return "openai-responses"
+    cures = [f"leave out {' and '.join(fixed)}"] if fixed else []
+    cures += [] if may_change else ['pass format="openai-responses" to Client']
     family = family_of(target)
-    other = ", or thinking=False" if takes != "nothing" and family and family.off is False else ""
+    other = (
+        ", or pass thinking=False" if takes != "nothing" and family and family.off is False else ""
+    )
     what = "no calls" if takes == "nothing" else "no tools while it thinks"
     raise ConfigError(
-        f"{target.model} takes {what} over Chat Completions: "
-        f'pass format="openai-responses" to Client{other}'
+        f"{target.model} takes {what} over Chat Completions. To send this to the Responses API, "
+        f"{' and '.join(cures)}{other}"
     )
 
 
@@ -125,6 +131,7 @@ def _acceptable(request: Request, target: Target) -> Request:
     request = attrs.evolve(request, system=None, messages=(*system, *request.messages))
     tools = (schemas.for_tool(t, target) if isinstance(t, Tool) else t for t in request.tools)
     request = attrs.evolve(request, messages=prepare(request, target), tools=tuple(tools))
+    schemas.check_together(request, target)
     taken = encoder_for(target.format).hints(target)
     # OpenAI caches by itself, unless it is told to cache only what is marked.
     options = request.extra_body.get("prompt_cache_options")

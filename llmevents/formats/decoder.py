@@ -6,6 +6,7 @@ when a block starts and ends, so those rules are the same for every format.
 """
 
 import functools
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from decimal import Decimal
@@ -193,10 +194,9 @@ def stated_cost(usage: object) -> Decimal | None:
 def tier_of(*words: object) -> str | None:
     """Join those of a reply's words for its class of service that are not the standard one."""
     names = (string(word).lower().removeprefix("on_demand_") for word in words)
-    return (
-        "+".join(n for n in names if n.isidentifier() and len(n) < 40 and n not in _STANDARD)
-        or None
-    )
+    # A tier is logged even where content is not, so free text is not passed on.
+    known = (name if re.fullmatch(r"[\w.-]{0,40}", name) else "unknown" for name in names)
+    return "+".join(name for name in known if name and name not in _STANDARD) or None
 
 
 def to_citation(data: Json, *nested: object) -> Citation:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from llmevents.formats.models import model_of
 from llmevents.formats.target import Target
 from llmevents.values.errors import ConfigError
 from llmevents.values.jsonvalue import Json
@@ -68,6 +69,7 @@ def chosen_own_tool(request: Request) -> Json:
 
 
 def stop_sequences(request: Request, target: Target, most: int | None) -> list[str]:
+    most = model_of(target).max_stops if target.provider == "bedrock" else most
     if most is not None and len(request.stop) > most:
         count = len(request.stop)
         raise ConfigError(f"{target.provider} takes at most {most} stop sequences, not {count}")

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import attrs
 
 from llmevents.formats.encoding import cache_mark
+from llmevents.formats.models import model_of
 from llmevents.formats.target import Target
 from llmevents.values.jsonvalue import Json
 from llmevents.values.message import File, Image, Message, Part, Text, ToolCall, ToolResult
@@ -30,6 +31,7 @@ SIGNED = ("thinking_blocks", "reasoning_details")
 # Claude refuses a request with more marks than this, on any host.
 _MAX_MARKS = 4
 _MARK = {"type": "ephemeral"}
+BREAKPOINT = {"prompt_cache_breakpoint": {"mode": "explicit"}}  # It is OpenAI's form of a mark.
 
 
 def place(request: Request, target: Target, taken: Collection[str]) -> Request:
@@ -55,18 +57,21 @@ def place(request: Request, target: Target, taken: Collection[str]) -> Request:
     tools = tuple(keep(t, for_tools) if isinstance(t, Tool) else t for t in request.tools)
     messages = list(map(keep_in, request.messages))
     if request.cache and "cache" in taken:
-        messages = _add_marks(messages, tools)
+        messages = _add_marks(messages, tools, in_replies=not model_of(target).cache_breakpoints)
     messages = list(map(_with_one_mark_per_result, messages))
     return _limit_marks(attrs.evolve(request, tools=tools, messages=tuple(messages)), target)
 
 
-def _add_marks(messages: list[Message], tools: tuple[Tool | Json, ...]) -> list[Message]:
+def _add_marks(
+    messages: list[Message], tools: tuple[Tool | Json, ...], *, in_replies: bool
+) -> list[Message]:
     """Mark the end of the history, and the end of the system prompt, which other chats share.
 
     No mark may come before a longer-lived one. So if one of the caller's has a `ttl`, only the end
     of the history is marked.
     """
-    conversation = [n for n, message in enumerate(messages) if message.role != "system"]
+    roles = ("user", "tool", "assistant") if in_replies else ("user", "tool")
+    conversation = [n for n, message in enumerate(messages) if message.role in roles]
     system = [n for n, message in enumerate(messages) if message.role == "system"]
     given = [mark for m in messages for part in m.parts if (mark := cache_mark(part))]
     wanted = conversation[-1:] + ([] if any("ttl" in mark for mark in given) else system[-1:])

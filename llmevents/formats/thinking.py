@@ -94,12 +94,14 @@ def will_think(request: Request, target: Target) -> bool:
 def temperature_for(request: Request, target: Target) -> float | None:
     """The temperature to send. The default is 1, so leaving that out changes nothing."""
     takes = model_of(target).temperature
-    if request.temperature is None or takes == "any" or target.provider == "azure":
-        return request.temperature  # An Azure deployment need not be what its name says.
+    if request.temperature is None or takes == "any":
+        return request.temperature
     if takes == "unless thinking" and not will_think(request, target):
         return request.temperature
     if request.temperature != 1:
         cure = "" if takes == "none" else ", or pass thinking=False"
         when = "" if takes == "none" else " while it thinks"
+        if target.provider == "azure":
+            cure += ". If the deployment is another model, put it in extra_body"
         raise ConfigError(f"{target.model} takes no temperature{when}: leave it out{cure}")
     return None

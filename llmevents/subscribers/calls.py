@@ -145,7 +145,9 @@ class CallRecorder:
     ) -> None:
         check_callback(callback)
         self._callback = callback
-        self._price_list = PriceList(priced_as) if prices is True or priced_as else None
+        self._price_list = (
+            PriceList(priced_as) if prices is True or (priced_as and prices is not False) else None
+        )
         self._price_of = None if isinstance(prices, bool) else prices
         check_callback(self._price_of, name="prices")
         self._lock = new_lock()

@@ -10,6 +10,7 @@ Subscribed inline, the handler runs on the thread that publishes each event, so 
 call it at once. The events of one stream or run arrive one at a time, so its span needs no lock.
 """
 
+import contextlib
 import importlib.util
 from collections.abc import Callable, Mapping
 from decimal import Decimal
@@ -121,6 +122,26 @@ class _Open:
     block: tuple[str, int | None] | None = None
 
 
+class _WhileInBlock(trace.NonRecordingSpan):
+    """Stands for a block's span until the block is left, and then for the span that it displaced.
+
+    A generator may leave its block out of order, or in another task. Nothing can then take the
+    span out of the context that it was put in, so the span that is there must change instead.
+    """
+
+    def __init__(self, span: trace.Span, before: trace.Span) -> None:
+        self._span, self._before = span, before
+
+    def leave(self) -> None:
+        self._span = self._before
+        if trace.get_current_span() is self:
+            context.attach(trace.set_span_in_context(self._before))
+
+    def __getattribute__(self, name: str) -> Any:
+        is_own = name in ("_span", "_before", "leave")
+        return object.__getattribute__(self, name) if is_own else getattr(self._span, name)
+
+
 class OpenTelemetry:
     """Records a span for each call, run and tool run, and histograms of the calls.
 
@@ -210,15 +231,9 @@ class OpenTelemetry:
         """A run calls this in its `with` block, so that spans made there are its children."""
         if (state := self._blocks.get((run_id, index))) is None:
             return None
-        before = trace.get_current_span()
-        context.attach(trace.set_span_in_context(state.span))
-
-        def leave() -> None:
-            # `detach` cannot be used, since a generator may leave its block in another context.
-            if trace.get_current_span() is state.span:
-                context.attach(trace.set_span_in_context(before))
-
-        return leave
+        current = _WhileInBlock(state.span, trace.get_current_span())
+        context.attach(trace.set_span_in_context(current))
+        return current.leave
 
     def _add(self, state: _Open, update: Update) -> None:
         event = update.event
@@ -275,7 +290,12 @@ class OpenTelemetry:
                 )
                 span.add_event("retry", retry, _nanoseconds(event))
             case ev.MessageEnd() if isinstance(state.step, ModelStep):
-                self._finish_call(state, self._priced(state.step), event.message)
+                record = CallRecord.of(state.step)
+                try:
+                    with contextlib.suppress(OverflowError, OSError):  # Its time is out of range.
+                        record = self._recorder.priced(state.step)
+                finally:  # The application's own price function may have raised.
+                    self._finish_call(state, record, event.message)
             case ev.ToolRunEnd():
                 text = result_text(event.result) if self._content else ""
                 span.set_attributes(_named(result=text or None))
@@ -310,12 +330,6 @@ class OpenTelemetry:
         return _Open(
             tool, self._start_span(_span_name(_TOOL, call.name), attributes, event, run.span)
         )
-
-    def _priced(self, step: ModelStep) -> CallRecord:
-        try:
-            return self._recorder.priced(step)
-        except (OverflowError, OSError):  # The call's time is out of range, so it has no price.
-            return CallRecord.of(step)
 
     def _set_outcome(
         self, span: trace.Span, outcome: str, errors: dict[str, str], detail: str

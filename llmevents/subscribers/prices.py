@@ -54,6 +54,8 @@ class PriceList:
         # Every request has some input, so a count of 0 is a gateway's placeholder.
         if vendor is None or not usage.input_tokens or usage.output_tokens is None:
             return None
+        if (usage.total_tokens or 0) > usage.input_tokens + usage.output_tokens:
+            return None  # Some tokens are of a kind that the provider has not named.
         asked_for = call.model or reply.model
         # On Bedrock, only the requested id tells a global from a regional price. Elsewhere the
         # requested name is no fallback: it may be a deployment's, which can be called anything.

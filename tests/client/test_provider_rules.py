@@ -250,3 +250,65 @@ def test_thinking_that_only_the_total_shows():
     body = chat(usage={"prompt_tokens": 31, "completion_tokens": 12, "total_tokens": 843})
     usage = Stream([json.dumps(body).encode()]).run().usage
     assert (usage.output_tokens, usage.reasoning_tokens) == (812, 800)
+
+
+def request_of(server, provider, model, messages="Hi", base="", **options):
+    server.add("Hello")
+    with Client(provider, model=model, base_url=server.url + base, api_key="made-up") as client:
+        client.chat(messages, **options)
+    return server.requests[-1]
+
+
+def test_a_call_that_moves_to_responses_keeps_its_deployment(llm_server):
+    base = "/openai/deployments/prod?api-version=2024-10-21"
+    request = request_of(llm_server, "azure", "gpt-5.6-sol", base=base, tools=[Tool("f")])
+    assert (request.path, request.json["model"]) == ("/openai/v1/responses", "prod")
+    with pytest.raises(ConfigError, match="leave out stop="):
+        request_of(llm_server, "azure", "gpt-5.6-sol", tools=[Tool("f")], stop="x")
+
+
+@pytest.mark.parametrize("provider", ["openai", "openai-chat"])
+@pytest.mark.parametrize("last", ["user", "tool", "assistant"])
+def test_explicit_caching_gets_a_breakpoint(provider, last, llm_server):
+    call = ToolCall("c", "f")
+    history = [Message.user("Hi")] + {
+        "user": [],
+        "tool": [Message("assistant", [call]), Message.tool_result(call, "Done")],
+        "assistant": [Message("assistant", [Text("Well,")])],
+    }[last]
+    explicit = {"prompt_cache_options": {"mode": "explicit"}}
+    request = request_of(
+        llm_server, provider, "gpt-5.6-sol", history, cache=True, extra_body=explicit
+    )
+    body = json.dumps(request.json)
+    assert body.count("prompt_cache_breakpoint") == 1 and "cache_control" not in body
+
+
+def test_claudes_limits_are_on_the_whole_request(llm_server):
+    schema = {"type": "object", "properties": {f"a{n}": {"type": "string"} for n in range(13)}}
+    with pytest.raises(ConfigError, match="26 optional"):
+        request_of(
+            llm_server, "anthropic", SONNET, tools=[Tool(n, "", schema, strict=True) for n in "ab"]
+        )
+    with pytest.raises(ConfigError, match="20 strict tools"):
+        request_of(
+            llm_server, "anthropic", SONNET, tools=[Tool(f"t{n}", strict=True) for n in range(21)]
+        )
+
+
+def test_a_choice_is_never_made_impossible_or_left_unexplained(llm_server):
+    def only(name):
+        fields = {name: {"type": "array", "items": {"type": "string"}}}
+        return {"properties": fields, "required": [name], "additionalProperties": False}
+
+    schema = {
+        "type": "object",
+        "oneOf": [{"$ref": "#/$defs/x"}, {"$ref": "#/$defs/y"}],
+        "$defs": {name: only(name) for name in "xy"},
+    }
+    format = request_of(llm_server, "openai", "gpt-5.6-sol", output=schema).json["text"]["format"]
+    assert format["strict"] is False and not format["schema"].get("required")
+    with pytest.raises(ConfigError, match="a choice between objects"):
+        request_of(llm_server, "openai", "gpt-5.6-sol", tools=[Tool("f", "", schema, strict=True)])
+    (tool,) = request_of(llm_server, "ollama", "m", tools=[Tool("f", "", schema)]).json["tools"]
+    assert '"$defs"' in tool["function"]["description"]

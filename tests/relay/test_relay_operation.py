@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import threading
 import time
+import uuid
 
 import pytest
 from helpers import DROPPED_IN_FINALIZERS, WAIT, closed_port_url, raising_at, stride
@@ -48,6 +49,8 @@ def test_stop_takes_effect_within_a_round(relay):
 
 
 def limit_memory(relay, room):
+    # Redis would spend that room on a histogram for each command that it has not seen before.
+    relay.admin.config_set("latency-tracking", "no")
     relay.admin.config_set("maxmemory-policy", "volatile-ttl")
     relay.admin.config_set("maxmemory", relay.admin.info("memory")["used_memory"] + room)
 
@@ -74,7 +77,8 @@ def test_under_maxmemory_the_index_goes_with_the_evicted_streams(first_retention
 def test_an_index_that_has_filled_redis_is_trimmed(relay):
     with relay.admin.pipeline(transaction=False) as old:
         for number in range(20_000):
-            fields = {"v": 1, "run": f"{number:032}", "stream_id": "old", "keep": 1, "prev": "0-0"}
+            token = uuid.uuid4().hex  # Redis 8 would store a number in a few bytes.
+            fields = {"v": 1, "run": token, "stream_id": token, "keep": 1, "prev": "0-0"}
             old.xadd("llmevents:index", fields, id=f"1-{number}")
         old.execute()
     limit_memory(relay, -100_000)

@@ -1,6 +1,7 @@
 """The OpenTelemetry subscriber, with the real SDK."""
 
 import asyncio
+import contextvars
 import json
 from types import SimpleNamespace
 
@@ -288,3 +289,18 @@ def test_a_span_in_a_tool_is_its_child_and_a_call_has_its_cost(bus, llm_server):
     assert spans["later"].parent is None
     call = spans["chat m"].attributes
     assert (call["llmevents.cost"], call["gen_ai.output.type"]) == (0.5, "json")
+
+
+def test_no_ended_span_is_a_parent_after_generators_leave_out_of_order(bus, sdk):
+    def paused():
+        with Run(bus=bus, parent=None):
+            yield
+
+    def application():
+        first, second = paused(), paused()
+        next(first), next(second), list(first), list(second)
+        sdk.providers["tracer_provider"].get_tracer("app").start_span("later").end()
+
+    bus.subscribe(otel.OpenTelemetry(**sdk.providers))
+    contextvars.copy_context().run(application)
+    assert sdk.spans()[-1].parent is None

@@ -21,7 +21,7 @@ from llmevents.formats.encoding import (
     merge_turns,
     stop_sequences,
 )
-from llmevents.formats.models import family_of, model_of
+from llmevents.formats.models import family_of
 from llmevents.formats.target import Target
 from llmevents.formats.thinking import temperature_for, thinking_for
 from llmevents.values import media
@@ -136,7 +136,7 @@ def options(request: Request, target: Target) -> Json:
     inference = given(
         maxTokens=own.pop("max_tokens", request.max_tokens),
         temperature=temperature_for(request, target),
-        stopSequences=stop_sequences(request, target, model_of(target).max_stops),
+        stopSequences=stop_sequences(request, target, None),
     )
     return given(
         inferenceConfig=inference,

@@ -9,6 +9,8 @@ no tools, and a call cannot be forced.
 import re
 from collections.abc import Sequence
 
+import attrs
+
 from llmevents.formats import files, schemas
 from llmevents.formats.encoding import arguments_of, forces_tool, given, result_text
 from llmevents.formats.openai_chat.encode import tool_of
@@ -56,12 +58,13 @@ def history(messages: Sequence[Message], target: Target) -> Json:
 def options(request: Request, target: Target) -> Json:
     if any(isinstance(tool, Tool) and tool.strict for tool in request.tools):
         target.leave_out("strict=True")
+    tools = [attrs.evolve(t, strict=None) if isinstance(t, Tool) else t for t in request.tools]
     if forces_tool(request):
         raise ConfigError('Ollama cannot force a tool call: tool_choice is "auto" or "none"')
     return given(
         model=request.model,
         stream=not request.buffered,
-        tools=[tool_of(tool) for tool in request.tools if request.tool_choice != "none"],
+        tools=[tool_of(tool) for tool in tools if request.tool_choice != "none"],
         think=thinking_for(request, target),
         format=request.output and schemas.for_output(request.output, target),
         options=given(

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from llmevents.formats import files
 from llmevents.formats.encoding import cache_mark, given
+from llmevents.formats.hints import BREAKPOINT
+from llmevents.formats.models import model_of
 from llmevents.formats.target import Target
 from llmevents.values import media
 from llmevents.values.jsonvalue import Json
@@ -18,11 +20,18 @@ _Content = str | list[Json] | None
 
 def content_of(parts: Sequence[Part], target: Target) -> str | list[Json]:
     """One plain text is a string, which is all that some servers take. Anything else is a list."""
-    content = [_part(part, target) | given(cache_control=cache_mark(part)) for part in parts]
+    content = [_part(part, target) | mark_of(part, target) for part in parts]
     is_plain = all(part.keys() == {"type", "text"} for part in content)
     if is_plain and (len(parts) == 1 or any(isinstance(part, File) for part in parts)):
         return "\n\n".join(part["text"] for part in content)
     return content
+
+
+def mark_of(part: Part, target: Target) -> Json:
+    """The members that carry a part's cache mark, if it has one."""
+    if not (mark := cache_mark(part)):
+        return {}
+    return BREAKPOINT if model_of(target).cache_breakpoints else {"cache_control": mark}
 
 
 def join_content(first: _Content, second: _Content) -> _Content:

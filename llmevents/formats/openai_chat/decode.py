@@ -466,7 +466,10 @@ class ChatDecoder(Decoder[_Chunk]):
             cached = total(
                 *(count(usage, f"cache_{kind}_input_tokens") for kind in ("read", "creation"))
             )
-            if hidden > 0 and (hidden == reasoning or not (reasoning or cached)):
+            audio = count(
+                usage, "prompt_tokens_details", "audio_tokens"
+            )  # Mistral counts it apart.
+            if hidden > 0 and (hidden == reasoning or not (reasoning or cached or hidden == audio)):
                 completion, reasoning = completion + hidden, hidden
         self.assembler.usage(
             final=final,

@@ -44,7 +44,7 @@ def hints(target: Target) -> set[str]:
     has_place = {
         "name": bool(dialect.named_roles),
         "detail": True,
-        "cache_control": marks,
+        "cache_control": marks or model_of(target).cache_breakpoints,
         "tool_cache_control": marks,
         "cache": dialect.cache_marks == "all" or (marks and "claude" in target.model),
         "reasoning_details": dialect.thinking_history in ("details", "same"),
@@ -156,7 +156,7 @@ def _turns(message: Message, target: Target) -> list[Json]:
     turn = {"role": message.role, **given(name=_name(message, target))}
     if message.role != "assistant":
         return [turn | {"content": content_of(message.parts, target)}]
-    calls = [_call(part) for part in message.parts if isinstance(part, ToolCall)]
+    calls = [_call(part, target) for part in message.parts if isinstance(part, ToolCall)]
     if not (message.text or calls):
         return []
     texts = [part for part in message.parts if isinstance(part, Text)]
@@ -207,8 +207,8 @@ def _thinking_chunk(part: Thinking) -> Json:
     return chunk | given(signature=part.provider_data.get("signature"))
 
 
-def _call(call: ToolCall) -> Json:
-    mark = given(cache_control=cache_mark(call))
+def _call(call: ToolCall, target: Target) -> Json:
+    mark = given(cache_control=cache_mark(call)) if target.dialect.cache_marks != "none" else {}
     if call.kind == "custom" and call.provider_data.get("custom"):
         body = {"name": call.name, "input": call.raw_arguments}
         return {"id": call.id, "type": "custom", "custom": body, **mark}

@@ -18,6 +18,7 @@ from llmevents.formats.encoding import (
     given,
     result_text,
 )
+from llmevents.formats.hints import BREAKPOINT
 from llmevents.formats.models import family_of, model_of
 from llmevents.formats.openai_responses.items import BUILT_IN_CALLS, USER_ITEMS, VIDEO_CALLS
 from llmevents.formats.target import Target
@@ -39,7 +40,6 @@ from llmevents.values.message import (
 from llmevents.values.request import Request, Tool
 
 CALL_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
-_BREAKPOINT = {"prompt_cache_breakpoint": {"mode": "explicit"}}
 _CONTENT_TYPES = ("input_text", "input_image", "input_file", "input_audio")
 
 
@@ -140,7 +140,7 @@ def _tool(tool: Tool | Json) -> Json:
 def _content(parts: Sequence[Part], target: Target) -> str | list[Json]:
     if len(parts) == 1 and isinstance(parts[0], Text) and not cache_mark(parts[0]):
         return parts[0].text
-    marks = (_BREAKPOINT if cache_mark(part) else {} for part in parts)
+    marks = (BREAKPOINT if cache_mark(part) else {} for part in parts)
     return [_input_part(part, target) | mark for part, mark in zip(parts, marks, strict=True)]
 
 

@@ -36,8 +36,10 @@ _TAKES = {
     # These servers compile any schema to a grammar, and a grammar cannot look around.
     "local": Takes(lookaround=False),
 }
-# Claude refuses more optional fields than the first number, and may fail from the second.
+# In one request, Claude refuses more optional fields than the first number, and may fail from the
+# second.
 _MOST_OPTIONAL, _RISKY_OPTIONAL = 24, 11
+_MOST_STRICT_TOOLS = 20
 
 
 def _takes(target: Target) -> Takes:
@@ -59,20 +61,30 @@ def for_tool(tool: Tool, target: Target) -> Tool:
     if "type" in tool.parameters and "object" not in types_of(tool.parameters):
         raise ConfigError(f"the parameters of {what} must be an object: make the value a field")
     is_enforced = bool(tool.strict and takes.enforced)
-    schema, lost = as_object(tool.parameters, is_closed=is_enforced)
-    schema = loosen(schema, takes)
+    try:
+        schema, lost = as_object(tool.parameters, is_closed=is_enforced)
+        schema = loosen(schema, takes)
+    except RecursionError:
+        raise ConfigError(f"the references of {what} are nested too deeply") from None
     for name in schema["properties"] if takes.names else ():
         if takes.names and not takes.names.fullmatch(name):
             raise ConfigError(
                 f"{target.provider} cannot take {what}: rename its argument {name!r:.80} to at "
                 "most 64 letters, digits, dots, dashes and underscores"
             )
+    if is_enforced and takes.requires_all and _has_fields_to_choose(schema, lost):
+        raise ConfigError(
+            f"{target.provider} cannot take {what} as strict: it is a choice between objects. "
+            "Make the choice a field, or leave strict= out"
+        )
     if is_enforced:
         schema = _enforced(schema, target, f"{what} as strict", "or leave strict= out")
     elif takes.bare_top:
         kept = ("type", "properties", "required", *DEFINITIONS)
         lost |= {k: v for k, v in schema.items() if k not in (*kept, "title")}
         schema = {key: value for key, value in schema.items() if key in kept}
+    if '"$ref"' in dumps(lost):  # Its definitions may have been written out and removed.
+        lost |= {k: v for k, v in tool.parameters.items() if k in DEFINITIONS and k not in schema}
     note = f"\n\nThe arguments must also fit: {dumps(lost)}" if lost else ""
     return attrs.evolve(
         tool, description=f"{tool.description}{note}".lstrip("\n"), parameters=schema
@@ -105,6 +117,8 @@ def for_openai(request: Request, target: Target) -> Json:
         if lost:
             note = f"{merged.get('description', '')} {dumps(lost)}".lstrip()
             schema = merged | {"description": note}
+            if _has_fields_to_choose(merged, lost):
+                return {"name": name, "schema": loosen(schema, _takes(target)), "strict": False}
     schema = loosen(schema, _takes(target))
     try:
         strict = restrict(schema, _TAKES["openai"].enforced or SHAPES, "#", require_all=True)
@@ -117,15 +131,15 @@ def for_openai(request: Request, target: Target) -> Json:
 
 def _enforced(schema: Json, target: Target, what: str, instead: str) -> Json:
     takes = _takes(target)
-    if target.format in model_of(target).no_schemas_on:
+    if {target.format, target.provider} & set(model_of(target).no_schemas_on):
         raise ConfigError(
             f"{target.model} on {target.provider} cannot take {what}, since it enforces no "
             f"schemas: choose another model, {instead}"
         )
     try:
         strict = restrict(schema, takes.enforced or SHAPES, "#", require_all=takes.requires_all)
-        if not takes.requires_all:
-            _check_for_claude(strict, target)
+        if not takes.requires_all and recursive_references(strict):
+            raise NotEnforceableError("it is recursive")
     except NotEnforceableError as error:
         raise ConfigError(
             f"{target.provider} cannot take {what}: {error}. Change it, {instead}"
@@ -133,14 +147,31 @@ def _enforced(schema: Json, target: Target, what: str, instead: str) -> Json:
     return strict
 
 
-def _check_for_claude(schema: Json, target: Target) -> None:
-    if recursive_references(schema):
-        raise NotEnforceableError("it is recursive")
-    objects = [node for node in walk(schema) if isinstance(node.get("properties"), dict)]
-    optional = sum(len(node["properties"].keys() - node.get("required", ())) for node in objects)
+def _has_fields_to_choose(merged: Json, lost: Json) -> bool:
+    """Whether requiring all of a merged choice's fields might leave no valid value."""
+    is_choice = bool(lost.keys() & {"anyOf", "oneOf", "if", "not"})
+    return is_choice and bool(merged["properties"].keys() - merged.get("required", ()))
+
+
+def check_together(request: Request, target: Target) -> None:
+    """Claude's limits are on all the enforced schemas of a request."""
+    if (takes := _takes(target)).enforced is None or takes.requires_all:
+        return
+    enforced = [tool.parameters for tool in request.tools if isinstance(tool, Tool) and tool.strict]
+    if len(enforced) > _MOST_STRICT_TOOLS and "claude" in target.model.lower():
+        raise ConfigError(
+            f"Claude takes {_MOST_STRICT_TOOLS} strict tools, not {len(enforced)}: "
+            "leave strict= out of some"
+        )
+    nodes = [node for schema in (*enforced, request.output) for node in walk(schema)]
+    objects = [node for node in nodes if isinstance(node.get("properties"), dict)]
+    optional = sum(
+        len(node["properties"].keys() - (node.get("required") or ())) for node in objects
+    )
     if optional > _MOST_OPTIONAL:
-        raise NotEnforceableError(
-            f"it has {optional} optional fields, and may have {_MOST_OPTIONAL}"
+        raise ConfigError(
+            f"{target.provider} cannot take {optional} optional fields in the output schema and "
+            f"the strict tools together. Require some, so that {_MOST_OPTIONAL} are left at most"
         )
     if optional >= _RISKY_OPTIONAL:
-        target.warn(f"Claude may fail to compile a schema with {optional} optional fields.")
+        target.warn(f"Claude may fail to compile schemas with {optional} optional fields.")

@@ -3,6 +3,7 @@
 What is taken out goes into a description, so the model is still told of it.
 """
 
+import itertools
 import re
 from typing import Any
 
@@ -114,24 +115,26 @@ def _with_plain_references(root: Json) -> Json:
     """Make each `$ref` name a definition, since the place that it points to may be rewritten."""
     names: dict[str, str] = {}
     hoisted: Json = {}
+    defined = _mapping(root, "$defs")
+    unused = (name for n in itertools.count(1) if (name := f"shared_{n}") not in defined)
 
     def change(member: Any) -> Any:
         if not isinstance(member, dict):
             return member
         node = with_members(member, change)
-        if not isinstance(reference := node.get("$ref"), str):
+        if "$ref" not in node:
             return node
-        if (target := resolve(root, reference)) is None:
+        if (target := resolve(root, reference := node["$ref"])) is None:
             describe(node, ["$ref"])
         elif not _DEFINITION.fullmatch(reference):
             if reference not in names:
-                name = names[reference] = f"shared_{len(names) + 1}"
+                name = names[reference] = next(unused)
                 hoisted[name] = change(target)
             node["$ref"] = f"#/$defs/{names[reference]}"
         return node
 
     changed: Json = change(root)
-    return changed | {"$defs": changed.get("$defs", {}) | hoisted} if hoisted else changed
+    return changed | {"$defs": _mapping(changed, "$defs") | hoisted} if hoisted else changed
 
 
 def _inlined(root: Json) -> Json:
@@ -157,6 +160,8 @@ def _inlined(root: Json) -> Json:
     if "$ref" in top:  # `as_object` writes that one out.
         return root
     changed: Json = change(top)
+    if '"$ref"' in dumps(changed):  # It is under a keyword such as `not`, which is left as it is.
+        changed = {key: root[key] for key in DEFINITIONS if key in root} | changed
     return changed
 
 
@@ -167,7 +172,7 @@ def as_object(schema: Json, *, is_closed: bool) -> tuple[Json, Json]:
     `is_closed` later, a field may hold anything if one of the choices lets it.
     """
     root = _with_plain_references(schema)
-    top = _flattened(root, root, is_closed, frozenset("#"))
+    top = _flattened(root, root, is_closed, {"#": {}})
     lost = {key: top.pop(key) for key in _NOT_AT_TOP if key in top}
     top = top | {"type": "object", "properties": top.get("properties") or {}}
     if lost and any("$ref" in node for node in walk(top)):  # One may name the top, now wider.
@@ -175,13 +180,16 @@ def as_object(schema: Json, *, is_closed: bool) -> tuple[Json, Json]:
     return top, lost
 
 
-def _flattened(schema: Any, root: Json, is_closed: bool, seen: frozenset[str]) -> Json:
+def _flattened(schema: Any, root: Json, is_closed: bool, seen: dict[str, Json]) -> Json:
+    """`seen` has the result for each reference. That is empty while it is being worked out."""
     if not isinstance(schema, dict):
         return {}
     node = dict(schema)
     parts = [_flattened(each, root, is_closed, seen) for each in _listed(node, "allOf")]
     if (reference := node.pop("$ref", "#")) not in seen:
-        target = _flattened(resolve(root, reference), root, is_closed, seen | {reference})
+        seen[reference] = {}
+        seen[reference] = _flattened(resolve(root, reference), root, is_closed, seen)
+    if target := seen[reference]:
         if not node.keys() & {"properties", "patternProperties", *_CHOICES}:
             return target | node
         parts.append(target)
@@ -222,8 +230,11 @@ def _may_be_object(schema: Json) -> bool:
 
 
 def _properties(node: Json) -> Json:
-    properties = node.get("properties")
-    return properties if isinstance(properties, dict) else {}
+    return _mapping(node, "properties")
+
+
+def _mapping(node: Json, key: str) -> Json:
+    return value if isinstance(value := node.get(key), dict) else {}
 
 
 def _listed(node: Json, key: str) -> list[Any]:

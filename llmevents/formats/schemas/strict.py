@@ -76,8 +76,11 @@ def _close_object(node: Json, where: str, *, require_all: bool) -> None:
     optional = [name for name in properties or () if name not in node.get("required", ())]
     if require_all and optional:
         # To require any other field would make the model invent a value for it.
-        if not all(_may_be_blank(node["properties"][name]) for name in optional):
-            raise NotEnforceableError(f"{where} has a field that may be absent")
+        for name in optional:
+            if not _may_be_blank(node["properties"][name]):
+                raise NotEnforceableError(
+                    f"the field {name!r:.80} at {where} must be required, or else allow null"
+                )
         node["required"] = [*node.get("required", ()), *optional]
 
 
