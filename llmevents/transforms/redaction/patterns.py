@@ -66,7 +66,8 @@ def _skip_of_leading_run(source: str) -> str:
     r"""An alternative to append, which keeps the search of a long word linear.
 
     If `\w+@` fails at a word's first letter, it fails at all its others. The search would still
-    read the rest of the word from each of them, so it is told to skip the word.
+    read the rest of the word from each of them, so it is told to skip the word. Before `regex`
+    2026.12.10 a skip made partial matches begin too early, which is why setup.cfg asks for that.
     """
     run, depth = _LEADING_RUN.match(source), 0
     if not run or _REFERS_BACK.search(source) or "[:" in run["item"]:
