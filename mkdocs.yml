@@ -33,7 +33,7 @@ nav:
   - index.md
   - tutorial.md
   - Basics: [events.md, bus.md, client.md, requests.md, runs.md, transcript.md, providers.md, endings.md, processes.md, migrating.md]
-  - Building on it: [tap.md, front-ends.md, hosts.md, transforms.md, web.md, audit.md, audit-commands.md, observers.md, scaling.md, testing.md, cli.md]
+  - Building on it: [tap.md, agents.md, front-ends.md, hosts.md, transforms.md, web.md, audit.md, audit-commands.md, observers.md, scaling.md, testing.md, cli.md]
   - The project: [guarantees.md, limits.md, performance.md, compatibility.md, architecture.md]
   - Reference:
       - reference/core.md

@@ -15,11 +15,12 @@ from llmevents.client.wire import to_wire
 from llmevents.engine.fold import Fold
 from llmevents.engine.parser import Parser
 from llmevents.formats.wire_request import from_wire
+from llmevents.runtime.approval import PendingApproval
 from llmevents.runtime.feed import Feed, PushFeed
-from llmevents.runtime.run import Run, ToolRun
+from llmevents.runtime.run import Run, ToolRun, current_run, current_tool
 from llmevents.runtime.stream import Stream
 from llmevents.transcript.runs import OpenTree
-from llmevents.transcript.steps import CustomStep, ModelStep, Step, ToolStep, Turn, Update
+from llmevents.transcript.steps import Approval, CustomStep, ModelStep, Step, ToolStep, Turn, Update
 from llmevents.transcript.transcript import Transcript
 from llmevents.values import events
 from llmevents.values.errors import (
@@ -27,10 +28,13 @@ from llmevents.values.errors import (
     LLMEventsError,
     OutputError,
     RunCancelled,
+    Stopped,
     StreamError,
     TranscriptError,
 )
 from llmevents.values.events import (
+    ApprovalEnd,
+    ApprovalStart,
     CitationAdded,
     Custom,
     Event,
@@ -83,6 +87,9 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AdvisorUsage",
+    "Approval",
+    "ApprovalEnd",
+    "ApprovalStart",
     "AsyncClient",
     "Bus",
     "Citation",
@@ -112,6 +119,7 @@ __all__ = [
     "Part",
     "PartAdded",
     "PartialJson",
+    "PendingApproval",
     "Pipeline",
     "Policy",
     "ProviderPart",
@@ -126,6 +134,7 @@ __all__ = [
     "Stage",
     "Step",
     "StopReason",
+    "Stopped",
     "Stream",
     "StreamError",
     "Subscriber",
@@ -154,6 +163,8 @@ __all__ = [
     "Turn",
     "Update",
     "Usage",
+    "current_run",
+    "current_tool",
     "event_from_dict",
     "events",
     "from_wire",

@@ -19,6 +19,7 @@ OUTLINE_TYPES = frozenset(
 )
 ERASED_TAGS = {"erased": True}
 
+_ERASED = {Kind.TAGS: ERASED_TAGS, Kind.PERSON: None}
 _WORD = re.compile(r"[\w.:-]{1,64}", re.ASCII)
 _WITH_A_PART = ev.ToolCallEnd | ev.CitationAdded | ev.PartAdded
 # The blanks of the most frequent events are the same every time, so they are cached here.
@@ -39,7 +40,7 @@ def blank_of(event: ev.Event) -> dict[str, Any]:
         return blank
     left = to_dict(without_content(event))
     blank = {
-        name: ERASED_TAGS if rule.kind is Kind.TAGS else left.get(name)
+        name: _ERASED.get(rule.kind, left.get(name))
         for name, rule in rules_of(cls).items()
         if rule.kind is not Kind.STRUCTURE
     }

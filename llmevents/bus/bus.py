@@ -14,7 +14,7 @@ from llmevents.bus.subscriber import Registrar, find_handlers
 from llmevents.bus.subscription import Subscription, unsubscribe
 from llmevents.bus.where import Where
 from llmevents.delivery import Delivery
-from llmevents.values.errors import ConfigTypeError, unknown_name
+from llmevents.values.errors import ConfigTypeError, check_decision, unknown_name
 from llmevents.values.events import Event
 from llmevents.values.masking import Masker
 
@@ -98,8 +98,33 @@ class Bus(Registrar):
         producer = self._router.producers.get(id)
         if producer is None or producer.ended.is_set:
             return False
-        producer.cancel()
+        producer.stop()
         return True
+
+    def decide(
+        self,
+        run_id: str,
+        index: int,
+        allowed: bool,
+        *,
+        by: str | None = None,
+        reason: str | None = None,
+    ) -> bool:
+        """Answer an `approval_start`, from any thread or handler. It never blocks.
+
+        Args:
+            run_id: The event's `stream_id`.
+            index: The event's `index`.
+            allowed: Whether the tool may run.
+            by: Who decided, for the record.
+            reason: Why. After a denial, the model is told this.
+
+        Returns:
+            False if no such approval is open here, as after an earlier decision.
+        """
+        check_decision(index, allowed, by, reason)
+        producer = self._router.producers.get(run_id)
+        return producer is not None and producer.decide(index, allowed, by, reason)
 
     def flush(
         self, timeout: float | None = None, *, on_progress: Callable[[], object] = lambda: None

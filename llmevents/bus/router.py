@@ -51,7 +51,8 @@ class Producer(Protocol):
 
     ended: Latch
 
-    def cancel(self) -> None: ...
+    def stop(self) -> None: ...
+    def decide(self, index: int, allowed: bool, by: str | None, reason: str | None) -> bool: ...
 
 
 class Router:

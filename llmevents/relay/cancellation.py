@@ -15,7 +15,7 @@ from llmevents.relay.connection import (
     logger,
     succeeded,
 )
-from llmevents.relay.entries import ANY_LOG, Keys, check_name, latest_announcement
+from llmevents.relay.entries import ANY_LOG, Announcement, Keys, check_name, latest_announcement
 from llmevents.relay.outbox import Log
 
 
@@ -36,17 +36,20 @@ def cancel(url: str, id: str, *, prefix: str = "llmevents", timeout: float = 15)
     """
     server, id, keys = Server(url), check_name("id", id), Keys(prefix)
     keep = round(check_seconds("timeout", timeout) * 1000)
-    kinds = False, True
     try:
         with contextlib.closing(Connection(server)) as connection:
-            reads = [("XRANGE", keys.latest(id, old_runs), "-", "+") for old_runs in kinds]
-            replies = succeeded(connection.exchange(reads))
-            found = [(entry, old_runs) for old_runs in kinds for entry in replies[old_runs]]
-            latest = latest_announcement(id, found)
+            latest = latest_log(connection, keys, id)
             token, keep = (latest.token, max(keep, latest.keep)) if latest else (ANY_LOG, keep)
             connection.ask("SET", keys.cancel(id), token, "PX", keep)
     except CommandError as error:
         raise RelayError(str(error)) from None
+
+
+def latest_log(connection: Connection, keys: Keys, id: str) -> Announcement | None:
+    kinds = False, True
+    reads = [("XRANGE", keys.latest(id, old_runs), "-", "+") for old_runs in kinds]
+    replies = succeeded(connection.exchange(reads))
+    return latest_announcement(id, [(entry, old) for old in kinds for entry in replies[old]])
 
 
 def requested(connection: Connection, keys: Keys, logs: list[Log]) -> list[Log]:

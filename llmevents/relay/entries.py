@@ -138,6 +138,9 @@ class Keys:
     def cancel(self, id: str) -> str:
         return f"{self._prefix}:cancel:{id}"
 
+    def decision(self, token: str, index: int) -> str:
+        return f"{self._prefix}:decision:{token}:{index}"
+
 
 @attrs.frozen
 class Announcement:

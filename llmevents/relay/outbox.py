@@ -59,6 +59,7 @@ class _Publishing:
     logs: list[Log]  # These are the logs of the runs above it, outermost first, and then its own.
     seq: int = 0  # Its next event must have this one.
     is_cancelled: bool = False
+    asking: set[int] = attrs.Factory(set)  # These tool runs wait for approval.
 
 
 @attrs.frozen
@@ -91,6 +92,10 @@ class Outbox:
             source = self._begin(event)
         if isinstance(event, ev.End):
             del self._publishing[event.stream_id]
+        elif isinstance(event, ev.ApprovalStart):
+            source.asking.add(event.index)
+        elif isinstance(event, ev.ApprovalEnd):
+            source.asking.discard(event.index)
         missed = event.seq != source.seq and f"the publisher was not given event {source.seq}"
         report = None
         for log in source.logs:
@@ -121,6 +126,11 @@ class Outbox:
 
     def cancellable(self) -> list[Log]:
         return [each.own for each in list(self._publishing.values()) if not each.is_cancelled]
+
+    def asking(self) -> list[tuple[Log, int]]:
+        return [
+            (each.own, index) for each in list(self._publishing.values()) for index in each.asking
+        ]
 
     def note_cancel(self, log: Log) -> bool:
         """False if the log's stream or run has ended, since its id may be another's by now."""

@@ -62,7 +62,7 @@ class RedisPublisher:
         Raises:
             RelayError: Redis has not taken the event in time.
         """
-        if isinstance(event, ev.Start | ToolRunStart | ev.End):
+        if isinstance(event, ev.Start | ToolRunStart | ev.ApprovalEnd | ev.End):
             self._sender.confirm(event.stream_id)
 
     def close(self, timeout: float = CLOSE_TIMEOUT) -> None:

@@ -4,7 +4,7 @@ The threads that drive streams add to the outbox, and wait for Redis only in `co
 thread takes what is due, writes it in one pipeline, and tells the outbox what Redis has confirmed.
 A write that fails is put back and tried again, which is safe since the script skips what Redis has.
 Once every `heartbeat` all streams count as due, so that silent ones are seen to be alive.
-While any stream or run is open, the same thread also asks Redis whether one is to be cancelled.
+While any stream or run is open, the same thread also asks Redis for cancels and decisions.
 
 One lock guards the outbox and the flags, and is not held during I/O. The sender thread, `confirm`
 and `close` wait on `_changed`, which is a condition of that lock.
@@ -29,6 +29,7 @@ from llmevents.relay.connection import (
     Server,
     logger,
 )
+from llmevents.relay.decisions import pass_on_decisions
 from llmevents.relay.outbox import Log, Outbox, Write
 from llmevents.system.process import ExitStep, at_exit, on_fork
 from llmevents.system.threads import WAKE_INTERVAL, start_thread
@@ -138,16 +139,18 @@ class Sender:
             if writes:
                 sleep(_PAUSE if self._send(connection, writes) else RETRY_DELAY)
             if monotonic() >= next_cancel_check:
-                answered = self._look_for_cancels(connection)
+                answered = self._look_for_requests(connection)
                 next_cancel_check = monotonic() + (_CANCEL_INTERVAL if answered else RETRY_DELAY)
         connection.close()
 
-    def _look_for_cancels(self, connection: Connection) -> bool:
+    def _look_for_requests(self, connection: Connection) -> bool:
         """False if Redis did not answer. An outage is left for the writes to report."""
         with self._lock:
-            logs = self._outbox.cancellable()
+            logs, asking = self._outbox.cancellable(), self._outbox.asking()
         try:
             wanted = requested(connection, self._settings.keys, logs)
+            if not wanted:  # A Stop goes before a decision.
+                pass_on_decisions(connection, self._settings.keys, asking)
         except CommandError as error:
             if error.permanent and not (self._outage.error or self._cancel_refusal_logged):
                 self._cancel_refusal_logged = True

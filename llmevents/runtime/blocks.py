@@ -14,12 +14,10 @@ it again. Every part of it may be repeated, so whatever an exception such as Ctr
 import contextlib
 import contextvars
 import logging
-import sys
 import threading
 import weakref
 from abc import abstractmethod
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any, Literal
 
@@ -27,16 +25,14 @@ from llmevents.bus.bus import Bus
 from llmevents.bus.queues import Backlog, enclosing_handlers
 from llmevents.delivery import current_task
 from llmevents.runtime.scope import POLL_INTERVAL, Scope, stop_round
-from llmevents.runtime.sender import MakeEvent, Sender
+from llmevents.runtime.sender import Sender
 from llmevents.system.process import check_for_fork, new_lock
 from llmevents.system.threads import Latch
-from llmevents.transcript.runs import STOPPED, UNKNOWN, error_result
-from llmevents.values import events as ev
-from llmevents.values.errors import RunCancelled, describe, describe_exception, subscriber_error
-from llmevents.values.jsonvalue import fix_surrogates
-from llmevents.values.keys import KeyFilter, without_keys
-from llmevents.values.message import Message, ToolCall, ToolResult
-from llmevents.values.outcome import Usage
+from llmevents.values.errors import (
+    RunCancelled,
+    Stopped,
+)
+from llmevents.values.message import Message
 
 CHILD_TIMEOUT = 5.0
 _ABORT_TIMEOUT = 1.0
@@ -76,6 +72,8 @@ class BlockScope(Scope):
         error: The exception with which it was left.
         to_raise: A handler's fatal error, which leaving the block must raise.
         backlog: What `async def` handlers had yet to handle when it ended.
+        unwinding_to: The id of the run for which `Stopped` has been raised inside this block.
+        handle: It weakly holds the `Run` or `ToolRun` that the application has.
         is_abandoned: Its own task has gone on without leaving it, as happens to a generator's.
     """
 
@@ -94,8 +92,15 @@ class BlockScope(Scope):
         self.to_raise: BaseException | None = None
         self.backlog: Backlog = {}
         self.is_abandoned = False
+        self.unwinding_to: str | None = None
+        self.handle: Callable[[], Any] = lambda: None
         self._task: Callable[[], Any] = lambda: None  # It weakly holds the task that entered.
         self._left_at = 0.0
+
+    @property
+    @abstractmethod
+    def run(self) -> "BlockScope":
+        """The run's own block, which may be this one."""
 
     @abstractmethod
     def _begin(self) -> BaseException | None:
@@ -125,6 +130,39 @@ class BlockScope(Scope):
         while block and block.state == "closed":
             block = block.outer or block.above
         return block
+
+    @property
+    def is_in_cancelled_run(self) -> bool:
+        return any(block.run.cancelled.is_set for block in self._outwards())
+
+    def stop_signal(self) -> Stopped:
+        """What to raise in another library's code, once `is_in_cancelled_run` is true.
+
+        It names the outermost cancelled run around that code. If an inner run swallowed it, the
+        code after that run would go on as if it had a result.
+        """
+        runs = [block.run for block in self._outwards() if block.run.cancelled.is_set]
+        run = next((run for run in reversed(runs) if run.state != "closed"), runs[0])
+        for block in self._outwards():
+            block.unwinding_to = run.channel.stream_id
+        run.unwinding_to = run.channel.stream_id
+        return Stopped(run.unwinding_to)
+
+    def is_stop(self, error: BaseException, run_id: str | None = None) -> bool:
+        """Whether `error` comes only of the cancelling of that run, or of any."""
+        if isinstance(error, BaseExceptionGroup):
+            return all(self.is_stop(member, run_id) for member in error.exceptions)
+        if isinstance(error, RunCancelled | Stopped):
+            return run_id in (None, error.run_id)
+        # Libraries turn `Stopped` into errors of their own, and some keep no trace of it.
+        is_unwinding = self.unwinding_to is not None and run_id in (None, self.unwinding_to)
+        return is_unwinding and isinstance(error, Exception)
+
+    def _outwards(self) -> Iterator["BlockScope"]:
+        block: BlockScope | None = self
+        while block:
+            yield block
+            block = block.outer
 
     def adopt(self, child: Scope) -> None:
         """Hold a new child until it ends. Call this with `family_lock`."""
@@ -255,236 +293,5 @@ class BlockScope(Scope):
         error = self.error
         if not isinstance(error, Exception):
             return None
-        is_stop = self.cancelled.is_set and _is_run_cancelled(error, lambda stop: True)
-        return None if is_stop else error
-
-
-class RunScope(BlockScope):
-    """The scope of a `Run`.
-
-    Attributes:
-        fatal: The error of a critical subscriber, which has stopped the run.
-    """
-
-    def __init__(
-        self, bus: Bus, sender: Sender, metadata: dict[str, Any], name: str | None
-    ) -> None:
-        super().__init__(bus, sender, metadata)
-        self.channel.set_producer(self)
-        self.fatal: Exception | None = None
-        self._name = name
-        # These count the requests to cancel its task, at its start and at its first `RunCancelled`.
-        self._cancels_at_start = 0
-        self._cancels_at_refusal: int | None = None
-
-    def publish(self, make: MakeEvent, cancelled: Latch) -> None:
-        """Send an event from inside the run. A handler's fatal error stops it, and is raised."""
-        if fatal := self.sender.send_or_defer(make):
-            self.fail(fatal)
-            raise fatal
-        self.sender.wait_for_room(cancelled)
-
-    def fail(self, error: BaseException) -> None:
-        if isinstance(error, Exception):
-            self.fatal = self.fatal or error
-            self.cancel()
-
-    def swallows(self, error: BaseException) -> bool:
-        id = self.channel.stream_id
-        return self.cancelled.is_set and _is_run_cancelled(error, lambda stop: stop.run_id == id)
-
-    def note_refusal(self) -> None:
-        if self._cancels_at_refusal is None:
-            self._cancels_at_refusal = self._cancels()
-
-    def raise_lost_cancel(self, error: BaseException) -> None:
-        """A `TaskGroup` that has both a cancel and a `RunCancelled` raises only the latter."""
-        if (more := self._cancels() - self._cancels_at_start) <= 0:
-            return
-        came_first = (self._cancels_at_refusal or 0) > self._cancels_at_start
-        if came_first or more > _cancels_left_by_groups(error):
-            raise sys.modules["asyncio"].CancelledError
-
-    def _cancels(self) -> int:
-        task = self._task()
-        return task.cancelling() if task else 0
-
-    def _begin(self) -> BaseException | None:
-        self._cancels_at_start = self._cancels()
-        with family_lock:
-            self.above = self.above and self.above.open_ancestor()
-            if self.above:
-                self.above.adopt(self)
-        self.channel.report_late_errors_to(self.fail)
-        return self.sender.send(self._start_event)
-
-    def _publish_end(self) -> None:
-        if self.sender.fold.start is None:  # An interrupt came before it was sent.
-            self.sender.send(self._start_event)
-        self.to_raise = self.sender.send(self._end_event) or self.to_raise or self.fatal
-        if self.sender.fold.end:  # It has not been sent yet if a handler is leaving the block.
-            self.backlog = self.backlog or self.channel.async_backlog()
-            self.channel.close()
-
-    def _start_event(self, id: str, seq: int, time: float) -> ev.RunStart:
-        above = self.above
-        parent = (above.channel.stream_id, above.tool) if above else (None, None)
-        return ev.RunStart(id, seq, time, self._name, dict(self.metadata), *parent)
-
-    def _end_event(self, id: str, seq: int, time: float) -> ev.RunEnd:
-        usage = self.sender.fold.usage or Usage()
-        return ev.RunEnd(id, seq, time, *self._outcome(), usage, dict(self.metadata))
-
-    def _outcome(self) -> tuple[ev.RunOutcome, str]:
-        if self.fatal:
-            return "error", fix_surrogates(subscriber_error(self.fatal).detail)
-        if failure := self._failure():
-            return "error", fix_surrogates(describe_exception(failure))
-        if self.cancelled.is_set:
-            return "cancelled", ""
-        if (reply := self.last_reply) and not reply.complete:
-            return "incomplete", describe(reply.error) if reply.error else str(reply.stop_reason)
-        return "ok", ""
-
-
-class ToolScope(BlockScope):
-    """The scope of a `ToolRun`. Its index is `tool`.
-
-    Attributes:
-        settled: The outcome and result that the application has set.
-        final: The outcome and result that the tool run has ended with.
-        goes_on: The block has been left, but its work continues on a thread.
-    """
-
-    def __init__(self, run: RunScope, call: ToolCall, catch: tuple[type, ...]) -> None:
-        super().__init__(run.bus, run.sender, run.metadata)
-        self.was_given_bus = run.was_given_bus
-        self.run, self.call = run, call
-        self.settled: tuple[ev.ToolOutcome, ToolResult] | None = None
-        self.final: tuple[ev.ToolOutcome, ToolResult] | None = None
-        self.goes_on = False
-        self._catch = catch
-        self._output = KeyFilter()
-        self._on_cancel: list[Callable[[], object]] = []
-
-    def check_run_is_open(self) -> None:
-        run = self.run
-        if run.state == "new":
-            raise RuntimeError("the run has not begun: enter its `with` block first")
-        if run.cancelled.is_set or run.state != "open":
-            why = "was cancelled" if run.cancelled.is_set else "has ended"
-            reason = f"the run {why}, so {self.call.name!r:.80} was not run"
-            self.run.note_refusal()
-            raise RunCancelled(reason, run.channel.stream_id)
-
-    def publish_output(self, text: str) -> None:
-        make = partial(self._output_event, partial(self._output.feed, text))
-        self.run.publish(make, self.cancelled)
-
-    def _output_event(
-        self, take: Callable[[], str], id: str, seq: int, time: float
-    ) -> ev.ToolRunProgress | None:
-        """The text is taken only in its turn, since several threads may give output."""
-        index, text = self.tool, take()
-        return (
-            ev.ToolRunProgress(id, seq, time, index, text) if text and index is not None else None
-        )
-
-    def on_cancel(self, function: Callable[[], object]) -> None:
-        if self.state in ("new", "open") or self.cancelled.is_set:
-            self._on_cancel.append(function)
-        if self.cancelled.is_set:
-            self.cancel()
-
-    def cancel(self) -> None:
-        super().cancel()
-        # Each function is popped before it is called, so that two threads cannot both call it.
-        with contextlib.suppress(IndexError):
-            while True:
-                function = self._on_cancel.pop(0)
-                try:
-                    function()
-                except Exception:
-                    _log.exception("a function given to on_cancel raised")
-
-    def leave(self, error: BaseException | None) -> None:
-        super().leave(error)
-        self._on_cancel.clear()
-
-    def leave_to_parent_process(self) -> None:
-        super().leave_to_parent_process()
-        self._on_cancel.clear()
-
-    def swallows(self, error: BaseException) -> bool:
-        is_own = error is self._failure() and error is not self.run.fatal
-        return is_own and isinstance(error, self._catch)
-
-    def _begin(self) -> BaseException | None:
-        if self.publishing_thread == threading.get_ident():
-            raise RuntimeError("a tool run cannot begin inside a handler of its own run's events")
-        with family_lock:
-            try:
-                self.check_run_is_open()
-            except RunCancelled:
-                self.cancel()
-                raise
-            self.above = self.run
-            self.run.adopt(self)
-        fatal = self.sender.send(self._start_event)
-        if self.tool is None:  # The run has ended this block in the meantime.
-            self.check_run_is_open()
-        return fatal
-
-    def _publish_end(self) -> None:
-        with self.sender.lock if self.above else contextlib.nullcontext():
-            self.final = self.final or self._outcome()
-            for make in (partial(self._output_event, self._output.flush), self._end_event):
-                if self.above and (fatal := self.sender.send(make)):
-                    self.run.fail(fatal)
-                    self.to_raise = fatal
-
-    def _start_event(self, id: str, seq: int, time: float) -> ev.ToolRunStart | None:
-        if self.final:
-            return None
-        self.tool = self.sender.fold.tools
-        return ev.ToolRunStart(id, seq, time, self.tool, self.call)
-
-    def _end_event(self, id: str, seq: int, time: float) -> ev.ToolRunEnd | None:
-        assert self.final is not None
-        index = self.tool
-        return None if index is None else ev.ToolRunEnd(id, seq, time, index, *self.final)
-
-    def _outcome(self) -> tuple[ev.ToolOutcome, ToolResult]:
-        if failure := self._failure():
-            detail = without_keys(fix_surrogates(describe_exception(failure)))
-            return "error", error_result(self.call, detail)
-        if self.settled:
-            return self.settled
-        if self.goes_on or not self._left_at:
-            return "unknown", error_result(self.call, UNKNOWN)
-        if self.cancelled.is_set:
-            return "cancelled", error_result(self.call, STOPPED)
-        return "ok", ToolResult(self.call.id, self.call.name, "")
-
-
-def _is_run_cancelled(error: BaseException, is_wanted: Callable[[RunCancelled], bool]) -> bool:
-    """Whether `error` is a wanted `RunCancelled`, or a `TaskGroup`'s group of only those."""
-    if isinstance(error, BaseExceptionGroup):
-        return all(_is_run_cancelled(member, is_wanted) for member in error.exceptions)
-    return isinstance(error, RunCancelled) and is_wanted(error)
-
-
-def _cancels_left_by_groups(error: BaseException) -> int:
-    """How often the `TaskGroup`s that raised `error` cancelled their task, and did not undo that.
-
-    Before Python 3.13 a group does so if a task of its own fails after its block has been left. An
-    exception that came out of the block would be the group's context.
-    """
-    if sys.version_info >= (3, 13) or not isinstance(error, BaseExceptionGroup):
-        return 0
-    context = error.__context__
-    if (
-        context and context in error.exceptions
-    ):  # This may be a group that is nested in the same task.
-        return _cancels_left_by_groups(context)
-    return int(not isinstance(context, sys.modules["asyncio"].CancelledError))
+        was_stopped = self.cancelled.is_set and self.is_stop(error)
+        return None if was_stopped else error

@@ -1,10 +1,11 @@
-"""`Run` and `ToolRun`, which users hold. Their work is done by the scopes of `blocks.py`."""
+"""`Run` and `ToolRun`, which users hold. Their work is done by their scopes."""
 
 import inspect
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 from llmevents.bus.bus import Bus, open_channel
 from llmevents.bus.pipeline import Stage
@@ -13,22 +14,27 @@ from llmevents.bus.subscription import Subscription, open_logs, unsubscribe
 from llmevents.bus.where import Where
 from llmevents.delivery import Delivery
 from llmevents.engine.engine import new_stream_id
-from llmevents.runtime.blocks import RunScope, ToolScope
+from llmevents.runtime.approval import PendingApproval
+from llmevents.runtime.blocks import BlockScope, block_in_context
 from llmevents.runtime.current import (
     GivenParent,
     HasChildren,
     inherited_metadata,
     parent_for,
 )
+from llmevents.runtime.run_scope import RunScope
 from llmevents.runtime.scope import POLL_INTERVAL
 from llmevents.runtime.sender import Sender
+from llmevents.runtime.tool_scope import ToolScope
+from llmevents.transcript.runs import DENIED
 from llmevents.values import events as ev
-from llmevents.values.errors import ConfigError, ConfigTypeError, check_type
+from llmevents.values.errors import ConfigError, ConfigTypeError, check_seconds, check_type
 from llmevents.values.jsonvalue import check_depth, fix_surrogates, plain_value
 from llmevents.values.message import Message, ToolCall, ToolResult
 
 _R = TypeVar("_R")
 _F = TypeVar("_F", bound=Callable[[], object])
+_H = TypeVar("_H", bound=HasChildren)
 _Catch = type[Exception] | tuple[type[Exception], ...]
 
 
@@ -43,9 +49,15 @@ class _ContextManager(HasChildren):
         """Whether this run or tool run has been cancelled. Check it during long work."""
         return self._scope.cancelled.is_set
 
+    def raise_if_cancelled(self) -> None:
+        """Raise `Stopped` if the run has been cancelled. Use it in another library's hooks."""
+        if self._scope.is_in_cancelled_run:
+            raise self._scope.stop_signal()
+
     def __enter__(self) -> Self:
         if self._scope.thread:
             raise RuntimeError(f"a {type(self).__name__} is entered once: make a new one")
+        self._scope.handle = weakref.ref(self)
         try:
             self._scope.enter()
         except BaseException as error:
@@ -130,9 +142,9 @@ class Run(_ContextManager, Registrar):
         above = parent_for(parent)
         was_given_bus = bool(bus or (above and above.was_given_bus))
         bus = bus or (above.bus if above else Bus())
-        self._channel = open_channel(bus, new_stream_id(run_id, "run_id"))
+        channel = open_channel(bus, new_stream_id(run_id, "run_id"))
         tags, name = inherited_metadata(above, metadata), name and fix_surrogates(name)
-        self._scope = RunScope(bus, Sender(self._channel), tags, name)
+        self._scope = RunScope(bus, Sender(channel), tags, name)
         self._scope.above, self._scope.was_given_bus = above, was_given_bus
 
     def __repr__(self) -> str:
@@ -141,7 +153,7 @@ class Run(_ContextManager, Registrar):
     @property
     def id(self) -> str:
         """The `stream_id` of its events, and the `parent_id` of its children."""
-        return self._channel.stream_id
+        return self._scope.channel.stream_id
 
     @property
     def bus(self) -> Bus:
@@ -152,6 +164,11 @@ class Run(_ContextManager, Registrar):
     def has_begun(self) -> bool:
         """Whether its `with` block has been entered."""
         return self._scope.state != "new"
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether its `with` block has been left."""
+        return self._scope.state in ("closing", "closed")
 
     def tool(self, call: ToolCall, *, catch: _Catch = ()) -> "ToolRun":
         """The block in which to run one call. Any thread or task may use it, and they may overlap.
@@ -184,7 +201,7 @@ class Run(_ContextManager, Registrar):
 
     def _check_who_would_miss_tools(self) -> None:
         """A call goes to its client's bus, so a forgotten `bus=` matters only to the tools."""
-        own = {id(each.owner) for each in self._channel.audience()}
+        own = {id(each.owner) for each in self._scope.channel.audience()}
         buses = list(self._scope.buses_of_calls)
         of_calls = [each for bus in buses for each in open_channel(bus, "").audience()]
         critical = [each for each in of_calls if each.critical]
@@ -200,7 +217,7 @@ class Run(_ContextManager, Registrar):
             )
 
     def emit(self, name: str, data: object = None) -> None:
-        """Publish a `custom` event with your own JSON, such as who approved a call."""
+        """Publish a `custom` event with your own JSON, such as a plan or a status."""
         if not (isinstance(name, str) and name):
             raise ConfigTypeError(f"a custom event's name is a non-empty string, not {name!r:.80}")
         if self._scope.sender.fold.start is None or self._scope.state == "closed":
@@ -223,14 +240,14 @@ class Run(_ContextManager, Registrar):
     ) -> Subscription:
         """As `Bus.subscribe`, for this run and all under it, on whichever bus."""
         handlers = find_handlers(subscriber)
-        return self._channel.subscribe(subscriber, handlers, via, critical, where, through)
+        return self._scope.channel.subscribe(subscriber, handlers, via, critical, where, through)
 
     def off(self, subscriber: object) -> None:
         """Undo every `on_<type>` and `subscribe` of this function or object on this run."""
-        unsubscribe(self._channel.registrations, subscriber)
+        unsubscribe(self._scope.channel.registrations, subscriber)
 
     def _on(self, name: str, handler: Callable[[Any], _R]) -> Callable[[Any], _R]:
-        self._channel.subscribe(handler, [(name, handler)])
+        self._scope.channel.subscribe(handler, [(name, handler)])
         return handler
 
 
@@ -257,11 +274,29 @@ class ToolRun(_ContextManager):
         return self._scope.call
 
     @property
+    def run(self) -> Run:
+        """The run that it is in."""
+        return _handle_of(self._scope.run, Run)
+
+    @property
     def message(self) -> Message:
         """The answer to the call, for the history. After the block there always is one."""
         if not (ending := self._scope.final or self._scope.settled):
             raise RuntimeError("the tool run has no result yet: read message after its block")
         return Message("tool", [ending[1]])
+
+    def ask(self, reason: str | None = None, *, timeout: float | None = None) -> PendingApproval:
+        """Publish `approval_start`. Run the tool only if `wait()` or `await` then gives true.
+
+        Args:
+            reason: Why approval is needed, for whoever decides.
+            timeout: The seconds after which the call is denied. By default there is no limit.
+        """
+        check_type("reason", reason, str | None, "a string")
+        seconds = None if timeout is None else check_seconds("timeout", timeout, least=0)
+        self._check_unsettled()
+        question = self._scope.ask(reason and fix_surrogates(reason), seconds)
+        return PendingApproval(question, self._scope.conclude_approval)
 
     def progress(self, text: str) -> None:
         """Publish more of the tool's output, from any thread. After the block it is ignored."""
@@ -283,9 +318,13 @@ class ToolRun(_ContextManager):
         """Settle it as `error`, with what the model is to be told."""
         self._settle("error", content)
 
-    def deny(self, reason: object = "The call was denied.") -> None:
+    def deny(self, reason: object = DENIED) -> None:
         """Settle it as `denied`: the tool was not allowed to run, and the model is told why."""
         self._settle("denied", reason)
+
+    def give_up(self, reason: object, *, may_go_on: bool = False) -> None:
+        """Settle it as `cancelled`, or as `unknown` if its work may go on or have been done."""
+        self._settle("unknown" if may_go_on else "cancelled", reason)
 
     def on_cancel(self, function: _F) -> _F:
         """Call `function()` once if the tool run is cancelled, or at once if it has been.
@@ -311,12 +350,42 @@ class ToolRun(_ContextManager):
         self._scope.goes_on = self._interrupter.left_a_thread
         return await super().__aexit__(kind, None if is_ours else error, traceback) or is_ours
 
-    def _settle(self, outcome: ev.ToolOutcome, content: object) -> None:
+    def _check_unsettled(self) -> None:
+        if self._scope.is_asking:
+            raise RuntimeError("the tool run has asked for approval: wait for that first")
         if self._scope.settled:
             raise RuntimeError(f"the tool run is already settled, as {self._scope.settled[0]!r}")
         # A cancelled block may have been ended from outside, and its code cannot know that.
         if self._scope.state != "open" and not self.cancelled:
             raise RuntimeError("a tool run is settled inside its `with` block")
+
+    def _settle(self, outcome: ev.ToolOutcome, content: object) -> None:
+        self._check_unsettled()
         (result,) = Message.tool_result(self.call, content, outcome != "ok").parts
         assert isinstance(result, ToolResult)
         self._scope.settled = "error" if outcome == "ok" and result.is_error else outcome, result
+
+
+def current_run() -> Run | None:
+    """The innermost run that this code is in. In a task that has outlived it, it may have ended."""
+    block = block_in_context()
+    if block and not block.is_in_cancelled_run:
+        block = block.open_outer() or block
+    if block is None:
+        return None
+    return _handle_of(block.run, Run)
+
+
+def current_tool() -> ToolRun | None:
+    """The innermost tool run that this code is in. A tool can use it for progress and for Stop."""
+    block = block_in_context()
+    while block and not isinstance(block, ToolScope):
+        block = block.outer
+    return _handle_of(block, ToolRun) if block else None
+
+
+def _handle_of(scope: BlockScope, kind: type[_H]) -> _H:
+    if (handle := scope.handle()) is None:  # The application has let go of its own.
+        handle = kind.__new__(kind)
+        handle._scope, scope.handle = scope, weakref.ref(handle)  # noqa: SLF001
+    return cast(_H, handle)

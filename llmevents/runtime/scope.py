@@ -84,6 +84,14 @@ class Scope(ABC):
         for child in list(self.children):
             child.cancel()
 
+    def stop(self) -> None:
+        """`Bus.cancel` has named this scope."""
+        self.cancel()
+
+    def decide(self, index: int, allowed: bool, by: str | None, reason: str | None) -> bool:
+        """`Bus.decide` has named this scope. Only a run has approvals."""
+        return False
+
     def finish(self) -> None:
         _live.pop(id(self), None)
         if self._holder:

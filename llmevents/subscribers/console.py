@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 import attrs
 
-from llmevents import ModelStep, ToolStep, Transcript, Turn, Update
+from llmevents import Approval, ModelStep, ToolStep, Transcript, Turn, Update
 from llmevents import events as ev
 from llmevents.subscribers import wording
 from llmevents.system.process import new_lock
@@ -85,6 +85,12 @@ class ConsoleRenderer:
             case ev.ToolRunStart() as start, _:
                 self._outputs[start.stream_id, start.index] = hashlib.sha256()
                 self._note(wording.tool_state(start.call.name, "running"), _CYAN)
+            case ev.ApprovalStart() as asked, ToolStep() as tool:
+                why = f": {wording.one_line(asked.reason)}" if asked.reason else ""
+                self._note(wording.tool_state(tool.call.name, "asking") + why, _YELLOW)
+            case ev.ApprovalEnd(), ToolStep(approval=Approval() as approval) as tool:
+                name = wording.one_line(tool.call.name)
+                self._note(f"  {name} {wording.decision_text(approval)}", _DIM)
             case ev.ToolRunProgress() as progress, ToolStep() as tool:
                 self._show_output(tool, progress)
             case ev.ToolRunEnd() as end, ToolStep() as tool:

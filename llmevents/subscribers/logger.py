@@ -55,6 +55,8 @@ class EventLogger:
                 "complete",
                 "index",
                 "outcome",
+                "decision",
+                "by",
             )
             if hasattr(event, name)
         }
@@ -109,7 +111,16 @@ def _level(event: ev.Event) -> int:
         return logging.ERROR
     if isinstance(event, ev.RunEnd | ev.ToolRunEnd) and event.outcome == "error":
         return logging.ERROR if isinstance(event, ev.RunEnd) else logging.WARNING
-    if isinstance(event, ev.Start | ev.End | ev.ToolRunStart | ev.ToolRunEnd | ev.Custom):
+    if isinstance(
+        event,
+        ev.Start
+        | ev.End
+        | ev.ToolRunStart
+        | ev.ToolRunEnd
+        | ev.ApprovalStart
+        | ev.ApprovalEnd
+        | ev.Custom,
+    ):
         return logging.INFO
     return logging.WARNING if isinstance(event, ev.Retry) else logging.DEBUG
 

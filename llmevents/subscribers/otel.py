@@ -88,6 +88,9 @@ _NAMES = {
     "delay": "llmevents.delay",
     "cost": "llmevents.cost",
     "outcome": "llmevents.outcome",
+    "decision": "llmevents.approval.decision",
+    "by": "llmevents.approval.by",
+    "reason": "llmevents.approval.reason",
     "data": "llmevents.data",
 }
 # The conventions' names for the providers that this library names differently.
@@ -300,6 +303,14 @@ class OpenTelemetry:
                 text = result_text(event.result) if self._content else ""
                 span.set_attributes(_named(result=text or None))
                 self._set_outcome(span, event.outcome, _TOOL_ERRORS, text)
+            case ev.ApprovalStart():
+                asked = _named(reason=event.reason if self._content else None)
+                span.add_event(event.type, asked, _nanoseconds(event))
+            case ev.ApprovalEnd():
+                decided = _named(decision=event.decision, by=event.by)
+                span.set_attributes(decided)
+                decided |= _named(reason=event.reason if self._content else None)
+                span.add_event(event.type, decided, _nanoseconds(event))
             case ev.Custom():
                 has_data = self._content and event.data is not None
                 data = _named(data=_json(event.data) if has_data else None)

@@ -3,6 +3,7 @@
 from decimal import Decimal
 
 from llmevents import (
+    Approval,
     Citation,
     File,
     Image,
@@ -36,6 +37,7 @@ __all__ = [
     "TOOL_STATES",
     "citation_label",
     "closing_line",
+    "decision_text",
     "dollars_text",
     "encodable",
     "ending_mark",
@@ -67,6 +69,7 @@ _MARKS = {
 TOOL_STATES = {
     "waiting": ("○", "waiting"),
     "returned": ("←", "returned"),
+    "asking": ("◆", "needs approval"),
     "running": ("▶", "running"),
     "ok": ("✓", "done"),
     "error": ("✗", "failed"),
@@ -103,6 +106,12 @@ def tool_state(name: str, state: str, seconds: float | None = None) -> str:
     """Return a line such as "✓ read_file done | 0.2 s". A later release may add states."""
     mark, word = TOOL_STATES.get(state, ("?", one_line(state)))
     return f"{mark} {one_line(name)} {word}" + ("" if seconds is None else f" | {seconds:.1f} s")
+
+
+def decision_text(approval: Approval) -> str:
+    """Return a phrase such as "denied by staff-3: not on a Friday"."""
+    text = (approval.decision or "undecided") + (f" by {approval.by}" if approval.by else "")
+    return one_line(f"{text}: {approval.reason}" if approval.reason else text)
 
 
 def result_text(result: ToolResult) -> str:

@@ -12,8 +12,9 @@ A hook tells a `Recorder` what the application sees, just as the application see
 The first of the last three ends the call, and later reports are ignored. Events are published on
 the application's thread, inside its own call, and nothing here waits for a queue.
 
-Only a subscriber's fatal error, or a Ctrl-C that came during a report, is ever raised into the
-application. A fault of ours ends the stream as failed, or is logged.
+Only these are raised into the application: a Stop, a subscriber's fatal error, a Ctrl-C that came
+during a report, and with `raise_on_cut` a reply that failed. A fault of ours ends the stream as
+failed, or is logged.
 """
 
 import contextlib
@@ -31,13 +32,14 @@ import attrs
 from llmevents.bus.bus import Bus, open_channel
 from llmevents.client.tap_guard import Publishing, is_published
 from llmevents.engine.engine import CallInfo, Engine
-from llmevents.runtime.blocks import BlockScope
-from llmevents.runtime.current import current_parent
+from llmevents.runtime.blocks import BlockScope, block_in_context
+from llmevents.runtime.current import choosing_parent, current_parent
 from llmevents.runtime.http_errors import MAX_ERROR_BODY, http_error, request_id_of
 from llmevents.runtime.pushed import PushedScope
 from llmevents.runtime.source import Source
 from llmevents.system.process import check_for_fork
 from llmevents.system.threads import CleanUp
+from llmevents.tap.breaker import Breaker, TappedScope
 from llmevents.tap.inflate import Inflate, inflater
 from llmevents.tap.patches import warning_if_unknown
 from llmevents.tap.recognise import ModelCall, may_be_model_call, recognise
@@ -58,6 +60,7 @@ class Listener:
     bus: Bus
     hosts: Hosts
     policy: Policy
+    raise_on_cut: bool
     calls: "weakref.WeakValueDictionary[int, PushedScope]" = attrs.Factory(
         weakref.WeakValueDictionary
     )
@@ -68,20 +71,31 @@ listeners: list[Listener] = []  # These are the taps that are installed.
 _redirect: contextvars.ContextVar[tuple[str, ModelCall] | None] = contextvars.ContextVar(
     "redirect", default=None
 )
+_sending: contextvars.ContextVar[Breaker | None] = contextvars.ContextVar("sending", default=None)
+
+
+def breaker_of_request() -> Breaker | None:
+    """The breaker of the call that this thread is sending, for the hooks that see its socket."""
+    return _sending.get()
 
 
 class TappedStream:
     """The events of one call, for one tap.
 
     Args:
-        is_child: The parent run adds up this call's usage, and the run's subscribers get it. If
+        is_child: The parent cancels this call and adds up its usage, and its subscribers get it. If
             several taps read one call, this is true for only one of them.
     """
 
     def __init__(
-        self, call: ModelCall, listener: Listener, parent: BlockScope | None, is_child: bool
+        self,
+        call: ModelCall,
+        listener: Listener,
+        parent: BlockScope | None,
+        breaker: Breaker,
+        is_child: bool,
     ) -> None:
-        self.policy = listener.policy
+        self.policy, self.raise_on_cut = listener.policy, listener.raise_on_cut
         source = Source()
         self.info = source.call_info = CallInfo(
             request=call.request,
@@ -102,16 +116,21 @@ class TappedStream:
             parent_tool=parent.tool if parent else None,
         )
         channel = open_channel(listener.bus, self.engine.stream_id, call.masker)
-        self.scope = listener.calls[id(channel)] = PushedScope(source, self.engine, channel)
+        self.scope = listener.calls[id(channel)] = TappedScope(
+            source, self.engine, channel, breaker
+        )
         if parent and is_child:
             self.scope.parent = parent
-            channel.set_parent(parent.channel)
+            parent.adopt(self.scope)
 
 
 class Recorder:
     """One HTTP exchange, which each of `streams` publishes for one tap."""
 
-    def __init__(self, streams: list[TappedStream], url: str, call: ModelCall) -> None:
+    def __init__(
+        self, streams: list[TappedStream], url: str, call: ModelCall, breaker: Breaker
+    ) -> None:
+        self.breaker = breaker
         self._url, self._call = url, call
         self._streams = streams
         self._is_over = False
@@ -127,12 +146,16 @@ class Recorder:
     @contextlib.contextmanager
     def sending(self) -> Iterator[None]:
         """The block in which the library sends the request, and waits for the headers."""
+        token = _sending.set(self.breaker)
         try:
             with Publishing():
                 yield
         except BaseException as error:
             self.failed(error)
             raise
+        finally:
+            with contextlib.suppress(ValueError):  # A coroutine may be closed in another context.
+                _sending.reset(token)
 
     @contextlib.contextmanager
     def watching(self, library: str) -> Iterator[None]:
@@ -149,6 +172,7 @@ class Recorder:
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
         """Wrap one read. `closed` is ignored inside it, since a library closes on an error too."""
+        self.raise_if_stopped()
         try:
             self._reader = threading.get_ident()
             yield
@@ -187,10 +211,19 @@ class Recorder:
             else:
                 self._take(data)
         for stream in self._streams:
-            if (
-                stream.scope.cancelled.is_set
-            ):  # Every fatal error cancels, and this is cheaper to ask.
+            # Every fatal error and every Stop cancels, and this is cheaper to ask.
+            if stream.scope.cancelled.is_set:
                 self.raise_fatal()
+            if stream.raise_on_cut:
+                self._raise_if_cut(stream, is_last=False)
+
+    def _raise_if_cut(self, stream: TappedStream, *, is_last: bool) -> None:
+        """Until the body ends, the SDK has its chance to raise its own error for a failure."""
+        end = stream.scope.channel.end
+        if end is None or (error := end.message.error) is None or self._error:
+            return
+        if error.kind is ErrorKind.TRUNCATED or (is_last and error.kind is not ErrorKind.LIMIT):
+            raise StreamError(error, end.message)
 
     def _take(self, data: bytes) -> None:
         if self._error:
@@ -217,32 +250,46 @@ class Recorder:
     def end(self) -> None:
         self._finish(Engine.receive_end, None)
         self.raise_fatal()
+        for stream in self._streams:
+            if stream.raise_on_cut:
+                self._raise_if_cut(stream, is_last=True)
 
     def failed(self, error: BaseException) -> None:
         if isinstance(error, Exception):
             self._finish(Engine.receive_end, Source().explain(error))
+            self.raise_if_stopped()
         else:  # The task was cancelled, the generator was closed, or it is Ctrl-C.
             self.closed()
 
     def closed(self) -> None:
+        self.breaker.hold(None)
         if not self._is_over and self._reader != threading.get_ident():
             self._clean_up.run(lambda: self._finish(lambda engine, _: engine.receive_close(), None))
 
     def raise_fatal(self) -> None:
-        """Raise a subscriber's fatal error. That ends the read, so every tap's stream ends."""
+        """Raise a subscriber's fatal error, or a Stop. Every tap's stream then ends."""
         try:
             for stream in self._streams:
                 stream.scope.raise_fatal()
+            self.breaker.check()
         except BaseException:
             self.cancel()
             raise
+
+    def raise_if_stopped(self) -> None:
+        if self.breaker.tripped.is_set:
+            self.raise_fatal()
 
     def cancel(self) -> None:
         self._is_over = True
         for stream in self._streams:
             stream.scope.cancel()
+            stream.scope.end_if_idle()
 
     def _finish(self, step: Callable[[Engine, Any], None], failure: Failure | None) -> None:
+        self.breaker.hold(None)
+        if self.breaker.tripped.is_set:  # However the read has ended, that is why.
+            self.cancel()
         if self._is_over:
             return
         if self._error:  # The status tells more than how the reading of its body ended.
@@ -268,6 +315,7 @@ def begin(method: str, url: object, headers: Mapping[str, object], body: object)
     Raises:
         StreamError: A critical subscriber has raised or would miss the call, so the request must
             not be sent.
+        Stopped: The run has been cancelled.
     """
     if is_published():
         return None
@@ -279,10 +327,16 @@ def begin(method: str, url: object, headers: Mapping[str, object], body: object)
             return None
         # Two taps on one bus would publish everything twice.
         by_bus = {id(each.bus): each for each in reversed(wanted) if call.server in each.hosts}
-        wanted, parent = list(by_bus.values()), current_parent()
+        wanted, breaker = list(by_bus.values()), Breaker()
         if call.missing:
             _refuse_if_critical(wanted, call.missing)
-        streams = [TappedStream(call, each, parent, n == 0) for n, each in enumerate(wanted)]
+        # A task may have outlived its cancelled run, and is then nobody's child.
+        if (block := block_in_context()) and block.is_in_cancelled_run:
+            raise block.stop_signal()
+        with choosing_parent(current_parent()) as parent:
+            streams = [
+                TappedStream(call, each, parent, breaker, n == 0) for n, each in enumerate(wanted)
+            ]
     except StreamError:
         raise
     except Exception as error:  # Its text is not shown, since it may quote a key.
@@ -292,7 +346,7 @@ def begin(method: str, url: object, headers: Mapping[str, object], body: object)
         return None
     if not streams:
         return None
-    recorder = Recorder(streams, str(url), call)
+    recorder = Recorder(streams, str(url), call, breaker)
     for stream in streams:
         stream.scope.push()
     recorder.raise_fatal()

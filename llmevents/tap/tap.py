@@ -42,22 +42,31 @@ class Tap:
     """Publishes the model calls that the whole process makes through any SDK or framework.
 
     It listens in httpx, httpx2, requests, aiohttp and botocore, and changes nothing that the
-    application sees. It imports none of them, but hooks each when the application has. Use it in
-    `with`, or call `install`.
+    application sees until its run is cancelled. It imports none of them, but hooks each when the
+    application has. Use it in `with`, or call `install`.
 
     Args:
         bus: Where to publish.
         hosts: Read only these servers, such as `"api.openai.com"`, `"*.azure.com"` or
             `"localhost:8080"`. By default, all.
         policy: How strictly replies are read. It affects only the events.
+        raise_on_cut: Make the application's own read raise `StreamError` if the reply breaks off.
     """
 
     def __init__(
-        self, bus: Bus, *, hosts: str | Iterable[str] | None = None, policy: Policy = Policy.DEFAULT
+        self,
+        bus: Bus,
+        *,
+        hosts: str | Iterable[str] | None = None,
+        policy: Policy = Policy.DEFAULT,
+        raise_on_cut: bool = False,
     ) -> None:
         check_type("bus", bus, Bus, "a Bus, such as client.bus")
         check_type("policy", policy, Policy, "a Policy, such as Policy.STRICT")
-        self._listener = Listener(bus, Hosts("hosts", "*" if hosts is None else hosts), policy)
+        check_type("raise_on_cut", raise_on_cut, bool, "True or False")
+        self._listener = Listener(
+            bus, Hosts("hosts", "*" if hosts is None else hosts), policy, raise_on_cut
+        )
 
     def install(self) -> Self:
         """Begin to listen, also to clients that exist already. Calling it again does nothing."""

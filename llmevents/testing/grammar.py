@@ -34,8 +34,7 @@ class GrammarError(LLMEventsError, AssertionError):
 def check_grammar(events: Iterable[ev.Event], *, coalesced: bool = False) -> None:
     """Raise `GrammarError` unless each stream and run among `events` is whole and well-formed.
 
-    Where a parent is among them, its children must begin and end inside it. Tapped calls are
-    exempt, since a run does not wait for them.
+    Where a parent is among them, its children must begin and end inside it.
 
     Args:
         events: The events of any number of streams and runs, in the order of their publishing.
@@ -52,8 +51,6 @@ def check_grammar(events: Iterable[ev.Event], *, coalesced: bool = False) -> Non
         if isinstance(event, ev.Start):
             checker.require(event.stream_id not in orphans, "a parent begins before its children")
             checker.require(event.parent_id or event.parent_tool is None, "a tool is in a run")
-            if isinstance(event, ev.MessageStart) and event.tapped:
-                continue
             if event.parent_id in checkers:
                 checker.join(checkers[event.parent_id], event)
             elif event.parent_id:
@@ -121,12 +118,14 @@ class _RunChecker(_Checker):
     Attributes:
         tools: The number of tool runs so far.
         open: The call of each open tool run, by index.
+        approvals: For each open tool run that has asked, its decision, or `None` while it waits.
         children: By the index of their tool run. `None` holds the run's own.
     """
 
     noun = prefix = "run"
     tools: int = 0
     open: dict[int, ToolCall] = attrs.Factory(dict)
+    approvals: dict[int, str | None] = attrs.Factory(dict)
     children: dict[int | None, list[_Checker]] = attrs.Factory(dict)
 
     def check(self, event: ev.Event) -> None:
@@ -135,12 +134,29 @@ class _RunChecker(_Checker):
             self.require(event.index == self.tools, "tool runs count from 0, in order of starting")
             self.require(event.call.complete, "only a complete call is run")
             self.open[event.index], self.tools = event.call, self.tools + 1
+        elif isinstance(event, ev.ApprovalStart):
+            self.require(event.index in self.open, "an approval is for an open tool run")
+            self.require(event.index not in self.approvals, "a tool run asks once")
+            self.approvals[event.index] = None
+        elif isinstance(event, ev.ApprovalEnd):
+            self.require(
+                self.approvals.get(event.index, "") is None,
+                "an approval ends once, after its start",
+            )
+            self.require(event.decision in get_args(ev.Decision), "the decision is a known one")
+            self.approvals[event.index] = event.decision
         elif isinstance(event, ev.ToolRunProgress | ev.ToolRunEnd):
             self.require(event.index in self.open, "progress and ends are for an open tool run")
         if isinstance(event, ev.ToolRunProgress):
             self.require(event.delta, "no delta is empty")
         elif isinstance(event, ev.ToolRunEnd):
             self._check_children(event.index)
+            decision = self.approvals.pop(event.index, "allowed")
+            self.require(decision, "an approval ends before its tool run does")
+            self.require(
+                decision == "allowed" or event.outcome != "ok",
+                "a tool that was not allowed is not ok",
+            )
             call, result = self.open.pop(event.index), event.result
             self.require(event.outcome in get_args(ev.ToolOutcome), "the outcome is a known one")
             self.require(result.call_id == call.id, "a tool run's result answers its call")

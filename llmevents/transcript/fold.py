@@ -23,6 +23,7 @@ from llmevents.engine.fold import Fold
 from llmevents.transcript.hosted import read_hosted
 from llmevents.transcript.requests import Asked, calls_in
 from llmevents.transcript.steps import (
+    Approval,
     CustomStep,
     ModelStep,
     Step,
@@ -64,7 +65,8 @@ class _Open:
         asked: What a stream's request added.
         tools: A run's open tool runs, by index.
         latest: A run's latest call, by the index of the tool run that it is in, or `None`.
-        requested: The tools that await a tool run. Runs share it, unless a tool lies between them.
+        requested: The tools that await a tool run. Calls and runs share that of what holds them.
+        requested_in: The same for each of a run's open tool runs.
         usage: The sum over a run's calls.
         under: The ids of the streams and runs that are open directly under a run.
         above: The run that it is under.
@@ -79,6 +81,7 @@ class _Open:
     tools: dict[int, ToolStep] = attrs.Factory(dict)
     latest: dict[int | None, _Call] = attrs.Factory(dict)
     requested: list[ToolStep] = attrs.Factory(list)
+    requested_in: dict[int, list[ToolStep]] = attrs.Factory(dict)
     usage: Usage | None = None
     under: dict[str, None] = attrs.Factory(dict)
     above: "_Open | None" = None
@@ -176,8 +179,7 @@ class TurnFold:
             run, tool = above
             state.top, state.above, run.under[turn.id] = run.top, run, None
             self._append(_holder(run, tool), turn)
-            if tool is None:
-                state.requested = run.requested
+            state.requested = _requested_of(run, tool)
         self.open[turn.id] = state
         return Update(event, state.top, turn)
 
@@ -203,8 +205,7 @@ class TurnFold:
         state = self.open[step.id] = _Open(step, top, event, fold, asked)
         if above:
             state.above, above[0].under[step.id] = above[0], None
-        if above and above[1] is None:
-            state.requested = above[0].requested
+            state.requested = _requested_of(*above)
         step.prompt = asked.prompt(earlier.asked if earlier else None)
         update = Update(event, top, step)
         prompt = step.prompt or asked.prompt()
@@ -387,6 +388,19 @@ class TurnFold:
             case ev.ToolRunStart():
                 tool = update.step = self._tool(run, turn, event, event.call)
                 tool.call, tool.started = event.call, event.time
+            case ev.ApprovalStart():
+                tool = update.step = self._tool(run, turn, event, ToolCall("", ""))
+                tool.approval = Approval(question=event.reason, started=event.time)
+                tool.state, tool.started = "asking", None
+            case ev.ApprovalEnd():
+                tool = update.step = self._tool(run, turn, event, ToolCall("", ""))
+                approval = tool.approval = tool.approval or Approval()
+                approval.decision, approval.ended = event.decision, event.time
+                approval.by, approval.reason = event.by, event.reason
+                if event.decision == "allowed":
+                    tool.state, tool.started = "running", event.time
+                else:
+                    tool.state = "denied" if event.decision == "denied" else "cancelled"
             case ev.ToolRunProgress():
                 tool = update.step = self._tool(run, turn, event, ToolCall("", ""))
                 if self._keep:
@@ -398,6 +412,7 @@ class TurnFold:
                 tool.state, tool.result, tool.ended = event.outcome, event.result, event.time
                 del run.tools[event.index]
                 run.latest.pop(event.index, None)
+                run.requested_in.pop(event.index, None)
                 self._note_answered(call.id)
                 update.tools = _leave_unknown(tool.steps)
             case ev.Custom():
@@ -412,7 +427,8 @@ class TurnFold:
                 left: list[Step] = [*run.tools.values()]
                 # The run around this one may yet run what is requested.
                 if not isinstance(turn.parent, Turn):
-                    left += [*run.requested, *(step for _, step in turn.walk())]
+                    left += [t for t in run.requested if any(a is turn for a in ancestors(t))]
+                    left += [step for _, step in turn.walk()]
                 update.tools = _leave_unknown(left)
                 if turn.parent is None and None in run.latest:
                     self._note_if_loose(run.latest[None])
@@ -421,16 +437,25 @@ class TurnFold:
         self,
         run: _Open,
         turn: Turn,
-        event: ev.ToolRunStart | ev.ToolRunProgress | ev.ToolRunEnd,
+        event: ev.ToolRunStart
+        | ev.ApprovalStart
+        | ev.ApprovalEnd
+        | ev.ToolRunProgress
+        | ev.ToolRunEnd,
         call: ToolCall,
     ) -> ToolStep:
         """The step of a tool run. The first time, that is the one that awaits it, or a new one."""
         if tool := run.tools.get(event.index):
             return tool
-        awaiting = [t for t in run.requested if t.state == "requested" and t.call.id == call.id]
+        requested = [tool for tool in run.requested if tool.state == "requested"]
+        awaiting = [tool for tool in requested if tool.call.id == call.id]
+        # If a format has no ids, the tap and the framework each make up their own.
+        awaiting = awaiting or [
+            t for t in requested if t.asked_by and t.asked_by.tapped and _is_like(t, call)
+        ]
         # An id may repeat from one reply to the next, and even within one.
         latest = [tool for tool in awaiting if tool.asked_by is awaiting[-1].asked_by]
-        tool = next(iter([t for t in latest if t.call == call] or latest), None)
+        tool = next(iter([t for t in latest if _is_like(t, call)] or latest), None)
         tool = tool or self._requested_outside(call, turn)
         if tool is None:
             self._append(turn, tool := ToolStep(call=call, time=event.time))
@@ -447,7 +472,7 @@ class TurnFold:
             if turn.started is None or step.metadata == turn.metadata:
                 for tool in step.tools.values():
                     is_awaited = tool.state in ("requested", "unknown") and tool.index is None
-                    if is_awaited and tool.call == call:
+                    if is_awaited and tool.call.id == call.id and _is_like(tool, call):
                         return tool
         return None
 
@@ -480,6 +505,14 @@ def _was_a_preliminary(run: _Open, turn: Turn, asked: Asked, prompt: tuple[Messa
 def _holder(run: _Open, tool: int | None) -> Turn | ToolStep:
     assert isinstance(run.step, Turn)
     return run.step if tool is None else run.tools[tool]
+
+
+def _requested_of(run: _Open, tool: int | None) -> list[ToolStep]:
+    return run.requested if tool is None else run.requested_in.setdefault(tool, [])
+
+
+def _is_like(tool: ToolStep, call: ToolCall) -> bool:
+    return (tool.call.name, tool.call.arguments) == (call.name, call.arguments)
 
 
 def _remove(holder: Turn | ToolStep, step: Step) -> None:
@@ -516,7 +549,7 @@ def _take_over(step: ModelStep, failed: ModelStep, holder: Turn | ToolStep) -> N
 def _leave_unknown(steps: "list[Step] | list[ToolStep]") -> tuple[ToolStep, ...]:
     changed = []
     for step in steps:
-        if isinstance(step, ToolStep) and step.state in ("requested", "running"):
+        if isinstance(step, ToolStep) and step.state in ("requested", "asking", "running"):
             step.state = "unknown"
             changed.append(step)
     return tuple(changed)

@@ -157,6 +157,9 @@ class Repairer:
         self._publish(event)
 
 
+_InTool = ev.ToolRunProgress | ev.ApprovalStart | ev.ApprovalEnd
+
+
 @attrs.define
 class _Run:
     """What `TreeRepairer` keeps of an open run, besides its fold.
@@ -166,7 +169,7 @@ class _Run:
         time: The time of the latest end under it.
         indexes: The new index of each open tool run, by its index in the log.
         children: The new index of the tool run that each open child is in, by the child's id.
-        early_output: The progress of tool runs that have no start. Only their ends name the call.
+        early_output: The events of tool runs that have no start. Only their ends name the call.
         waiting_ends: The ends that have come before those of their children.
     """
 
@@ -174,7 +177,7 @@ class _Run:
     time: float
     indexes: dict[int, int] = attrs.Factory(dict)
     children: dict[str, int | None] = attrs.Factory(dict)
-    early_output: dict[int, list[ev.ToolRunProgress]] = attrs.Factory(dict)
+    early_output: dict[int, list[_InTool]] = attrs.Factory(dict)
     waiting_ends: list[ev.ToolRunEnd | ev.RunEnd] = attrs.Factory(list)
 
 
@@ -268,19 +271,31 @@ class TreeRepairer:
             case ev.ToolRunStart():
                 run.indexes[event.index] = self._fold_of(run.id).tools
                 self._send_in_run(attrs.evolve(event, index=run.indexes[event.index]))
-            case ev.ToolRunProgress() if event.index in run.indexes:
-                self._send_in_run(attrs.evolve(event, index=run.indexes[event.index]))
-            case ev.ToolRunProgress():
+            case ev.ToolRunProgress() | ev.ApprovalStart() | ev.ApprovalEnd() if (
+                event.index in run.indexes
+            ):
+                self._add_to_tool(attrs.evolve(event, index=run.indexes[event.index]))
+            case ev.ToolRunProgress() | ev.ApprovalStart() | ev.ApprovalEnd():
                 run.early_output.setdefault(event.index, []).append(event)
             case ev.ToolRunEnd():
                 if event.index not in run.indexes:
                     self._begin_tool_late(run, event)
-                run.waiting_ends.append(attrs.evolve(event, index=run.indexes.pop(event.index)))
+                index = run.indexes.pop(event.index)
+                if self._fold_of(run.id).approvals.get(index):
+                    self._send_in_run(ev.ApprovalEnd(run.id, 0, event.time, index, "cancelled"))
+                run.waiting_ends.append(attrs.evolve(event, index=index))
             case ev.RunEnd():
                 run.waiting_ends.append(event)
             case _:
                 self._send_in_run(event)
         self._send_waiting_ends(run)
+
+    def _add_to_tool(self, event: _InTool) -> None:
+        fold = self._fold_of(event.stream_id)
+        if isinstance(event, ev.ApprovalEnd) and event.index not in fold.approvals:
+            self._send_in_run(ev.ApprovalStart(event.stream_id, 0, event.time, event.index))
+        if fold.fits(event):
+            self._send_in_run(event)
 
     def _begin_tool_late(self, run: _Run, end: ev.ToolRunEnd) -> None:
         output = run.early_output.pop(end.index, [])
@@ -306,7 +321,7 @@ class TreeRepairer:
     def _closing_events(self, run: _Run) -> list[ev.Event]:
         """Make a run's closing events on a copy of its fold, since they are not published yet."""
         fold = copy.copy(self._fold_of(run.id))
-        fold.open = dict(fold.open)
+        fold.open, fold.approvals = dict(fold.open), dict(fold.approvals)
         return [attrs.evolve(event, time=run.time) for event in fold.close(_UNFINISHED_RUN)]
 
     def _remove(self, id: str) -> None:

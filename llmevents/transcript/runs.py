@@ -1,8 +1,8 @@
 """The rules on a run's events, and the endings for runs that never got them.
 
 A run's events are `run_start`, then tool runs and `custom` events in any order, then `run_end`.
-Each tool run is a start, any progress and an end, and tool runs may overlap. Streams and other runs
-name a run as their parent, and end before it does.
+Each tool run is a start, any approval and progress, and an end. They may overlap. Streams and other
+runs name a run as their parent, and end before it does.
 """
 
 from typing import Any
@@ -14,6 +14,8 @@ from llmevents.values.message import Message, Text, ToolCall, ToolResult
 from llmevents.values.outcome import ErrorInfo, Usage, add_usage
 
 STOPPED = "The tool was stopped before it finished."
+NOT_STARTED = "The tool was stopped before it began."
+DENIED = "The call was denied."
 UNKNOWN = "The tool's result is not known. It may have done its work."
 
 
@@ -29,6 +31,7 @@ class RunFold:
         end: Its `run_end`, once that has come.
         last: The latest event.
         open: The calls of the tool runs that have not ended, by index.
+        approvals: For each of those that has asked, whether it is still waiting.
         tools: The index that the next tool run will have.
         usage: The sum over the calls that `count` was given, or `None` before the first.
     """
@@ -38,6 +41,7 @@ class RunFold:
         self.end: ev.RunEnd | None = None
         self.last: ev.Event | None = None
         self.open: dict[int, ToolCall] = {}
+        self.approvals: dict[int, bool] = {}
         self.tools = 0
         self.usage: Usage | None = None
 
@@ -47,6 +51,10 @@ class RunFold:
             return False
         if isinstance(event, ev.ToolRunStart):
             return event.index == self.tools
+        if isinstance(event, ev.ApprovalStart):
+            return event.index in self.open and event.index not in self.approvals
+        if isinstance(event, ev.ApprovalEnd):
+            return self.approvals.get(event.index, False)
         if isinstance(event, ev.ToolRunProgress | ev.ToolRunEnd):
             return event.index in self.open
         return not (self.open and isinstance(event, ev.RunEnd))
@@ -58,8 +66,11 @@ class RunFold:
                 self.start = event
             case ev.ToolRunStart():
                 self.open[event.index], self.tools = event.call, event.index + 1
+            case ev.ApprovalStart() | ev.ApprovalEnd() if event.index in self.open:
+                self.approvals[event.index] = isinstance(event, ev.ApprovalStart)
             case ev.ToolRunEnd():
                 self.open.pop(event.index, None)
+                self.approvals.pop(event.index, None)
             case ev.RunEnd():
                 self.end = event
 
@@ -80,6 +91,8 @@ class RunFold:
 
         outcome = "error" if error else "cancelled"
         for index, call in list(self.open.items()):
+            if self.approvals.get(index):
+                emit(ev.ApprovalEnd, index, "cancelled")
             emit(ev.ToolRunEnd, index, "unknown", error_result(call, UNKNOWN))
         metadata = self.start.metadata if self.start else {}
         emit(ev.RunEnd, outcome, describe(error) if error else "", self.usage or Usage(), metadata)

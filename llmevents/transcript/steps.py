@@ -17,7 +17,7 @@ from llmevents.values.outcome import Observation, StopReason, Usage
 from llmevents.values.request import Request
 
 ToolState = Literal[
-    "requested", "running", "ok", "error", "denied", "cancelled", "returned", "unknown"
+    "requested", "asking", "running", "ok", "error", "denied", "cancelled", "returned", "unknown"
 ]
 Logged = Literal["kept", "not logged", "erased"]
 # This is the `detail` of a run whose end was never seen.
@@ -107,19 +107,42 @@ class ModelStep:
 
 
 @attrs.define(kw_only=True)
+class Approval:
+    """A tool run's request to be allowed.
+
+    Attributes:
+        question: The `reason` that it gave for asking.
+        decision: `allowed`, `denied` or `cancelled`, or `None` while it waits.
+        by: Who decided.
+        reason: The reason for the decision.
+        started: When it asked.
+        ended: When it was decided.
+    """
+
+    question: str | None = None
+    decision: ev.Decision | None = None
+    by: str | None = None
+    reason: str | None = None
+    started: float | None = None
+    ended: float | None = None
+
+
+@attrs.define(kw_only=True)
 class ToolStep:
     """One call to a tool, from the model's asking for it to its result.
 
     Attributes:
         call: The call, as it was run if that was seen.
-        state: `requested` until more is seen. `running`, `ok`, `error`, `denied` and `cancelled`
-            were seen to happen. `returned` means that a later request held a result, and did not
+        state: `requested` until more is seen. `asking`, `running`, `ok`, `error`, `denied` and
+            `cancelled` were seen to happen.
+            `returned` means that a later request held a result, and did not
             flag it as an error. `unknown` means that the turn is over, and no result was seen.
         result: What the model is told.
+        approval: Its request to be allowed, if it made one.
         by_provider: The provider ran it, as with web search, code execution and hosted MCP.
         index: The `index` of its tool run, if it had one.
         time: The time of the first of its events that was seen.
-        started: The time of `tool_run_start`.
+        started: The time of `tool_run_start`. If it asked, the time at which it was allowed.
         ended: The time of `tool_run_end`.
         chunks: The deltas of `output`.
         steps: The calls and turns under it.
@@ -130,6 +153,7 @@ class ToolStep:
     call: ToolCall
     state: ToolState = "requested"
     result: ToolResult | None = None
+    approval: Approval | None = None
     by_provider: bool = False
     index: int | None = None
     time: float = 0.0

@@ -124,7 +124,7 @@ class Transcript:
             return not (self.is_open(turn) or self._fold.could_continue(turn))
 
     def is_open(self, turn: Turn) -> bool:
-        """Whether anything in a turn has yet to end. A tapped call can outlive its run."""
+        """Whether anything in a turn has yet to end. In a log, a call can outlive its run."""
         with self._lock:
             return any(state.top is turn for state in self._fold.open.values())
 
@@ -209,12 +209,12 @@ class Transcript:
             closing = state.fold.copy().close(UNFINISHED, "unfinished")
         else:
             seqs, turn = itertools.count(last.seq + 1), state.step
-            closing = [
-                ev.ToolRunEnd(
-                    id, next(seqs), last.time, n, "unknown", error_result(t.call, UNKNOWN)
-                )
-                for n, t in state.tools.items()
-            ]
+            closing = []
+            for n, tool in state.tools.items():
+                if tool.state == "asking":
+                    closing.append(ev.ApprovalEnd(id, next(seqs), last.time, n, "cancelled"))
+                result = error_result(tool.call, UNKNOWN)
+                closing.append(ev.ToolRunEnd(id, next(seqs), last.time, n, "unknown", result))
             end = id, next(seqs), last.time
             closing.append(ev.RunEnd(*end, "error", NEVER_ENDED, turn.usage, turn.metadata))
         return updates + list(map(self.add, closing))

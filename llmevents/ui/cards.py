@@ -47,6 +47,12 @@ class Card:
         self._page.moving[self.heading] = None
         self.mark("running")
 
+    def pause(self) -> None:
+        """The tool waits for approval, which is no part of its running time."""
+        self._started = None
+        self._page.moving.pop(self.heading, None)
+        self.mark("asking")
+
     def place_for_agent(self) -> Piece:
         """Return the piece before which a sub-agent's pieces go, and set the result apart."""
         self._result.gap = True

@@ -36,7 +36,7 @@ class Conversation:
         return self._append(kind), gap
 
     def _append(self, kind: Kind) -> Piece:
-        # A call that its run does not wait for may outlive its card.
+        # In a log, a call may outlive its card.
         if self._card and not self._card.settled:
             piece = Piece(kind, depth=self._card.heading.depth + 1)
             return self._page.add(piece, before=self._card.place_for_agent())

@@ -291,6 +291,10 @@ class Layout:
                 card = yield from self._card_for(tool)
                 card.start(event.time)
                 self._inside[id(tool)] = Conversation(self._page, folds=self._folds, card=card)
+            case ev.ApprovalStart() if held := self._cards.get(id(tool)):
+                held[1].pause()
+            case ev.ApprovalEnd(decision="allowed") if held := self._cards.get(id(tool)):
+                held[1].start(event.time)
             case ev.ToolRunProgress() if held := self._cards.get(id(tool)):
                 yield from held[1].write_output(event.delta)
             case ev.ToolRunEnd():

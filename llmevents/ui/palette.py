@@ -25,6 +25,7 @@ _STATES = {
     "denied": _AMBER,
     "cancelled": _AMBER,
     "unknown": _AMBER,
+    "asking": _BLUE,
     "running": _BLUE,
 }
 _TOKENS = {

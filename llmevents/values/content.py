@@ -29,6 +29,7 @@ class Kind(enum.Enum):
     STRUCTURE = enum.auto()  # An id, a name, a count or a category. It is never content.
     RECORD = enum.auto()  # A record that has fields of several kinds.
     TAGS = enum.auto()  # The application's own `metadata`. It is there to be logged.
+    PERSON = enum.auto()  # Who acted. It is logged and erased as tags are, and no browser gets it.
     CODE = enum.auto()  # It should be one word, but some servers put a sentence there.
     CONTENT = enum.auto()
     OPAQUE = enum.auto()  # Content that is in pieces or encrypted, so it cannot be searched.
@@ -93,6 +94,8 @@ TABLE: dict[type, dict[str, Rule]] = {
     ev.MessageEnd: _event("observation", message=_RECORD, metadata=_TAGS),
     ev.RunStart: _event("name parent_id parent_tool", metadata=_TAGS),
     ev.ToolRunStart: _event("index", call=_RECORD),
+    ev.ApprovalStart: _event("index", "reason"),
+    ev.ApprovalEnd: _event("index decision", "reason", by=Rule(Kind.PERSON)),
     ev.ToolRunProgress: _event("index", "delta"),
     ev.ToolRunEnd: _event("index outcome", result=_RECORD),
     ev.Custom: _event("name", "data"),

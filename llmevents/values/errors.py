@@ -25,6 +25,24 @@ class ConfigTypeError(ConfigError, TypeError):
     """A setting of the wrong type. Callers may catch it as a `ConfigError` or as a `TypeError`."""
 
 
+class Stopped(BaseException):
+    """Unwinds another library's loop after a Stop. The run's own `with` block swallows it.
+
+    Like `KeyboardInterrupt`, it is no `Exception`, because SDKs and frameworks catch those and try
+    again. Do not catch it inside a run.
+
+    Attributes:
+        run_id: The run whose block is to swallow it, if there is one.
+    """
+
+    def __init__(self, run_id: str | None) -> None:
+        super().__init__(run_id)
+        self.run_id = run_id
+
+    def __str__(self) -> str:
+        return f"the {'run' if self.run_id else 'call'} was cancelled"
+
+
 class StreamError(LLMEventsError):
     """A stream failed. Its subscribers have already had their `message_end`.
 
@@ -174,3 +192,12 @@ def needs(package: str, feature: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise ImportError(f"{feature} needs {package}. Run: pip install {package}") from error
+
+
+def check_decision(index: object, allowed: object, by: object, reason: object) -> None:
+    """Only a real boolean decides, since a form's `"false"` would count as true."""
+    if type(index) is not int:
+        raise ConfigTypeError(f"index is the number on approval_start, not {index!r:.80}")
+    check_type("allowed", allowed, bool, "True or False")
+    check_type("by", by, str | None, "a string")
+    check_type("reason", reason, str | None, "a string")

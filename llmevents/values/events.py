@@ -1,4 +1,4 @@
-"""Every event that a stream or a run can publish. The rules on order are in docs/grammar.md."""
+"""Every event that a stream or a run can publish. The rules on order are in docs/events.md."""
 
 import typing
 from typing import Any, ClassVar, Literal
@@ -26,7 +26,7 @@ class MessageStart(_Event):
         parent_id: The run that the call was made in.
         parent_tool: The `index` of that run's tool run, if the call was made in one.
         server: The host and port that it is sent to.
-        tapped: Another client makes the call. Its run does not wait for it, so it may end later.
+        tapped: Another client makes the call.
     """
 
     type: ClassVar[Literal["message_start"]] = "message_start"
@@ -174,6 +174,7 @@ class MessageEnd(_Event):
 
 
 ToolOutcome = Literal["ok", "error", "denied", "cancelled", "unknown"]
+Decision = Literal["allowed", "denied", "cancelled"]
 RunOutcome = Literal["ok", "error", "cancelled", "incomplete"]
 
 
@@ -195,6 +196,26 @@ class ToolRunStart(_Event):
     type: ClassVar[Literal["tool_run_start"]] = "tool_run_start"
     index: int
     call: ToolCall
+
+
+@attrs.frozen
+class ApprovalStart(_Event):
+    """A tool run waits to be allowed. Answer with `bus.decide(stream_id, index, allowed)`."""
+
+    type: ClassVar[Literal["approval_start"]] = "approval_start"
+    index: int
+    reason: str | None = None
+
+
+@attrs.frozen
+class ApprovalEnd(_Event):
+    """The one answer to an `approval_start`. A timeout is `denied`. `by` says who decided."""
+
+    type: ClassVar[Literal["approval_end"]] = "approval_end"
+    index: int
+    decision: Decision
+    by: str | None = None
+    reason: str | None = None
 
 
 @attrs.frozen
@@ -262,7 +283,16 @@ StreamEvent = (
     | RawFrame
     | MessageEnd
 )
-RunEvent = RunStart | ToolRunStart | ToolRunProgress | ToolRunEnd | Custom | RunEnd
+RunEvent = (
+    RunStart
+    | ToolRunStart
+    | ApprovalStart
+    | ApprovalEnd
+    | ToolRunProgress
+    | ToolRunEnd
+    | Custom
+    | RunEnd
+)
 Event = StreamEvent | RunEvent
 Delta = TextDelta | ThinkingDelta | ToolCallDelta
 Start = MessageStart | RunStart

@@ -132,6 +132,11 @@ class AiSdk(Translation):
         else:
             yield {"type": "tool-output-error", "toolCallId": call_id, "errorText": text}
 
+    def _approval(self, approval: Json) -> Json:
+        # With an id, the part stays in the message, and the decision replaces the question.
+        id = f"{approval['runId']}-{approval['index']}"
+        return {"type": "data-approval", "id": id, "data": approval}
+
     def _for_browser(self, call: ToolCall, step: Answering) -> Iterator[Json]:
         if self.is_run:
             yield {"type": "tool-input-available", **_input(call), "providerExecuted": False}

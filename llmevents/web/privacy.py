@@ -6,7 +6,7 @@ from typing import Any, get_args
 import attrs
 
 from llmevents import Custom, Event, ToolResult, ToolRunEnd
-from llmevents.content import EMPTY, Private, Rule, rewrite
+from llmevents.content import EMPTY, Kind, Private, Rule, rewrite
 from llmevents.helpers import ConfigTypeError, unknown_name
 
 # This is the name of a custom event that stays on the server. Only its place is sent, if that.
@@ -37,6 +37,8 @@ class PrivacyFilter:
         return attrs.evolve(result, content=()) if is_hidden else result
 
     def _filter(self, rule: Rule, value: Any) -> Any:
+        if rule.kind is Kind.PERSON:
+            return EMPTY
         if rule.private:
             return value if rule.private in self._revealed else EMPTY
         if isinstance(value, tuple):

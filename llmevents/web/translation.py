@@ -121,6 +121,10 @@ class Translation(Protocol, ABC):
     def _data(self, name: str, value: object) -> Json:
         """The chunk for something that is no part of the message."""
 
+    def _approval(self, approval: Json) -> Json:
+        """Each protocol's own approval ends the response, but here the run waits for the answer."""
+        return self._data("approval", approval)
+
     def encode(self, event: ev.Event) -> str:
         return "".join(map(frame, self._translate(event)))
 
@@ -160,12 +164,29 @@ class Translation(Protocol, ABC):
         yield from self._results(update)
         if isinstance(shown, ev.Custom) and shown is not event and shown.name == WITHHELD:
             return
+        if isinstance(shown, ev.ApprovalStart | ev.ApprovalEnd) and isinstance(
+            update.step, ToolStep
+        ):
+            yield self._approval(self._approval_of(update.step, shown))
         if isinstance(event, ev.RunEvent) and id == self.id:
             yield from self._of_run(update, shown)
         elif isinstance(update.step, ModelStep) and self._is_answering(update.step):
             yield from self._of_step(update, update.step, shown)
         else:
             yield from self._nested(shown, self._call_above(update))
+
+    def _approval_of(self, tool: ToolStep, event: ev.ApprovalStart | ev.ApprovalEnd) -> Json:
+        """All that a page needs to ask the user and to post the answer, even for a sub-agent."""
+        known, is_end = self._tools.get(id(tool)), isinstance(event, ev.ApprovalEnd)
+        return {
+            "runId": event.stream_id,
+            "index": event.index,
+            "toolCallId": known[1] if known else None,
+            "toolName": tool.call.name,
+            "input": tool.call.raw_arguments if tool.call.kind == "custom" else tool.call.arguments,
+            "decision": tool.approval.decision if tool.approval and is_end else None,
+            "reason": event.reason,
+        }
 
     def _is_answering(self, step: ModelStep) -> bool:
         return isinstance(step.parent, Turn) and step.parent.id == self.id

@@ -5,6 +5,7 @@ A page's blocks run in order, as one program. A comment on the line before a blo
     <!-- from: examples/x.py -->   It must be part of that file, which has a test of its own.
     <!-- pytest -->                It is run by pytest, with the page's other such blocks.
     <!-- window -->                It opens a Tk window, so it runs alone, on a virtual display.
+    <!-- framework -->             It needs an agent framework, so `.ci/frameworks` runs it.
     <!-- file: x.py -->            The tutorial has its reader save it, and so does its own test.
 """
 
@@ -56,6 +57,8 @@ def test_page(page, environment, tmp_path):
     assert len(blocks) == page.read_text("utf-8").count("```python")
     programs = {"": PRELUDE, "pytest": ""}
     for note, code in blocks:
+        if note == "framework":
+            continue
         if note.startswith("from: "):
             assert code in (ROOT / note.removeprefix("from: ")).read_text("utf-8")
         elif note != "window" and not note.startswith("file: "):

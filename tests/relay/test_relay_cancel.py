@@ -1,4 +1,4 @@
-"""Stop from another process."""
+"""Stop and approval from another process."""
 
 import sys
 import threading
@@ -8,7 +8,7 @@ from helpers import WAIT, closed_port_url
 from relay_helpers import CALL, STALLED_TURN, Heard, until, user_with, words
 
 from llmevents import Bus, ConfigError, Run
-from llmevents.relay import RedisFollower, RelayError, cancel
+from llmevents.relay import RedisFollower, RelayError, cancel, decide
 from llmevents.testing import Fault, Reply, check_grammar
 
 from relay_helpers import relay_fixture, unstarted_fixture  # noqa: F401  # isort: skip
@@ -172,3 +172,25 @@ def test_mistakes_and_failures_are_named():
     for name, value in {"url": "nonsense", "id": "", "prefix": "", "timeout": -1}.items():
         with pytest.raises(ConfigError, match=name):
             cancel(**{"url": nowhere, "id": "s", name: value})
+
+
+def test_an_approval_is_decided_through_redis_once_and_never_in_advance(relay):
+    def ask():
+        with run, run.tool(CALL) as tool:
+            begun.set()
+            may_ask.wait(WAIT)
+            tool.ask().wait()
+
+    begun, may_ask, run = threading.Event(), threading.Event(), Run(run_id="r")
+    run.subscribe(relay.publisher(), critical=True)
+    run.subscribe(heard := Heard())
+    relay.at_end(run.cancel)
+    threading.Thread(target=ask).start()
+    url = user_with(relay)
+    assert begun.wait(WAIT) and not decide(url, "r", 0, True)
+    may_ask.set()
+    until(lambda: decide(url, "r", 0, False, by="staff-3", reason="No."))
+    assert not decide(url, "r", 0, True)
+    until(lambda: "run_end" in heard.types)
+    end = heard.events[3]
+    assert (end.decision, end.by, end.reason) == ("denied", "staff-3", "No.")

@@ -43,7 +43,10 @@ def whole(run):
         pool.submit(fail).result()
         tool.result({"degrees": 3})
     with run.tool(c) as tool:
-        tool.deny("Not there.")
+        run.on_approval_start(
+            lambda e: run.bus.decide(e.stream_id, e.index, False, by="SECRET", reason="Not there.")
+        )
+        tool.ask().wait()
     say("Cold.")
 
 
@@ -259,7 +262,9 @@ def test_ag_ui_has_steps_and_usage():
 @each_sdk
 def test_the_ai_sdk_has_one_message_of_steps_and_runs_no_tool(client):
     seen = seen_by(client)["whole"]
-    first = ["step-start", "reasoning", "text", *["tool-weather"] * 3, "data-tool_run_denied"]
+    first = ["step-start", "reasoning", "text", *["tool-weather"] * 3]
+    first += ["data-approval", "data-tool_run_denied"]
+    assert seen["message"]["parts"][6]["data"]["decision"] == "denied"
     assert [part["type"] for part in seen["message"]["parts"]] == [*first, "step-start", "text"]
     assert (seen["offered"], seen["finishReason"]) == ([], "stop")
     assert seen["message"]["metadata"]["usage"]["inputTokens"] == 20

@@ -87,7 +87,7 @@ def _templates() -> jinja2.Environment:
         templates.tests[name] = cls.__instancecheck__
     functions: list[Any] = [children, dumps, seconds_of, time_of, totals.cells, text.during_note]
     functions += [text.earlier_note, text.logged_result, text.part_label, text.run_mark]
-    functions += [text.tag_pairs, text.tool_ending]
+    functions += [text.tag_pairs, text.tool_ending, text.approval_text]
     templates.globals |= {function.__name__: function for function in functions}
     templates.globals |= {"wording": wording, "when": _when, "picture": _picture, "anchor": _anchor}
     templates.globals |= {

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from llmevents import (
+    Approval,
     Citation,
     CustomStep,
     File,
@@ -89,8 +90,10 @@ def _run(run: Turn, history: History) -> Iterator[str]:
 
 def _tool(tool: ToolStep, has_content: bool, history: History) -> Iterator[str]:
     yield one_line(f"== tool {tool.index} | {time_text(time_of(tool))} | {tool.call.name or '-'}")
-    if tool.started is not None and has_content:
+    if (tool.started is not None or tool.approval) and has_content:
         yield _labelled("arguments", tool.call.raw_arguments or dumps(tool.call.arguments))
+    if tool.approval:
+        yield _labelled("approval", approval_text(tool.approval))
     yield from _children(tool, has_content, history)
     if output := tool.output:
         yield _labelled("output", output.removesuffix("\n"))
@@ -98,6 +101,12 @@ def _tool(tool: ToolStep, has_content: bool, history: History) -> Iterator[str]:
         history.note_result(result)
         yield _labelled("error result" if result.is_error else "result", text)
     yield one_line(f"[{tool_ending(tool)}]")
+
+
+def approval_text(approval: Approval) -> str:
+    when = "" if approval.ended is None else f" | {time_text(approval.ended)}"
+    why = f" | asked because: {one_line(approval.question)}" if approval.question else ""
+    return wording.decision_text(approval) + when + why
 
 
 def logged_result(tool: ToolStep) -> ToolResult | None:

@@ -6,12 +6,14 @@ reads.
 """
 
 import asyncio
+import weakref
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 import aiohttp
 
 from llmevents.client.tap_guard import Publishing, is_published
+from llmevents.system.aio import threadsafe
 from llmevents.tap.patches import Method, UnknownVersionError, patch, require, warning_if_unknown
 from llmevents.tap.recognise import may_be_model_call
 from llmevents.tap.recorder import Recorder, begin
@@ -71,7 +73,7 @@ class _Middleware:
             return await send(request)
         try:
             with Publishing():
-                response = await send(request)
+                response = await recorder.breaker.wait_for(send(request))
         except asyncio.CancelledError:
             self.interrupted = recorder
             raise
@@ -81,7 +83,15 @@ class _Middleware:
         with recorder.watching("aiohttp"):
             recorder.response(response.status, response.reason, response.headers)
             response.content = _Content(response.content, recorder, self._inflates)
+            # aiohttp returns a connection to its pool unasked, so only the response may close it.
+            held = weakref.ref(response)
+            recorder.breaker.hold(threadsafe(asyncio.get_running_loop(), lambda: _close(held())))
         return response
+
+
+def _close(response: Any) -> None:
+    if response is not None:
+        response.close()
 
 
 def _reported(name: str) -> Method:

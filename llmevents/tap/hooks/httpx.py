@@ -1,7 +1,8 @@
 """The hook for httpx and httpx2, which are built alike.
 
 It wraps the clients' private `_send_single_request`, which every request passes, whatever its
-transport. The body's bytes are still compressed there.
+transport. The body's bytes are still compressed there. To stop a call before its headers, it
+also takes the socket from httpcore's connection.
 """
 
 import contextlib
@@ -10,8 +11,9 @@ import importlib
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Any
 
+from llmevents.tap.breaker import Breaker
 from llmevents.tap.patches import Method, patch, require
-from llmevents.tap.recorder import Recorder, begin, is_of_interest
+from llmevents.tap.recorder import Recorder, begin, breaker_of_request, is_of_interest
 
 _SEND = "_send_single_request"
 
@@ -21,6 +23,22 @@ def install(library: str) -> None:
     for client, wrap in ((httpx.Client, _wrap_sync), (httpx.AsyncClient, _wrap_async)):
         require(getattr(client, _SEND), "request")
         patch(client, _SEND, functools.partial(wrap, httpx))
+    connection = importlib.import_module(library.replace("httpx", "httpcore")).HTTP11Connection
+    patch(connection, "handle_request", _wrap_connection)
+
+
+def _wrap_connection(handle: Method) -> Method:
+    def tapped(connection: Any, *args: Any, **options: Any) -> Any:
+        if breaker := breaker_of_request():
+            _hold(breaker, getattr(connection, "_network_stream", None))
+        return handle(connection, *args, **options)
+
+    return tapped
+
+
+def _hold(breaker: Breaker, network_stream: Any) -> None:
+    if network_stream and (sock := network_stream.get_extra_info("socket")):
+        breaker.hold_socket(sock)
 
 
 def _wrap_sync(httpx: Any, send: Method) -> Method:
@@ -44,7 +62,7 @@ def _wrap_async(httpx: Any, send: Method) -> Method:
         if not (recorder := _begin(httpx, request)):
             return await send(client, request, *args, **options)
         with recorder.sending():
-            response = await send(client, request, *args, **options)
+            response = await recorder.breaker.wait_for(send(client, request, *args, **options))
         _watch(httpx, response, recorder, body_class)
         return response
 
@@ -65,7 +83,10 @@ def _begin(httpx: Any, request: Any) -> Recorder | None:
 def _watch(httpx: Any, response: Any, recorder: Recorder, body_class: type) -> None:
     with recorder.watching(httpx.__name__):
         recorder.response(response.status_code, response.reason_phrase, response.headers)
+        recorder.breaker.hold(None)
         if not response.is_closed:
+            if response.http_version.startswith("HTTP/1"):  # Later versions share a connection.
+                _hold(recorder.breaker, response.extensions.get("network_stream"))
             response.stream = body_class(response.stream, recorder)
             return
     # A mock's or a cache's response has been read already.
@@ -87,13 +108,17 @@ class _SyncBody(_Body):
     def __iter__(self) -> Iterator[bytes]:
         _token = self._recorder.follow_generator()
         try:
-            for data in self._stream:
-                self._recorder.data(data, inflated=False)
-                yield data
-        except BaseException as error:
-            self._recorder.failed(error)
-            raise
-        self._recorder.end()
+            try:
+                for data in self._stream:
+                    self._recorder.data(data, inflated=False)
+                    yield data
+            except BaseException as error:
+                self._recorder.failed(error)
+                raise
+            self._recorder.end()
+        finally:
+            if self._recorder.breaker.tripped.is_set:  # The pool would keep the dead connection.
+                self._stream.close()
 
     def close(self) -> None:
         try:
@@ -105,8 +130,9 @@ class _SyncBody(_Body):
 class _AsyncBody(_Body):
     async def __aiter__(self) -> AsyncIterator[bytes]:
         chunks = aiter(self._stream)
+        breaker = self._recorder.breaker
         try:
-            async for data in chunks:
+            while (data := await breaker.wait_for(anext(chunks, None))) is not None:
                 self._recorder.data(data, inflated=False)
                 yield data
         except BaseException as error:
@@ -115,6 +141,8 @@ class _AsyncBody(_Body):
         finally:
             if isinstance(chunks, AsyncGenerator):
                 await chunks.aclose()
+            if breaker.tripped.is_set:
+                await self._stream.aclose()
         self._recorder.end()
 
     async def aclose(self) -> None:

@@ -11,9 +11,9 @@ from typing import Any
 
 import urllib3
 
-from llmevents.client.http.response import TAP_MARK
+from llmevents.client.http.response import TAP_MARK, innermost_socket
 from llmevents.tap.patches import Method, patch, require
-from llmevents.tap.recorder import Recorder, begin, is_of_interest
+from llmevents.tap.recorder import Recorder, begin, breaker_of_request, is_of_interest
 
 
 def install() -> None:
@@ -25,6 +25,33 @@ def install() -> None:
     patch(cls, "read_chunked", _wrap_read_chunked)
     patch(cls, "stream", _wrap_stream)
     patch(cls, "close", _wrap_close)
+    patch(cls, "release_conn", _wrap_release)
+    patch(urllib3.connection.HTTPConnection, "send", _wrap_send)
+
+
+def _wrap_send(send: Method) -> Method:
+    """Give the call's breaker its socket, before any of the request is sent."""
+
+    def tapped(connection: Any, *args: Any, **options: Any) -> Any:
+        if breaker := breaker_of_request():
+            if connection.sock is None and connection.auto_open:
+                connection.connect()
+            breaker.hold_socket(innermost_socket(connection.sock))
+        return send(connection, *args, **options)
+
+    return tapped
+
+
+def _wrap_release(release: Method) -> Method:
+    """The connection goes back to its pool, where a Stop must no longer reach it."""
+
+    def tapped(raw: Any) -> Any:
+        recorder = getattr(raw, TAP_MARK, None)
+        if breaker := recorder.breaker if recorder else breaker_of_request():
+            breaker.hold(None)
+        return release(raw)
+
+    return tapped
 
 
 def begin_prepared(request: Any) -> Recorder | None:

@@ -1,0 +1,245 @@
+"""The adapter for the OpenAI Agents SDK. It changes the agent in place, so hand-offs still name it.
+
+The SDK's hooks can neither hold a tool back nor see it fail. So the agent is given a subclass whose
+`get_all_tools` wraps each tool, which also covers those that come from MCP servers.
+"""
+
+import copy
+import dataclasses
+import inspect
+import itertools
+import json
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+from agents import (
+    Agent,
+    AgentHooks,
+    ApplyPatchTool,
+    ComputerTool,
+    CustomTool,
+    FunctionTool,
+    Handoff,
+    LocalShellTool,
+    ShellTool,
+)
+from agents.lifecycle import AgentHooksBase
+from agents.tool import (
+    maybe_invoke_function_tool_failure_error_function,
+    set_function_tool_failure_error_function,
+)
+
+from llmevents import ConfigError, ToolCall, ToolRun, current_run, current_tool
+from llmevents.agents import tools
+from llmevents.agents.tools import DeniedError, Job, Report, ToolRunner
+
+KINDS = Agent
+# The SDK has turned a failure of each of these into an ordinary result.
+_failed: weakref.WeakKeyDictionary[ToolRun, str | None] = weakref.WeakKeyDictionary()
+
+
+@attrs.frozen
+class _Rules:
+    """Which of an agent's calls need approval. They are on its class, so that its clones have them.
+
+    Attributes:
+        base: The class that the agent had.
+        own: What `observe` has given it.
+        handed: Those of the agents that have handed off to it, which hold for it too.
+    """
+
+    base: Any
+    own: ToolRunner | None
+    handed: weakref.WeakSet[ToolRunner]
+
+    def all(self) -> list[ToolRunner]:
+        return [*filter(None, [self.own]), *self.handed]
+
+
+def observe(agent: Any, runner: ToolRunner | None) -> Any:
+    earlier = getattr(agent, "llmevents_rules", _Rules(type(agent), None, weakref.WeakSet()))
+    rules = _Rules(earlier.base, runner, earlier.handed.copy())
+    by_all_rules = ToolRunner(lambda call: any(each.needs_approval(call) for each in rules.all()))
+
+    async def get_all_tools(self: Any, run_context: Any) -> Any:
+        if current_run() is None:
+            return await rules.base.get_all_tools(self, run_context)
+        tools.raise_if_stopped()
+        _watch(self)
+        found = await rules.base.get_all_tools(self, run_context)
+        return [_wrapped(tool, by_all_rules) for tool in found]
+
+    members = {"llmevents_rules": rules, "get_all_tools": get_all_tools}
+    agent.__class__ = type(rules.base.__name__, (rules.base,), members)
+    _watch(agent)
+    return agent
+
+
+def _watch(agent: Any) -> None:
+    """This is done again in each run, since the application may have changed the agent."""
+    if not isinstance(agent.hooks, _Hooks):
+        agent.hooks = _Hooks(agent.hooks or AgentHooks())
+    for server in agent.mcp_servers:
+        if not isinstance(extractor := server.custom_data_extractor, _McpErrors):
+            server.custom_data_extractor = _McpErrors(extractor)
+
+
+def _wrapped(tool: Any, runner: ToolRunner) -> Any:
+    if isinstance(tool, FunctionTool):
+        return _wrapped_function(tool, runner)
+    if isinstance(tool, CustomTool):
+
+        def custom_call(context: Any, text: str) -> ToolCall:
+            return ToolCall(context.tool_call_id, tool.name, kind="custom", raw_arguments=text)
+
+        return dataclasses.replace(
+            tool, on_invoke_tool=_as_job(tool.on_invoke_tool, runner, custom_call)
+        )
+    if isinstance(tool, ShellTool | LocalShellTool) and tool.executor:
+
+        def shell_call(request: Any) -> ToolCall:
+            return tools.call_of(request.data.call_id, tool.name, vars(request.data.action))
+
+        return dataclasses.replace(tool, executor=_as_job(tool.executor, runner, shell_call))
+    if isinstance(tool, ApplyPatchTool | ComputerTool) and runner.needs_approval(
+        ToolCall("", tool.name)
+    ):
+        raise ConfigError(
+            f"approve= cannot hold back {tool.name}: use the SDK's own approval for it"
+        )
+    return tool
+
+
+def _as_job(
+    function: Any,
+    runner: ToolRunner,
+    call_for: Callable[..., ToolCall],
+    *,
+    is_on_thread: bool = False,
+) -> Any:
+    """Wrap the function that the SDK calls for a tool. `call_for` takes the same arguments."""
+
+    async def run(*args: Any) -> Any:
+        async def execute() -> Any:
+            result = function(*args)
+            return await result if inspect.isawaitable(result) else result
+
+        try:
+            return await runner.arun(
+                Job(call_for(*args), execute, _read, is_on_thread=is_on_thread)
+            )
+        except DeniedError as denial:
+            return str(denial)
+
+    return run
+
+
+def _wrapped_function(tool: FunctionTool, runner: ToolRunner) -> FunctionTool:
+    async def on_failure(context: Any, error: Exception) -> Any:
+        _note_failure(f"{type(error).__name__}: {error}")
+        return await maybe_invoke_function_tool_failure_error_function(
+            function_tool=tool, context=context, error=error
+        )
+
+    def call_for(context: Any, arguments: str) -> ToolCall:
+        return tools.call_of(context.tool_call_id, tool.name, arguments)
+
+    inner = set_function_tool_failure_error_function(copy.copy(tool), on_failure)
+    function = getattr(tool, "__wrapped__", on_failure)
+    wrapped = copy.copy(tool)
+    is_on_thread = not inspect.iscoroutinefunction(function)
+    wrapped.on_invoke_tool = _as_job(
+        inner.on_invoke_tool, runner, call_for, is_on_thread=is_on_thread
+    )
+    if callable(policy := tool.needs_approval):
+
+        def needs_approval(context: Any, arguments: Any, call_id: str) -> Any:
+            # The SDK does not trust a policy with arguments that validation will change. It cannot
+            # check that through our wrapper, so this does.
+            prepare = getattr(tool.on_invoke_tool, "prepare_arguments", None)
+            prepared = prepare and prepare(json.dumps(arguments), tool.name)
+            return (
+                True if prepared and not prepared.unchanged else policy(context, arguments, call_id)
+            )
+
+        wrapped.needs_approval = needs_approval
+    return wrapped
+
+
+def _note_failure(detail: str | None) -> None:
+    if tool := current_tool():
+        _failed[tool] = detail
+
+
+def _read(result: Any) -> Report:
+    if (tool := current_tool()) and tool in _failed:
+        return "error", _failed.pop(tool) or result
+    return "ok", result
+
+
+@attrs.frozen
+class _McpErrors:
+    """An MCP server's `custom_data_extractor`, the only hook that sees a result's error flag."""
+
+    own: Any
+
+    def __call__(self, context: Any) -> Any:
+        if context.is_error:
+            _note_failure(None)
+        return self.own and self.own(context)
+
+
+class _Hooks(AgentHooksBase[Any, Any]):
+    """Passes everything on to the agent's own hooks."""
+
+    def __init__(self, own: Any) -> None:
+        self._own = own
+        self._replies: weakref.WeakKeyDictionary[Any, list[ToolCall]] = weakref.WeakKeyDictionary()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_own"), name)
+
+    async def on_llm_start(self, context: Any, agent: Any, system: Any, items: Any) -> None:
+        """Report the calls that the application has rejected through the SDK."""
+        tools.raise_if_stopped()
+        latest = itertools.takewhile(
+            lambda item: item.get("type") == "function_call_output", reversed(items)
+        )
+        outputs = {item["call_id"]: item["output"] for item in latest}
+        calls = (i for i in items if i.get("type") == "function_call" and i["call_id"] in outputs)
+        for call in (tools.call_of(i["call_id"], i["name"], i["arguments"]) for i in calls):
+            if context.is_tool_approved(call.name, call.id) is False:
+                tools.report_unrun(call, "denied", outputs[call.id])
+        await self._own.on_llm_start(context, agent, system, items)
+
+    async def on_llm_end(self, context: Any, agent: Any, response: Any) -> None:
+        calls = (item for item in response.output if item.type == "function_call")
+        self._replies[context] = [tools.call_of(c.call_id, c.name, c.arguments) for c in calls]
+        await self._own.on_llm_end(context, agent, response)
+
+    async def on_tool_start(self, context: Any, agent: Any, tool: Any) -> None:
+        tools.raise_if_stopped()
+        await self._own.on_tool_start(context, agent, tool)
+
+    async def on_tool_end(self, context: Any, agent: Any, tool: Any, result: Any) -> None:
+        await self._own.on_tool_end(context, agent, tool, result)
+
+    async def on_start(self, context: Any, agent: Any) -> None:
+        await self._own.on_start(context, agent)
+
+    async def on_end(self, context: Any, agent: Any, output: Any) -> None:
+        await self._own.on_end(context, agent, output)
+
+    async def on_handoff(self, context: Any, agent: Any, source: Any) -> None:
+        if not hasattr(agent, "llmevents_rules"):
+            observe(agent, None)
+        agent.llmevents_rules.handed.update(source.llmevents_rules.all())
+        names = [
+            h.tool_name if isinstance(h, Handoff) else Handoff.default_tool_name(h)
+            for h in source.handoffs
+        ]
+        if call := next((c for c in self._replies.pop(context, ()) if c.name in names), None):
+            tools.report_unrun(call, "ok", f"Handed off to {agent.name}.")
+        await self._own.on_handoff(context, agent=agent, source=source)

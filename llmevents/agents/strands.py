@@ -1,0 +1,83 @@
+"""The adapter for Strands. It adds a middleware and two hooks to the agent itself."""
+
+import asyncio
+import contextlib
+import inspect
+import weakref
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from strands import Agent
+from strands.hooks import AfterToolCallEvent, BeforeModelCallEvent
+from strands.middleware import ExecuteToolContext, ExecuteToolStage, ToolResultEvent
+
+from llmevents import Stopped, ToolCall
+from llmevents.agents import tools
+from llmevents.agents.tools import DeniedError, Job, Report, ToolRunner
+
+KINDS = Agent
+_runners: weakref.WeakKeyDictionary[Any, ToolRunner] = weakref.WeakKeyDictionary()
+
+
+def observe(agent: Agent, runner: ToolRunner) -> Agent:
+    if agent not in _runners:
+        agent.add_middleware(ExecuteToolStage, _run_tool)
+        agent.hooks.add_callback(BeforeModelCallEvent, lambda event: tools.raise_if_stopped())
+        agent.hooks.add_callback(AfterToolCallEvent, _note_refusal)
+    _runners[agent] = runner
+    return agent
+
+
+async def _run_tool(context: ExecuteToolContext, next_fn: Any) -> AsyncGenerator[Any, None]:
+    """The tool run has a task of its own, since a generator's block would also be its reader's."""
+    passing: asyncio.Queue[Any] = asyncio.Queue()
+
+    async def execute() -> ToolResultEvent | None:
+        result = None
+        async for event in next_fn(context):
+            if isinstance(event, ToolResultEvent):
+                result = event
+            else:
+                passing.put_nowait(event)
+        return result
+
+    function = getattr(context.tool, "__wrapped__", execute)
+    is_async = inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+    job = Job(_call_of(context.tool_use), execute, _read, is_on_thread=not is_async)
+    task = asyncio.ensure_future(_runners[context.agent].arun(job))
+    task.add_done_callback(lambda _: passing.put_nowait(None))
+    try:
+        while (event := await passing.get()) is not None:
+            yield event
+        result = task.result()
+    except (DeniedError, Stopped) as refusal:
+        # The agent's history needs a result even after a Stop, which its next model call raises.
+        text = tools.STOPPED if isinstance(refusal, Stopped) else str(refusal)
+        result = ToolResultEvent(
+            {"toolUseId": job.call.id, "status": "error", "content": [{"text": text}]}
+        )
+    finally:
+        task.cancel()
+    if result is not None:
+        yield result
+
+
+def _read(event: ToolResultEvent | None) -> Report:
+    if event is None:  # The tool has interrupted the agent.
+        return "paused", None
+    blocks = [
+        each.get("text", each.get("json", f"[{', '.join(each)}]"))
+        for each in event.tool_result["content"]
+    ]
+    content = blocks[0] if len(blocks) == 1 else "\n".join(map(str, blocks))
+    return "ok" if event.tool_result["status"] == "success" else "error", content
+
+
+def _note_refusal(event: AfterToolCallEvent) -> None:
+    if event.cancel_message:
+        with contextlib.suppress(Stopped):
+            tools.report_unrun(_call_of(event.tool_use), "denied", event.cancel_message)
+
+
+def _call_of(use: Any) -> ToolCall:
+    return tools.call_of(use["toolUseId"], use["name"], use.get("input"))
