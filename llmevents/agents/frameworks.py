@@ -24,7 +24,8 @@ _KNOWN = (
 def observe(agent: _A, *, approve: Approve = ()) -> _A:
     """Return the agent to use, whose tools are tool runs of whichever `Run` it is called in.
 
-    Outside a run the agent behaves as before, and nobody is asked for approval.
+    Outside a run the agent behaves as before, and nobody is asked for approval. Observing an agent
+    again adds to its rules for approval, and never removes one.
 
     Args:
         agent: An agent of pydantic-ai, the OpenAI Agents SDK, LangGraph or Strands.

@@ -10,10 +10,13 @@ from typing import Any
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.runnables import RunnableSequence, RunnableWithFallbacks
+from langchain_core.runnables.base import RunnableBindingBase
 from langchain_core.tools import BaseTool
 from langgraph.errors import GraphInterrupt, ParentCommand
 from langgraph.prebuilt import ToolNode, ToolRuntime
 from langgraph.pregel import Pregel
+from langgraph.types import Command
 
 from llmevents import ConfigError, Stopped, ToolCall
 from llmevents.agents import tools
@@ -25,34 +28,45 @@ KINDS = Pregel, BaseTool
 def observe(agent: Any, runner: ToolRunner) -> Any:
     if isinstance(agent, BaseTool):
         return _observed(agent, runner)
-    if not (nodes := list(_tool_nodes(agent))) and runner.has_rule:
+    if not (nodes := list(_tool_nodes(agent))) and runner.rules:
         raise ConfigError(
             "this graph has no ToolNode, so approve= would have no effect. If its own nodes call "
             "tools, pass each of those to observe before you build the graph"
         )
-    for node in nodes:
+    for _, node in nodes:
         for name, tool in node.tools_by_name.items():
             node.tools_by_name[name] = _observed(tool, runner)
-    names = {name for node in nodes for name in node.tools_by_name}
-    return agent.with_config(callbacks=[_Callbacks(names)])
+    names = {name for _, node in nodes for name in node.tools_by_name}
+    return agent.with_config(callbacks=[_Callbacks(names, {step for step, _ in nodes})])
 
 
-def _tool_nodes(graph: Any) -> Iterator[ToolNode]:
+def _tool_nodes(graph: Any) -> Iterator[tuple[str, ToolNode]]:
+    """Yield each `ToolNode` with the name of its step, even inside a fallback or a sequence."""
     for each in (graph, *(inner for _, inner in graph.get_subgraphs(recurse=True))):
-        bound = (node.bound for node in getattr(each, "nodes", {}).values())
-        yield from (node for node in bound if isinstance(node, ToolNode))
+        for step, node in getattr(each, "nodes", {}).items():
+            stack = [node.bound]
+            while stack:
+                if isinstance(part := stack.pop(), ToolNode):
+                    yield step, part
+                elif isinstance(part, RunnableWithFallbacks):
+                    stack += part.runnables
+                elif isinstance(part, RunnableBindingBase):
+                    stack.append(part.bound)
+                elif isinstance(part, RunnableSequence):
+                    stack += part.steps
 
 
 class _ObservedTool:
-    """It marks the copies, whose `original` method gives the tool that they stand for."""
+    """It marks the copies, whose `original` method gives their tool and their runner."""
 
 
 def _observed(given: Any, runner: ToolRunner) -> BaseTool:
-    tool = given.original() if isinstance(given, _ObservedTool) else given  # type: ignore[attr-defined]
+    tool, earlier = given.original() if isinstance(given, _ObservedTool) else (given, runner)  # type: ignore[attr-defined]
+    runner |= earlier
 
     class Observed(_ObservedTool, type(tool)):  # type: ignore[misc]
         def original(self) -> Any:
-            return tool
+            return tool, runner
 
         def invoke(self, input: Any, config: Any = None, **options: Any) -> Any:
             job = _job(tool, input, lambda: tool.invoke(input, config, **options))
@@ -99,6 +113,14 @@ def _job(tool: Any, input: Any, execute: Any) -> Job:
 
 
 def _read(result: Any) -> Report:
+    if isinstance(result, Command) and isinstance(result.update, dict):
+        messages = result.update.get("messages")
+        found = (
+            [m for m in messages if isinstance(m, ToolMessage)]
+            if isinstance(messages, list)
+            else []
+        )
+        result = found[-1] if found else result
     if isinstance(result, ToolMessage):
         return "error" if result.status == "error" else "ok", result.text or result.content
     return "ok", result
@@ -116,12 +138,21 @@ def _refused(call: ToolCall, input: Any, refusal: BaseException) -> Any:
 
 
 class _Callbacks(BaseCallbackHandler):
-    """Stops the graph before a model call, and reports the calls that its middleware refused."""
+    """Stops the graph between its steps, and reports the calls that its middleware refused."""
 
     run_inline = raise_error = True
 
-    def __init__(self, names: set[str]) -> None:
-        self._names = names
+    def __init__(self, names: set[str], tool_steps: set[str]) -> None:
+        self._names, self._tool_steps = names, tool_steps
+
+    def on_chain_start(self, *args: Any, metadata: Any = None, **details: Any) -> None:
+        # A step of tools goes on, since it gives each call the result that the history needs.
+        if (metadata or {}).get("langgraph_node") not in self._tool_steps:
+            tools.raise_if_stopped()
+
+    def on_chain_end(self, *args: Any, parent_run_id: Any = None, **details: Any) -> None:
+        if parent_run_id is None:
+            tools.raise_if_stopped()
 
     def on_chat_model_start(self, serialized: Any, messages: Any, **details: Any) -> None:
         tools.raise_if_stopped()

@@ -27,6 +27,8 @@ from agents import (
 )
 from agents.lifecycle import AgentHooksBase
 from agents.tool import (
+    get_function_tool_origin,
+    invoke_function_tool,
     maybe_invoke_function_tool_failure_error_function,
     set_function_tool_failure_error_function,
 )
@@ -40,41 +42,35 @@ KINDS = Agent
 _failed: weakref.WeakKeyDictionary[ToolRun, str | None] = weakref.WeakKeyDictionary()
 
 
-@attrs.frozen
-class _Rules:
-    """Which of an agent's calls need approval. They are on its class, so that its clones have them.
-
-    Attributes:
-        base: The class that the agent had.
-        own: What `observe` has given it.
-        handed: Those of the agents that have handed off to it, which hold for it too.
-    """
-
-    base: Any
-    own: ToolRunner | None
-    handed: weakref.WeakSet[ToolRunner]
-
-    def all(self) -> list[ToolRunner]:
-        return [*filter(None, [self.own]), *self.handed]
-
-
-def observe(agent: Any, runner: ToolRunner | None) -> Any:
-    earlier = getattr(agent, "llmevents_rules", _Rules(type(agent), None, weakref.WeakSet()))
-    rules = _Rules(earlier.base, runner, earlier.handed.copy())
-    by_all_rules = ToolRunner(lambda call: any(each.needs_approval(call) for each in rules.all()))
+def observe(agent: Any, runner: ToolRunner) -> Any:
+    """The runner is kept on the agent's class, so that its clones have it too."""
+    base, earlier = getattr(agent, "llmevents_observed", (type(agent), None))
+    if earlier and set(runner.rules) <= set(earlier.rules):
+        return agent
+    runner |= earlier or runner
 
     async def get_all_tools(self: Any, run_context: Any) -> Any:
         if current_run() is None:
-            return await rules.base.get_all_tools(self, run_context)
+            return await base.get_all_tools(self, run_context)
         tools.raise_if_stopped()
         _watch(self)
-        found = await rules.base.get_all_tools(self, run_context)
-        return [_wrapped(tool, by_all_rules) for tool in found]
+        return [_wrapped(tool, runner) for tool in await base.get_all_tools(self, run_context)]
 
-    members = {"llmevents_rules": rules, "get_all_tools": get_all_tools}
-    agent.__class__ = type(rules.base.__name__, (rules.base,), members)
+    members = {"llmevents_observed": (base, runner), "get_all_tools": get_all_tools}
+    agent.__class__ = type(base.__name__, (base,), members)
     _watch(agent)
+    # A paused run may resume after its hand-off, so that hook alone would come too late. A
+    # `Handoff` names its agent only privately, and without that name the hook still observes it.
+    for each in agent.handoffs:
+        target = each if isinstance(each, Agent) else _target_of(each)
+        if target:
+            observe(target, runner)
     return agent
+
+
+def _target_of(handoff: Any) -> Any:
+    reference = getattr(handoff, "_agent_ref", None)
+    return reference and reference()
 
 
 def _watch(agent: Any) -> None:
@@ -117,6 +113,7 @@ def _as_job(
     runner: ToolRunner,
     call_for: Callable[..., ToolCall],
     *,
+    read: Callable[[Any], Report] | None = None,
     is_on_thread: bool = False,
 ) -> Any:
     """Wrap the function that the SDK calls for a tool. `call_for` takes the same arguments."""
@@ -128,7 +125,7 @@ def _as_job(
 
         try:
             return await runner.arun(
-                Job(call_for(*args), execute, _read, is_on_thread=is_on_thread)
+                Job(call_for(*args), execute, read or _read, is_on_thread=is_on_thread)
             )
         except DeniedError as denial:
             return str(denial)
@@ -150,9 +147,12 @@ def _wrapped_function(tool: FunctionTool, runner: ToolRunner) -> FunctionTool:
     function = getattr(tool, "__wrapped__", on_failure)
     wrapped = copy.copy(tool)
     is_on_thread = not inspect.iscoroutinefunction(function)
-    wrapped.on_invoke_tool = _as_job(
-        inner.on_invoke_tool, runner, call_for, is_on_thread=is_on_thread
-    )
+    invoke = inner.on_invoke_tool
+    if tool.timeout_seconds is not None:  # The wait for approval must not use up that time.
+        wrapped.timeout_seconds, invoke = None, _with_timeout(inner)
+    origin = get_function_tool_origin(tool)
+    read = _read_agent if origin and origin.type == "agent_as_tool" else _read
+    wrapped.on_invoke_tool = _as_job(invoke, runner, call_for, read=read, is_on_thread=is_on_thread)
     if callable(policy := tool.needs_approval):
 
         def needs_approval(context: Any, arguments: Any, call_id: str) -> Any:
@@ -166,6 +166,24 @@ def _wrapped_function(tool: FunctionTool, runner: ToolRunner) -> FunctionTool:
 
         wrapped.needs_approval = needs_approval
     return wrapped
+
+
+def _with_timeout(tool: FunctionTool) -> Any:
+    own = tool.timeout_error_function
+
+    def on_timeout(context: Any, error: Any) -> Any:
+        _note_failure(str(error))
+        return own(context, error) if own else str(error)
+
+    tool.timeout_error_function = on_timeout
+    return lambda context, text: invoke_function_tool(
+        function_tool=tool, context=context, arguments=text
+    )
+
+
+def _read_agent(result: Any) -> Report:
+    """An agent that waits for the SDK's own approval has no output."""
+    return ("paused", None) if result is None else _read(result)
 
 
 def _note_failure(detail: str | None) -> None:
@@ -233,9 +251,7 @@ class _Hooks(AgentHooksBase[Any, Any]):
         await self._own.on_end(context, agent, output)
 
     async def on_handoff(self, context: Any, agent: Any, source: Any) -> None:
-        if not hasattr(agent, "llmevents_rules"):
-            observe(agent, None)
-        agent.llmevents_rules.handed.update(source.llmevents_rules.all())
+        observe(agent, source.llmevents_observed[1])
         names = [
             h.tool_name if isinstance(h, Handoff) else Handoff.default_tool_name(h)
             for h in source.handoffs

@@ -14,7 +14,7 @@ from pydantic_ai.agent import AbstractAgent, WrapperAgent
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.messages import ModelResponse, RetryPromptPart, ToolCallPart
 
-from llmevents import ToolCall
+from llmevents import ToolCall, current_run
 from llmevents.agents.tools import (
     DeniedError,
     Job,
@@ -28,13 +28,15 @@ KINDS = AbstractAgent
 
 
 def observe(agent: AbstractAgent[Any, Any], runner: ToolRunner) -> AbstractAgent[Any, Any]:
-    return _Observed(agent.wrapped if isinstance(agent, _Observed) else agent, runner)
+    if isinstance(agent, _Observed):
+        return _Observed(agent.wrapped, runner | agent.runner)
+    return _Observed(agent, runner)
 
 
 class _Observed(WrapperAgent[Any, Any]):
     def __init__(self, wrapped: AbstractAgent[Any, Any], runner: ToolRunner) -> None:
         super().__init__(wrapped)
-        self._capability = _Capability(runner)
+        self.runner, self._capability = runner, _Capability(runner)
 
     def __getattr__(self, name: str) -> Any:
         """A wrapper lacks the decorators of `Agent`, such as `tool`."""
@@ -79,6 +81,10 @@ class _Capability(AbstractCapability[Any]):
         """An `output_type` is a tool too, and no later request shows its result."""
         if (call := output_context.tool_call) is None or ctx.partial_output:
             raise_if_stopped()
+            if call and current_run() and self._runner.needs_approval(_call_of(call)):
+                raise ModelRetry(
+                    "It needs approval first."
+                )  # A partial output is then passed over.
             return await handler(output)
         try:
             return await self._runner.arun(Job(_call_of(call), lambda: handler(output)))

@@ -24,7 +24,7 @@ def observe(agent: Agent, runner: ToolRunner) -> Agent:
         agent.add_middleware(ExecuteToolStage, _run_tool)
         agent.hooks.add_callback(BeforeModelCallEvent, lambda event: tools.raise_if_stopped())
         agent.hooks.add_callback(AfterToolCallEvent, _note_refusal)
-    _runners[agent] = runner
+    _runners[agent] = runner | _runners.get(agent, runner)
     return agent
 
 

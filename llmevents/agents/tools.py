@@ -100,20 +100,21 @@ class _Attempt:
 
 
 class ToolRunner:
-    """Holds one `observe`'s rule for approval. It keeps nothing of any run."""
+    """Runs jobs as tool runs of the current run. It keeps nothing of any run.
 
-    def __init__(self, approve: Approve) -> None:
-        self.has_rule = bool(approve)
-        if inspect.iscoroutinefunction(approve):
-            raise ConfigTypeError("approve= says which calls need approval, so it is not async")
-        if callable(approve):
-            self.needs_approval = approve
-            return
-        is_many = isinstance(approve, Iterable) and not isinstance(approve, str)
-        names = set(approve) if is_many else set()
-        if not (is_many and all(isinstance(name, str) for name in names)):
-            raise ConfigTypeError("approve= is a set of tools' names, or a function of the call")
-        self.needs_approval = lambda call: call.name in names
+    Args:
+        rules: Each is as `approve=`. A call needs approval if any of them says so.
+    """
+
+    def __init__(self, *rules: Approve) -> None:
+        self.rules = tuple(dict.fromkeys(filter(None, map(_checked, rules))))
+
+    def __or__(self, other: "ToolRunner") -> "ToolRunner":
+        return ToolRunner(*self.rules, *other.rules)
+
+    def needs_approval(self, call: ToolCall) -> bool:
+        """Whether any rule holds this call back."""
+        return any(rule(call) if callable(rule) else call.name in rule for rule in self.rules)
 
     def run(self, job: Job) -> Any:
         if (run := self._run_for(job.call)) is None:
@@ -147,6 +148,18 @@ class ToolRunner:
         if run:
             _ids_by_run.setdefault(run, set()).add(call.id)
         return run
+
+
+def _checked(rule: Approve) -> Approve:
+    if inspect.iscoroutinefunction(rule):
+        raise ConfigTypeError("approve= says which calls need approval, so it is not async")
+    if callable(rule):
+        return rule
+    is_many = isinstance(rule, Iterable) and not isinstance(rule, str)
+    names = list(rule) if is_many else []
+    if not (is_many and all(isinstance(name, str) for name in names)):
+        raise ConfigTypeError("approve= is a set of tools' names, or a function of the call")
+    return frozenset(names)
 
 
 def call_of(id: str, name: str, arguments: object) -> ToolCall:

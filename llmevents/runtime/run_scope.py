@@ -1,5 +1,6 @@
 """The scope of a `Run`: its start, its outcome, and which exceptions its block swallows."""
 
+import logging
 import sys
 from typing import Any
 
@@ -10,12 +11,17 @@ from llmevents.runtime.sender import MakeEvent, Sender
 from llmevents.system.threads import Latch
 from llmevents.values import events as ev
 from llmevents.values.errors import (
+    RunCancelled,
+    Stopped,
     describe,
     describe_exception,
     subscriber_error,
 )
 from llmevents.values.jsonvalue import fix_surrogates
+from llmevents.values.keys import without_keys
 from llmevents.values.outcome import Usage
+
+_log = logging.getLogger("llmevents")
 
 
 class RunScope(BlockScope):
@@ -55,8 +61,19 @@ class RunScope(BlockScope):
             self.cancel()
 
     def swallows(self, error: BaseException) -> bool:
-        id = self.channel.stream_id
-        return self.cancelled.is_set and self.is_stop(error, id)
+        is_stop = self.cancelled.is_set and self.is_stop(error, self.channel.stream_id)
+        if (
+            is_stop
+            and isinstance(error, Exception)
+            and not isinstance(error, RunCancelled | ExceptionGroup)
+        ):
+            # One that was raised while `Stopped` passed may be a fault in the application's
+            # clean-up.
+            level = logging.WARNING if isinstance(error.__context__, Stopped) else logging.INFO
+            _log.log(
+                level, "a stopped run has swallowed %s", without_keys(describe_exception(error))
+            )
+        return is_stop
 
     def decide(self, index: int, allowed: bool, by: str | None, reason: str | None) -> bool:
         texts = by and fix_surrogates(by), reason and fix_surrogates(reason)

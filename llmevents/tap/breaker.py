@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from llmevents.bus.channel import Channel
 from llmevents.engine.engine import Engine
+from llmevents.runtime.blocks import BlockScope
 from llmevents.runtime.pushed import PushedScope
 from llmevents.runtime.source import Source
 from llmevents.system.threads import Latch, running_loop
@@ -23,14 +24,31 @@ _T = TypeVar("_T")
 
 
 class Breaker:
-    """One exchange's way to be broken off. It holds no response, so a dropped one is collected."""
+    """One exchange's way to be broken off. It holds no response, so a dropped one is collected.
 
-    def __init__(self) -> None:
+    Args:
+        parent: The block that the call is made in. Until `finish`, its run's Stop trips this.
+    """
+
+    def __init__(self, parent: BlockScope | None) -> None:
+        self.parent = parent
         self.tripped = Latch()
         self._error: Callable[[], BaseException] = partial(Stopped, None)
         self._close: Callable[[], object] | None = None
         self._lock = threading.RLock()  # Once `hold` has returned, the old `_close` is not running.
         self._pid = os.getpid()
+        self._watching = contextlib.ExitStack()
+        if parent:
+            self._watching.enter_context(parent.cancelled.calling(partial(self._on_cancel, parent)))
+
+    def _on_cancel(self, parent: BlockScope) -> None:
+        if parent.is_in_cancelled_run:
+            self.trip(parent.stop_signal)
+
+    def finish(self) -> None:
+        """The exchange is over, which may be later than the end of its events."""
+        self.hold(None)
+        self._watching.close()
 
     def trip(self, error: Callable[[], BaseException]) -> None:
         """`error` makes what the application's next or blocked read raises."""
@@ -93,8 +111,8 @@ class TappedScope(PushedScope):
 
     def stop(self) -> None:
         """Another library's loop cannot go on without its call, so its run is stopped too."""
-        if self.parent:
-            self.parent.run.cancel()
+        if parent := self._breaker.parent:
+            parent.run.cancel()
         else:
             self.cancelled.set()
             self._breaker.trip(partial(Stopped, None))

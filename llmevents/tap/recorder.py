@@ -210,8 +210,9 @@ class Recorder:
                 self._take_compressed(self._inflate, data)
             else:
                 self._take(data)
+        self.raise_if_stopped()
         for stream in self._streams:
-            # Every fatal error and every Stop cancels, and this is cheaper to ask.
+            # Every fatal error cancels, and this is cheaper to ask.
             if stream.scope.cancelled.is_set:
                 self.raise_fatal()
             if stream.raise_on_cut:
@@ -281,13 +282,14 @@ class Recorder:
             self.raise_fatal()
 
     def cancel(self) -> None:
+        self.breaker.finish()
         self._is_over = True
         for stream in self._streams:
             stream.scope.cancel()
             stream.scope.end_if_idle()
 
     def _finish(self, step: Callable[[Engine, Any], None], failure: Failure | None) -> None:
-        self.breaker.hold(None)
+        self.breaker.finish()
         if self.breaker.tripped.is_set:  # However the read has ended, that is why.
             self.cancel()
         if self._is_over:
@@ -327,13 +329,17 @@ def begin(method: str, url: object, headers: Mapping[str, object], body: object)
             return None
         # Two taps on one bus would publish everything twice.
         by_bus = {id(each.bus): each for each in reversed(wanted) if call.server in each.hosts}
-        wanted, breaker = list(by_bus.values()), Breaker()
+        if not (wanted := list(by_bus.values())):
+            return None
         if call.missing:
             _refuse_if_critical(wanted, call.missing)
         # A task may have outlived its cancelled run, and is then nobody's child.
         if (block := block_in_context()) and block.is_in_cancelled_run:
             raise block.stop_signal()
         with choosing_parent(current_parent()) as parent:
+            # The run's own tap comes first, so that its copy of the call is the run's child.
+            wanted.sort(key=lambda each: parent is None or each.bus is not parent.bus)
+            breaker = Breaker(parent)
             streams = [
                 TappedStream(call, each, parent, breaker, n == 0) for n, each in enumerate(wanted)
             ]
@@ -343,8 +349,6 @@ def begin(method: str, url: object, headers: Mapping[str, object], body: object)
         problem = f"the tap could not read a request: {type(error).__name__}"
         _refuse_if_critical(wanted, problem)
         _log.error("%s. It was sent, and is not published", problem)
-        return None
-    if not streams:
         return None
     recorder = Recorder(streams, str(url), call, breaker)
     for stream in streams:

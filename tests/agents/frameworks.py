@@ -18,7 +18,11 @@ import pydantic_ai
 import strands
 from helpers import ROOT, WAIT, run_python
 from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain_core.messages import AIMessage
+from langchain_core.tools import tool as langchain_tool
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode
 from langgraph.types import Command
 from ui_toolkits import virtual_display
 
@@ -454,3 +458,70 @@ bus.subscribe(leave, via=view.default_via)
         done = run_python("-c", "\n".join([first, robot, *others[:4]]), env=env, cwd=tmp_path)
     assert done.stdout.count("ok\n") == 4, done.stderr
     assert sum("Deleted" in str(request.json) for request in llm_server.requests) == 4
+
+
+@each_framework
+def test_observing_again_keeps_the_rule(driver, world):
+    agent = observe(world.agent(driver, Reply(DELETE), "Kept.", approve={"delete"}))
+    world.decide(False)
+    with world.turn():
+        driver.run(agent, "async")
+    world.check("ok", "delete denied")
+
+
+@each_way
+def test_no_step_of_a_graph_follows_a_stop(how, world):
+    delete = langchain_tool(world.tools[1], description="Deletes.")
+    tools = ToolNode([delete]).with_fallbacks([ToolNode([delete])])
+    graph = StateGraph(MessagesState).add_sequence(
+        [
+            (
+                "model",
+                lambda state: {
+                    "messages": [
+                        AIMessage(
+                            "", tool_calls=[{"id": "c", "name": "delete", "args": {"path": "a"}}]
+                        )
+                    ]
+                },
+            ),
+            ("tools", tools),
+            ("commit", lambda state: world.ran.append("commit")),
+        ]
+    )
+    agent = observe(graph.set_entry_point("model").compile(), approve={"delete"})
+    with world.turn() as run:
+        run.on_approval_start(lambda event: run.cancel())
+        LangGraph().run(agent, how)
+        pytest.fail("the graph went on")
+    world.check("cancelled", "delete cancelled")
+    assert world.ran == []
+
+
+def test_an_output_function_waits_for_approval_even_in_a_stream(world):
+    def delete(path: str) -> str:
+        world.ran.append(path)
+        return path
+
+    async def stream():
+        async with agent.run_stream("Go.") as result:
+            return [each async for each in result.stream_output(debounce_by=None)]
+
+    reply = Reply(ToolCall("c", "final_result", {"path": "important.txt"}), delta_size=4)
+    agent = world.agent(PydanticAi(), reply, output_type=delete, approve={"final_result"})
+    world.decide(True)
+    with world.turn():
+        asyncio.run(stream())
+    assert world.ran == ["important.txt"]
+
+
+def test_a_tools_timeout_in_the_agents_sdk_is_an_error(world):
+    async def delete(path: str) -> str:
+        await asyncio.Event().wait()
+
+    tools = [agents.function_tool(delete, timeout=0.01)]
+    agent = world.agent(OpenAiAgents(), Reply(DELETE), "Sorry.", tools=tools, approve={"delete"})
+    world.decide(True)
+    with world.turn():
+        agents.Runner.run_sync(agent, "Go.")
+    world.check("ok", "delete error")

@@ -11,9 +11,10 @@ import httpx
 import openai
 import pytest
 import requests
+import urllib3
 from helpers import WAIT
 
-from llmevents import Run, RunCancelled, Stopped, StreamError, ToolCall
+from llmevents import Bus, Policy, Run, RunCancelled, Stopped, StreamError, ToolCall
 from llmevents.tap import Tap
 from llmevents.testing import Fault, Reply, check_grammar
 
@@ -159,3 +160,22 @@ def test_raise_on_cut(library, llm_server, bus):
             call(library, llm_server.url)
         assert raised.value.partial.text.startswith("Half")
         assert call(library, llm_server.url)  # The SDK itself reports a token limit.
+
+
+def test_stop_with_two_taps_a_reply_past_their_limit_and_an_adapter_that_retries(
+    llm_server, bus, event_recorder
+):
+    llm_server.add(Reply(fault=Fault.stall_before_headers()), Reply("x" * 200, fault=Fault.stall()))
+    retry = urllib3.Retry(3, backoff_factor=1000, backoff_max=1000, allowed_methods=None)
+    with requests.Session() as session, Tap(bus, policy=Policy(max_message_bytes=50)), Tap(Bus()):
+        session.mount("http://", requests.adapters.HTTPAdapter(max_retries=retry))
+        with Run(bus=bus):
+            when_stalled(llm_server, lambda: bus.cancel(event_recorder.events[-1].stream_id))
+            session.post(llm_server.url + PATH, json=ASK)
+        with Run(bus=bus) as run:
+            chunks = session.post(llm_server.url + PATH, json=ASK, stream=True).iter_content(None)
+            while event_recorder.events[-1].type != "message_end":
+                next(chunks)
+            run.cancel()
+            list(chunks)
+    assert [request.hung_up.wait(WAIT) for request in llm_server.requests] == [True, True]

@@ -24,7 +24,8 @@ def install(library: str) -> None:
         require(getattr(client, _SEND), "request")
         patch(client, _SEND, functools.partial(wrap, httpx))
     connection = importlib.import_module(library.replace("httpx", "httpcore")).HTTP11Connection
-    patch(connection, "handle_request", _wrap_connection)
+    # A pool may offer a connection to several requests. By this method, it is one request's own.
+    patch(connection, "_send_request_headers", _wrap_connection)
 
 
 def _wrap_connection(handle: Method) -> Method:

@@ -27,6 +27,18 @@ def install() -> None:
     patch(cls, "close", _wrap_close)
     patch(cls, "release_conn", _wrap_release)
     patch(urllib3.connection.HTTPConnection, "send", _wrap_send)
+    patch(urllib3.Retry, "sleep", _wrap_sleep)
+
+
+def _wrap_sleep(sleep: Method) -> Method:
+    """urllib3 would take a Stop for a broken connection, and retry."""
+
+    def tapped(*args: Any, **options: Any) -> Any:
+        if breaker := breaker_of_request():
+            breaker.check()
+        return sleep(*args, **options)
+
+    return tapped
 
 
 def _wrap_send(send: Method) -> Method:
