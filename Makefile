@@ -47,6 +47,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/faults.py
 	$(BIN)/python benchmarks/partial_json.py
 	$(BIN)/python benchmarks/runs.py
+	$(BIN)/python benchmarks/chat.py
 	$(BIN)/python benchmarks/transforms.py
 	$(BIN)/python benchmarks/tap.py
 	$(BIN)/python benchmarks/audit.py

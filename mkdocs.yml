@@ -32,7 +32,7 @@ plugins:
 nav:
   - index.md
   - tutorial.md
-  - Basics: [events.md, bus.md, client.md, requests.md, runs.md, transcript.md, providers.md, endings.md, processes.md, migrating.md]
+  - Basics: [events.md, bus.md, client.md, requests.md, chat.md, runs.md, transcript.md, providers.md, endings.md, processes.md, migrating.md]
   - Building on it: [tap.md, agents.md, front-ends.md, hosts.md, transforms.md, web.md, audit.md, audit-commands.md, observers.md, scaling.md, testing.md, cli.md]
   - The project: [guarantees.md, limits.md, performance.md, compatibility.md, architecture.md]
   - Reference:

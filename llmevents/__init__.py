@@ -4,6 +4,9 @@ Whatever the provider and however a stream ends, every start gets its end, one `
 last, and a cut-off answer is never passed off as whole.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from llmevents.bus.bus import Bus
 from llmevents.bus.pipeline import Pipeline, Stage
 from llmevents.bus.reader import EventReader
@@ -80,10 +83,13 @@ from llmevents.values.outcome import (
 )
 from llmevents.values.partial_json import JsonChange, PartialJson
 from llmevents.values.policy import Policy
-from llmevents.values.request import Request, Tool
+from llmevents.values.request import FunctionTool, Request, Tool
 from llmevents.values.serialize import event_from_dict, message_from_dict, to_dict
 
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from llmevents.chat import Chat
 
 __all__ = [
     "AdvisorUsage",
@@ -92,6 +98,7 @@ __all__ = [
     "ApprovalStart",
     "AsyncClient",
     "Bus",
+    "Chat",
     "Citation",
     "CitationAdded",
     "Client",
@@ -105,6 +112,7 @@ __all__ = [
     "Feed",
     "File",
     "Fold",
+    "FunctionTool",
     "Image",
     "JsonChange",
     "LLMEventsError",
@@ -172,3 +180,9 @@ __all__ = [
     "to_dict",
     "to_wire",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Chat":
+        raise AttributeError(f"module 'llmevents' has no attribute {name!r}")
+    return importlib.import_module("llmevents.chat").Chat  # It imports asyncio, which is slow.

@@ -1,6 +1,19 @@
-"""Brings other people's agents onto the bus: their tools, approval and Stop."""
+"""Brings other people's agents and tools onto the bus: frameworks, MCP servers and coding
+agents."""
 
+from llmevents.agents.acp.agent import AcpAgent
 from llmevents.agents.frameworks import observe
-from llmevents.agents.tools import Approve
+from llmevents.agents.mcp import McpServer
+from llmevents.agents.program import AgentError
+from llmevents.agents.tools import Approve, DeniedError, Job, ToolRunner
 
-__all__ = ["Approve", "observe"]
+__all__ = [
+    "AcpAgent",
+    "AgentError",
+    "Approve",
+    "DeniedError",
+    "Job",
+    "McpServer",
+    "ToolRunner",
+    "observe",
+]

@@ -15,7 +15,7 @@ from typing import Any, Literal
 
 import attrs
 
-from llmevents import Run, ToolCall, ToolRun, current_run, current_tool
+from llmevents import Message, Run, ToolCall, ToolRun, current_run, current_tool
 from llmevents.helpers import ConfigTypeError, loads, plain_copy
 from llmevents.subscribers.wording import result_text
 
@@ -117,6 +117,7 @@ class ToolRunner:
         return any(rule(call) if callable(rule) else call.name in rule for rule in self.rules)
 
     def run(self, job: Job) -> Any:
+        """Return or raise what the job does. It raises `DeniedError` or `Stopped` in its place."""
         if (run := self._run_for(job.call)) is None:
             return job.execute()
         with _around(run) as holder, holder.tool(job.call, catch=Exception) as tool:
@@ -128,8 +129,16 @@ class ToolRunner:
         return attempt.outcome(run)
 
     async def arun(self, job: Job) -> Any:
+        """As `run`, for a job whose `execute` returns an awaitable."""
         if (run := self._run_for(job.call)) is None:
             return await job.execute()
+        return (await self._attempt(run, job)).outcome(run)
+
+    async def answer(self, run: Run, job: Job) -> Message:
+        """As `arun`, for a loop of your own: it returns the tool's message, however that ended."""
+        return (await self._attempt(run, job)).tool.message
+
+    async def _attempt(self, run: Run, job: Job) -> _Attempt:
         async with _around(run) as holder, holder.tool(job.call, catch=Exception) as tool:
             attempt = _Attempt(tool, job)
             with attempt.executing():
@@ -137,7 +146,7 @@ class ToolRunner:
                     tool.raise_if_cancelled()
                     work = _wait_for_thread(job, tool) if job.is_on_thread else job.execute()
                     attempt.returned(await work)
-        return attempt.outcome(run)
+        return attempt
 
     def _run_for(self, call: ToolCall) -> Run | None:
         raise_if_stopped()

@@ -119,7 +119,14 @@ def _read_tool(tool: object) -> Tool | dict[str, Any]:
         if not tool.name:
             raise ConfigError("a function tool needs a name")
         check_depth("a tool's provider_data", tool.provider_data)
-        return attrs.evolve(tool, parameters=plain_copy("a tool's parameters", tool.parameters))
+        parameters = plain_copy("a tool's parameters", tool.parameters)
+        return Tool(
+            tool.name,
+            tool.description,
+            parameters,
+            strict=tool.strict,
+            provider_data=tool.provider_data,
+        )
     tool = as_function(tool) or tool
     if not isinstance(tool, Mapping):
         raise ConfigError(

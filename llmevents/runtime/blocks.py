@@ -83,6 +83,7 @@ class BlockScope(Scope):
         self.tool: int | None = None
         self.above: BlockScope | None = None
         self._on_leave: list[Callable[[], object]] = []
+        self._on_cancel: list[Callable[[], object]] = []
         self.outer: BlockScope | None = None
         self.state: Literal["new", "open", "closing", "closed"] = "new"
         self.last_reply: Message | None = None
@@ -189,6 +190,23 @@ class BlockScope(Scope):
                     block.sender.fold.count(reply)
                 block = block.above
 
+    def on_cancel(self, function: Callable[[], object]) -> None:
+        if self.state in ("new", "open") or self.cancelled.is_set:
+            self._on_cancel.append(function)
+        if self.cancelled.is_set:
+            self.cancel()
+
+    def cancel(self) -> None:
+        super().cancel()
+        # Each function is popped before it is called, so that two threads cannot both call it.
+        with contextlib.suppress(IndexError):
+            while True:
+                function = self._on_cancel.pop(0)
+                try:
+                    function()
+                except Exception:
+                    _log.exception("a function given to on_cancel raised")
+
     def enter(self) -> None:
         check_for_fork()
         self.thread = threading.current_thread()
@@ -212,6 +230,7 @@ class BlockScope(Scope):
             self.cancel()
         if self.state != "closed":
             self.state = "closing"
+        self._on_cancel.clear()
         while self._on_leave:
             self._on_leave.pop()()
         # `ContextVar.reset` cannot be used, since a generator may leave in another context.
@@ -280,6 +299,7 @@ class BlockScope(Scope):
         self.channel.disconnect()
         _entered.discard(self)
         self.children.clear()
+        self._on_cancel.clear()
         self.state = "closed"
 
     def _end(self) -> None:

@@ -49,6 +49,16 @@ class _ContextManager(HasChildren):
         """Whether this run or tool run has been cancelled. Check it during long work."""
         return self._scope.cancelled.is_set
 
+    def on_cancel(self, function: _F) -> _F:
+        """Call `function()` once if this is cancelled, or at once if it has been.
+
+        It is called on the thread that cancels, so it must not block. `process.kill` is typical.
+        """
+        if not callable(function) or inspect.iscoroutinefunction(function):
+            raise ConfigTypeError(f"on_cancel takes a plain function, not {function!r:.80}")
+        self._scope.on_cancel(function)
+        return function
+
     def raise_if_cancelled(self) -> None:
         """Raise `Stopped` if the run has been cancelled. Use it in another library's hooks."""
         if self._scope.is_in_cancelled_run:
@@ -122,6 +132,7 @@ class Run(_ContextManager, Registrar):
         metadata: Your own JSON tags, on top of the parent's. Its children inherit them.
         parent: A run, a tool run or `None`, in place of the block that this is made in.
         run_id: The `stream_id` on its events. By default, a new random one.
+        prompt: What the user said. By default, a transcript takes that from the first request.
     """
 
     _scope: RunScope
@@ -134,17 +145,20 @@ class Run(_ContextManager, Registrar):
         metadata: Mapping[str, Any] | None = None,
         parent: GivenParent = ...,
         run_id: str | None = None,
+        prompt: str | Message | None = None,
     ) -> None:
         if not isinstance(name, str | None):
             hint = ". Pass the bus as bus=" if isinstance(name, Bus) else ""
             raise ConfigTypeError(f"a run's name is a string, not {type(name).__name__}{hint}")
         check_type("bus", bus, Bus | None, "a Bus, such as client.bus")
+        check_type("prompt", prompt, str | Message | None, "a string or a Message")
+        said = Message.user(prompt) if isinstance(prompt, str) else prompt
         above = parent_for(parent)
         was_given_bus = bool(bus or (above and above.was_given_bus))
         bus = bus or (above.bus if above else Bus())
         channel = open_channel(bus, new_stream_id(run_id, "run_id"))
         tags, name = inherited_metadata(above, metadata), name and fix_surrogates(name)
-        self._scope = RunScope(bus, Sender(channel), tags, name)
+        self._scope = RunScope(bus, Sender(channel), tags, name, (said,) if said else ())
         self._scope.above, self._scope.was_given_bus = above, was_given_bus
 
     def __repr__(self) -> str:
@@ -224,6 +238,11 @@ class Run(_ContextManager, Registrar):
             raise RuntimeError("emit() works only inside the run's `with` block")
         event = partial(ev.Custom, name=fix_surrogates(name), data=plain_value("data", data))
         self._scope.publish(event, self._scope.cancelled)
+
+    def give_up(self, reason: str) -> None:
+        """Have the run end as `incomplete`, as when a loop has reached its limit of steps."""
+        check_type("reason", reason, str, "a string")
+        self._scope.why_incomplete = fix_surrogates(reason)
 
     def cancel(self) -> None:
         """Stop the run and all under it. Safe from any thread or handler; it never blocks."""
@@ -325,16 +344,6 @@ class ToolRun(_ContextManager):
     def give_up(self, reason: object, *, may_go_on: bool = False) -> None:
         """Settle it as `cancelled`, or as `unknown` if its work may go on or have been done."""
         self._settle("unknown" if may_go_on else "cancelled", reason)
-
-    def on_cancel(self, function: _F) -> _F:
-        """Call `function()` once if the tool run is cancelled, or at once if it has been.
-
-        It is called on the thread that cancels, so it must not block. `process.kill` is typical.
-        """
-        if not callable(function) or inspect.iscoroutinefunction(function):
-            raise ConfigTypeError(f"on_cancel takes a plain function, not {function!r:.80}")
-        self._scope.on_cancel(function)
-        return function
 
     async def __aenter__(self) -> Self:
         from llmevents.runtime.on_loop import Interrupter

@@ -19,6 +19,7 @@ from llmevents.values.errors import (
 )
 from llmevents.values.jsonvalue import fix_surrogates
 from llmevents.values.keys import without_keys
+from llmevents.values.message import Message
 from llmevents.values.outcome import Usage
 
 _log = logging.getLogger("llmevents")
@@ -33,13 +34,19 @@ class RunScope(BlockScope):
     """
 
     def __init__(
-        self, bus: Bus, sender: Sender, metadata: dict[str, Any], name: str | None
+        self,
+        bus: Bus,
+        sender: Sender,
+        metadata: dict[str, Any],
+        name: str | None,
+        prompt: tuple[Message, ...],
     ) -> None:
         super().__init__(bus, sender, metadata)
         self.channel.set_producer(self)
         self.fatal: Exception | None = None
         self.asking: dict[int, Question] = {}
-        self._name = name
+        self.why_incomplete: str | None = None
+        self._name, self._prompt = name, prompt
         # These count the requests to cancel its task, at its start and at its first `RunCancelled`.
         self._cancels_at_start = 0
         self._cancels_at_refusal: int | None = None
@@ -119,7 +126,9 @@ class RunScope(BlockScope):
     def _start_event(self, id: str, seq: int, time: float) -> ev.RunStart:
         above = self.above
         parent = (above.channel.stream_id, above.tool) if above else (None, None)
-        return ev.RunStart(id, seq, time, self._name, dict(self.metadata), *parent)
+        return ev.RunStart(
+            id, seq, time, self._name, dict(self.metadata), *parent, prompt=self._prompt
+        )
 
     def _end_event(self, id: str, seq: int, time: float) -> ev.RunEnd:
         usage = self.sender.fold.usage or Usage()
@@ -132,6 +141,8 @@ class RunScope(BlockScope):
             return "error", fix_surrogates(describe_exception(failure))
         if self.cancelled.is_set:
             return "cancelled", ""
+        if self.why_incomplete is not None:
+            return "incomplete", self.why_incomplete
         if (reply := self.last_reply) and not reply.complete:
             return "incomplete", describe(reply.error) if reply.error else str(reply.stop_reason)
         return "ok", ""

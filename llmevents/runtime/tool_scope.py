@@ -1,7 +1,6 @@
 """The scope of a `ToolRun`: its start, its approval, its output and its outcome."""
 
 import contextlib
-import logging
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -20,8 +19,6 @@ from llmevents.values.errors import (
 from llmevents.values.jsonvalue import fix_surrogates
 from llmevents.values.keys import KeyFilter, without_keys
 from llmevents.values.message import ToolCall, ToolResult
-
-_log = logging.getLogger("llmevents")
 
 
 class ToolScope(BlockScope):
@@ -42,7 +39,6 @@ class ToolScope(BlockScope):
         self.goes_on = False
         self._catch = catch
         self._output = KeyFilter()
-        self._on_cancel: list[Callable[[], object]] = []
         self._question: Question | None = None
 
     @property
@@ -115,32 +111,11 @@ class ToolScope(BlockScope):
             ev.ToolRunProgress(id, seq, time, index, text) if text and index is not None else None
         )
 
-    def on_cancel(self, function: Callable[[], object]) -> None:
-        if self.state in ("new", "open") or self.cancelled.is_set:
-            self._on_cancel.append(function)
-        if self.cancelled.is_set:
-            self.cancel()
-
     def cancel(self) -> None:
-        super().cancel()
+        self.cancelled.set()
         if self._question:
             self._question.offer(Answer("cancelled"))
-        # Each function is popped before it is called, so that two threads cannot both call it.
-        with contextlib.suppress(IndexError):
-            while True:
-                function = self._on_cancel.pop(0)
-                try:
-                    function()
-                except Exception:
-                    _log.exception("a function given to on_cancel raised")
-
-    def leave(self, error: BaseException | None) -> None:
-        super().leave(error)
-        self._on_cancel.clear()
-
-    def leave_to_parent_process(self) -> None:
-        super().leave_to_parent_process()
-        self._on_cancel.clear()
+        super().cancel()
 
     def swallows(self, error: BaseException) -> bool:
         is_own = error is self._failure() and error is not self.run.fatal

@@ -42,6 +42,7 @@ __all__ = [
     "encodable",
     "ending_mark",
     "has_said_stopped",
+    "has_said_why",
     "is_silent",
     "one_line",
     "part_label",
@@ -138,6 +139,18 @@ def has_said_stopped(turn: Turn) -> bool:
             return isinstance(last, ModelStep | Turn) and last.outcome == "cancelled"
         steps = last.steps
     return False
+
+
+def has_said_why(turn: Turn) -> bool:
+    """Whether the label of a turn's last reply already says why the turn is not `ok`."""
+    if turn.outcome == "cancelled":
+        return has_said_stopped(turn)
+    reply = turn.reply
+    if reply is None or reply.complete:
+        return False
+    return turn.outcome == "incomplete" or bool(
+        reply.error and describe(reply.error) in turn.detail
+    )
 
 
 def _was_shown_ending(step: Step) -> bool:

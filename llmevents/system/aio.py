@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from llmevents.system.threads import Latch
+
+_T = TypeVar("_T")
 
 
 def threadsafe(
@@ -30,3 +33,14 @@ async def wait_for_latch(latch: Latch, timeout: float | None = None) -> None:
         woken = asyncio.Event()
         with latch.calling(threadsafe(asyncio.get_running_loop(), woken.set)):
             await wait_for(woken, timeout)
+
+
+async def first_of(work: Awaitable[_T], interrupt: asyncio.Event) -> "asyncio.Future[_T] | None":
+    """Return `work` as a future that is done, or cancel it and return `None` at the interrupt."""
+    task, waiter = asyncio.ensure_future(work), asyncio.ensure_future(interrupt.wait())
+    try:
+        await asyncio.wait([task, waiter], return_when=asyncio.FIRST_COMPLETED)
+        return task if task.done() else None
+    finally:
+        waiter.cancel()
+        task.cancel()

@@ -99,6 +99,7 @@ class ExitStep(enum.Enum):
     """The steps at exit, in the order in which they run. Each may make events for later ones."""
 
     END_SCOPES = enum.auto()
+    CLOSE_LOOPS = enum.auto()
     RELEASE_PACED = enum.auto()
     EMPTY_QUEUES = enum.auto()
     CLOSE_PUBLISHERS = enum.auto()

@@ -61,6 +61,7 @@ class Listener:
     hosts: Hosts
     policy: Policy
     raise_on_cut: bool
+    within: str | None
     calls: "weakref.WeakValueDictionary[int, PushedScope]" = attrs.Factory(
         weakref.WeakValueDictionary
     )
@@ -322,7 +323,7 @@ def begin(method: str, url: object, headers: Mapping[str, object], body: object)
     if is_published():
         return None
     check_for_fork()
-    wanted = list(listeners)
+    wanted = [each for each in listeners if _is_within(each.within)]
     try:
         call = _call_for(method, str(url), headers, body)
         if call is None:
@@ -357,6 +358,13 @@ def begin(method: str, url: object, headers: Mapping[str, object], body: object)
     for stream in streams:
         stream.info.was_sent = True
     return recorder
+
+
+def _is_within(run_id: str | None) -> bool:
+    block = block_in_context() if run_id else None
+    while block and block.channel.stream_id != run_id:
+        block = block.above
+    return run_id is None or block is not None
 
 
 def _refuse_if_critical(wanted: list[Listener], problem: str) -> None:

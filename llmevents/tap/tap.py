@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Self
 
 from llmevents.bus.bus import Bus
+from llmevents.runtime.run import Run
 from llmevents.runtime.scope import stop_and_wait
 from llmevents.system.process import new_lock
 from llmevents.tap.import_hook import ImportWatcher
@@ -51,6 +52,7 @@ class Tap:
             `"localhost:8080"`. By default, all.
         policy: How strictly replies are read. It affects only the events.
         raise_on_cut: Make the application's own read raise `StreamError` if the reply breaks off.
+        within: Read only the calls that are made under this run.
     """
 
     def __init__(
@@ -60,12 +62,18 @@ class Tap:
         hosts: str | Iterable[str] | None = None,
         policy: Policy = Policy.DEFAULT,
         raise_on_cut: bool = False,
+        within: Run | None = None,
     ) -> None:
         check_type("bus", bus, Bus, "a Bus, such as client.bus")
         check_type("policy", policy, Policy, "a Policy, such as Policy.STRICT")
         check_type("raise_on_cut", raise_on_cut, bool, "True or False")
+        check_type("within", within, Run | None, "a Run")
         self._listener = Listener(
-            bus, Hosts("hosts", "*" if hosts is None else hosts), policy, raise_on_cut
+            bus,
+            Hosts("hosts", "*" if hosts is None else hosts),
+            policy,
+            raise_on_cut,
+            within.id if within else None,
         )
 
     def install(self) -> Self:

@@ -71,6 +71,7 @@ class _Open:
         under: The ids of the streams and runs that are open directly under a run.
         above: The run that it is under.
         first: The request that gave a run its prompt.
+        was_told_prompt: A run's start had its prompt, so no request gives it one.
     """
 
     step: ModelStep | Turn
@@ -86,6 +87,7 @@ class _Open:
     under: dict[str, None] = attrs.Factory(dict)
     above: "_Open | None" = None
     first: Asked | None = None
+    was_told_prompt: bool = False
 
 
 class TurnFold:
@@ -181,7 +183,11 @@ class TurnFold:
             self._append(_holder(run, tool), turn)
             state.requested = _requested_of(run, tool)
         self.open[turn.id] = state
-        return Update(event, state.top, turn)
+        update = Update(event, state.top, turn)
+        if isinstance(event, ev.RunStart) and event.prompt:
+            turn.prompt, state.was_told_prompt = event.prompt, True
+            update.prompt = event.prompt if turn.parent is None else ()
+        return update
 
     def _begin_call(self, event: ev.Event) -> Update:
         fold, asked = Fold(), Asked()
@@ -483,6 +489,8 @@ def _give_prompt(run: _Open | None, asked: Asked, prompt: tuple[Message, ...]) -
     The first request has the prompt, unless it proves to have been a guard's or a router's.
     """
     while run and isinstance(turn := run.step, Turn):
+        if run.was_told_prompt:
+            return False
         if run.first and not (prompt and _was_a_preliminary(run, turn, asked, prompt)):
             return False
         turn.prompt, run.first = prompt, asked.without_content()

@@ -54,7 +54,7 @@ def _main_line(turn: Turn) -> list[ModelStep]:
             n for n in reversed(range(0 if is_fresh else place)) if _follows(step, calls[n], asked)
         )
         before[place] = next(earlier, None)
-        asks_prompt = asked.prompt()[-1:] == turn.prompt[-1:]
+        asks_prompt = [m.text for m in asked.prompt()[-1:]] == [m.text for m in turn.prompt[-1:]]
         if before[place] in on_line or (before[place] is None and asks_prompt):
             on_line[place] = None
 

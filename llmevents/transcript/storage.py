@@ -1,15 +1,19 @@
-"""The saved form of a transcript, which docs/transcript.md describes.
+"""The saved form of a transcript, which docs/reference/transcript-format.md describes.
 
 A turn is stored as its events, without deltas. Every request holds the whole history, so each is
 stored as what it shares with an earlier one, and the rest. The file then grows with the
 conversation, and not with its square.
+
+Each event is a line, so a conversation can be saved by appending. The first line counts the lines
+that are known to be on the disk. A file with fewer is damaged, and only a later one may be torn.
 """
 
+import codecs
 import json
 import os
 import tempfile
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,21 +22,23 @@ import attrs
 from llmevents.transcript.requests import shared_start
 from llmevents.values import events as ev
 from llmevents.values.errors import TranscriptError
-from llmevents.values.jsonvalue import Json, encode
+from llmevents.values.jsonvalue import Json, encode, encoding_of
 from llmevents.values.message import Message
 from llmevents.values.request import Request
 from llmevents.values.serialize import event_from_dict, message_from_dict, to_dict
 
 FORMAT, VERSION = "llmevents-transcript", 1
+_HEAD = f'{{"format":"{FORMAT}","version":{VERSION},"lines":'.encode()
+_COUNT_WIDTH = 12  # The count is padded with spaces, so that it can be overwritten.
 _REPEATED = ("system", "tools")  # These fields of a request are often long, and seldom change.
 
 
 class RecentRequests:
     """The latest requests, among which a new one finds the one that it continues."""
 
-    def __init__(self) -> None:
-        self._count = 0
-        self._recent: deque[tuple[int, Request]] = deque(maxlen=16)
+    def __init__(self, earlier: Sequence[Request] = ()) -> None:
+        self._count = len(earlier)
+        self._recent = deque(enumerate(earlier), maxlen=16)
 
     def add(self, request: Request) -> tuple[int, Request, int] | None:
         """Return that request's number, the request, and how many messages the two begin with."""
@@ -61,50 +67,110 @@ def sharing(request: Request, earlier: Request, shared: int) -> Request:
     return attrs.evolve(request, messages=messages, **same)
 
 
-def dump(system: Sequence[Message], turns: Iterable[Sequence[ev.Event]]) -> bytes:
-    recent = RecentRequests()
+class TranscriptFile:
+    """One file, and what is needed to append to it.
 
-    def stored(event: ev.Event) -> Json:
-        if not (isinstance(event, ev.MessageStart) and (request := event.request)):
-            return to_dict(event)
-        if not (found := recent.add(request)):
-            return to_dict(event)
-        number, earlier, shared = found
-        same = [name for name in _REPEATED if getattr(earlier, name) == getattr(request, name)]
-        emptied: dict[str, Any] = {name: None if name == "system" else () for name in same}
-        rest = attrs.evolve(request, messages=request.messages[shared:], **emptied)
-        shares = {"request": number, "messages": shared, "fields": same}
-        return to_dict(attrs.evolve(event, request=rest)) | {"shares": shares}
+    Attributes:
+        identity: The file as it was last read or written.
+        turns: The number of turns in it.
+        is_appendable: It is just as this class writes it, and holds all that it was given.
+    """
 
-    saved = [{"count": len(events), "events": list(map(stored, events))} for events in turns]
-    head = {"format": FORMAT, "version": VERSION, "system": list(map(to_dict, system))}
-    return encode(head | {"turns": saved}, keep_halves=True) + b"\n"
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.identity: tuple[int, ...] | None = None
+        self.turns = self._lines = 0
+        self.is_appendable = False
+        self._recent = RecentRequests()
+
+    def has_changed(self) -> bool:
+        """Whether there is content that this has neither read nor written."""
+        return (
+            self.path.exists() and bool((now := _identity(self.path))[2]) and now != self.identity
+        )
+
+    def read(self) -> tuple[list[Message], list[list[ev.Event]]]:
+        """Return the system messages, and the events of each turn."""
+        path, self.identity = self.path, _identity(self.path)
+        data = path.read_bytes()
+        try:  # A torn last line may end in mid-character.
+            lines = codecs.getincrementaldecoder(encoding_of(data))().decode(data).split("\n")
+            head = json.loads(lines[0])
+        except (ValueError, RecursionError) as error:
+            raise TranscriptError(
+                f"{path} is damaged, or is no saved transcript: {error}"
+            ) from None
+        if not isinstance(head, dict) or head.get("format") != FORMAT:
+            raise TranscriptError(f"{path} is not a saved transcript")
+        if head.get("version") != VERSION:
+            version = f"{head.get('version')!r:.20}"
+            raise TranscriptError(f"{path} is in version {version}: upgrade llmevents to read it")
+        requests: list[Request] = []
+        turns: dict[int, list[ev.Event]] = {}
+        number = self._lines = 1
+        try:
+            system = list(map(message_from_dict, head["system"]))
+            for number, line in enumerate(lines[1:], 2):
+                if line.strip() and (number < len(lines) or self._lines < head["lines"]):
+                    self._lines += 1
+                    if (stored := json.loads(line))["type"] in ev.EVENT_CLASSES:
+                        turns.setdefault(stored["turn"], []).append(_event(stored, requests))
+            if self._lines < head["lines"]:
+                raise ValueError(f"it has {self._lines} of its {head['lines']} lines")
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
+            problem = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise TranscriptError(f"{path} is damaged at line {number}: {problem}") from None
+        self._recent, self.turns = RecentRequests(requests), len(turns)
+        is_as_written = data.startswith(_head(head["lines"])) and data.endswith(b"\n")
+        self.is_appendable = is_as_written and list(turns) == list(range(len(turns)))
+        return system, list(turns.values())
+
+    def write(self, system: Sequence[Message], turns: Sequence[Sequence[ev.Event]]) -> None:
+        self.is_appendable, self._recent = False, RecentRequests()
+        lines = [self._line(n, event) for n, events in enumerate(turns) for event in events]
+        self.turns, self._lines = len(turns), len(lines) + 1
+        rest_of_head = b',"system":' + encode(list(map(to_dict, system)), keep_halves=True) + b"}\n"
+        _replace(self.path, b"".join([_head(self._lines), rest_of_head, *lines]))
+        self.identity, self.is_appendable = _identity(self.path), True
+
+    def append(self, turn: int, event: ev.Event, *, sync: bool) -> None:
+        """The line outlives the process at once. With `sync`, it also outlives the machine."""
+        self.is_appendable = False
+        try:
+            with open(self.path, "r+b") as file:
+                file.seek(0, os.SEEK_END)
+                file.write(self._line(turn, event))
+                self.turns, self._lines = max(self.turns, turn + 1), self._lines + 1
+                if sync:
+                    file.flush()
+                    os.fsync(file.fileno())
+                    file.seek(0)
+                    file.write(_head(self._lines))
+        finally:
+            self.identity = _identity(self.path)
+        self.is_appendable = True
+
+    def _line(self, turn: int, event: ev.Event) -> bytes:
+        more: Json = {"turn": turn}
+        request = event.request if isinstance(event, ev.MessageStart) else None
+        if request and (found := self._recent.add(request)):
+            number, earlier, shared = found
+            same = [name for name in _REPEATED if getattr(earlier, name) == getattr(request, name)]
+            emptied: dict[str, Any] = {name: None if name == "system" else () for name in same}
+            rest = attrs.evolve(request, messages=request.messages[shared:], **emptied)
+            assert isinstance(event, ev.MessageStart)
+            event = attrs.evolve(event, request=rest)
+            more["shares"] = {"request": number, "messages": shared, "fields": same}
+        return encode(to_dict(event) | more, keep_halves=True) + b"\n"
 
 
-def read(path: Path) -> tuple[list[Message], list[list[ev.Event]]]:
-    """Return the system messages, and the events of each turn."""
-    try:
-        data = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise TranscriptError(f"{path} is damaged, or is no saved transcript: {error}") from None
-    if not isinstance(data, dict) or data.get("format") != FORMAT:
-        raise TranscriptError(f"{path} is not a saved transcript")
-    if data.get("version") != VERSION:
-        version = f"{data.get('version')!r:.20}"
-        raise TranscriptError(f"{path} is in version {version}: upgrade llmevents to read it")
-    requests: list[Request] = []
-    turns: list[list[ev.Event]] = []
-    try:
-        system = list(map(message_from_dict, data["system"]))
-        for turn in data["turns"]:
-            if len(turn["events"]) != turn["count"]:
-                raise ValueError("events have been added or removed")
-            known = (each for each in turn["events"] if each["type"] in ev.EVENT_CLASSES)
-            turns.append([_event(stored, requests) for stored in known])
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
-        problem = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise TranscriptError(f"{path} is damaged at turn {len(turns) + 1}: {problem}") from None
-    return system, turns
+def _head(lines: int) -> bytes:
+    return _HEAD + f"{lines:<{_COUNT_WIDTH}}".encode()
+
+
+def _identity(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _event(stored: Json, requests: list[Request]) -> ev.Event:
@@ -124,7 +190,7 @@ def _event(stored: Json, requests: list[Request]) -> ev.Event:
     return attrs.evolve(event, request=request)
 
 
-def replace(path: Path, data: bytes) -> None:
+def _replace(path: Path, data: bytes) -> None:
     """Write a file so that a crash leaves either the old one or the new one, with mode 0600."""
     handle, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:

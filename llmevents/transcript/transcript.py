@@ -24,10 +24,11 @@ from llmevents.values.message import Message, Text, Thinking, ToolCall
 
 @attrs.define
 class _Record:
-    """A turn, and its events without the deltas of replies."""
+    """A turn, its events without the deltas of replies, and its number in the file."""
 
     turn: Turn
     events: list[ev.Event] = attrs.Factory(list)
+    number: int | None = None
 
 
 class Transcript:
@@ -57,7 +58,8 @@ class Transcript:
         self._fold = TurnFold(keep=keep, max_open=max_open, lock=self._lock, abandon=self._abandon)
         self._records: dict[int, _Record] = {}  # They are by the `id()` of their turns.
         self._requests = storage.RecentRequests()
-        self._saved: tuple[object, ...] = ()  # This identifies the file as it was last seen.
+        self._file: storage.TranscriptFile | None = None  # It was last read or written.
+        self._is_kept_in_file = False
         if isinstance(messages, str | os.PathLike):
             raise ConfigTypeError("messages is a list. To open a file, call Transcript.load(path)")
         history = read_messages(messages)
@@ -109,14 +111,15 @@ class Transcript:
             if count > len(turns):
                 raise ConfigError(f"cannot rewind {count} turns: there are {len(turns)}")
             for turn in (dropped := turns[len(turns) - count :]):
-                self.forget(turn)
+                self._drop(turn)
+            self._save_change()
             return dropped
 
     def forget(self, turn: Turn) -> None:
         """Drop one turn. No later call continues it."""
         with self._lock:
-            self._records.pop(id(turn), None)
-            self._fold.forget(turn)
+            self._drop(turn)
+            self._save_change()
 
     def is_settled(self, turn: Turn) -> bool:
         """Whether all in a turn has ended, and no later call could continue it."""
@@ -152,14 +155,16 @@ class Transcript:
         """
         target = Path(path).resolve()
         with self._lock:
-            data = storage.dump(self.system, map(self._events, self._records.values()))
-            if target.exists() and target.stat().st_size and _identity(target) != self._saved:
+            is_known = self._file and self._file.path == target
+            file = self._file if self._file and is_known else storage.TranscriptFile(target)
+            if file.has_changed():
                 try:
-                    storage.read(target)
+                    file.read()
                 except TranscriptError as error:
+                    file.identity = None
                     raise TranscriptError(f"{error}. It was not overwritten") from None
-            storage.replace(target, data)
-            self._saved = _identity(target)
+            self._write(file)
+            self._file = self._file if self._is_kept_in_file else file
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -169,15 +174,61 @@ class Transcript:
             TranscriptError: The file is damaged, is no transcript, or is of a later version.
             OSError: It cannot be read.
         """
-        transcript, identity = cls(), _identity(Path(path))
-        transcript.system, turns = storage.read(Path(path))
+        transcript = cls()
+        transcript._file = file = storage.TranscriptFile(Path(path).resolve())
+        transcript.system, turns = file.read()
         for events in turns:
             for place, event in enumerate(events):
                 transcript._fold.may_continue = place > 0
                 transcript.add(event)
             transcript.close()
-        transcript._fold.may_continue, transcript._saved = True, identity
+        if len(transcript._records) == len(turns):
+            for number, record in enumerate(transcript._records.values()):
+                record.number = number
+        transcript._fold.may_continue = True
         return transcript
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> Self:
+        """Load a file or begin it, and from then on save each change by appending to it.
+
+        `add` and `rewind` raise if they cannot save, as when something else has changed the file.
+        """
+        if not (os.path.exists(path) and os.path.getsize(path)):
+            cls().save(path)
+        transcript = cls.load(path)
+        transcript._is_kept_in_file = True  # noqa: SLF001
+        return transcript
+
+    def _drop(self, turn: Turn) -> None:
+        self._records.pop(id(turn), None)
+        self._fold.forget(turn)
+
+    def _save_change(self) -> None:
+        if self._file and self._is_kept_in_file:
+            self._check_unchanged(self._file)
+            self._write(self._file)
+
+    def _write(self, file: storage.TranscriptFile) -> None:
+        for number, record in enumerate(self._records.values()):
+            record.number = number
+        file.write(self.system, list(map(self._events, self._records.values())))
+
+    def _append(self, record: _Record, event: ev.Event) -> None:
+        file = self._file
+        assert file is not None
+        if not (file.is_appendable and file.path.exists()):
+            self._save_change()
+            return
+        self._check_unchanged(file)
+        record.number = file.turns if record.number is None else record.number
+        file.append(record.number, event, sync=record.turn.outcome is not None)
+
+    def _check_unchanged(self, file: storage.TranscriptFile) -> None:
+        if file.has_changed():
+            raise TranscriptError(
+                f"something else has changed {file.path}, so it was not overwritten"
+            )
 
     def _record(self, update: Update, *, is_new: bool) -> None:
         event, turn = update.event, update.turn
@@ -188,6 +239,8 @@ class Transcript:
         # A stream that is joined at a delta needs one event, to hold its place.
         if is_new or not isinstance(event, ev.Delta | ev.RawFrame):
             record.events.append(event)
+            if self._is_kept_in_file:
+                self._append(record, event)
         if isinstance(event, ev.MessageEnd) and not (turn.is_run or turn.steps):
             self.forget(turn)  # Its only call was never sent.
 
@@ -247,8 +300,3 @@ def _text_so_far(fold: Fold) -> Iterator[ev.Event]:
                 yield ev.ThinkingDelta(*at, block, text)
             case ToolCall(id=id, raw_arguments=text) if text:
                 yield ev.ToolCallDelta(*at, block, id, text)
-
-
-def _identity(path: Path) -> tuple[object, ...]:
-    status = path.stat()
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns

@@ -188,6 +188,11 @@ class Layout:
                     yield from self._show_call(update, step, prompts=prompts)
                 case ToolStep() as tool:
                     yield from self._show_tool_run(update, tool)
+                case Turn() as turn if isinstance(update.event, ev.RunStart):
+                    for message in turn.prompt if prompts else ():
+                        yield from self._place(turn).show_prompt(
+                            message, is_users=bool(update.prompt), added=[]
+                        )
                 case Turn() as turn if isinstance(update.event, ev.RunEnd):
                     yield from self._show_tools(update, prompts=prompts)
                     self._end_run(turn, update.event)
@@ -209,7 +214,7 @@ class Layout:
             yield from self._show_tools(update, prompts=prompts)
             if step.failed_calls:
                 self._take_back_failure(reply.conversation, step)
-            for message in step.prompt if prompts and not step.failed_calls else ():
+            for message in _unshown_prompt(update, step) if prompts else ():
                 yield from reply.conversation.show_prompt(
                     message, is_users=bool(update.prompt), added=reply.prompts
                 )
@@ -304,9 +309,12 @@ class Layout:
                 self._release(tool)
 
     def _end_run(self, turn: Turn, end: ev.RunEnd) -> None:
-        # An incomplete run's last reply has already said why.
-        is_said = end.outcome == "incomplete" or (
-            end.outcome == "cancelled" and wording.has_said_stopped(turn)
-        )
-        if not is_said and (mark := wording.run_mark(end)):
+        if not wording.has_said_why(turn) and (mark := wording.run_mark(end)):
             self._place(turn).add_line("error" if end.outcome == "error" else "warning", mark)
+
+
+def _unshown_prompt(update: Update, step: ModelStep) -> list[Message]:
+    """What a request added, other than a prompt that its turn or an earlier attempt has shown."""
+    is_known = step.parent is update.turn and not update.prompt
+    texts = {message.text for message in update.turn.prompt} if is_known else set()
+    return [] if step.failed_calls else [m for m in step.prompt if m.text not in texts]

@@ -92,7 +92,9 @@ TABLE: dict[type, dict[str, Rule]] = {
         "", name=Rule(Kind.STRUCTURE, "raw_frames"), data=Rule(Kind.OPAQUE, "raw_frames")
     ),
     ev.MessageEnd: _event("observation", message=_RECORD, metadata=_TAGS),
-    ev.RunStart: _event("name parent_id parent_tool", metadata=_TAGS),
+    ev.RunStart: _event(
+        "name parent_id parent_tool", metadata=_TAGS, prompt=Rule(Kind.CONTENT, "request")
+    ),
     ev.ToolRunStart: _event("index", call=_RECORD),
     ev.ApprovalStart: _event("index", "reason"),
     ev.ApprovalEnd: _event("index decision", "reason", by=Rule(Kind.PERSON)),

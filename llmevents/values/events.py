@@ -180,13 +180,18 @@ RunOutcome = Literal["ok", "error", "cancelled", "incomplete"]
 
 @attrs.frozen
 class RunStart(_Event):
-    """A run's first event. `parent_id` and `parent_tool` are as on `MessageStart`."""
+    """A run's first event. `parent_id` and `parent_tool` are as on `MessageStart`.
+
+    Attributes:
+        prompt: What the user said, if the run was told. Otherwise its first request shows that.
+    """
 
     type: ClassVar[Literal["run_start"]] = "run_start"
     name: str | None = None
     metadata: dict[str, Any] = attrs.Factory(dict)
     parent_id: str | None = None
     parent_tool: int | None = None
+    prompt: tuple[Message, ...] = attrs.field(default=(), kw_only=True)
 
 
 @attrs.frozen
@@ -254,7 +259,8 @@ class RunEnd(_Event):
     """Always, once, last, and after the ends of everything under the run.
 
     Attributes:
-        outcome: It is `incomplete` if nothing failed, but the run's own last reply was not whole.
+        outcome: It is `incomplete` if nothing failed, but the run gave up, or its own last reply
+            was not whole.
         detail: The exception, or why that reply was not whole. It may quote content.
         usage: The sum over every call under the run.
     """

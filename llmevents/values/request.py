@@ -1,12 +1,15 @@
 """What is asked of a model, in no provider's dialect."""
 
+import re
 import typing
+from collections.abc import Callable
 from typing import Any
 
 import attrs
 
 from llmevents.values.converters import as_flag, as_object, as_optional_flag, as_text
-from llmevents.values.errors import ConfigTypeError
+from llmevents.values.errors import ConfigError, ConfigTypeError
+from llmevents.values.functions import Signature
 from llmevents.values.message import Message
 from llmevents.values.output import schema_of
 
@@ -40,6 +43,41 @@ class Tool:
     )
     strict: bool | None = attrs.field(default=None, converter=as_optional_flag, kw_only=True)
     provider_data: dict[str, Any] = attrs.field(factory=dict, converter=as_object, kw_only=True)
+
+    @staticmethod
+    def from_function(
+        function: Callable[..., Any],
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        strict: bool | None = None,
+    ) -> "FunctionTool":
+        """Describe a typed function, sync or async, by its name, docstring and annotations.
+
+        To describe an argument, write its type as `Annotated[str, "The city's name"]`.
+        """
+        signature = Signature(function)
+        if not re.fullmatch(r"[\w-]{1,64}", name := name or signature.name, re.ASCII):
+            raise ConfigError(
+                f"no model takes a tool named {name!r:.80}: pass name= to Tool.from_function"
+            )
+        about = signature.description if description is None else description
+        return FunctionTool(
+            name, about, signature.schema, strict=strict, function=function, check=signature.check
+        )
+
+
+@attrs.frozen(kw_only=True)
+class FunctionTool(Tool):
+    """What `Tool.from_function` returns. A request holds only the plain `Tool`.
+
+    Attributes:
+        function: The function.
+        check: Turns a call's `arguments` into the function's, or raises `ValueError`.
+    """
+
+    function: Callable[..., Any]
+    check: Callable[[dict[str, Any]], dict[str, Any]] = attrs.field(eq=False, repr=False)
 
 
 @attrs.frozen(kw_only=True)

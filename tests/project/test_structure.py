@@ -22,7 +22,7 @@ LAYERS = [
     "runtime",
     "client tap",
     "content helpers",
-    "transforms subscribers audit relay web agents ui testing",
+    "transforms subscribers audit relay web agents chat ui testing",
     "cli __main__",
 ]
 LAYER_OF = {name: number for number, line in enumerate(LAYERS) for name in line.split()}

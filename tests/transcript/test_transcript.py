@@ -35,7 +35,7 @@ from llmevents.ui.layout import Layout
 from llmevents.web import SSEBody
 
 CALL = ToolCall("call_0", "restart", {"host": "a"})
-SAMPLE = ROOT / "tests/data/transcript-v1.json"
+SAMPLE = ROOT / "tests/data/transcript-v1.jsonl"
 
 
 @pytest.fixture
@@ -251,10 +251,11 @@ def test_the_file_grows_with_the_turns_and_not_with_their_square(tmp_path):
     ("damage", "words"),
     [
         (lambda text: text[:-40], "is damaged"),
+        (lambda text: "".join(text.splitlines(True)[:-1]), "of its .* lines"),
         (lambda text: "[1]", "not a saved transcript"),
         (lambda text: text.replace('"version":1', '"version":2'), "upgrade llmevents"),
-        (lambda text: text.replace('"seq":0', '"seq":[]'), "damaged at turn 1"),
-        (lambda text: text.replace('"request":0', '"request":99'), "damaged at turn 1"),
+        (lambda text: text.replace('"seq":0', '"seq":[]'), "damaged at line"),
+        (lambda text: text.replace('"request":0', '"request":99'), "damaged at line"),
     ],
 )
 def test_a_damaged_file_is_named_and_kept(tmp_path, damage, words):

@@ -1,0 +1,103 @@
+"""The two ways to take a turn: the smallest loop over a client, and a function of the user's."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from llmevents import (
+    AsyncClient,
+    Client,
+    ErrorKind,
+    Message,
+    Run,
+    StopReason,
+    StreamError,
+    ToolCall,
+)
+from llmevents.agents import AcpAgent
+from llmevents.chat.toolbox import Toolbox
+from llmevents.system.aio import first_of, threadsafe
+from llmevents.system.loop_thread import on_a_thread
+from llmevents.tap import Tap
+
+_T = TypeVar("_T")
+TakeTurn = Callable[[Run, list[Message]], Any]
+_STOP_TIMEOUT = 1.0  # After a Stop, the user's function has this long to return.
+_NOT_RUN = (
+    "The call was not run, since the arguments of a call in this reply are not a JSON object."
+)
+
+
+async def run_loop(
+    client: Client | AsyncClient,
+    run: Run,
+    history: list[Message],
+    toolbox: Toolbox,
+    max_steps: int,
+    options: dict[str, Any],
+) -> None:
+    offer = await _unless_stopped(run, toolbox.open())
+    for _ in range(max_steps):
+        stream = client.stream(history, tools=offer.tools, parent=run, **options)
+        if client.bus is not run.bus:  # The chat has changed its client.
+            stream.subscribe(run.bus.publish, critical=True)
+        try:
+            reply = await stream
+        except StreamError as failure:
+            broken = [part for part in failure.partial.parts if isinstance(part, ToolCall)]
+            if failure.error.kind is not ErrorKind.INVALID_TOOL_CALL or not broken:
+                raise
+            history += [failure.partial, *(Message.tool_result(c, _NOT_RUN, True) for c in broken)]
+            continue
+        if not (reply.tool_calls or reply.stop_reason is StopReason.PAUSE):
+            return
+        calls = (offer.answer(run, call) for call in reply.tool_calls)
+        results = await asyncio.gather(*calls, return_exceptions=True)
+        run.raise_if_cancelled()
+        history.append(reply)
+        for result in results:
+            if isinstance(result, BaseException):
+                raise result
+            history.append(result)
+    run.give_up(f"it reached its limit of {max_steps} steps")
+
+
+async def run_function(function: TakeTurn, run: Run, history: list[Message]) -> None:
+    if isinstance(function, AcpAgent):  # It ends its own turn in bounded time.
+        await function(run, history)
+    elif inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
+        type(function).__call__
+    ):
+        with Tap(run.bus, within=run):
+            await _unless_stopped(run, function(run, history))
+    else:
+        await _unless_stopped(run, _on_a_thread(function, run, history))
+
+
+async def _on_a_thread(function: TakeTurn, run: Run, history: list[Message]) -> None:
+    def work() -> Any:
+        # If the thread outlives a Stop, so does its tap, which refuses its later calls.
+        with Tap(run.bus, within=run):
+            return function(run, history)
+
+    thread = on_a_thread("llmevents-turn", work)
+    try:
+        result = await asyncio.shield(thread)
+    except asyncio.CancelledError:
+        thread.add_done_callback(lambda done: done.exception())
+        await asyncio.wait([thread], timeout=_STOP_TIMEOUT)
+        raise
+    if inspect.isawaitable(result):  # It was a lambda round an async call.
+        with Tap(run.bus, within=run):
+            await result
+
+
+async def _unless_stopped(run: Run, work: Awaitable[_T]) -> _T:
+    stopped, task = asyncio.Event(), asyncio.ensure_future(work)
+    run.on_cancel(threadsafe(asyncio.get_running_loop(), stopped.set))
+    if not await first_of(task, stopped):
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        await asyncio.wait([task], timeout=_STOP_TIMEOUT)
+        run.raise_if_cancelled()
+    return task.result()
