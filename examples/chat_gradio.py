@@ -1,62 +1,88 @@
 """A chat in Gradio. Usage: python examples/chat_gradio.py PROVIDER MODEL [BASE_URL]"""
 
-import html
 import sys
-from collections.abc import AsyncIterator
-from contextlib import suppress
-from typing import Literal
+import time
+from collections import defaultdict
+from typing import Any
 
 import gradio as gr
 
-from llmevents import Client, Message, Stream, StreamError
+from llmevents import Chat, Client, current_tool
+from llmevents.ui.html import ChatHtml
+
+# A reversed column stays scrolled to its end as it grows, unless the reader has scrolled up.
+STYLE = """
+#conversation { display: flex; flex-direction: column-reverse;
+                height: 520px; overflow-y: auto !important }
+#conversation > * { flex: 1 0 auto }
+"""
 
 
-def bubbles(history: list[Message]) -> list[gr.ChatMessage]:
-    shown = []
-    for message in history:
-        role: Literal["user", "assistant"] = "user" if message.role == "user" else "assistant"
-        # Gradio reads HTML even with `render_markdown=False`, and would load an image.
-        shown.append(gr.ChatMessage(html.escape(message.text), role))
-        if message.stop_reason and not message.complete:
-            why = message.error.kind if message.error else message.stop_reason
-            shown.append(gr.ChatMessage("", role, {"title": f"Incomplete: {why}"}))
-    return shown
+def count(to: int) -> str:
+    """Count up to a number, slowly."""
+    tool = current_tool()
+    for number in range(1, to + 1):
+        if tool is None or tool.cancelled:
+            break
+        tool.progress(f"{number}\n")
+        time.sleep(0.2)
+    return "Counted."
 
 
 def main(provider: str, model: str, base_url: str | None = None) -> None:
     client = Client(provider, model=model, base_url=base_url)
-    running: dict[str | None, Stream] = {}
+    pages: dict[str | None, ChatHtml] = defaultdict(
+        lambda: ChatHtml(Chat(client, tools=[count], approve={"count"}))
+    )
 
-    async def answer(
-        prompt: str, history: list[Message], request: gr.Request
-    ) -> AsyncIterator[tuple[object, object]]:
-        history.append(Message.user(prompt))
-        running[request.session_hash] = stream = client.stream(history)
-        try:
-            async with stream:
-                yield bubbles(history), gr.Textbox("", submit_btn=False, stop_btn="Stop")
-                with suppress(StreamError):
-                    async for _ in stream.text_deltas():
-                        yield bubbles([*history, stream.message]), gr.skip()
-        finally:
-            del running[request.session_hash]
-            history.append(stream.message)
-        yield bubbles(history), gr.Textbox(submit_btn="Send", stop_btn=False)
+    def send(prompt: str, request: gr.Request) -> Any:
+        chat = pages[request.session_hash].chat
+        if chat.is_busy or not prompt.strip():
+            return gr.skip()
+        chat.send(prompt)
+        return ""
+
+    def show(shown: object, request: gr.Request) -> Any:
+        page = pages[request.session_hash]
+        version, asking = (page.chat.id, page.version), page.asking
+        if version == shown:
+            return gr.skip()
+        buttons = [gr.Button(interactive=asking is not None) for _ in ("Allow", "Deny")]
+        return version, asking, page.html(), page.status(), page.last_answer(), *buttons
+
+    def decide(asking: tuple[str, int] | None, label: str, request: gr.Request) -> None:
+        if asking:
+            pages[request.session_hash].chat.bus.decide(*asking, label == "Allow")
 
     def stop(request: gr.Request) -> None:
-        if stream := running.get(request.session_hash):
-            stream.cancel()
+        pages[request.session_hash].chat.stop()
+
+    def clear(request: gr.Request) -> None:
+        if page := pages.pop(request.session_hash, None):
+            page.chat.close()
 
     with gr.Blocks() as app:
-        history = gr.State([])
-        chat = gr.Chatbot(render_markdown=False, latex_delimiters=[], show_label=False)
+        shown, asking = gr.State(), gr.State()
+        answer = gr.Textbox(visible="hidden")
+        conversation = gr.HTML(elem_id="conversation")
         box = gr.Textbox(placeholder="Message", show_label=False, submit_btn="Send")
-        box.submit(answer, [box, history], [chat, box], concurrency_limit=None)
-        box.stop(stop)  # With `cancels=`, Gradio would not let `answer` mark the ending.
-        chat.clear(stop).then(list, None, history)
-        app.unload(stop)
-    app.launch(css=".message span { white-space: pre-wrap }")
+        box.submit(send, box, box, trigger_mode="multiple")
+        with gr.Row():
+            gr.Button("Stop", min_width=80).click(stop)
+            buttons = [gr.Button(label, min_width=80) for label in ("Allow", "Deny")]
+            copy = gr.Button("Copy", min_width=80)
+            gr.Button("Clear", min_width=80).click(clear)
+        status = gr.Textbox(show_label=False, container=False, interactive=False)
+        for button in buttons:
+            button.click(decide, [asking, button])
+        copy.click(None, answer, js="text => { navigator.clipboard.writeText(text) }")
+        outputs = [shown, asking, conversation, status, answer, *buttons]
+        gr.Timer(0.2).tick(show, shown, outputs, show_progress="hidden", concurrency_limit=None)
+        app.unload(clear)
+    app.launch(css=STYLE)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:]) if len(sys.argv) in (3, 4) else sys.exit(__doc__)
+    if len(sys.argv) not in (3, 4):
+        sys.exit(__doc__)
+    main(*sys.argv[1:])

@@ -1,48 +1,54 @@
 """A chat in Streamlit.
 
-usage: streamlit run examples/chat_streamlit.py -- PROVIDER MODEL [BASE_URL]
+Usage: streamlit run examples/chat_streamlit.py -- PROVIDER MODEL [BASE_URL]
 """
 
 import sys
-from contextlib import suppress
-from itertools import accumulate
+import time
 
 import streamlit as st
 
-from llmevents import Client, Message, StreamError
+from llmevents import Chat, Client, current_tool
+from llmevents.ui.html import ChatHtml
 
 
-def connect(provider: str, model: str, base_url: str | None = None) -> Client:
-    return Client(provider, model=model, base_url=base_url)
+def count(to: int) -> str:
+    """Count up to a number, slowly."""
+    tool = current_tool()
+    for number in range(1, to + 1):
+        if tool is None or tool.cancelled:
+            break
+        tool.progress(f"{number}\n")
+        time.sleep(0.2)
+    return "Counted."
 
 
-# Each tab has its own client. Closing the tab closes that, which disconnects its stream.
-client = st.cache_resource(connect, scope="session", on_release=Client.close)(*sys.argv[1:])
-history: list[Message] = st.session_state.setdefault("history", [])
-# Streamlit's own Stop cannot wake a script that is waiting, and would leave the answer unmarked.
+def connect(provider: str, model: str, base_url: str | None = None) -> ChatHtml:
+    client = Client(provider, model=model, base_url=base_url)
+    return ChatHtml(Chat(client, tools=[count], approve={"count"}))
+
+
+def show_conversation() -> None:
+    with st.container(height=520, autoscroll=True):
+        for turn in page.turns():
+            st.html(turn)
+    # The buttons are below a box of a fixed height, so they stay where they are.
+    with st.container(horizontal=True):
+        st.button("Stop", on_click=chat.stop, disabled=not chat.is_busy)
+        if asking := page.asking:
+            st.button("Allow", key=f"y{asking}", on_click=chat.bus.decide, args=(*asking, True))
+            st.button("Deny", key=f"n{asking}", on_click=chat.bus.decide, args=(*asking, False))
+        st.text(page.status())
+
+
+# Each tab has its own chat, which is closed with the tab.
+for_tab = st.cache_resource(connect, scope="session", on_release=lambda page: page.chat.close())
+page: ChatHtml = for_tab(*sys.argv[1:])
+chat = page.chat
+# Streamlit's own Stop would end only this script, and not the turn.
 st.html("<style>[data-testid=stStatusWidget] { display: none }</style>")
-
-# A click runs this script again, on a new thread, while the last run may still be waiting for text.
-if stream := st.session_state.pop("stream", None):
-    stream.cancel()
-    with suppress(StreamError):
-        stream.result()
-    history.append(stream.message)
-
-for message in history:
-    with st.chat_message(message.role):
-        st.text(message.text)
-        if message.role == "assistant" and not message.complete:
-            why = message.error.kind if message.error else message.stop_reason
-            st.warning(f"Incomplete: {why}")
-
-if prompt := st.chat_input("Message"):
-    history.append(Message.user(prompt))
-    st.chat_message("user").text(prompt)
-    answer = st.chat_message("assistant").empty()
-    st.button("Stop")
-    with client.stream(history) as stream, suppress(StreamError):
-        st.session_state.stream = stream
-        for text in accumulate(stream.text_deltas()):
-            answer.text(text)
-    st.rerun()
+prompt = st.chat_input("Message")
+if prompt and prompt.strip():
+    chat.stop()
+    chat.send(prompt)
+st.fragment(show_conversation, run_every=0.2)()

@@ -1,13 +1,10 @@
 """Conversations that show all that a view can show, as events."""
 
-from functools import partial
-
 from helpers import CLAUDE_START, block, claude_end, claude_text, outcome_of
 
 from llmevents import Bus, Message, Run, Thinking, ToolCall
-from llmevents.cli.coding_turn import QUESTION, TOOLS, CodingTurn
+from llmevents.cli.coding_turn import QUESTION, CodingTurn
 from llmevents.testing import EventRecorder, FakeServer, Fault, Reply
-from llmevents.ui.turn import take_turn
 
 MARKDOWN = """\
 ## Getting to the harbour
@@ -85,7 +82,7 @@ def coding_turn():
         client = server.client("anthropic")
         client.bus.subscribe(recorder)
         with Run("turn", bus=client.bus) as run:
-            take_turn(client, history, partial(script.run_tools, client, run), tools=TOOLS)
+            script.play(client, run, history)
     return recorder.events, history
 
 

@@ -12,6 +12,7 @@ import time
 import pytest
 from helpers import ROOT, WAIT, need_program, unavailable
 
+from llmevents import Chat, Client, CustomStep
 from llmevents.audit import read, verify
 
 
@@ -47,9 +48,21 @@ def audited_endings(path="chat-audit.jsonl"):
     return [event.message.stop_reason for event in read(path) if event.type == "message_end"]
 
 
-def example(name, url):
-    chat = runpy.run_path(str(ROOT / f"examples/chat_{name}.py"))["Chat"]
-    return chat("anthropic", "fake-model", url)
+def chat_for(url, **options):
+    """As the examples make it, with their tool."""
+    count = runpy.run_path(str(ROOT / "examples/chat_rich.py"))["count"]
+    client = Client("anthropic", model="fake-model", base_url=url, api_key="made-up")
+    return Chat(client, tools=[count], approve={"count"}, **options)
+
+
+def draw(step):
+    if isinstance(step, CustomStep):
+        return f"Status: **{step.data}**" if step.name == "status" else None
+    return (
+        f"# {step.result.content[0].text} °C"
+        if step.call.name == "weather" and step.result
+        else None
+    )
 
 
 class Window:
@@ -62,6 +75,14 @@ class Window:
 
     def until_shown(self, text):
         self.until(lambda: text in self.words())
+
+    def say(self, text):
+        self.until(lambda: not self.chat.is_busy)
+        self.type(text)
+        self.press("enter")
+
+    def stop(self):
+        self.press("escape")
 
     def words(self):
         return " ".join(self.text().replace("│", "").split())
@@ -85,11 +106,17 @@ class TkWindow(Window):
     """It never enters `mainloop`, so tkinter raises if another thread calls it."""
 
     def __init__(self, url):
-        from llmevents.ui.tk import TkDelivery
+        from llmevents.ui.tk import ChatView, TkDelivery
 
-        self.app, self.errors = example("tk", url), []
+        self.app, self.errors, self.chat = (
+            importlib.import_module("tkinter").Tk(),
+            [],
+            chat_for(url),
+        )
+        self.chat_view = ChatView(self.chat, self.app, draw=draw, by="staff-3")
+        self.chat_view.pack(fill="both", expand=True)
         self.app.report_callback_exception = lambda kind, error, _: self.errors.append(error)
-        self.view = self.app.view
+        self.view = self.chat_view.view
         self.delivery = lambda **options: TkDelivery(self.app, **options)
         self.spin()
 
@@ -101,14 +128,30 @@ class TkWindow(Window):
     def text(self):
         return self.view.text.get("1.0", "end-1c")
 
-    def say(self, text):
-        self.app.entry.insert(0, text)
-        self.app.entry.focus_force()
-        self.until(lambda: self.app.focus_get() is self.app.entry)
-        self.app.entry.event_generate("<Return>")
+    def type(self, text):
+        self.chat_view.composer.insert("end", text)
 
-    def stop(self):
-        self.app.stop.invoke()
+    def draft(self):
+        return self.chat_view.composer.get("1.0", "end-1c")
+
+    def press(self, key):
+        self.chat_view.composer.focus_force()
+        self.until(lambda: self.app.focus_get() is self.chat_view.composer)
+        names = {"enter": "Return", "escape": "Escape", "shift+enter": "Shift-Return"}
+        self.chat_view.composer.event_generate(
+            f"<{names.get(key, key.replace('ctrl+', 'Control-'))}>"
+        )
+
+    def click(self, label):
+        text = self.view.text
+        text.see(index := text.search(label, "1.0"))
+        self.spin()
+        x, y, *_ = text.bbox(index)
+        for kind in ("<Button-1>", "<ButtonRelease-1>"):
+            text.event_generate(kind, x=x + 2, y=y + 2)
+
+    def pictures(self):
+        return len(self.view.text.image_names())
 
     def position(self):
         return self.view.text.index("@0,0")
@@ -120,6 +163,7 @@ class TkWindow(Window):
         self.view.text.yview_scroll(direction * 3, "pages")
 
     def close(self):
+        self.chat.close()
         if self.app.children:
             self.app.destroy()
 
@@ -128,14 +172,13 @@ class QtWindow(Window):
     def __init__(self, url):
         os.environ["QT_QPA_PLATFORM"] = "offscreen"
         widgets = require("llmevents.ui.qt.binding").QtWidgets
-        from llmevents.ui.qt import QtDelivery
+        from llmevents.ui.qt import ChatView, QtDelivery
 
         self.binding = widgets.__name__.partition(".")[0]
         # PyQt6 deletes the application with its last reference, so the class keeps one.
         QtWindow.application = widgets.QApplication.instance() or widgets.QApplication(["test"])
-        source, names = (ROOT / "examples/chat_qt.py").read_text("utf-8"), {"__name__": "chat_qt"}
-        exec(source.replace("PySide6", self.binding), names)
-        self.app = names["Chat"]("anthropic", "fake-model", url)
+        self.chat = chat_for(url)
+        self.app = ChatView(self.chat, draw=draw, by="staff-3")
         self.app.show()
         self.user = importlib.import_module(f"{self.binding}.QtTest").QTest
         self.view, self.bar = self.app.view, self.app.view.verticalScrollBar()
@@ -151,15 +194,31 @@ class QtWindow(Window):
     def styled_text(self):
         return self.view.toHtml()
 
-    def say(self, text):
+    def type(self, text):
+        self.user.keyClicks(self.app.composer, text)
+
+    def draft(self):
+        return self.app.composer.toPlainText()
+
+    def press(self, key):
         from llmevents.ui.qt.binding import QtCore
 
-        self.until(lambda: not self.app.turn.is_alive())
-        self.user.keyClicks(self.app.entry, text)
-        self.user.keyClick(self.app.entry, QtCore.Qt.Key.Key_Return)
+        held, _, name = key.replace("enter", "return").rpartition("+")
+        modifier = QtCore.Qt.KeyboardModifier[
+            {"": "No", "ctrl": "Control", "shift": "Shift"}[held] + "Modifier"
+        ]
+        self.user.keyClick(self.app.composer, QtCore.Qt.Key[f"Key_{name.title()}"], modifier)
 
-    def stop(self):
-        self.app.stop.click()
+    def click(self, label):
+        from llmevents.ui.qt.binding import QtCore
+
+        cursor = self.view.document().find(label)
+        cursor.setPosition(cursor.selectionStart() + 1)
+        place = self.view.cursorRect(cursor).center()
+        self.user.mouseClick(self.view.viewport(), QtCore.Qt.MouseButton.LeftButton, pos=place)
+
+    def pictures(self):
+        return self.view.toHtml().count("<img")
 
     def position(self):
         return self.bar.value()
@@ -171,6 +230,7 @@ class QtWindow(Window):
         self.bar.setValue(self.bar.value() + direction * 3 * self.bar.pageStep())
 
     def close(self):
+        self.chat.close()
         with contextlib.suppress(RuntimeError):  # It may have been deleted already.
             self.app.close()
             require("PyQt6.sip" if self.binding == "PyQt6" else "shiboken6").delete(self.app)
@@ -179,9 +239,14 @@ class QtWindow(Window):
 class TextualWindow(Window):
     def __init__(self, url=None, app=None):
         require("textual")
-        from llmevents.ui.textual import StreamView, TextualDelivery
+        from llmevents.ui.textual import ChatView, StreamView, TextualDelivery
 
-        self.app = app or example("textual", url)
+        class App(importlib.import_module("textual.app").App):
+            def compose(app):  # noqa: N805
+                yield ChatView(self.chat, draw=draw, by="staff-3")
+
+        self.chat = app.chat if app else chat_for(url)
+        self.app = app or App()
         self.runner, self.stack = asyncio.Runner(), contextlib.AsyncExitStack()
         self.pilot = self.runner.run(self.stack.enter_async_context(self.app.run_test()))
         self.view = self.app.query_one(StreamView)
@@ -202,12 +267,19 @@ class TextualWindow(Window):
     def press(self, key):
         self.runner.run(self.pilot.press(key))
 
-    def say(self, text):
-        self.call(setattr, self.app.query_one("Input"), "value", text)
-        self.press("enter")
+    def type(self, text):
+        self.call(self.app.query_one("TextArea").insert, text)
 
-    def stop(self):
-        self.press("escape")
+    def draft(self):
+        return self.app.query_one("TextArea").text
+
+    def click(self, label):
+        row, line = next(
+            (n, line) for n, line in enumerate(self.text().split("\n")) if label in line
+        )
+        corner = self.view.content_region.offset
+        offset = corner.x + line.index(label), corner.y + row - int(self.view.scroll_y)
+        self.runner.run(self.pilot.click(offset=offset))
 
     def position(self):
         return self.view.scroll_y
@@ -220,6 +292,7 @@ class TextualWindow(Window):
         self.call(lambda: self.view.scroll_relative(y=lines, animate=False, immediate=True))
 
     def close(self):
+        self.chat.close()
         if self.stack:
             stack, self.stack = self.stack, None
             with self.runner:

@@ -3,11 +3,15 @@
 import asyncio
 import contextlib
 import inspect
+import itertools
 import logging
 import os
 import uuid
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, Self
+
+import filelock
 
 from llmevents import (
     AsyncClient,
@@ -19,11 +23,14 @@ from llmevents import (
     Image,
     LLMEventsError,
     Message,
+    ModelStep,
     Run,
     RunEnd,
+    Step,
     Subscription,
     Text,
     Transcript,
+    TranscriptError,
     Turn,
 )
 from llmevents.agents import AcpAgent, Approve
@@ -99,6 +106,15 @@ class Chat:
         self._latest: PendingTurn | None = None
         self._running: Run | None = None  # It is the latest turn's, until its end is published.
         self._on_rewind: list[Callable[[], object]] = []
+        self._prompt = Message("user")  # It is that of the latest turn.
+        # This keeps another chat from taking the file in mid-turn.
+        self._file_lock = (
+            None
+            if path is None
+            else filelock.FileLock(
+                f"{Path(path).resolve()}.lock", blocking=False, thread_local=False
+            )
+        )
         self._is_closed = False
         for server in self._toolbox.servers:
             server.hold(self)
@@ -152,12 +168,7 @@ class Chat:
             )
         if all(isinstance(part, Text) and not part.text.strip() for part in prompt.parts):
             raise ConfigError("the message is empty")
-        with self._lock:
-            self._check_idle()
-            run = Run("chat", bus=self.bus, metadata=self._tags, prompt=prompt)
-            future = self._loop.submit(self._take_turn(run, self._client, prompt, self._latest))
-            self._running, self._latest = run, PendingTurn(run, future, self._loop)
-            return self._latest
+        return self._begin(prompt, replaces=False)
 
     def stop(self) -> None:
         """Stop the turn, if one is under way. It never blocks, and you can `send` again at once."""
@@ -165,13 +176,13 @@ class Chat:
             run.cancel()
 
     def regenerate(self) -> PendingTurn:
-        """Drop the last turn, and send its prompt again."""
+        """Send the last prompt again, in place of its turn. If that gets no answer, both stay."""
         with self._lock:
-            self._check_idle()
-            if not any(turn.prompt for turn in self.transcript.turns[-1:]):
+            prompt = [m for turn in self.transcript.turns[-1:] for m in turn.prompt]
+            parts = self._prompt.parts if self._running else [p for m in prompt for p in m.parts]
+            if not parts:
                 raise ConfigError("there is no turn to regenerate")
-            (turn,) = self.rewind()
-            return self.send(Message("user", [part for m in turn.prompt for part in m.parts]))
+            return self._begin(Message("user", parts), replaces=True)
 
     def rewind(self, count: int = 1) -> list[Turn]:
         """Drop the last turns, and return them. To edit a question, rewind to it and `send`."""
@@ -182,8 +193,7 @@ class Chat:
             ):
                 raise ConfigError("the last turn is still being stopped: wait for its result")
             dropped = self.transcript.rewind(count)
-        for callback in list(self._on_rewind):
-            callback()
+        self._announce_rewind()
         return dropped
 
     def on_rewind(self, callback: Callable[[], object]) -> Callable[[], None]:
@@ -223,19 +233,72 @@ class Chat:
         if self.is_busy:
             raise ConfigError("a turn is under way: wait for its result, or call stop()")
 
-    async def _take_turn(
-        self, run: Run, client: Any, prompt: Message, earlier: PendingTurn | None
+    def _announce_rewind(self) -> None:
+        for callback in list(self._on_rewind):
+            try:
+                callback()
+            except Exception:
+                _log.exception("a function given to on_rewind raised")
+
+    def _begin(self, prompt: Message, *, replaces: bool) -> PendingTurn:
+        with self._lock:
+            self._check_idle()
+            run = Run("chat", bus=self.bus, metadata=self._tags, prompt=prompt)
+            try:
+                if self._file_lock:
+                    self._file_lock.acquire()
+            except filelock.Timeout:
+                raise TranscriptError("another chat is taking a turn in this chat's file") from None
+            self._running, self._prompt = run, prompt
+            work = self._in_its_place(run, self._client, prompt, self._latest, replaces=replaces)
+            self._latest = PendingTurn(run, self._loop.submit(work), self._loop)
+            return self._latest
+
+    async def _in_its_place(
+        self, run: Run, client: Any, prompt: Message, earlier: PendingTurn | None, *, replaces: bool
     ) -> Turn:
-        if earlier and not earlier.done():  # It has been stopped, or is publishing its end.
-            with contextlib.suppress(Exception):
-                await earlier
+        """Take a turn after the earlier one, which has been stopped or is publishing its end."""
+        try:
+            if earlier and not earlier.done():
+                with contextlib.suppress(Exception):
+                    await earlier
+            if not replaces:
+                return await self._take_turn(run, client, prompt)
+            old_events, (old,) = self._last_events(), self.transcript.rewind()
+            self._announce_rewind()
+            turn = await self._take_turn(run, client, prompt)
+            with self._lock:
+                has_nothing = turn.outcome == "error" and not any(
+                    _has_content(step) for step in turn.steps
+                )
+                if has_nothing and old.outcome == "ok" and self.transcript.turns[-1:] == [turn]:
+                    new_events, _ = self._last_events(), self.transcript.rewind()
+                    for event in (*old_events, *new_events):
+                        self.transcript.add(event)
+                    self._announce_rewind()
+            return turn
+        finally:
+            with self._lock:
+                if self._running is run:
+                    self._running = None
+                if self._file_lock:
+                    self._file_lock.release()
+
+    def _last_events(self) -> list[Event]:
+        events, id = self.transcript.events(), self.transcript.turns[-1].id
+        return list(itertools.dropwhile(lambda event: event.stream_id != id, events))
+
+    async def _take_turn(self, run: Run, client: Any, prompt: Message) -> Turn:
         history, failure = [*self.transcript.history(), prompt], None
         turns: list[Turn] = []
+        unsaved: list[Exception] = []
 
         def record(event: Event) -> None:
             try:
-                update = self.transcript.add(event)
-                turns[:] = [update.turn]
+                turns[:] = [self.transcript.add(event).turn]
+            except Exception as error:
+                unsaved.append(error)
+                raise
             finally:
                 if isinstance(event, RunEnd) and event.stream_id == run.id and self._running is run:
                     self._running = None
@@ -254,12 +317,14 @@ class Chat:
                     failure = error
                     raise
         except Exception as error:
-            # A critical subscriber's failure cancels the run. It must not go unnoticed.
-            if error is not failure or run.cancelled or not isinstance(error, LLMEventsError):
-                _log.error("a chat's turn has failed", exc_info=error)
-            if error is not failure or not turns:
+            if error is not failure:  # It is a critical subscriber's, which the bus has logged.
                 raise
-        finally:
-            if self._running is run:
-                self._running = None
+            if not isinstance(error, LLMEventsError):
+                _log.error("a chat's turn has failed", exc_info=error)
+        if unsaved:
+            raise unsaved[0]
         return turns[0]
+
+
+def _has_content(step: Step) -> bool:
+    return not isinstance(step, ModelStep) or bool(step.message.parts)

@@ -1,19 +1,29 @@
 """The two ways to take a turn: the smallest loop over a client, and a function of the user's."""
 
 import asyncio
+import contextlib
 import inspect
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, TypeVar
+
+import attrs
 
 from llmevents import (
     AsyncClient,
     Client,
+    ConfigError,
     ErrorKind,
+    File,
+    Image,
     Message,
     Run,
     StopReason,
+    Stream,
     StreamError,
+    Text,
     ToolCall,
+    ToolResult,
 )
 from llmevents.agents import AcpAgent
 from llmevents.chat.toolbox import Toolbox
@@ -24,6 +34,7 @@ from llmevents.tap import Tap
 _T = TypeVar("_T")
 TakeTurn = Callable[[Run, list[Message]], Any]
 _STOP_TIMEOUT = 1.0  # After a Stop, the user's function has this long to return.
+_COMMON_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _NOT_RUN = (
     "The call was not run, since the arguments of a call in this reply are not a JSON object."
 )
@@ -39,7 +50,7 @@ async def run_loop(
 ) -> None:
     offer = await _unless_stopped(run, toolbox.open())
     for _ in range(max_steps):
-        stream = client.stream(history, tools=offer.tools, parent=run, **options)
+        stream = _prepare(partial(client.stream, tools=offer.tools, parent=run, **options), history)
         if client.bus is not run.bus:  # The chat has changed its client.
             stream.subscribe(run.bus.publish, critical=True)
         try:
@@ -61,6 +72,32 @@ async def run_loop(
                 raise result
             history.append(result)
     run.give_up(f"it reached its limit of {max_steps} steps")
+
+
+def _prepare(prepare: Callable[[list[Message]], Stream], history: list[Message]) -> Stream:
+    """If the model cannot take a file that a tool gave, it is told so. Common images go last."""
+    try:
+        return prepare(history)
+    except ConfigError:
+        for kept in (_COMMON_IMAGES, ()):
+            with contextlib.suppress(ConfigError):
+                return prepare([_without_files(message, kept) for message in history])
+        raise
+
+
+def _without_files(message: Message, kept: tuple[str, ...]) -> Message:
+    def told(part: Any) -> Any:
+        if isinstance(part, Image | File) and part.media_type not in kept:
+            return Text(
+                f"[The tool gave {part.media_type or 'a file'}, which you cannot be shown.]"
+            )
+        return part
+
+    parts = [
+        attrs.evolve(p, content=tuple(map(told, p.content))) if isinstance(p, ToolResult) else p
+        for p in message.parts
+    ]
+    return attrs.evolve(message, parts=parts)
 
 
 async def run_function(function: TakeTurn, run: Run, history: list[Message]) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -119,14 +119,20 @@ class Offer:
             bound = partial(tool.function, **tool.check(call.arguments))
         except Exception as error:  # The application's own validators may raise anything.
             raise ValueError(f"The arguments do not fit {call.name}: {error}") from None
-        if inspect.iscoroutinefunction(bound):
-            return Job(call, bound)
+        is_plain = not inspect.iscoroutinefunction(bound)
+        return Job(call, partial(_execute, bound, is_plain), is_on_thread=is_plain)
 
-        async def execute() -> Any:
-            result = await on_a_thread("llmevents-tool", bound)
-            return await result if inspect.isawaitable(result) else result
 
-        return Job(call, execute, is_on_thread=True)
+async def _execute(function: Callable[[], Any], is_plain: bool) -> Any:
+    try:
+        result = await on_a_thread("llmevents-tool", function) if is_plain else function()
+        return await result if inspect.isawaitable(result) else result
+    except (SystemExit, asyncio.CancelledError) as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise RuntimeError(
+            repr(error)
+        ) from error  # It is the tool's own, and must not end the chat.
 
 
 def _plain(name: str) -> str:

@@ -1,12 +1,10 @@
 """The scripted coding turn that `llmevents tui --demo` plays. Its tools touch nothing."""
 
 import time
-from functools import partial
 from typing import TYPE_CHECKING
 
 from llmevents import Client, Message, Run, Thinking, Tool, ToolCall, Usage
 from llmevents.runtime.run import ToolRun
-from llmevents.ui.turn import take_turn
 
 if TYPE_CHECKING:
     from llmevents.testing import RecordedRequest, Reply
@@ -91,13 +89,16 @@ class CodingTurn:
         usage = Usage(input_tokens=410 + 655 * step, output_tokens=96 + 58 * step)
         return Reply(*steps[step], usage=usage, delta_size=8, pace=self._pace)
 
-    def run_tools(self, client: Client, run: Run, reply: Message) -> list[Message]:
-        results = []
-        for call in reply.tool_calls:
-            with run.tool(call) as tool:
-                self._use_tool(client, call, tool)
-            results.append(tool.message)
-        return results
+    def play(self, client: Client, run: Run, history: list[Message]) -> None:
+        """Take the turn. Its tools run one at a time, so that it is the same each time."""
+        while True:
+            history.append(reply := client.stream(history, tools=TOOLS).run())
+            if not reply.tool_calls:
+                return
+            for call in reply.tool_calls:
+                with run.tool(call) as tool:
+                    self._use_tool(client, call, tool)
+                history.append(tool.message)
 
     def _use_tool(self, client: Client, call: ToolCall, tool: ToolRun) -> None:
         time.sleep(5 * self._pace)
@@ -128,6 +129,6 @@ class CodingTurn:
     def _ask_agent(self, client: Client, tool: ToolRun) -> None:
         history = [Message.user(_TASK)]
         with Run("searcher") as run:
-            take_turn(client, history, partial(self.run_tools, client, run), tools=TOOLS)
+            self.play(client, run, history)
         if not tool.cancelled:
             tool.result("1 caller found.")

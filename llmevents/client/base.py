@@ -103,6 +103,11 @@ class BaseClient(ABC):
         """The bus on which every call is published."""
         return self._bus
 
+    @property
+    def model(self) -> str | None:
+        """The model of a call that names none."""
+        return self._model
+
     @advising('A provider\'s own field goes in extra_body={"{}": ...}')
     def stream(
         self,

@@ -10,6 +10,7 @@ from llmevents.subscribers.console import ConsoleRenderer
 from llmevents.subscribers.live_arguments import ArgumentsUpdate, LiveArguments
 from llmevents.subscribers.live_json import JsonUpdate, LiveJson
 from llmevents.subscribers.logger import EventLogger
+from llmevents.subscribers.speaker import Speaker
 
 __all__ = [
     "Aggregator",
@@ -21,6 +22,7 @@ __all__ = [
     "JsonUpdate",
     "LiveArguments",
     "LiveJson",
+    "Speaker",
     "Totals",
     "wording",
 ]

@@ -3,14 +3,18 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
+import attrs
+
 from llmevents.engine.engine import new_stream_id
 from llmevents.transcript.requests import Asked, calls_in
 from llmevents.transcript.runs import UNKNOWN, error_result
 from llmevents.transcript.steps import ModelStep, Step, Turn
 from llmevents.values import events as ev
-from llmevents.values.message import Message, ProviderPart, Text
-from llmevents.values.outcome import Observation, StopReason, Usage, add_usage
+from llmevents.values.message import Message, ProviderPart, Text, ToolResult
+from llmevents.values.outcome import ErrorKind, Observation, StopReason, Usage, add_usage
 from llmevents.values.request import Request
+
+_KEPT_CHARACTERS = 2000
 
 
 def messages_of(turns: list[Turn]) -> Iterator[Message]:
@@ -24,7 +28,9 @@ def messages_of(turns: list[Turn]) -> Iterator[Message]:
             yield step.message
             for tool in step.tools.values():
                 if not tool.by_provider:
-                    yield Message("tool", [tool.result or error_result(tool.call, UNKNOWN)])
+                    result = tool.result or error_result(tool.call, UNKNOWN)
+                    is_refused = step is line[-1] and _was_refused(turn)
+                    yield Message("tool", [_shortened(result) if is_refused else result])
 
 
 def _instructions(step: ModelStep) -> list[Message]:
@@ -45,6 +51,10 @@ def _was_asked_again(turn: Turn, following: Turn) -> bool:
 def _main_line(turn: Turn) -> list[ModelStep]:
     """The calls that answer the user, without a sub-agent's, a summariser's or a failed attempt."""
     calls = [step for step in _own_calls(turn.steps) if _has_answer(step)]
+    # The application may have reworded the prompt that it gave its run.
+    asked_texts = [_last_text(Asked.of(step.request).prompt()) for step in _own_calls(turn.steps)]
+    question = _last_text(turn.prompt)
+    question = question if question in asked_texts else next(iter(asked_texts), question)
     before: dict[int, int | None] = {}
     on_line: dict[int | None, None] = {}
     for place, step in enumerate(calls):
@@ -54,7 +64,7 @@ def _main_line(turn: Turn) -> list[ModelStep]:
             n for n in reversed(range(0 if is_fresh else place)) if _follows(step, calls[n], asked)
         )
         before[place] = next(earlier, None)
-        asks_prompt = [m.text for m in asked.prompt()[-1:]] == [m.text for m in turn.prompt[-1:]]
+        asks_prompt = _last_text(asked.prompt()) == question
         if before[place] in on_line or (before[place] is None and asks_prompt):
             on_line[place] = None
 
@@ -72,6 +82,25 @@ def _main_line(turn: Turn) -> list[ModelStep]:
         if rest and (not line or _quotes_one_of(calls[rest[0]], calls[line[-1] + 1 : rest[0]])):
             line += rest
     return [calls[place] for place in line]
+
+
+def _last_text(messages: Sequence[Message]) -> str | None:
+    return messages[-1].text if messages else None
+
+
+def _was_refused(turn: Turn) -> bool:
+    """Whether the provider refused the turn's last request, which would then spoil all later
+    ones."""
+    error = turn.reply.error if turn.reply else None
+    return error is not None and error.kind in (ErrorKind.BAD_REQUEST, ErrorKind.CONTEXT_OVERFLOW)
+
+
+def _shortened(result: ToolResult) -> ToolResult:
+    text = "".join(part.text for part in result.content if isinstance(part, Text))
+    if len(text) <= _KEPT_CHARACTERS and all(isinstance(part, Text) for part in result.content):
+        return result
+    note = "\n[The rest is left out, since the provider refused the request that held it.]"
+    return attrs.evolve(result, content=(Text(text[:_KEPT_CHARACTERS] + note),))
 
 
 def _quotes_one_of(step: ModelStep, others: list[ModelStep]) -> bool:

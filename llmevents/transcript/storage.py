@@ -82,6 +82,7 @@ class TranscriptFile:
         self.turns = self._lines = 0
         self.is_appendable = False
         self._recent = RecentRequests()
+        self._unwritten: list[bytes] = []
 
     def has_changed(self) -> bool:
         """Whether there is content that this has neither read nor written."""
@@ -126,7 +127,7 @@ class TranscriptFile:
         return system, list(turns.values())
 
     def write(self, system: Sequence[Message], turns: Sequence[Sequence[ev.Event]]) -> None:
-        self.is_appendable, self._recent = False, RecentRequests()
+        self.is_appendable, self._recent, self._unwritten = False, RecentRequests(), []
         lines = [self._line(n, event) for n, events in enumerate(turns) for event in events]
         self.turns, self._lines = len(turns), len(lines) + 1
         rest_of_head = b',"system":' + encode(list(map(to_dict, system)), keep_halves=True) + b"}\n"
@@ -135,12 +136,16 @@ class TranscriptFile:
 
     def append(self, turn: int, event: ev.Event, *, sync: bool) -> None:
         """The line outlives the process at once. With `sync`, it also outlives the machine."""
-        self.is_appendable = False
+        self._unwritten.append(self._line(turn, event))
+        self.turns = max(self.turns, turn + 1)
+        if isinstance(event, ev.TextStart | ev.ThinkingStart):
+            return  # Without its end, it would load as a block that has lost its text.
+        lines, self._unwritten, self.is_appendable = self._unwritten, [], False
         try:
             with open(self.path, "r+b") as file:
                 file.seek(0, os.SEEK_END)
-                file.write(self._line(turn, event))
-                self.turns, self._lines = max(self.turns, turn + 1), self._lines + 1
+                file.write(b"".join(lines))
+                self._lines += len(lines)
                 if sync:
                     file.flush()
                     os.fsync(file.fileno())

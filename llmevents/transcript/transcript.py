@@ -110,6 +110,7 @@ class Transcript:
             turns = self.turns
             if count > len(turns):
                 raise ConfigError(f"cannot rewind {count} turns: there are {len(turns)}")
+            self._check_unchanged()
             for turn in (dropped := turns[len(turns) - count :]):
                 self._drop(turn)
             self._save_change()
@@ -118,6 +119,7 @@ class Transcript:
     def forget(self, turn: Turn) -> None:
         """Drop one turn. No later call continues it."""
         with self._lock:
+            self._check_unchanged()
             self._drop(turn)
             self._save_change()
 
@@ -206,7 +208,7 @@ class Transcript:
 
     def _save_change(self) -> None:
         if self._file and self._is_kept_in_file:
-            self._check_unchanged(self._file)
+            self._check_unchanged()
             self._write(self._file)
 
     def _write(self, file: storage.TranscriptFile) -> None:
@@ -220,12 +222,12 @@ class Transcript:
         if not (file.is_appendable and file.path.exists()):
             self._save_change()
             return
-        self._check_unchanged(file)
+        self._check_unchanged()
         record.number = file.turns if record.number is None else record.number
         file.append(record.number, event, sync=record.turn.outcome is not None)
 
-    def _check_unchanged(self, file: storage.TranscriptFile) -> None:
-        if file.has_changed():
+    def _check_unchanged(self) -> None:
+        if self._is_kept_in_file and (file := self._file) and file.has_changed():
             raise TranscriptError(
                 f"something else has changed {file.path}, so it was not overwritten"
             )

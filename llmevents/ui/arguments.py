@@ -1,9 +1,12 @@
 """Shows a tool call's arguments as `name: value` lines that grow while the call streams."""
 
+from typing import Any
+
 from llmevents import JsonChange, PartialJson, ToolCallEnd
 from llmevents.helpers import dumps, settled_arguments
 from llmevents.subscribers import wording
 from llmevents.ui.plain import PlainText
+from llmevents.ui.shapes import shaped_arguments
 
 
 class ArgumentLines:
@@ -44,7 +47,13 @@ class ArgumentLines:
             self._parser, self._is_object, self._provisional = PartialJson(), None, None
         return settled
 
-    def close(self, *, complete: bool) -> None:
+    def close(self, *, complete: bool, arguments: dict[str, Any] | None = None) -> None:
+        """With the final `arguments`, an edit or a list of tasks is shown again in its own
+        shape."""
+        if arguments and (shaped := shaped_arguments(arguments)) and self._section.can_erase:
+            self._section.erase()
+            self._section.write_styled(shaped)
+            self._provisional = None
         self._section.write(
             self._flush_provisional() + ("" if complete else f" {wording.INCOMPLETE}")
         )

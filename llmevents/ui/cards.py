@@ -1,14 +1,21 @@
 """A tool call as one card: a heading, its arguments, its output, any sub-agent, and its result."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from time import monotonic
 
-from llmevents import ToolResult
+import attrs
+
+from llmevents import Image, ToolResult
 from llmevents.subscribers import wording
 from llmevents.ui.arguments import ArgumentLines
 from llmevents.ui.pieces import Block, Page, Piece, Span, in_steps
 from llmevents.ui.plain import PlainText
+from llmevents.ui.shapes import image_block, laid_out
+from llmevents.ui.terminal import Terminal
+
+_MAX_IMAGES = 8
 
 
 class Card:
@@ -22,6 +29,8 @@ class Card:
         self.heading = heading
         self._page, self._name, self._gap = page, wording.one_line(name[:200]), gap
         depth = heading.depth + 1
+        # The application's own drawing, any images and any buttons come last.
+        self._own = page.add_after(Piece("text", depth=depth), heading)
         self._result_start = page.add_after(Piece("result", depth=depth), heading)
         output = page.add_after(Piece("output", depth=depth), heading)
         arguments = page.add_after(Piece("arguments", depth=depth), heading)
@@ -32,6 +41,8 @@ class Card:
         self._output, self._result = self._texts[1:]
         # The hash tells whether the result only repeats the output.
         self._output_hash = hashlib.sha256()
+        self._terminal = Terminal()
+        self._buttons: Piece | None = None
         self._started: float | None = None  # This is the `time` of `tool_run_start`.
         self._seen_running = 0.0  # The time shown while the tool runs counts from here.
         self._seconds: float | None = None
@@ -60,7 +71,25 @@ class Card:
 
     def write_output(self, text: str) -> Iterator[None]:
         self._output_hash.update(text.encode(errors="replace"))
-        return in_steps(self._output.write, text)
+        return in_steps(partial(_write, self._output, self._terminal), text)
+
+    def show_own(self, blocks: list[Block]) -> None:
+        """Show what the application has drawn. At the end it replaces the arguments and result."""
+        self._own.blocks = lambda: blocks
+        self._page.changed(self._own)
+
+    def show_buttons(self, spans: Callable[[], tuple[Span, ...]]) -> Piece:
+        """Add the row that asks. The arguments are unfolded, since they are what is approved."""
+        self._texts[0].unfold()
+        piece = Piece("buttons", lambda: [Block("paragraph", spans(), gap=True)], self._own.depth)
+        self._buttons = self._page.add_after(piece, self._own)
+        self._page.changed(piece)
+        return piece
+
+    def remove_buttons(self) -> None:
+        if self._buttons:
+            self._page.remove(self._buttons)
+        self._buttons = None
 
     def finish(
         self, state: str, result: ToolResult | None, time: float | None = None
@@ -69,16 +98,29 @@ class Card:
         if self._started is not None and time is not None and state != "denied":
             self._seconds = time - self._started
         self.mark(state)
-        text = wording.result_text(result) if result else ""
-        if hashlib.sha256(text.encode(errors="replace")).digest() != self._output_hash.digest():
-            yield from in_steps(self._result.write, text)
+        if self._own.blocks():
+            self._texts[0].erase()
+        elif result:
+            images = [part for part in result.content if isinstance(part, Image)]
+            rest = [part for part in result.content if not isinstance(part, Image)]
+            text = wording.result_text(attrs.evolve(result, content=rest))
+            text = "" if text == "null" else text  # The tool has returned `None`.
+            if hashlib.sha256(text.encode(errors="replace")).digest() != self._output_hash.digest():
+                terminal = Terminal()
+                yield from in_steps(partial(_write, self._result, terminal), laid_out(text))
+                self._result.write_styled(terminal.flush())
+            if images:
+                self.show_own(list(map(image_block, images[:_MAX_IMAGES])))
         self.close(state)
 
     def close(self, state: str) -> None:
         """Make the card final, in `state`."""
         self.mark(state)
         self._page.moving.pop(self.heading, None)
-        self.heading.final = True
+        self.remove_buttons()
+        if rest := self._terminal.flush():
+            self._output.write_styled(rest)
+        self.heading.final = self._own.final = True
         for text in self._texts:
             text.close()
 
@@ -96,3 +138,7 @@ class Card:
             word += f" · {seconds} s"
         title = Span(f"{mark} {self._name}", frozenset(["strong"]))
         return [Block("paragraph", (title, Span(f" {word}", frozenset(["dim"]))), gap=self._gap)]
+
+
+def _write(section: PlainText, terminal: Terminal, text: str) -> None:
+    section.write_styled(terminal.feed(text), provisional=terminal.line)

@@ -6,8 +6,9 @@ from time import monotonic
 from llmevents import File, Image, Message, Text, ToolCall
 from llmevents.helpers import dumps
 from llmevents.ui.cards import Card
-from llmevents.ui.pieces import Kind, Page, Piece, in_steps, paragraph
+from llmevents.ui.pieces import Block, Kind, Page, Piece, in_steps, paragraph
 from llmevents.ui.plain import PlainText
+from llmevents.ui.shapes import image_block
 
 _DOTS = ("●··", "·●·", "··●", "·●·")
 
@@ -69,13 +70,25 @@ class Conversation:
     ) -> Iterator[None]:
         """Show a request's message. Unless it `is_users`, an agent or the application wrote it."""
         if shown := [part for part in message.parts if isinstance(part, Text | Image | File)]:
-            words = (p.text if isinstance(p, Text) else f"[{p.type}]" for p in shown)
+            images = [part for part in shown if isinstance(part, Image)]
+            words = (_words_for(part) for part in shown if not isinstance(part, Image))
             text = self.add_text("prompt") if is_users else self.add_text("note", folds=True)
             yield from in_steps(
                 text.write, ("You: " if is_users else "Prompt: ") + "\n".join(words)
             )
             text.close()
             added += [] if is_users else [text]
+            for image in images:
+                self.add_blocks([image_block(image)])
+
+    def add_blocks(self, blocks: list[Block]) -> None:
+        piece, blocks[0].gap = self.add("text")
+        piece.blocks, piece.final = lambda: blocks, True
+        self._page.changed(piece)
+
+
+def _words_for(part: Text | File) -> str:
+    return part.text if isinstance(part, Text) else f"[{part.name or part.type}]"
 
 
 def argument_text(call: ToolCall) -> str:

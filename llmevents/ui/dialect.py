@@ -9,7 +9,7 @@ import re
 import unicodedata
 
 from markdown_it import MarkdownIt
-from markdown_it.rules_block import StateBlock, lheading
+from markdown_it.rules_block import StateBlock, lheading, table
 from markdown_it.rules_inline import StateInline, emphasis, link
 
 MAX_NESTING = 40  # The parser drops anything that is nested deeper.
@@ -26,6 +26,12 @@ _SHARE = re.compile(r"\\\\(?=[\w?.])")
 _ESCAPABLE = frozenset("\\`*_[]()#+-.!<>|~$&\n")
 _HALF_LINK = re.compile(r"\[([^\[\]\n]*)(?:\](?:\([^\s)]*)?)?\Z")
 _LABEL = re.compile(r"\[(?:[^\[\]]|\[[^\[\]]*\])*\]\(")
+_MAX_COLUMNS = 64  # The parser fills every row up to this width, so a wider table stays text.
+_WORD_START, _WORD_END = re.compile(r"\S{0,200}\Z"), re.compile(r"\S{0,200}")
+_GLOB = re.compile(
+    r"(?<![*\w])\*\.\w|[_-]\*\.\w|/\*+/|/\*(?!\*)|\*\*/\*|\*\*/.*/\*\*|(?<![*\w])\*/"
+)
+_NAME_WITH_UNDERSCORES = re.compile(r"(?<![^\W_])__\w+__|[/.]_+\w|\w_+(?:/|\.\w)")
 _BACKTICKS = re.compile(r"`+")
 
 
@@ -47,6 +53,24 @@ def _underlined_heading(state: StateBlock, line: int, end: int, silent: bool) ->
     del state.tokens[count:]
     state.line, state.parentType = line, parent
     return False
+
+
+def _table(state: StateBlock, line: int, end: int, silent: bool) -> bool:
+    is_narrow = state.src.count("|", state.bMarks[line], state.eMarks[line]) <= _MAX_COLUMNS + 1
+    return is_narrow and table(state, line, end, silent)
+
+
+def _is_in_a_name(source: str, start: int, end: int) -> bool:
+    """Whether these asterisks or underscores are part of a glob, a path or a name."""
+    head = _WORD_START.search(source, max(0, start - 200), start)
+    tail = _WORD_END.match(source, end)
+    assert head and tail
+    word = head[0] + source[start:end] + tail[0]
+    if source[start] == "_":
+        return bool(_NAME_WITH_UNDERSCORES.search(word))
+    is_at_edge = not (head[0].strip("(\"'") and tail[0].strip(")\"'.,:;"))
+    is_bold = end - start == 2 and is_at_edge and "/" not in head[0][-1:] + tail[0][:1]
+    return not is_bold and bool(_GLOB.search(word))
 
 
 def _as_written(state: StateInline, silent: bool) -> bool:
@@ -81,6 +105,8 @@ def _emphasis(state: StateInline, silent: bool) -> bool:
     if not emphasis.tokenize(state, silent):
         return False
     before, after = state.src[start - 1] if start else " ", state.src[state.pos :][:1] or " "
+    if _is_in_a_name(state.src, start, state.pos):
+        del state.delimiters[count:]
     for delimiter in state.delimiters[count:] if state.src[start] == "*" else ():
         if _is_wide(before) or _is_wide(after):
             delimiter.open |= after.isalnum() or (before.isalnum() and not after.isspace())
@@ -136,6 +162,7 @@ PARSER = _Parser("commonmark", {"html": False, "maxNesting": MAX_NESTING})
 # With "reference" enabled, a link's definition would vanish if the link were in another piece.
 PARSER.enable(["strikethrough", "table"]).disable(["image", "reference"])
 PARSER.block.ruler.before("table", "note_start", _note_start)
+PARSER.block.ruler.at("table", _table, {"alt": ["paragraph", "reference"]})
 PARSER.block.ruler.at("lheading", _underlined_heading)
 PARSER.inline.ruler.before("escape", "as_written", _as_written)
 PARSER.inline.ruler.before("backticks", "unfinished", _unfinished)

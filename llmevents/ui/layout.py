@@ -19,22 +19,27 @@ guards it with a lock.
 """
 
 import itertools
+import logging
 import math
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from time import monotonic
 from typing import Any
 
-from llmevents import Message, ModelStep, Step, ToolStep, Transcript, Turn, Update
+from llmevents import CustomStep, Message, ModelStep, Step, Text, ToolStep, Transcript, Turn, Update
 from llmevents import events as ev
 from llmevents.subscribers import wording
+from llmevents.ui.approvals import Approvals, Decide
 from llmevents.ui.cards import Card
 from llmevents.ui.conversation import Conversation, argument_text
-from llmevents.ui.pieces import Draw, Page, Piece, in_steps
+from llmevents.ui.pieces import Block, Draw, Page, Piece, in_steps
 from llmevents.ui.plain import PlainText
 from llmevents.ui.reply import Reply
+from llmevents.ui.shapes import checklist, markdown_blocks
 
 History = Transcript | Iterable[Message | Mapping[str, Any]]
+DrawStep = Callable[[ToolStep | CustomStep], str | None]
+_log = logging.getLogger("llmevents")
 _FRAME_SECONDS = 0.012  # The seconds after which one call of `paint` starts no more work.
 _MAX_DIRTY = 50  # `paint` stops applying events while this many pieces are waiting to be drawn.
 _MAX_OPEN = 1000  # This bounds the open streams and runs, and the cards that await a result.
@@ -49,11 +54,22 @@ class Layout:
         printed: The caller prints each piece once, with `take_finished`. Outside a run, a card is
             then final when its reply ends. Every reply also gets a last line, with its stop
             reason, token counts and duration. Otherwise only an incomplete reply gets one.
+        draw: The application's hook, which returns Markdown for a step or `None`.
+        decide: It is called by the Allow and Deny buttons. Without it, there are none.
     """
 
-    def __init__(self, *, prompts: bool, folds: bool = True, printed: bool = False) -> None:
+    def __init__(
+        self,
+        *,
+        prompts: bool,
+        folds: bool = True,
+        printed: bool = False,
+        draw: DrawStep | None = None,
+        decide: Decide | None = None,
+    ) -> None:
         self._prompts, self._folds, self._printed = prompts, folds, printed
-        self._page = Page()
+        self._page, self._draw = Page(), draw
+        self.approvals, self._has_buttons = Approvals(self._page, decide), decide is not None
         self._backlog: deque[Iterator[None]] = deque()
         self._open: set[str] = set()
         self._ignored: set[str] = set()  # These belong to the conversation before the last `load`.
@@ -115,6 +131,8 @@ class Layout:
         for event in queued:
             self.add(event)
         self._page.clear()
+        self.approvals.clear()
+        self._plan: tuple[Turn, PlainText] | None = None  # A later plan of that turn replaces it.
         self._backlog.clear()
         self._loaded.clear()
         self._transcript = Transcript(keep=False, max_open=_MAX_OPEN)
@@ -186,6 +204,8 @@ class Layout:
             match update.step:
                 case ModelStep() as step:
                     yield from self._show_call(update, step, prompts=prompts)
+                case CustomStep() as custom:
+                    self._show_custom(update.turn, custom)
                 case ToolStep() as tool:
                     yield from self._show_tool_run(update, tool)
                 case Turn() as turn if isinstance(update.event, ev.RunStart):
@@ -196,6 +216,25 @@ class Layout:
                 case Turn() as turn if isinstance(update.event, ev.RunEnd):
                     yield from self._show_tools(update, prompts=prompts)
                     self._end_run(turn, update.event)
+
+    def _drawn(self, step: ToolStep | CustomStep) -> list[Block]:
+        try:
+            return markdown_blocks(self._draw(step) or "") if self._draw else []
+        except Exception:  # The usual card is shown instead.
+            _log.exception("a view's draw= function raised")
+            return []
+
+    def _show_custom(self, turn: Turn, step: CustomStep) -> None:
+        if blocks := self._drawn(step):
+            self._place(step).add_blocks(blocks)
+        elif step.name == "plan" and (tasks := checklist(step.data)):
+            if not (self._plan and self._plan[0] is turn and self._folds) or self._printed:
+                self._plan = turn, self._place(step).add_text("note", folds=True)
+            self._plan[1].erase()
+            self._plan[1].write_styled(tasks)
+            self._plan[1].unfold()
+            if self._printed:
+                self._plan[1].close()
 
     def _place(self, step: Step) -> Conversation:
         """Return the conversation inside the nearest card above a step, or else the main one."""
@@ -240,6 +279,13 @@ class Layout:
         is_last = not (reply.conversation.nested or (message.tool_calls and not is_lone))
         if self._printed and is_last and step.ended and not wording.is_silent(step):
             line = wording.printed_ending(step, message)
+        is_blank = message.complete and not any(
+            not isinstance(p, Text) or p.text.strip() for p in message.parts
+        )
+        if message.error and line and not (self._printed and wording.may_be_retried(step)):
+            line = wording.plain_failure(message.error)
+        elif is_blank and (step.provider != "acp" or (step.parent and len(step.parent.steps) == 1)):
+            reply.conversation.add_line("note", "The reply is empty.")
         for prompt in reply.prompts if wording.is_silent(step) else ():
             prompt.erase()
         shown = reply.end(message, line)
@@ -252,7 +298,7 @@ class Layout:
     def _take_back_failure(self, conversation: Conversation, step: ModelStep) -> None:
         if self._failure and self._failure[0] == step.failed_calls[-1].id and step.retries:
             self._failure[1].erase()
-            conversation.add_line("warning", wording.retry_notice(step.retries[-1]))
+            conversation.add_line("warning", wording.plain_retry(step.retries[-1]))
 
     def _hold(self, tool: ToolStep, card: Card) -> None:
         self._cards[id(tool)] = tool, card
@@ -273,7 +319,7 @@ class Layout:
         self._hold(tool, card)
         if held is None:  # A printed card has shown the arguments.
             yield from in_steps(card.arguments.write, argument_text(tool.call))
-        card.arguments.close(complete=True)
+        card.arguments.close(complete=True, arguments=tool.call.arguments if held is None else None)
         return card
 
     def _show_tools(self, update: Update, *, prompts: bool) -> Iterator[None]:
@@ -287,6 +333,7 @@ class Layout:
                 card.mark("unknown")  # A later request may yet hold its result.
             elif tool.result and not tool.by_provider and (card or prompts):
                 card = yield from self._card_for(tool)
+                self._show_own(card, tool)
                 yield from card.finish(tool.state, tool.result if prompts else None)
                 self._release(tool)
 
@@ -295,18 +342,29 @@ class Layout:
             case ev.ToolRunStart():
                 card = yield from self._card_for(tool)
                 card.start(event.time)
+                self._show_own(card, tool)
                 self._inside[id(tool)] = Conversation(self._page, folds=self._folds, card=card)
             case ev.ApprovalStart() if held := self._cards.get(id(tool)):
                 held[1].pause()
-            case ev.ApprovalEnd(decision="allowed") if held := self._cards.get(id(tool)):
-                held[1].start(event.time)
+                if self._has_buttons or event.reason:
+                    self.approvals.add(event, held[1])
+            case ev.ApprovalEnd() if held := self._cards.get(id(tool)):
+                held[1].remove_buttons()
+                self.approvals.remove(event.stream_id, event.index)
+                if event.decision == "allowed":
+                    held[1].start(event.time)
             case ev.ToolRunProgress() if held := self._cards.get(id(tool)):
                 yield from held[1].write_output(event.delta)
             case ev.ToolRunEnd():
                 yield from self._show_tools(update, prompts=False)
                 card = yield from self._card_for(tool)
+                self._show_own(card, tool)
                 yield from card.finish(tool.state, event.result, event.time)
                 self._release(tool)
+
+    def _show_own(self, card: Card, tool: ToolStep) -> None:
+        if self._draw:
+            card.show_own(self._drawn(tool))
 
     def _end_run(self, turn: Turn, end: ev.RunEnd) -> None:
         if not wording.has_said_why(turn) and (mark := wording.run_mark(end)):

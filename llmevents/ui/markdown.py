@@ -78,7 +78,6 @@ def leaves_of(lines: Sequence[str], reopened: Sequence[Container] = ()) -> list[
         return [Leaf(Block("paragraph", gap=True), len(reopened), len(lines), (), content=text)]
     leaves: list[Leaf] = []
     inside: list[Container] = []
-    numbers: list[int | None] = []  # This is the next number of each open list.
 
     def add(block: Block, start: int, end: int) -> Leaf:
         block.nesting = tuple(container.kind for container in inside)
@@ -90,18 +89,13 @@ def leaves_of(lines: Sequence[str], reopened: Sequence[Container] = ()) -> list[
 
     for index, token in enumerate(tokens):
         start, end = token.map or (0, 0)
-        if token.type.endswith("_list_open"):
-            numbers.append(int(token.attrs.get("start", 1)) if token.tag == "ol" else None)
-        elif token.type.endswith("_list_close"):
-            numbers.pop()
-        elif token.type in ("list_item_open", "blockquote_open"):
+        if token.type in ("list_item_open", "blockquote_open"):
             margin = margins.get((start, token.level + 1))
             container = Container("quote", lines[start] if margin is None else f"{margin}#")
             if token.tag == "li":
-                container.kind, container.number = "item", numbers[-1]
+                container.kind, container.number = "item", int(token.info) if token.info else None
                 if start < len(reopened) and len(inside) < len(reopened):
                     container.number, container.shown = reopened[len(inside)].number, True
-                numbers[-1] = None if container.number is None else container.number + 1
             inside.append(container)
             if tokens[index + 1].nesting < 0:  # An empty item still shows its marker.
                 add(Block("paragraph"), start, start + 1)

@@ -25,7 +25,7 @@ _STATES = {
     "denied": _AMBER,
     "cancelled": _AMBER,
     "unknown": _AMBER,
-    "asking": _BLUE,
+    "asking": _AMBER,
     "running": _BLUE,
 }
 _TOKENS = {
@@ -45,6 +45,13 @@ _TOKENS = {
     "Generic.Heading": _BLUE,
     "Generic.Subheading": _BLUE,
     "Generic.Prompt": _GREY,
+    "Terminal.Grey": _GREY,
+    "Terminal.Red": _RED,
+    "Terminal.Green": _GREEN,
+    "Terminal.Yellow": _AMBER,
+    "Terminal.Blue": _BLUE,
+    "Terminal.Magenta": _PURPLE,
+    "Terminal.Cyan": _TEAL,
 }
 
 BOLD: tuple[Kind, ...] = ("prompt", "warning", "error")
@@ -63,6 +70,7 @@ TERMINAL = {
     _GREEN[1]: "green",
     _AMBER[1]: "yellow",
     _RED[1]: "red",
+    _PURPLE[1]: "magenta",
 }
 
 

@@ -22,7 +22,8 @@ Block:
     "quote" has a bar, and a list item shows its `markers` entry, or blank space if that is empty.
     Limit the indentation, because nesting can be deep.
 
-    - "paragraph" is its `spans`, wrapped. Every piece but "text" has only these.
+    - "paragraph" is its `spans`, wrapped. With `image`, draw that in their place if the toolkit
+      can, scaled down to fit `IMAGE_BOX`.
     - "heading" is its `spans`, sized by `level`, from 1 to 6.
     - "rule" is a horizontal line.
     - "code" is its `spans`, padded, in a fixed width on a shaded background. A long one is split
@@ -33,8 +34,9 @@ Block:
 
 Span:
     Apply each of its `styles`. `link` is an http, https or mailto address. Let the reader see it
-    before following it, because the text may differ. In code, `token` names a Pygments token, such
-    as "Literal.String.Doc", and `palette.token_colour` gives its colour.
+    before following it, because the text may differ. `token` names a Pygments token, such
+    as "Literal.String.Doc", and `palette.token_colour` gives its colour. A span with an `action` is
+    a button, whose click calls that.
 """
 
 import itertools
@@ -43,9 +45,13 @@ from typing import Literal
 
 import attrs
 
+from llmevents import Image
+
 # The approximate size limits of a piece, which keep the cost of a redraw small.
 MAX_CHARACTERS = 2000
 MAX_LINES = 40
+IMAGE_BOX = 480, 320  # These are pixels.
+MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS = 5 * 2**20, 16_000_000
 _STEP = 500  # This many characters are written before a frame may end.
 
 Kind = Literal[
@@ -57,6 +63,7 @@ Kind = Literal[
     "output",
     "result",
     "fold",
+    "buttons",
     "waiting",
     "note",
     "warning",
@@ -74,6 +81,7 @@ class Span:
     styles: frozenset[SpanStyle] = frozenset()
     link: str | None = None
     token: str = ""
+    action: Callable[[], object] | None = attrs.field(default=None, eq=False)
 
 
 Spans = tuple[Span, ...]
@@ -94,6 +102,7 @@ class Block:
     align: tuple[str, ...] = ()  # Each is "left", "center" or "right".
     continued: bool = False
     continues: bool = False
+    image: Image | None = attrs.field(default=None, repr=False)
     source: Callable[[], str] = attrs.field(default=str, eq=False, repr=False)
 
     @property

@@ -11,7 +11,8 @@ from functools import partial
 import attrs
 
 from llmevents.subscribers.wording import printable
-from llmevents.ui.pieces import MAX_CHARACTERS, MAX_LINES, Block, Page, Piece, Span, paragraph
+from llmevents.ui.pieces import MAX_CHARACTERS, MAX_LINES, Block, Page, Piece, paragraph
+from llmevents.ui.terminal import styled_spans
 
 # Text folds once it has more lines or more characters than this.
 _FOLD_LINES, _FOLD_CHARACTERS = 12, 1000
@@ -51,7 +52,11 @@ class PlainText:
 
     def write(self, text: str, *, provisional: str = "") -> None:
         """Append `text`. `provisional` is shown after it, but only until the next write."""
-        text, self._provisional = printable(text), printable(provisional)
+        self.write_styled(printable(text), provisional=printable(provisional))
+
+    def write_styled(self, text: str, *, provisional: str = "") -> None:
+        """As `write`, for text that is already printable, apart from the marks of `terminal.py`."""
+        self._provisional = provisional
         if not self._characters:
             text = text.lstrip("\n")
         was_short = not self._long
@@ -67,6 +72,10 @@ class PlainText:
             self._page.changed(self._button)
         self._page.changed(self._tail)
 
+    @property
+    def can_erase(self) -> bool:
+        return self._folds or not self._body
+
     def erase(self) -> None:
         """Discard the text, except for pieces that are already final."""
         if self._folds:
@@ -74,6 +83,10 @@ class PlainText:
         self._chunks, self._rest, self._provisional = [], "", ""
         self._newlines = self._characters = self._dropped_lines = 0
         self._redraw()
+
+    def unfold(self) -> None:
+        if not self._open:
+            self._toggle()
 
     def close(self) -> None:
         for piece in (self._head, self._button, *self._body, self._tail):
@@ -154,7 +167,7 @@ class PlainText:
 
     def _head_blocks(self) -> list[Block]:
         if self._long and not self._open:
-            return paragraph(self._ends()[0].rstrip("\n"), gap=self.gap)
+            return _styled(self._ends()[0].rstrip("\n"), gap=self.gap)
         return []
 
     def _button_blocks(self) -> list[Block]:
@@ -171,9 +184,9 @@ class PlainText:
 
     def _tail_blocks(self) -> list[Block]:
         if self._long and not self._open:
-            return paragraph(self._ends()[1].lstrip("\n"))
+            return _styled(self._ends()[1].lstrip("\n"))
         gap = self.gap and not (self._long or self._body)
-        return paragraph((self._rest + self._provisional).strip("\n"), gap=gap)
+        return _styled((self._rest + self._provisional).strip("\n"), gap=gap)
 
 
 def _chunk_end(text: str) -> int:
@@ -187,7 +200,11 @@ def _chunk_end(text: str) -> int:
 
 
 def _chunk_blocks(chunk: str, gap: bool) -> list[Block]:
-    return [Block("paragraph", (Span(chunk.removesuffix("\n")),), gap=gap)]
+    return [Block("paragraph", styled_spans(chunk.removesuffix("\n")), gap=gap)]
+
+
+def _styled(text: str, *, gap: bool = False) -> list[Block]:
+    return [Block("paragraph", styled_spans(text), gap=gap)] if text else []
 
 
 def _lines(count: int) -> str:

@@ -65,7 +65,7 @@ class Reply:
             case ev.ToolCallEnd() if event.block in self._open_calls:
                 lines = self._open_calls.pop(event.block).arguments
                 yield from in_steps(lines.write, lines.restart(event) or "")
-                lines.close(complete=event.complete)
+                lines.close(complete=event.complete, arguments=event.call.arguments)
             case ev.ToolCallEnd():
                 yield from self._show_call(event.block, event.call)
             case ev.PartAdded():
@@ -73,7 +73,7 @@ class Reply:
                 self.conversation.add_line("note", wording.part_label(event.part))
             case ev.Retry():
                 self._end_prose()
-                self.conversation.add_line("warning", wording.retry_notice(event))
+                self.conversation.add_line("warning", wording.plain_retry(event))
                 self.wait()
 
     def end(self, message: Message, line: str | None) -> PlainText | None:
@@ -112,7 +112,7 @@ class Reply:
     def _show_call(self, block: int, call: ToolCall) -> Iterator[None]:
         lines = self._add_card(block, call.name).arguments
         yield from in_steps(lines.write, argument_text(call))
-        lines.close(complete=call.complete)
+        lines.close(complete=call.complete, arguments=call.arguments)
 
     def _cite(self, citation: Citation, block: int | None) -> None:
         """Number the cited source, and mark it in the text if it is for the latest text block."""

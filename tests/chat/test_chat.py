@@ -312,3 +312,65 @@ def test_pydantics_constraints_are_checked():
     assert tool.check({"seconds": 1}) == {"seconds": 1, "times": 1}
     with pytest.raises(ValueError, match="60"):
         tool.check({"seconds": 61})
+
+
+def test_a_result_that_cannot_be_sent_does_not_end_the_chat(chat, llm_server):
+    def draw() -> Image:
+        return Image(data=b"<svg/>", media_type="image/svg+xml")
+
+    def read() -> str:
+        return "x" * 100_000
+
+    replies = (
+        Reply(ToolCall("a", "draw")),
+        Reply(ToolCall("b", "read")),
+        Reply.http_error(400),
+        "Hello.",
+    )
+    talk = chat(*replies, tools=[draw, read], client=llm_server.client("anthropic"))
+    assert [talk.send(text).result(WAIT).outcome for text in ("Go.", "Hi.")] == ["error", "ok"]
+    sent = json.dumps(llm_server.requests[-1].json)
+    assert "cannot be shown" in sent and "The rest is left out" in sent and len(sent) < 5000
+
+
+def test_regenerating_loses_no_answer_to_a_failure_and_may_follow_a_stop(chat, tmp_path):
+    talk = chat(
+        "Good.", Reply.http_error(401), lambda request: Reply("Better."), path=tmp_path / "chat"
+    )
+    talk.send("Hi").result(WAIT)
+    assert talk.regenerate().result(WAIT).outcome == "error"
+    assert [m.text for m in Transcript.load(tmp_path / "chat").history()] == ["Hi", "Good."]
+    talk.send("More"), talk.stop()
+    talk.regenerate().result(WAIT)
+    assert [m.text for m in talk.transcript.history()] == ["Hi", "Good.", "More", "Better."]
+
+
+def test_in_mid_answer_the_file_is_one_chats_and_holds_no_half_block(chat, tmp_path):
+    talk, heard = (
+        chat(Reply("Half", fault=Fault.stall()), path=tmp_path / "chat"),
+        threading.Event(),
+    )
+    talk.bus.on_text_delta(lambda event: heard.set())
+    talk.send("Hi")
+    assert heard.wait(WAIT) and Transcript.load(tmp_path / "chat").history() == []
+    with pytest.raises(TranscriptError, match="another chat"):
+        chat(path=tmp_path / "chat").send("Mine.")
+
+
+def test_an_async_tool_cannot_end_the_chats_loop(chat):
+    async def leave(how: str) -> None:
+        raise SystemExit(2) if how == "exit" else asyncio.CancelledError
+
+    calls = [ToolCall(how, "leave", {"how": how}) for how in ("exit", "cancel")]
+    turn = chat(Reply(*calls), "Sorry.", tools=[leave]).send("Go.").result(WAIT)
+    assert (turn.outcome, states(turn)) == ("ok", ["error", "error"])
+
+
+def test_a_reworded_prompt_keeps_its_answer_and_not_a_title(chat, llm_server):
+    def take_turn(run, history):
+        for text in (f"Context. {history[-1].text}", "Write a title."):
+            llm_server.client(bus=run.bus).chat(text)
+
+    talk = chat("Answer.", "Title.", client=take_turn)
+    talk.send("Hi").result(WAIT)
+    assert [message.text for message in talk.transcript.history()] == ["Hi", "Answer."]

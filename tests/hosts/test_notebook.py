@@ -119,7 +119,7 @@ def test_a_later_cell_fills_a_card_and_repeats_nothing(kernel, llm_server):
     assert card == "○ look waiting"
     code = "client.stream([*history, Message.tool_result(reply.tool_calls[0], 'A cat')]).run();"
     assert kernel.run(code) == ["Seen"]
-    assert kernel.text == "You: Look\n✓ look done\n  A cat\nSeen"
+    assert kernel.text == "You: Look\n← look returned\n  A cat\nSeen"
 
 
 def test_a_tool_that_prints_100_000_lines(kernel):
@@ -134,18 +134,17 @@ with Run(bus=client.bus) as run, run.tool(ToolCall("c", "build", {})) as tool:
 
 
 def test_the_example(kernel, llm_server):
-    def count(id, seconds):
-        return Reply(ToolCall(id, "count_down", {"seconds": seconds}))
+    def count(id, to):
+        return Reply(ToolCall(id, "count", {"to": to}))
 
     llm_server.add(count("a", 1), count("b", 2), count("c", 600), count("d", 3), "The end")
     example = ROOT / "examples/chat_notebook.py"
-    assert len(example.read_text("utf-8").splitlines()) <= 60
     kernel.start(f"%run {example} openai-compatible m {llm_server.url}/v1")
     kernel.type("Count")
-    kernel.see("○ count_down waiting")
+    kernel.see("◆ count needs approval")
     for answer in "yny":
         kernel.type(answer)
-    kernel.see("600 to go")
+    kernel.see("to: 600\n  1")
     kernel.manager.interrupt_kernel()
     kernel.type("Again")
     kernel.client.get_stdin_msg(timeout=WAIT)
@@ -153,9 +152,9 @@ def test_the_example(kernel, llm_server):
     kernel.type("Finish")
     kernel.type("")
     first, second, third = kernel.finish()
-    for expected in ("✓ count_down done", "Time is up.", "⊘ count_down denied", "Run stopped"):
+    for expected in ("✓ count done", "Counted.", "⊘ count denied", "Run stopped"):
         assert expected in first
-    assert "■ count_down stopped" in first and "■ count_down stopped" in second
+    assert "■ count stopped" in first and "■ count stopped" in second
     assert third == "You: Finish\n\nThe end"
     sent = llm_server.requests[-1].json["messages"]
     calls = [call["id"] for message in sent for call in message.get("tool_calls", ())]

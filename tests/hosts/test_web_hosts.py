@@ -10,6 +10,7 @@ import pytest
 from helpers import ROOT, WAIT, closed_port_url
 from playwright.sync_api import expect
 
+from llmevents import Thinking, ToolCall
 from llmevents.testing import Fault, Reply
 
 STREAMLIT = ["-m", "streamlit", "run"]
@@ -19,7 +20,7 @@ EXAMPLES = {
 }
 STALLED = Reply("Once upon a time", " there was", fault=Fault.stall(at="a time"))
 # The address is relative, so a page that did load it would ask only the example's own server.
-MARKUP = '<img src="/leak.png"> <b>café</b> ![a](/leak.png) :red[b] $$c$$ &amp; <script>'
+MARKUP = '<img src="/leak.png"> <b>café</b> ![a](/leak.png) :red[b] $$c$$ <script>'
 
 
 @contextlib.contextmanager
@@ -46,9 +47,9 @@ def chat(request, llm_server, page):
 
 
 def ask(page, text):
-    expect(page.get_by_role("button", name="Stop", exact=True)).to_have_count(0)
     page.get_by_placeholder("Message").fill(text)
     page.get_by_placeholder("Message").press("Enter")
+    expect(page.get_by_text(f"You: {text}")).to_be_visible()
 
 
 def stop(page):
@@ -69,31 +70,28 @@ def test_a_conversation(chat, llm_server):
 
     ask(chat, "<u>Markup?</u>")
     expect(chat.get_by_text(MARKUP)).to_be_visible()
-    expect(chat.get_by_text("<u>Markup?</u>")).to_be_visible()
 
     ask(chat, "A story")
     expect(chat.get_by_text("Once upon a time")).to_be_visible()
-    expect(chat.get_by_text("Incomplete")).to_have_count(0)
-    if chat.title() == "Streamlit":  # Its own Stop appears after a moment, and must stay hidden.
-        expect(chat.locator("header button", has_text="Stop")).to_be_attached()
+    expect(chat.get_by_text("Stopped")).to_have_count(0)
     stop(chat)
     assert llm_server.requests[1].hung_up.wait(WAIT)
-    expect(chat.get_by_text("Incomplete: cancelled")).to_have_count(1)
+    expect(chat.get_by_text("Stopped", exact=True)).to_have_count(1)
     expect(chat.get_by_text("Once upon a time")).to_have_count(1)
 
     ask(chat, "Say anything")
     silent = llm_server.wait_for_request(3)
     stop(chat)
     assert silent.hung_up.wait(WAIT)
-    expect(chat.get_by_text("Incomplete: cancelled")).to_have_count(2)
+    expect(chat.get_by_text("Stopped", exact=True)).to_have_count(2)
 
     ask(chat, "Go on")
-    expect(chat.get_by_text("Incomplete: length")).to_be_visible()
+    expect(chat.get_by_text("Cut off: the token limit")).to_be_visible()
     sent = str(llm_server.requests[3].json["messages"])
     assert sent.count("Once upon a time") == sent.count("A story") == 1
 
     ask(chat, "Again")
-    expect(chat.get_by_text("Incomplete: truncated")).to_be_visible()
+    expect(chat.get_by_text("the answer broke off")).to_be_visible()
     expect(chat.get_by_text("Half of it")).to_be_visible()
     assert not [url for url in asked if "leak" in url]
 
@@ -113,3 +111,52 @@ st.text(repr(st.write_stream(client.stream("Hi").text_deltas())))
     with serving([*STREAMLIT, script, "--"], llm_server, page):
         expect(page.get_by_text("'The **whole** answer'")).to_be_visible()
         expect(page.locator("strong")).to_have_text("whole")
+
+
+def test_markdown_thinking_retries_and_a_tool_with_approval(chat, llm_server):
+    call = ToolCall("c", "count", {"to": 1})
+    llm_server.add(
+        Reply.http_error(529), Reply(Thinking("Hm."), call), "## Done\n\n```python\nx = 1 < 2\n```"
+    )
+    ask(chat, "Count")
+    chat.get_by_role("button", name="Allow").click()
+    expect(chat.get_by_role("heading", name="Done")).to_be_visible()
+    for words in ("Retrying in", "Thinking: Hm.", "✓ count", "x = 1 < 2"):
+        expect(chat.get_by_text(words).first).to_be_visible()
+    if shots := os.environ.get("SCREENSHOTS"):
+        chat.screenshot(path=f"{shots}/{chat.title()}.png")
+
+
+def test_stop_stays_where_it_is_while_text_streams(chat, llm_server):
+    llm_server.add(
+        Reply("".join(f"Line {n}.\n\n" for n in range(200)), pace=0.01, fault=Fault.stall())
+    )
+    ask(chat, "Go")
+    button = chat.get_by_role("button", name="Stop", exact=True)
+    place = button.bounding_box()
+    expect(chat.get_by_text("Line 199.")).to_be_in_viewport()
+    assert button.bounding_box() == place
+
+
+def test_gradios_empty_box_copy_and_clear(llm_server, page):
+    llm_server.add(Reply("1 < 2 and", stop_reason="length"), STALLED, "Fresh.")
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    with serving(EXAMPLES["gradio"], llm_server, page):
+        page.get_by_placeholder("Message").press("Enter")
+        ask(page, "Compare")
+        expect(page.get_by_text("Cut off: the token limit")).to_be_visible()
+        page.get_by_role("button", name="Copy", exact=True).click()
+        page.wait_for_function("navigator.clipboard.readText().then(text => text.length)")
+        assert (
+            page.evaluate("navigator.clipboard.readText()")
+            == "1 < 2 and\n\n[Cut off: the token limit was reached]"
+        )
+        ask(page, "A story")
+        page.get_by_role("button", name="Clear").click()
+        assert llm_server.wait_for_request(2).hung_up.wait(WAIT)
+        ask(page, "Anew")
+        expect(page.get_by_text("Fresh.")).to_be_visible()
+        expect(
+            page.get_by_text("A story").or_(page.get_by_text("Error", exact=True))
+        ).to_have_count(0)
+        assert len(llm_server.requests[2].json["messages"]) == 1

@@ -113,7 +113,7 @@ def test_arguments_read_as_lines(size):
 def test_input_that_is_not_json_is_shown_as_it_came(raw, shown):
     heading, text, mark = texts_of_failed(ToolCall("c", "f", raw_arguments=raw))
     assert heading == "✗ f failed"
-    assert text == shown and mark.startswith("Failed: invalid_tool_call")
+    assert text == shown and mark.startswith("Failed: the model wrote a tool call")
 
 
 def texts_of_failed(call):
@@ -245,7 +245,7 @@ def test_a_tool_that_prints_100_000_lines_keeps_its_start_and_its_end(opened_ear
         screen.toggle()
     screen.show(attrs.evolve(progress, delta=text[500:]), *last)
     if not opened_early:
-        assert len(screen.lines) == 12 and len(screen.layout.pieces) == 10
+        assert len(screen.lines) == 12 and len(screen.layout.pieces) == 11
         screen.toggle()
     assert screen.lines[3] == "| 0" and screen.lines[-2] == "| 99999"
     assert screen.lines[5003] == "| … 89,960 lines not kept" and len(screen.lines) == 10_045

@@ -6,9 +6,9 @@ import sys
 import pytest
 from helpers import ROOT, WAIT, run_python
 from ui_scenes import HOSTILE, coding_turn, tool_that_prints
-from ui_toolkits import QtWindow, audited_endings, require
+from ui_toolkits import QtWindow, require
 
-from llmevents import Message, ToolCall
+from llmevents import Message
 from llmevents.testing import Fault, Reply
 from llmevents.ui import palette
 
@@ -53,38 +53,6 @@ def click(window, qt, point):
 
 def colour_of(window, text):
     return cursor_in(window, text).charFormat().foreground().color().name()
-
-
-def decide(window, button):
-    window.until(lambda: window.app.answers.not_empty._waiters)  # The turn awaits the answer.
-    button.click()
-
-
-def test_the_example_runs_denies_and_stops_tools(window, llm_server):
-    calls = [ToolCall(f"c{to}", "count", {"to": to}) for to in (1, 2, 999)]
-    llm_server.add(Reply(*calls), Reply(ToolCall("c", "count", {"to": 3})), "Fine.")
-    chat = window.app
-    window.say("Count")
-    window.until_shown("○ count waiting to: 999")
-    decide(window, chat.allow)
-    window.until_shown("to: 1 1 Counted.")
-    decide(window, chat.deny)
-    window.until_shown("⊘ count denied to: 2 The user said no.")
-    decide(window, chat.allow)
-    window.until_shown("to: 999 1")
-    assert "✓ count done" in window.text() and "▶ count running" in window.text()
-    window.stop()
-    window.until_shown("Run stopped")
-    assert "■ count stopped" in window.text()
-    window.say("Again")
-    decide(window, chat.stop)
-    window.until_shown("? count outcome unknown to: 3 Run stopped")
-    window.say("Well?")
-    window.until_shown("You: Well? Fine.")
-    window.until(lambda: not chat.turn.is_alive())
-    sent = str(llm_server.requests[2].json["messages"])
-    assert sent.count("'tool_use'") == sent.count("'tool_result'") and "Counted." in sent
-    assert audited_endings()[-1] == "stop"
 
 
 def test_a_sub_agents_cards_are_inside_its_tools_card(window):
@@ -181,7 +149,6 @@ def test_it_follows_the_applications_palette_when_that_changes(window, qt):
 def test_a_loaded_history_is_shown_once(window, llm_server):
     answer(window, "Replaced.")
     history = coding_turn()[1]
-    window.app.history += history
     window.view.load(history)
     llm_server.add("You are welcome.")
     window.say("Thanks")

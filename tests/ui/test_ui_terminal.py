@@ -14,7 +14,7 @@ from helpers import ROOT, WAIT, need_program
 from ui_scenes import HOSTILE, coding_turn, tour
 from ui_toolkits import TextualWindow, audited_endings, require
 
-from llmevents import Message, Thinking, ToolCall, Usage
+from llmevents import Chat, Message, Thinking, ToolCall, Transcript, Usage
 from llmevents.testing import Fault, Reply
 
 
@@ -161,11 +161,11 @@ def test_the_tui_demo_plays_and_quits_mid_stream(terminal):
 def test_the_tui_audits_a_stopped_turn_and_one_that_quitting_cut_short(terminal, llm_server):
     llm_server.add(*(Reply(text, fault=Fault.stall()) for text in ("Once upon", "There was")))
     terminal.run("-m", "llmevents", "tui", *provider(llm_server), "--audit", "log.jsonl")
-    terminal.until("Type a message")
+    terminal.until("Quit")
     terminal.tmux("send-keys", "Story", "Enter")
     terminal.until("Once upon")
     terminal.tmux("send-keys", "Escape")
-    terminal.until("m · tokens")
+    terminal.until("Stopped")
     terminal.tmux("send-keys", "More", "Enter")
     terminal.until("There was")
     terminal.tmux("send-keys", "C-q")
@@ -180,7 +180,8 @@ def tui(llm_server):
     windows = []
 
     def start(**options):
-        app = ChatApp(llm_server.client("anthropic"), "[b]model", **options)
+        chat = Chat(llm_server.client("anthropic", model="[b]model"), system="Be brief.")
+        app = ChatApp(chat, **options)
         windows.append(TextualWindow(app=app))
         return windows[0]
 
@@ -191,19 +192,18 @@ def tui(llm_server):
 def test_a_stopped_turn_stays_in_the_tuis_history(tui, llm_server):
     usage = Usage(input_tokens=1200, output_tokens=7)
     llm_server.add(Reply("Once upon", fault=Fault.stall()), Reply("The end.", usage=usage))
-    window = tui(system="Be brief.")
+    window = tui()
     window.say("Story")
     window.until_shown("Once upon")
-    window.say("Too soon")
-    assert window.app.query_one("Input").value == "Too soon" and len(llm_server.requests) == 1
+    window.type("Too soon")
+    window.press("enter")
+    assert window.draft() == "Too soon" and len(llm_server.requests) == 1
     window.stop()
     window.until_shown("Stopped")
-    window.until(lambda: not window.app._busy)
     window.say("Go on")
     window.until_shown("The end.")
-    window.until(lambda: not window.app._busy)
-    status = str(window.app.query_one("#status").render())
-    assert re.fullmatch(r"\[b]model · tokens: 1,200 in, 7 out · first token: \d+\.\d\d s", status)
+    status = window.app.query_one("#status")
+    window.until(lambda: re.match(r"\[b]model · tokens: 1,2\d0 in", str(status.render())))
     sent = llm_server.requests[1].json
     assert "Once upon" in str(sent["messages"][1]) and "Be brief." in str(sent["system"])
 
@@ -219,17 +219,7 @@ def test_in_the_tui_a_selection_is_copied_and_typing_goes_on(tui, llm_server):
     window.press("ctrl+c")
     window.press("x")
     assert window.app.clipboard.strip() == "answer."
-    assert window.app.query_one("Input").value == "x"
-
-
-def test_the_tui_runs_the_recordings_tools(tui, llm_server):
-    from llmevents.cli.coding_turn import QUESTION, CodingTurn
-
-    script, client = CodingTurn(pace=0), llm_server.client("anthropic")
-    llm_server.add(Reply(ToolCall("call_1", "read_file")), Reply(ToolCall("call_6", "run")), "End.")
-    window = tui(run_tools=lambda reply: script.run_tools(client, window.app.turn, reply))
-    window.say(QUESTION)
-    window.until_shown("⊘ run denied Pushing is not allowed in this session. End.")
+    assert window.draft() == "x"
 
 
 @pytest.mark.parametrize(
@@ -279,3 +269,33 @@ def test_rich_works_inside_a_status(bus, monkeypatch):
         Reply("One.\n\nTwo.").stream(bus=bus).run()
         status.update("Still asking")
     assert all(words in console.file.getvalue() for words in ("One.", "Two.", "Still asking"))
+
+
+def test_the_tui_asks_for_mcp_tools_and_reopens_its_conversation(terminal, llm_server):
+    llm_server.add(Reply(ToolCall("a", "count"), ToolCall("b", "pid")), "The end.")
+    server = shlex.join([sys.executable, str(ROOT / "tests/chat/mcp_program.py"), "a"])
+    model = "--provider", "anthropic", "--model", "m", "--base-url", llm_server.url
+    terminal.run(
+        "-m", "llmevents", "tui", *model, "--mcp", server, "--allow", "c*", "--save", "chat"
+    )
+    terminal.until("Quit")
+    terminal.tmux("send-keys", "Go", "Enter")
+    terminal.until("pid needs approval")
+    terminal.tmux("send-keys", "C-n")
+    terminal.until("The end.")
+    terminal.tmux("send-keys", "C-q")
+    terminal.until("exit=0")
+    assert [step.state for step in Transcript.load("chat").turns[0].steps[1:3]] == ["ok", "denied"]
+
+
+def test_the_tui_drives_a_coding_agent(terminal):
+    agent = shlex.join([sys.executable, str(ROOT / "tests/chat/acp_program.py")])
+    terminal.run("-m", "llmevents", "tui", "--agent", agent)
+    terminal.until("Quit")
+    terminal.tmux("send-keys", "work", "Enter")
+    assert "+x = 2" in terminal.until("Allow")
+    terminal.tmux("send-keys", "C-y")
+    terminal.until("allow_once")
+    terminal.until("$0.2500")
+    terminal.tmux("send-keys", "C-q")
+    terminal.until("exit=0")

@@ -1,12 +1,9 @@
 """What the Tk view draws and what the mouse does in it, in real Tk."""
 
-import sys
-
 import pytest
 from ui_scenes import coding_turn, tool_that_prints
-from ui_toolkits import TkWindow, audited_endings, require, virtual_display
+from ui_toolkits import TkWindow, require, virtual_display
 
-from llmevents import Message, ToolCall
 from llmevents.testing import Fault, Reply
 from llmevents.ui import palette
 
@@ -56,37 +53,6 @@ def window(display, llm_server, monkeypatch, tmp_path):
     window.close()
 
 
-@pytest.mark.skipif(sys.platform in ("win32", "darwin"), reason="Tk's dialogs are native there")
-def test_the_example_runs_denies_and_stops_tools(window, llm_server):
-    app, buttons = window.app, ["yes", "no", "yes"]
-    dialog, while_asking = ".__tk__messagebox", []
-
-    def press():
-        if int(app.tk.call("winfo", "exists", dialog)) and app.tk.call("grab", "current"):
-            while_asking.append(window.text())
-            if "waiting" in while_asking[-1]:
-                app.tk.call(f"{dialog}.{buttons.pop(0)}", "invoke")
-        if buttons:
-            app.after(20, press)
-
-    llm_server.add(Reply(*(ToolCall(f"c{to}", "count", {"to": to}) for to in (1, 2, 999))), "Fine.")
-    press()
-    window.say("Count")
-    window.until_shown("to: 999 1 2")
-    assert "1\nCounted.\n" in window.text() and "▶ count running" in window.text()
-    assert "⊘ count denied\nto: 2\nThe user said no." in window.text()
-    window.stop()
-    window.until_shown("Run stopped")
-    assert "■ count stopped" in window.text()
-    window.until(lambda: not app.turn.is_alive())
-    window.say("Well?")
-    window.until_shown("You: Well? Fine.")
-    sent = str(llm_server.requests[1].json["messages"])
-    assert sent.count("'tool_use'") == sent.count("'tool_result'") == 3
-    window.until(lambda: not app.turn.is_alive())
-    assert audited_endings()[-1] == "stop"
-
-
 def test_cards_differ_by_state_and_a_sub_agent_is_nested(window):
     window.show(*coding_turn()[0])
     assert len({window.look(mark, "foreground") for mark in "✓✗⊘"}) == 3
@@ -119,8 +85,7 @@ def test_the_readers_line_stays_when_a_card_above_it_grows(window):
 
 def test_a_loaded_history_is_not_repeated(window, llm_server):
     window.answer("Replaced.")
-    window.app.history += [Message.user("Earlier"), Reply("Saved.").stream().run()]
-    window.view.load(window.app.history)
+    window.view.load([{"role": "user", "content": "Earlier"}, Reply("Saved.").stream().run()])
     window.until_shown("You: Earlier Saved.")
     with pytest.raises(ValueError, match="Message"):
         window.view.load(["text"])

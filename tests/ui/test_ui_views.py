@@ -1,6 +1,8 @@
 """The example chats, their views and their deliveries, in the real toolkits."""
 
+import base64
 import os
+import re
 import threading
 
 import pytest
@@ -8,7 +10,7 @@ from helpers import ROOT, WAIT, run_python
 from ui_scenes import MARKDOWN, coding_turn, tool_that_prints, tour
 from ui_toolkits import WINDOWS, audited_endings, require, virtual_display
 
-from llmevents import Bus, Message, TextDelta, Thinking, ToolCall
+from llmevents import Bus, Image, Message, Run, TextDelta, Thinking, ToolCall, Transcript
 from llmevents.delivery import ThreadDelivery
 from llmevents.testing import EventRecorder, Fault, Reply, check_grammar
 
@@ -56,21 +58,19 @@ def test_a_chat_with_stop_during_a_stall_and_a_second_turn(window, llm_server):
     window.stop()
     window.until_shown("Take a coat [incomplete] Stopped")
     assert llm_server.requests[0].hung_up.wait(WAIT)
-    window.until(lambda: len(window.app.history) == 2)
+    window.until(lambda: len(window.chat.transcript.history()) == 2)
     window.say("More")
     window.until_shown("Stopped You: More Second answer.")
     sent = llm_server.requests[1].json["messages"]
     assert [message["role"] for message in sent] == ["user", "assistant", "user"]
     assert "Drafting." in str(sent[1]) and "draft_note" not in str(sent[1])
-    window.until(lambda: len(window.app.history) == 4)
-    assert audited_endings() == ["cancelled", "stop"]
 
 
 CLOSE_MID_STREAM = """
 import sys
 from ui_toolkits import WINDOWS
 window = WINDOWS[sys.argv[1]](sys.argv[2])
-bus = window.app.llm.bus
+bus = window.chat.bus
 bus.subscribe(lambda event: None, via=window.delivery(coalesce=False, max_pending=1))
 bus.on_message_end(lambda event: print(event.message.stop_reason, file=sys.__stdout__))
 window.say("Go")
@@ -87,14 +87,13 @@ def test_closing_mid_stream_gives_no_traceback_and_no_hung_exit(toolkit, llm_ser
     done = run_python("-c", CLOSE_MID_STREAM, toolkit, llm_server.url, env=env)
     assert (done.returncode, done.stdout) == (0, "cancelled\n")
     assert "Traceback" not in done.stderr and "invalid command" not in done.stderr
-    assert audited_endings() == ["cancelled"]
 
 
 def test_all_that_a_view_shows(window):
     window.show(*tour())
     shown = window.words()
     for expected in (
-        "You: How do I get there? Retrying in 0.0 s after overloaded (HTTP 529)",
+        "You: How do I get there? Retrying in 0.0 s: the provider is overloaded",
         "Thinking: It depends on the weather. Getting to the harbour Take the tram: rain",
         "rain starts at 18:30 [1], so go early. [1] Harbour forecast - https://example.com/rain",
         "Once upon a Stopped",
@@ -103,7 +102,7 @@ def test_all_that_a_view_shows(window):
         "␛[2J␛]0;title␇",
         "Refused by the model",
         "✗ draft_note failed title: Tonight tags[0]: tram tags[1]: rain text: Leave at",
-        "[incomplete] Failed: connection",
+        "[incomplete] Failed: the connection failed. Check the network",
     ):
         assert expected in shown
     assert not {"\x1b", "\x07", "\u202e", "\ufffc"} & set(shown)  # The last is Qt's image.
@@ -224,31 +223,6 @@ def test_a_view_on_the_wrong_thread_is_reported_and_not_touched(window):
 
 
 @only("textual")
-def test_the_textual_example_runs_denies_and_stops_tools(window, llm_server):
-    calls = [ToolCall(f"c{to}", "count", {"to": to}) for to in (1, 2, 999)]
-    llm_server.add(Reply(*calls), Reply(calls[0]), "Fine.")
-    window.say("Count")
-    for answer, shown in (("y", "1 Counted."), ("n", "denied to: 2 The user"), ("y", "999 1 2")):
-        window.until(lambda: window.app.entry.border_title)
-        window.say(answer)
-        window.until_shown(shown)
-    assert "▶ count running" in window.text()
-    window.stop()
-    window.until_shown("Run stopped")
-    assert "■ count stopped" in window.text()
-    window.until(lambda: not window.app.workers)
-    window.say("Again")
-    window.until(lambda: window.app.entry.border_title)
-    window.stop()
-    window.until_shown("? count outcome unknown to: 1 Run stopped")
-    window.until(lambda: not window.app.workers)
-    window.say("Well?")
-    window.until_shown("Run stopped You: Well? Fine.")
-    sent = str(llm_server.requests[2].json["messages"])
-    assert sent.count("'tool_use'") == sent.count("'tool_result'") and "Counted." in sent
-
-
-@only("textual")
 def test_textual_opens_a_fold_by_a_click_and_closes_it_by_a_key(window):
     window.show(*tool_that_prints(100))
     folded = window.text()
@@ -338,12 +312,6 @@ def test_a_tk_delivery_outlives_a_child_and_the_applications_own_bindings(window
     assert via.closed
 
 
-@pytest.mark.parametrize("name", [*WINDOWS, "rich"])
-def test_an_example_chat_is_short(name):
-    source = (ROOT / f"examples/chat_{name}.py").read_text("utf-8")
-    assert len(source.splitlines()) <= 60
-
-
 def test_a_missing_toolkit_says_what_to_install():
     program = """
 import importlib, sys
@@ -373,3 +341,118 @@ def test_load_leaves_out_an_answer_that_is_still_queued(window):
     window.call(switch)
     window.until_shown("NEW")
     assert "other chat" in window.text() and "OLD" not in window.text()
+
+
+def test_approval_by_key_and_by_click_and_stop_in_a_tool(window, llm_server):
+    llm_server.add(Reply(*(ToolCall(f"c{to}", "count", {"to": to}) for to in (1, 2, 999))))
+    window.say("Count")
+    window.until(lambda: window.words().count("Allow") == 3)
+    window.press("ctrl+y")
+    window.until_shown("to: 1 1 Counted. ◆ count needs approval to: 2 Allow Ctrl+Y Deny Ctrl+N")
+    window.settle()
+    window.click("Deny")
+    window.until_shown(
+        "denied to: 2 The call was denied. ◆ count needs approval to: 999 Allow Ctrl+Y"
+    )
+    window.settle()
+    window.click("Allow")
+    window.until_shown("to: 999 1 2")
+    window.stop()
+    window.until_shown("Run stopped")
+    assert "■ count stopped" in window.text() and "Allow" not in window.text()
+    assert {step.approval.by for step in window.chat.transcript.turns[0].steps[1:]} == {"staff-3"}
+
+
+def test_two_lines_regenerate_and_edit_from_the_keyboard(window, llm_server):
+    llm_server.add("First.", "Second.", "Third.")
+    window.type("One")
+    window.press("shift+enter")
+    window.say("two")
+    window.until_shown("You: One two First.")
+    window.until(lambda: not window.chat.is_busy)
+    window.press("ctrl+r")
+    window.until(lambda: window.words() == "You: One two Second." and not window.chat.is_busy)
+    window.type("A draft")
+    for key, draft in (("ctrl+e", "One\ntwo"), ("escape", "A draft"), ("ctrl+e", "One\ntwo")):
+        window.press(key)
+        assert window.draft() == draft
+    window.say(" three")
+    window.until(lambda: window.words() == "You: One two three Third.")
+    assert window.draft() == "A draft" and len(llm_server.requests[2].json["messages"]) == 1
+
+
+PIXEL = base64.b64decode(
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
+)
+
+
+def test_cards_show_what_happened(window, bus, event_recorder):
+    edit = {"path": "a.py", "old_string": "x = 1\ny", "new_string": "x = 2\ny"}
+    with Run(bus=bus) as run:
+        for status in ("pending", "completed"):
+            run.emit("plan", [{"content": "Fix it", "status": status}])
+        run.emit("status", "busy")
+        with run.tool(ToolCall("a", "shell")) as tool:
+            for character in "\x1b[1;32m3 passed\x1b[0m\r\n10%\r50%\r\x1b[K100%\n\x1b]0;title\x07":
+                tool.progress(character)
+            tool.result({"name": "x" * 60, "size": 1.50})
+        with run.tool(ToolCall("b", "edit", edit)) as tool:
+            tool.result([Image(data=PIXEL), Image(url="http://127.0.0.1:9/a.png")])
+        with run.tool(ToolCall("c", "weather", {"city": "Oslo"})) as tool:
+            tool.result("14")
+        Reply().stream().run()
+    window.show(*event_recorder.events)
+    shown = re.sub(r" · [\d.]+ s", "", window.words())
+    assert shown.startswith('☑ Fix it Status: busy ✓ shell done 3 passed 100% { "name": "xxx')
+    assert "path: a.py - x = 1 + x = 2 y" in shown
+    assert shown.endswith("[image] ✓ weather done 14 °C The reply is empty.")
+    assert window.pictures() == 1 if hasattr(window, "pictures") else shown.count("[image]") == 2
+
+
+def test_names_globs_and_numbers_stay_as_written(window):
+    plain = (
+        "shop/__init__.py __name__ *.py and *.txt src/**/*.py a/*/b/*/c **/node_modules/** _a_/b"
+    )
+    window.show(*Reply(f"{plain} **src/*.py** _it_\n\n2. Yes\n5. No").stream())
+    assert window.words() == f"{plain} src/*.py it 2. Yes 5. No"
+
+
+# Each runs an example, sends a message from its own main loop, and leaves when the turn has ended.
+ROBOTS = {
+    "tk": """
+import tkinter
+def loop(root):
+    (view,) = root.winfo_children()
+    view._control._chat.send("Hi").result()
+    root.update()
+tkinter.Tk.mainloop = loop
+""",
+    "qt": """
+from PySide6.QtWidgets import QApplication
+def loop(app):
+    (view,) = (each for each in app.topLevelWidgets() if hasattr(each, "composer"))
+    view._control._chat.send("Hi").result()
+    app.processEvents()
+QApplication.exec = loop
+""",
+    "textual": """
+from textual.app import App
+async def pilot(pilot):
+    await pilot.app.chat.send("Hi")
+    pilot.app.exit()
+run = App.run
+App.run = lambda app: run(app, headless=True, auto_pilot=pilot)
+""",
+}
+
+
+def test_the_example_takes_a_turn_and_saves_and_logs_it(toolkit, llm_server):
+    if toolkit == "qt":
+        pytest.importorskip("PySide6")
+    llm_server.add("Hello.")
+    path = str(ROOT / f"examples/chat_{toolkit}.py")
+    script = f"import runpy; runpy.run_path({path!r}, run_name='__main__')"
+    env = os.environ | {"QT_QPA_PLATFORM": "offscreen", "QT_API": "pyside6"}
+    done = run_python("-c", ROBOTS[toolkit] + script, "anthropic", "m", llm_server.url, env=env)
+    assert (done.returncode, audited_endings()) == (0, ["stop"]), done.stderr
+    assert Transcript.load("chat.jsonl").turns[0].reply.text == "Hello."

@@ -184,10 +184,11 @@ class AcpAgent:
         if data and isinstance(part, Image) and getattr(self._takes, "image", False):
             return {"type": "image", "data": data, "mimeType": part.media_type}
         if isinstance(part, File) and part.data and (part.media_type or "").startswith("text/"):
-            return {
-                "type": "text",
-                "text": f"The file {part.name or ''}:\n{part.data.decode(encoding_of(part.data))}",
-            }
+            try:
+                text = part.data.decode(encoding_of(part.data))
+            except UnicodeError:
+                raise ConfigError(f"the file {part.name or ''} is not UTF-8 or UTF-16") from None
+            return {"type": "text", "text": f"The file {part.name or ''}:\n{text}"}
         if data and isinstance(part, File) and getattr(self._takes, "embedded_context", False):
             uri = f"attachment:{quote(part.name or 'file')}"
             return {

@@ -3,12 +3,15 @@
 import contextlib
 import contextvars
 import difflib
+from functools import partial
 from typing import Any
 
 from llmevents import Message, Run, Text, ToolCall, ToolRun
 from llmevents.agents.acp.process import Permission
 from llmevents.agents.tools import call_of
 from llmevents.helpers import Json
+
+_ONLY_ALWAYS = "The agent offers no way to allow only this call, so it was denied."
 
 
 class AcpTool:
@@ -17,11 +20,12 @@ class AcpTool:
     Attributes:
         is_announced: A reply has published the call.
         is_over: Its tool run has ended, so later updates are ignored.
+        was_completed: It ended because the agent said that it had completed.
     """
 
     def __init__(self, id: str) -> None:
         self.fields: Json = {"toolCallId": id}
-        self.is_announced = self.is_over = False
+        self.is_announced = self.is_over = self.was_completed = False
         self.run: ToolRun | None = None
         self._has_asked = False
         self._shown = ""
@@ -50,6 +54,7 @@ class AcpTool:
             return
         content, status = _content(self.fields), self.fields.get("status")
         if status in ("completed", "failed"):
+            self.was_completed = status == "completed"
             result: Any = [Text(p) if isinstance(p, str) else p for p in content]
             result = result or self.fields.get("rawOutput", "")
             self.end(lambda: (tool.result if status == "completed" else tool.fail)(result))
@@ -74,6 +79,9 @@ class AcpTool:
         """Return the option to answer with. It is never `allow_always`, which hides later calls."""
         options = {option["kind"]: option["optionId"] for option in asked.options}
         reason = self.fields.get("title")
+        if "allow_once" not in options:
+            self.end(self.run and partial(self.run.deny, _ONLY_ALWAYS))
+            return options.get("reject_once") or options.get("reject_always")
         if self.run and not self._has_asked and self.run.call == self.call:
             self._has_asked = True
             if not (is_allowed := await self.run.ask(reason)):

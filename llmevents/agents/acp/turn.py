@@ -6,6 +6,7 @@ one gets the prompt's stop reason. A tool is only ever `ok` if the agent has sai
 
 import asyncio
 import contextlib
+import math
 from decimal import Decimal
 from functools import partial
 from typing import Any
@@ -46,7 +47,7 @@ class AcpTurn:
 
     async def follow(self, idle_timeout: float) -> None:
         while True:
-            is_at_work = self._asking or any(not tool.is_over for tool in self._tools.values())
+            is_at_work = self._asking or any(tool.run for tool in self._tools.values())
             async with asyncio.timeout(None if is_at_work else idle_timeout):
                 item = await self.inbox.get()
             if item is None:
@@ -97,6 +98,8 @@ class AcpTurn:
                 "sessionUpdate": "agent_message_chunk" | "agent_thought_chunk" as kind,
                 "content": dict(block),
             } if not self._run.cancelled:
+                if isinstance(meta := update.get("_meta"), dict):  # Qwen Code has its counts here.
+                    self._add_tokens(meta.get("usage"), replaces=False)
                 await self._announce_all()
                 field = "content" if kind == "agent_message_chunk" else "reasoning_content"
                 text = block.get("text")
@@ -114,7 +117,7 @@ class AcpTurn:
             case {
                 "sessionUpdate": "usage_update",
                 "cost": {"currency": "USD", "amount": int() | float() as amount},
-            }:
+            } if math.isfinite(amount):
                 self.session_cost = Decimal(str(amount))
                 self._usage["cost"] = float(max(Decimal(0), self.session_cost - self._cost_before))
             case {"sessionUpdate": "token_usage"}:
@@ -135,6 +138,11 @@ class AcpTurn:
         if tool is None or (tool.is_over and fields.get("sessionUpdate") == "tool_call"):
             tool = self._tools[id] = AcpTool(id)
         tool.update(fields)
+        # Neither of these has a place in a tool run, but the record must have them.
+        if tool.is_over and not tool.was_completed and fields.get("status") == "completed":
+            self._run.emit("tool_call_completed_anyway", tool.fields)
+        elif tool.run and fields.get("rawInput") and tool.run.call != tool.call:
+            self._run.emit("tool_call_changed", tool.fields)
         has_begun = is_asking or tool.fields.get("status", "pending") != "pending"
         # A call often comes without its arguments, so it is held back until they follow.
         if has_begun or tool.fields.get("rawInput"):

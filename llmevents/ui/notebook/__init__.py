@@ -17,7 +17,7 @@ from llmevents import events as ev
 from llmevents.helpers import take_queued
 from llmevents.system.process import new_lock, on_fork
 from llmevents.system.threads import Latch, start_thread
-from llmevents.ui.layout import History, Layout
+from llmevents.ui.layout import DrawStep, History, Layout
 from llmevents.ui.notebook.loop import CellLoop
 from llmevents.ui.notebook.outputs import Outputs
 
@@ -36,12 +36,13 @@ class StreamView:
 
     Args:
         prompts: Show the user's message, or the tool results, that each request added.
+        draw: A function that returns Markdown for a `ToolStep` or a `CustomStep`, or `None`.
     """
 
-    def __init__(self, *, prompts: bool = True) -> None:
+    def __init__(self, *, prompts: bool = True, draw: DrawStep | None = None) -> None:
         from IPython.display import display  # Every kernel has it, so it needs no extra.
 
-        self._layout = Layout(prompts=prompts)
+        self._layout = Layout(prompts=prompts, draw=draw)
         self._outputs = Outputs(self._layout, display)
         self._draw_lock = new_lock()  # This guards the layout and the outputs.
         self._lock = new_lock()  # This guards the open streams and the thread.

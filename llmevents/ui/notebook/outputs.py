@@ -10,8 +10,8 @@ from collections.abc import Callable
 
 import attrs
 
+from llmevents.ui.html.markup import Row, page_html, page_text, rows_of
 from llmevents.ui.layout import Layout
-from llmevents.ui.notebook.html import Row, page_html, page_text, rows_of
 from llmevents.ui.pieces import Piece
 
 _MAX_HTML = 20_000  # An output with this many characters gets no further paragraph or card.

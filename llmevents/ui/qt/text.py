@@ -8,8 +8,9 @@ import html
 
 from msgspec.structs import replace
 
+from llmevents import Image
 from llmevents.ui import palette
-from llmevents.ui.pieces import Block, Piece, Span, Spans
+from llmevents.ui.pieces import IMAGE_BOX, MAX_IMAGE_PIXELS, Block, Piece, Span, Spans
 from llmevents.ui.qt.binding import QtCore, QtGui
 from llmevents.ui.qt.boxes import GAP, INSET, PAD, Place, place_of, space_between
 
@@ -17,6 +18,7 @@ from llmevents.ui.qt.boxes import GAP, INSET, PAD, Place, place_of, space_betwee
 _CHARACTERS = dict.fromkeys([0x0A, 0x0D, 0x2029], 0x2028)
 _CHARACTERS |= dict.fromkeys([0xFFFC, 0xFDD0, 0xFDD1], 0xFFFD)
 _HEADING_SCALES = (1.6, 1.35, 1.17, 1.05, 1.0, 0.9)
+BUTTON = "button:"  # A button is an anchor with this and its label. No link can begin so.
 _CODE_SCALE = 0.95
 _LEADING, _MARKER_SPACE = 3, 3  # These pixels are added between lines, and after a list's marker.
 _MAX_CARDS, _MAX_NESTING = 6, 8  # Deeper text is not indented further, so that it keeps some room.
@@ -76,7 +78,10 @@ class Writer:
         marker = "".join(f"{marker} " for marker in block.markers if marker)
         if block.kind in ("paragraph", "heading"):
             self._start_paragraph(cursor, place, base, marker)
-            self._write_spans(cursor, block.spans, base)
+            if block.image and not (picture := _picture(block.image)).isNull():
+                cursor.insertImage(picture)
+            else:
+                self._write_spans(cursor, block.spans, base)
             return
         if marker:
             self._start_paragraph(cursor, place, QtGui.QTextCharFormat(), marker)
@@ -199,6 +204,12 @@ class Writer:
                 self._scale(style, _CODE_SCALE)
         if "dim" in span.styles:
             colour = palette.DIM[self.dark]
+        if span.action:
+            style.setAnchor(True)
+            style.setAnchorHref(BUTTON + span.text)
+            style.setBackground(
+                QtGui.QColor(palette.LINE[self.dark]).lighter(100 if self.dark else 125)
+            )
         if span.link:
             colour = palette.LINK[self.dark]
             style.setAnchor(True)
@@ -214,6 +225,23 @@ class Writer:
             style.setFontPointSize(self.font.pointSizeF() * scale)
         else:
             style.setProperty(_PIXEL_SIZE, round(self.font.pixelSize() * scale))
+
+
+def _picture(image: Image) -> QtGui.QImage:
+    """It is null if the bytes are not of a plain picture's format, or if it is too large."""
+    source = QtCore.QBuffer()
+    source.setData(image.data or b"")
+    reader = QtGui.QImageReader(source)
+    size, box = reader.size(), QtCore.QSize(*IMAGE_BOX)
+    if (
+        bytes(reader.format().data()) not in (b"png", b"jpeg", b"gif", b"webp")
+        or size.width() * size.height() > MAX_IMAGE_PIXELS
+    ):
+        return QtGui.QImage()
+    reader.setScaledSize(
+        size.scaled(size.boundedTo(box), QtCore.Qt.AspectRatioMode.KeepAspectRatio)
+    )
+    return reader.read()
 
 
 def _place_up_to(block: QtGui.QTextBlock) -> Place | None:

@@ -19,7 +19,7 @@ from llmevents import events as ev
 from llmevents.helpers import needs, take_queued
 from llmevents.subscribers.wording import encodable
 from llmevents.system.process import new_lock, on_fork
-from llmevents.ui.layout import History, Layout
+from llmevents.ui.layout import DrawStep, History, Layout
 from llmevents.ui.pieces import Piece
 
 with needs("rich", "llmevents.ui.rich"):
@@ -47,13 +47,19 @@ class RichRenderer:
         console: Where to print. By default, standard output.
         prompts: Show the user's message, or the tool results, that each request added.
         fold: Print only the first and last lines of long thinking, arguments, output and results.
+        draw: A function that returns Markdown for a `ToolStep` or a `CustomStep`, or `None`.
     """
 
     def __init__(
-        self, console: Console | None = None, *, prompts: bool = False, fold: bool = True
+        self,
+        console: Console | None = None,
+        *,
+        prompts: bool = False,
+        fold: bool = True,
+        draw: DrawStep | None = None,
     ) -> None:
         self._console = console or Console()
-        self._layout = Layout(prompts=prompts, folds=fold, printed=True)
+        self._layout = Layout(prompts=prompts, folds=fold, printed=True, draw=draw)
         self._pauses = 0
         self._lock = new_lock()
         self._live: Live | None = None

@@ -102,6 +102,10 @@ class _Renderer:
         dark, words = self.dark is not False, [_STYLES.get(name) for name in sorted(span.styles)]
         if "dim" in span.styles:
             return _style(self._colour(palette.DIM[dark]))
+        if span.action:
+            words.append("reverse")
+        if span.token:
+            words.append(self._colour(palette.token_colour(span.token, dark=dark)))
         if "code" in span.styles:
             words.append(self._colour(palette.CODE[dark]))
         if span.link:

@@ -33,6 +33,7 @@ class Ink:
     strike: bool = False
     underline: bool = False
     shaded: bool = False
+    raised: bool = False
     level: int = 0
     height: int = 0
 
@@ -164,6 +165,8 @@ class Style:
                 options["font"] = self._font_of(look)
             if look.shaded:
                 options["background"] = self.mixed(0.22)
+            if look.raised:
+                options |= {"background": self.mixed(0.35), "relief": "raised", "borderwidth": 1}
         else:
             options = {"lmargin1": look.left, "lmargin2": look.left, "tabs": look.tabs}
             if look.fill:

@@ -2,10 +2,12 @@
 
 import functools
 import itertools
+import tkinter as tk
 from collections.abc import Callable, Iterable
 
 import attrs
 
+from llmevents import Image
 from llmevents.ui import palette
 from llmevents.ui.pieces import Block, Piece, Span
 from llmevents.ui.tk.bars import bar_tag
@@ -19,11 +21,12 @@ _DIM = Ink(palette.DIM)
 
 @attrs.frozen
 class Target:
-    """What a click does: it follows a link, copies some code, or opens or closes a fold."""
+    """What a click does: it follows a link, copies code, toggles a fold, or presses a button."""
 
     link: str | None = None
     source: Callable[[], str] | None = None
     toggle: Callable[[], None] | None = None
+    action: Callable[[], object] | None = None
 
 
 class Rendering:
@@ -33,12 +36,17 @@ class Rendering:
         runs: Each is some text and the names of its tags. The last ends with a newline.
         targets: What can be clicked, by tag. All pieces use the same few tag names.
         fitted: The layouts that depend on the width, or on the width of a table's text.
+        pictures: Each goes on the line of that number, counted from 0.
     """
 
-    def __init__(self, piece: Piece, style: Style, width: int) -> None:
+    def __init__(
+        self, piece: Piece, style: Style, width: int, load: Callable[[Image], tk.PhotoImage | None]
+    ) -> None:
         self.runs: list[tuple[str, tuple[str, ...]]] = []
         self.targets: dict[str, Target] = {}
         self.fitted: set[Line] = set()
+        self.pictures: list[tuple[int, tk.PhotoImage]] = []
+        self._load = load
         self._piece, self._style, self._width, self._em = piece, style, width, style.em
         self._ink = Ink(
             (palette.colour(piece, dark=False), palette.colour(piece, dark=True)),
@@ -90,7 +98,12 @@ class Rendering:
         if self._piece.kind == "prompt" and not self._piece.depth:
             line = Line(self._em, fill=_SHADE, padded=True)
             self._blank(line, self._em // 2)
-        if toggle:
+        if self._piece.kind == "buttons":  # A line's first character would colour its margin too.
+            self._add(" ", line, ink)
+        if block.image and (picture := self._load(block.image)):
+            self.pictures.append((sum(text.count("\n") for text, _ in self.runs), picture))
+            self._add(" ", line, ink)  # A line's margin is that of its first character.
+        elif toggle:
             self._add(block.text, line, ink, Target(toggle=toggle))
         else:
             self._spans(block.spans, line, ink)
@@ -165,7 +178,8 @@ class Rendering:
 
     def _spans(self, spans: Iterable[Span], line: Line, ink: Ink) -> None:
         for span in spans:
-            self._add(span.text, line, _ink_of(ink, span), Target(span.link) if span.link else None)
+            target = Target(span.link, action=span.action) if span.link or span.action else None
+            self._add(span.text, line, _ink_of(ink, span), target)
 
     def _add(self, text: str, line: Line, ink: Ink, target: Target | None = None) -> None:
         tags = (self._piece.kind, self._style.tag(line), self._style.tag(ink), *self._bars)
@@ -182,15 +196,17 @@ def _token_colours(token: str) -> Colours:
 
 def _ink_of(base: Ink, span: Span) -> Ink:
     styles = span.styles
-    if not (styles or span.link):
+    if not (styles or span.link or span.token):
         return base
+    colours = _token_colours(span.token) if span.token else base.colours
     return Ink(
-        palette.LINK if span.link else palette.DIM if "dim" in styles else base.colours,
+        palette.LINK if span.link else palette.DIM if "dim" in styles else colours,
         bold=base.bold or "strong" in styles,
         italic=base.italic or "emphasis" in styles,
         fixed=base.fixed or "code" in styles,
         strike="strike" in styles,
         underline=bool(span.link),
         shaded="code" in styles,
+        raised=span.action is not None,
         level=base.level,
     )

@@ -4,17 +4,20 @@ All text is escaped here, in `_spans`. The tags are ones that Jupyter keeps in a
 not trusted, so that code, tables and folds still work there, where the style sheet is removed.
 """
 
+import base64
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from html import escape
 
 import attrs
 
+from llmevents.helpers import dumps
 from llmevents.ui import palette
-from llmevents.ui.pieces import Block, Piece, Span, Spans
+from llmevents.ui.pieces import IMAGE_BOX, Block, Piece, Span, Spans
 
 _MAX_NESTING = 8
 _SPACED = ("call", "output", "result")  # The style sheet already leaves room above these.
+_PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _TAGS = {"strong": "strong", "emphasis": "em", "strike": "del", "code": "code", "dim": "small"}
 
 
@@ -36,6 +39,8 @@ white-space:pre-wrap;text-align:left}}
 & h1 {{font-size:1.5em}} & h2 {{font-size:1.3em}} & h3 {{font-size:1.12em}}
 & a {{color:{_both(palette.LINK)};text-decoration:underline}}
 & small {{font-size:.92em;color:var(--dim)}}
+& img {{max-width:min(100%,{IMAGE_BOX[0]}px);max-height:{IMAGE_BOX[1]}px}}
+& button {{font:inherit;padding:.2em .8em;cursor:pointer}}
 & hr {{margin:0;border:0;border-top:1px solid var(--line)}}
 & blockquote {{margin:0;padding:0 0 0 .8em;border-left:3px solid var(--line)}}
 & table {{margin:0;border-collapse:collapse;table-layout:auto;font-size:1em;color:inherit}}
@@ -99,7 +104,10 @@ def rows_of(pieces: list[Piece], finished: dict[Piece, Row]) -> list[Row]:
     while remaining:
         group = [remaining.pop()]
         if remaining and remaining[-1].kind == "fold":
-            group += remaining.pop(), remaining.pop()
+            group.append(remaining.pop())
+            if group[1].text.startswith("▾"):  # Open text is plain pieces, which follow.
+                continue
+            group.append(remaining.pop())
         # Long text moves from its last piece to its first, so the last one stands for all three.
         row = finished.get(group[-1])
         if not row:
@@ -158,6 +166,9 @@ def _block(block: Block, piece: Piece) -> str:
 
 
 def _content(block: Block, paragraph_tag: str) -> str:
+    if block.image and block.image.data and block.image.media_type in _PICTURES:
+        data = base64.b64encode(block.image.data).decode()
+        return f'<img alt="image" src="data:{block.image.media_type};base64,{data}">'
     match block.kind:
         case "rule":
             return "<hr>"
@@ -196,6 +207,8 @@ def _spans(spans: Spans) -> str:
             html = f"<{_TAGS[style]}>{html}</{_TAGS[style]}>"
         if span.token and (colour := _colour(partial(palette.token_colour, span.token))):
             html = f"<span{colour}>{html}</span>"
+        if isinstance(span.action, partial):  # Its arguments are those of `Bus.decide`.
+            html = f'<button data-decision="{escape(dumps(span.action.args))}">{html}</button>'
         if span.link:
             to = escape(span.link)
             html = f'<a href="{to}" title="{to}" target="_blank" rel="noreferrer">{html}</a>'

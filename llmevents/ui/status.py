@@ -1,0 +1,38 @@
+"""The line under a chat: its model, and the tokens and the cost of its turns."""
+
+import importlib.util
+from decimal import Decimal
+from typing import TYPE_CHECKING
+
+from llmevents import ModelStep, Turn, Usage
+from llmevents.helpers import add_usage
+from llmevents.subscribers import CallRecorder, wording
+
+if TYPE_CHECKING:
+    from llmevents.chat import Chat
+
+
+class Status:
+    def __init__(self, chat: "Chat") -> None:
+        self._chat = chat
+        self._recorder = CallRecorder(prices=importlib.util.find_spec("genai_prices") is not None)
+        self._costs: dict[str, Decimal | None] = {}  # Each call is priced once, by its id.
+
+    def text(self) -> str:
+        turns, usage = self._chat.transcript.turns, Usage()
+        for turn in turns:
+            usage = add_usage(usage, turn.usage)
+        costs = [cost for turn in turns for cost in self._costs_of(turn)]
+        known = [cost for cost in costs if cost is not None]
+        cost = known and wording.dollars_text(sum(known, Decimal(0))) + " or more" * (
+            len(known) < len(costs)
+        )
+        model = wording.one_line(getattr(self._chat.client, "model", None) or "")
+        return " · ".join(filter(None, (model, wording.token_counts(usage), cost or "")))
+
+    def _costs_of(self, turn: Turn) -> list[Decimal | None]:
+        calls = [s for _, s in turn.walk() if isinstance(s, ModelStep) and s.outcome and s.was_sent]
+        for call in calls:
+            if call.id not in self._costs:
+                self._costs[call.id] = self._recorder.priced(call).cost
+        return [self._costs[call.id] for call in calls]
