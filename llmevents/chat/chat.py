@@ -103,6 +103,7 @@ class Chat:
         )
         self.id = self._tags["chat"]
         self._loop, self._lock = LoopThread("llmevents-chat"), new_lock()
+        self._failed_again: str | None = None  # This regenerated turn got no answer.
         self._latest: PendingTurn | None = None
         self._running: Run | None = None  # It is the latest turn's, until its end is published.
         self._on_rewind: list[Callable[[], object]] = []
@@ -264,6 +265,8 @@ class Chat:
                     await earlier
             if not replaces:
                 return await self._take_turn(run, client, prompt)
+            if self.transcript.turns[-1].id == self._failed_again and self.transcript.turns[1:]:
+                self.transcript.rewind()  # The answer that is to be replaced is the one before it.
             old_events, (old,) = self._last_events(), self.transcript.rewind()
             self._announce_rewind()
             turn = await self._take_turn(run, client, prompt)
@@ -275,6 +278,7 @@ class Chat:
                     new_events, _ = self._last_events(), self.transcript.rewind()
                     for event in (*old_events, *new_events):
                         self.transcript.add(event)
+                    self._failed_again = turn.id
                     self._announce_rewind()
             return turn
         finally:

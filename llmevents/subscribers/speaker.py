@@ -1,6 +1,7 @@
 """`Speaker`, which reads answers aloud through a function of the application's."""
 
 import logging
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 
@@ -35,14 +36,19 @@ class Speaker:
         self._speech: dict[str, Speech] = {}
         self._in_tools: set[str] = set()
         self._waiting: deque[str] = deque()
-        self._is_speaking = False
+        self._is_silent = threading.Event()
+        self._is_silent.set()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Wait until all has been said, as before a program exits. Returns whether it has."""
+        return self._is_silent.wait(timeout)
 
     def stop(self) -> None:
         """Fall silent. Speech lags behind the text, so call this from your Stop button too."""
         with self._lock:
             self._waiting.clear()
             self._speech.clear()
-            was_speaking = self._is_speaking
+            was_speaking = not self._is_silent.is_set()
         if was_speaking and self._interrupt:
             self._interrupt()
 
@@ -72,15 +78,15 @@ class Speaker:
     def _add(self, id: str, sentences: Iterable[str]) -> None:
         with self._lock:
             self._waiting += filter(None, map(str.strip, sentences)) if id in self._speech else ()
-            if self._waiting and not self._is_speaking:
+            if self._waiting and self._is_silent.is_set():
                 start_thread("llmevents-speaker", self._speak)
-                self._is_speaking = True
+                self._is_silent.clear()
 
     def _speak(self) -> None:
         while True:
             with self._lock:
-                self._is_speaking = bool(self._waiting)
-                if not self._is_speaking:
+                if not self._waiting:
+                    self._is_silent.set()
                     return
                 sentence = self._waiting.popleft()
             try:

@@ -9,12 +9,18 @@ from llmevents.transforms.text import Transform
 _FENCE = re.compile(r"[\s>]*(?:[-*+] |\d+[.)] )?(`{3,}(?=[^`]*$)|~{3,})")
 _LINE_MARKUP = re.compile(r"\A\s*(?:>\s*|#{1,6}\s+|[-*+•]\s+(?:\[[ xX]\]\s+)?)*")
 _CODE = re.compile(r"`+([^`]*)(`+|\Z)")
-_SAYABLE_CODE = re.compile(r"[\w .-]{1,40}")
+_SAYABLE_CODE = re.compile(r"[\w ./*-]{1,40}")
+_INDENTED_CODE = re.compile(r"(?:    |\t)(?!\s*(?:[-*+]|\d+[.)]) )")
+_SPACING = re.compile(
+    r"<br ?/?>|\$\$[^$]*\$\$|\x1b\[[0-?]*[@-~]|[\x00-\x08\x0e-\x1f\x7f-\x9f]", re.IGNORECASE
+)
+_TAGS = "a|b|i|u|p|em|strong|code|kbd|su[bp]|span|div|img|details|summary|[ou]l|li|h[1-6r]"
 _LEFT_OUT = re.compile(
     r"(?<=\])\([^\s()]*(?:\([^\s()]*\)[^\s()]*)?(?: \"[^\"]*\")?\)"  # A link's address.
-    r"|\(?<?(?:\b[a-z]{2,10}://|\bwww\.)[^\s<>]*[^\s<>.,;:!?]>?"
-    r"|</?[a-zA-Z][^<>]{0,200}>|\[\^?\d+\]|!(?=\[)|[\[\]]|~~|\\(?=\W)"
-    r"|(?<![\w*])\*+(?=[^\s*])|(?<=[^\s*])\*+(?![\w*])|\*\*+|(?<!\w)_+|_+(?!\w)"
+    r"|\(?<?(?ai:\b[a-z]{2,10}://|\bwww\.)[!-;=?-~]*(?<![.,;:!?])>?"
+    rf"|</?(?:{_TAGS})(?: [\w-]+=[^<>]{{0,200}})?/?>"
+    r"|\[\^?\d+\]|!(?=\[)|[\[\]]|~~|\\(?=\W)"
+    r"|(?<![\w*])\*+(?=[^\s*])|(?<=[^\s*])\*+(?![\w*])|\*\*+|(?<!\w)_+|(?<!_)_++(?!\w)"
 )
 
 
@@ -30,6 +36,7 @@ class Speech(Transform):
         self._sentences = Sentences()
         self._fence = ""  # This is the fence that has opened the code which is being left out.
         self._begins_line = True
+        self._is_indented = False
         self._is_in_code = False  # A sentence has ended inside a line's code.
 
     def feed(self, text: str) -> list[str]:
@@ -51,6 +58,16 @@ class Speech(Transform):
             return ""
         if self._fence:
             return ""
+        if begins_line:
+            line = text.rstrip().rpartition("\n")[2]
+            follows_blank = "\n" in text[: len(text) - len(text.lstrip())]
+            self._is_indented = (self._is_indented or follows_blank) and bool(
+                _INDENTED_CODE.match(line)
+            )
+        if self._is_indented:
+            return ""
+        if not self._is_in_code and text.count("`") == 1:
+            text = text.replace(" ` ", " ")  # This one opens no code.
         if self._is_in_code and not begins_line:
             text = "`(" + text
         self._is_in_code = text.count("`") % 2 == 1
@@ -59,7 +76,9 @@ class Speech(Transform):
         )
         if begins_line:
             text = _LINE_MARKUP.sub("", text)
-        text = html.unescape(_LEFT_OUT.sub("", text)).replace("_", " ")
+        text = _SPACING.sub(" ", html.unescape(_LEFT_OUT.sub("", _SPACING.sub(" ", text)))).replace(
+            "_", " "
+        )
         text = ", ".join(filter(None, (" ".join(cell.split()) for cell in text.split("|"))))
         text = re.sub(r" (?=[.,;:!?](?: |$))", "", text)
         return f"{text} " if any(map(str.isalnum, text)) else ""

@@ -7,14 +7,16 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from llmevents import ConfigError, Event, LLMEventsError, Message, Text
-from llmevents.helpers import ConfigTypeError
+from llmevents.helpers import ConfigTypeError, dumps
+from llmevents.subscribers.wording import one_line
 from llmevents.ui.approvals import Decide
-from llmevents.ui.status import Status
+from llmevents.ui.status import Status, waiting_calls
 
 if TYPE_CHECKING:
     from llmevents.chat import Chat
 
-_CHANGES = ("run_start", "run_end", "message_end")
+_CHANGES = ("run_start", "run_end", "message_end", "approval_start", "approval_end")
+_MAX_QUOTED = 160
 
 
 def decider(chat: "Chat", by: str | None) -> Decide:
@@ -72,7 +74,16 @@ class ChatControl:
     @property
     def status(self) -> str:
         editing = "Editing the last message. Esc cancels." if self._edit else ""
-        return self._notice or editing or self._status.text()
+        return self._notice or editing or self._question() or self._status.text()
+
+    def _question(self) -> str:
+        """Name the call that the keys decide, since its card may have scrolled out of sight."""
+        if not (calls := list(waiting_calls(self._chat).values())):
+            return ""
+        call = one_line(f"{calls[0].name} {dumps(calls[0].arguments)}"[: _MAX_QUOTED + 1])
+        if len(call) > _MAX_QUOTED:
+            call = f"{call[:_MAX_QUOTED]}… (its card has the rest)"
+        return f"Ctrl+Y allows{f' the first of {len(calls)}' * (len(calls) > 1)}: {call}"
 
     def send(self) -> None:
         """An edited turn is dropped only now, so that cancelling an edit loses nothing."""
@@ -91,13 +102,12 @@ class ChatControl:
 
     def stop(self) -> None:
         with self._noting_errors():
-            if self._edit:
-                self._write(self._edit[1])
-            self._edit = None
+            self._cancel_edit()
             self._chat.stop()
 
     def regenerate(self) -> None:
         with self._noting_errors():
+            self._cancel_edit()
             self._chat.regenerate()
 
     def edit(self) -> None:
@@ -106,6 +116,11 @@ class ChatControl:
                 turn = self._chat.transcript.turns[-1]
                 self._edit = turn.id, self._read()
                 self._write("\n".join(message.text for message in turn.prompt))
+
+    def _cancel_edit(self) -> None:
+        if self._edit:
+            self._write(self._edit[1])
+        self._edit = None
 
     @contextlib.contextmanager
     def _noting_errors(self) -> Iterator[None]:

@@ -30,6 +30,7 @@ _MAX_COLUMNS = 64  # The parser fills every row up to this width, so a wider tab
 _WORD_START, _WORD_END = re.compile(r"\S{0,200}\Z"), re.compile(r"\S{0,200}")
 _GLOB = re.compile(
     r"(?<![*\w])\*\.\w|[_-]\*\.\w|/\*+/|/\*(?!\*)|\*\*/\*|\*\*/.*/\*\*|(?<![*\w])\*/"
+    r"|\A\W?\*\*/[\w.-]+\W?\Z|\A[^*]+\w/\*\*\W?\Z|\A\W?\*\w+\*\.[a-z]"
 )
 _NAME_WITH_UNDERSCORES = re.compile(r"(?<![^\W_])__\w+__|[/.]_+\w|\w_+(?:/|\.\w)")
 _BACKTICKS = re.compile(r"`+")
@@ -68,6 +69,8 @@ def _is_in_a_name(source: str, start: int, end: int) -> bool:
     word = head[0] + source[start:end] + tail[0]
     if source[start] == "_":
         return bool(_NAME_WITH_UNDERSCORES.search(word))
+    if "**/**" in word.strip("*"):  # These are two bold words.
+        return False
     is_at_edge = not (head[0].strip("(\"'") and tail[0].strip(")\"'.,:;"))
     is_bold = end - start == 2 and is_at_edge and "/" not in head[0][-1:] + tail[0][:1]
     return not is_bold and bool(_GLOB.search(word))

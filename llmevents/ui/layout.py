@@ -171,11 +171,16 @@ class Layout:
             if monotonic() > deadline:
                 return
 
-    def catch_up(self) -> None:
-        """Apply all queued events. This replaces `paint` for a caller that reads `pieces`."""
+    def catch_up(self) -> list[Piece]:
+        """Apply all queued events, and return the pieces that have changed.
+
+        This replaces `paint` for a caller that reads `pieces`.
+        """
         while self._backlog:
             self._step()
+        changed = list(self._page.dirty)
         self._page.dirty.clear()
+        return changed
 
     def take_finished(self) -> list[Piece]:
         """Apply all queued events, then remove and return the leading pieces that are final."""

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from llmevents import Image
-from llmevents.helpers import dumps
+from llmevents.helpers import dumps, tag_text
 from llmevents.subscribers.wording import one_line, printable
 from llmevents.ui.markdown import block_of, leaves_of
 from llmevents.ui.pieces import MAX_IMAGE_BYTES, Block, Span
@@ -17,7 +17,6 @@ _MAX_SHAPED = 20_000  # Longer text is shown as it came, since shaping it would 
 _MAX_DIFF_LINES = 200  # Matching lines is quadratic.
 _EDITS = [(f"old{end}", f"new{end}") for end in ("", "_string", "_str", "_text", "Text", "String")]
 _TASK_WORDS = ("content", "step", "title", "text", "task", "description")
-_TASK_DETAILS = {"status", "id", "priority", "activeForm"}
 _TASK_MARKS = {
     "completed": f"{GREEN}☑",
     "done": f"{GREEN}☑",
@@ -41,15 +40,14 @@ def checklist(tasks: Any) -> str | None:
     """A list of tasks as styled lines, or `None` if it is something else."""
     lines = []
     for task in tasks if isinstance(tasks, list) else ():
-        words = task.keys() - _TASK_DETAILS if isinstance(task, dict) else set()
-        if (
-            len(words) != 1
-            or (key := words.pop()) not in _TASK_WORDS
-            or not isinstance(task.get("status"), str)
-        ):
+        if not (isinstance(task, dict) and isinstance(task.get("status"), str)):
+            return None
+        if not (key := next((word for word in _TASK_WORDS if word in task), None)):
             return None
         mark = _TASK_MARKS.get(task["status"], f"☐ ({one_line(task['status'])})")
-        lines.append(f"{mark} {one_line(str(task[key]))}{PLAIN}")
+        rest = " ".join(f"{k}={tag_text(v)}" for k, v in task.items() if k not in (key, "status"))
+        details = f" {GREY}{one_line(rest)}" if rest else ""
+        lines.append(f"{mark} {one_line(str(task[key]))}{details}{PLAIN}")
     return "\n".join(lines) or None
 
 
@@ -61,21 +59,27 @@ def shaped_arguments(arguments: dict[str, Any]) -> str | None:
     return "\n".join(lines) if any(PLAIN in line for line in lines) else None
 
 
-def _argument_lines(arguments: dict[str, Any]) -> Iterator[str]:
+def _argument_lines(arguments: dict[str, Any], most_lines: int = _MAX_DIFF_LINES) -> Iterator[str]:
     edit = _edit_in(arguments)
     for name, value in arguments.items():
         if name in edit:
             continue
         if tasks := checklist(value):
-            yield tasks
+            yield f"{one_line(name)}:\n{tasks}"
         elif value and isinstance(value, list) and all(map(_edit_in, value)):
-            for each in value:
-                yield from _argument_lines(each)
+            yield f"{one_line(name)}:"
+            for each in value:  # The edits share the time that one may take.
+                lines = _argument_lines(each, most_lines // len(value))
+                yield from ("  " + line.replace("\n", "\n  ") for line in lines)
         else:
             text = printable(value if isinstance(value, str) else dumps(value))
             yield f"{one_line(name)}: " + text.replace("\n", "\n  ")
     if edit:
-        yield from _diff(*(printable(arguments[name]).split("\n") for name in edit))
+        yield from _diff(_lines_of(arguments[edit[0]]), _lines_of(arguments[edit[1]]), most_lines)
+
+
+def _lines_of(text: str) -> list[str]:
+    return printable(text.replace("\r", "␍")).split("\n")
 
 
 def _edit_in(value: Any) -> tuple[str, ...]:
@@ -83,9 +87,9 @@ def _edit_in(value: Any) -> tuple[str, ...]:
     return next((pair for pair in pairs if all(isinstance(value.get(n), str) for n in pair)), ())
 
 
-def _diff(old: list[str], new: list[str]) -> Iterator[str]:
+def _diff(old: list[str], new: list[str], most_lines: int) -> Iterator[str]:
     changes = [("replace", 0, len(old), 0, len(new))]
-    if max(len(old), len(new)) <= _MAX_DIFF_LINES:
+    if max(len(old), len(new)) <= most_lines:
         changes = list(difflib.SequenceMatcher(None, old, new).get_opcodes())
     for kind, old_start, old_end, new_start, new_end in changes:
         before, after = old[old_start:old_end], new[new_start:new_end]

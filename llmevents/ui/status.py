@@ -4,7 +4,7 @@ import importlib.util
 from decimal import Decimal
 from typing import TYPE_CHECKING
 
-from llmevents import ModelStep, Turn, Usage
+from llmevents import ModelStep, ToolCall, ToolStep, Turn, Usage
 from llmevents.helpers import add_usage
 from llmevents.subscribers import CallRecorder, wording
 
@@ -36,3 +36,14 @@ class Status:
             if call.id not in self._costs:
                 self._costs[call.id] = self._recorder.priced(call).cost
         return [self._costs[call.id] for call in calls]
+
+
+def waiting_calls(chat: "Chat") -> dict[tuple[str, int], ToolCall]:
+    """The calls that await approval, from the top down, by their run's id and their index."""
+    return {
+        (step.parent.id, step.index): step.call
+        for turn in chat.transcript.turns[-1:]
+        for _, step in turn.walk()
+        if isinstance(step, ToolStep) and step.state == "asking"
+        if isinstance(step.parent, Turn) and step.index is not None
+    }

@@ -34,6 +34,16 @@ def styled_spans(text: str) -> Spans:
     return tuple(span for span in spans if span.text) or (Span(""),)
 
 
+def _nearest_colour(values: list[int]) -> int:
+    """Ours for a colour's number or its RGB, which might be unreadable on the view's background."""
+    if len(values) == 1:
+        if (number := values[0]) < 16:
+            return (number % 8 + 1) % 8
+        values = [(number - 16) // step % 6 if number < 232 else 0 for step in (36, 6, 1)]
+    bits = sum(1 << place for place, value in enumerate(values) if 2 * value > max(values))
+    return bits + 1 if 0 < bits < 7 else 0
+
+
 class Terminal:
     """Takes output in pieces. The lines of a unified diff get colours too.
 
@@ -95,12 +105,9 @@ class Terminal:
             int(code) if code.isdecimal() else -bool(code) for code in parameters.split(";")
         )
         for code in codes:
-            if code in (
-                38,
-                48,
-            ):  # A colour by number is too likely to be unreadable on our background.
-                for _ in range(1 if next(codes, 0) == 5 else 3):
-                    next(codes, 0)
+            if code in (38, 48):
+                values = [next(codes, 0) for _ in range(1 if next(codes, 0) == 5 else 3)]
+                self._colour = _nearest_colour(values) if code == 38 else self._colour
             elif code in (0, 1, 22):
                 self._colour, self._is_bold = self._colour * bool(code), code == 1
             elif code in (37, 39, 97):

@@ -374,3 +374,12 @@ def test_a_reworded_prompt_keeps_its_answer_and_not_a_title(chat, llm_server):
     talk = chat("Answer.", "Title.", client=take_turn)
     talk.send("Hi").result(WAIT)
     assert [message.text for message in talk.transcript.history()] == ["Hi", "Answer."]
+
+
+def test_regenerating_after_a_failed_attempt_still_replaces_the_answer(chat, llm_server):
+    talk = chat("First.", Reply.http_error(401), lambda request: Reply("Third."))
+    talk.send("Hi").result(WAIT)
+    talk.regenerate().result(WAIT)
+    talk.regenerate().result(WAIT)
+    assert said(llm_server.requests[-1]) == ["Hi"]
+    assert [turn.reply.text for turn in talk.transcript.turns] == ["Third."]

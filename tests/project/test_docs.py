@@ -78,7 +78,7 @@ UNTIL_ANSWERED = """
 import tkinter
 def _mainloop(root, loop=tkinter.Tk.mainloop):
     def check():
-        shown = view.text.get("1.0", "end")
+        shown = root.winfo_children()[0].view.text.get("1.0", "end")
         root.destroy() if "more than red." in shown else root.after(10, check)
     root.after(0, check)
     loop(root)

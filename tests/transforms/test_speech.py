@@ -60,3 +60,19 @@ def test_stop_drops_the_sentences_that_wait(bus):
     assert interrupted.wait(WAIT)
     Reply("Next.").stream(bus=bus).run()
     assert said.get(timeout=WAIT) == "Next."
+
+
+@pytest.mark.parametrize(
+    ("text", "spoken"),
+    [
+        ("The ` key is left. Press it.", "The key is left. Press it."),
+        ("If a<b and c>d, <b>stop</b>.", "If a<b and c>d, stop."),
+        ("见HTTPS://a.example/x，然后登录。", "见，然后登录。"),  # noqa: RUF001
+        ("Run this:\n\n    rm -rf build\n    ls\n\nDone.", "Run this: Done."),
+        ("AT&amp;T<br>next \x1b[1m$$a^b$$", "AT&T next"),
+        ("Edit `shop/main.py`.", "Edit shop/main.py."),
+    ],
+)
+def test_words_are_kept_and_the_rest_is_not(text, spoken):
+    speech = Speech()
+    assert "".join([*speech.feed(text), speech.flush()]).strip() == spoken

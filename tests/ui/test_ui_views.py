@@ -412,6 +412,7 @@ def test_cards_show_what_happened(window, bus, event_recorder):
 def test_names_globs_and_numbers_stay_as_written(window):
     plain = (
         "shop/__init__.py __name__ *.py and *.txt src/**/*.py a/*/b/*/c **/node_modules/** _a_/b"
+        " **/node_modules and build/** *foo*.txt"
     )
     window.show(*Reply(f"{plain} **src/*.py** _it_\n\n2. Yes\n5. No").stream())
     assert window.words() == f"{plain} src/*.py it 2. Yes 5. No"

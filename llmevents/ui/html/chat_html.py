@@ -9,7 +9,7 @@ from llmevents.system.process import new_lock
 from llmevents.ui.html.markup import Row, page_html, rows_of
 from llmevents.ui.layout import DrawStep, Layout
 from llmevents.ui.pieces import Piece
-from llmevents.ui.status import Status
+from llmevents.ui.status import Status, waiting_calls
 
 
 class ChatHtml:
@@ -32,7 +32,6 @@ class ChatHtml:
         self._status, self._lock = Status(chat), new_lock()
         self._queue: deque[Event] = deque()
         self._finished: dict[Piece, Row] = {}
-        self._asking: dict[tuple[str, int], None] = {}
         chat.subscribe(self._add)
         chat.on_rewind(self._reload)
         self._reload()
@@ -42,8 +41,7 @@ class ChatHtml:
         with self._lock:
             for _ in range(len(self._queue)):
                 self._layout.add(self._queue.popleft())
-            self._layout.catch_up()
-            rows = rows_of(self._layout.pieces, self._finished)
+            rows = rows_of(self._layout, self._finished)
         turns: list[list[Row]] = []
         for row in rows:
             if not turns or (row.piece.kind == "prompt" and turns[-1][-1].piece.kind != "prompt"):
@@ -64,20 +62,17 @@ class ChatHtml:
         for turn in self.chat.transcript.turns[-1:]:
             if reply := turn.reply:
                 mark = wording.ending_mark(reply) if reply.stop_reason else "Not finished"
+                mark = wording.plain_failure(reply.error) if reply.error else mark
                 return f"{reply.text}\n\n[{mark}]" if mark else reply.text
         return ""
 
     @property
     def asking(self) -> tuple[str, int] | None:
         """The run's id and the index of the first open approval, for buttons of your own."""
-        return next(iter(self._asking.copy()), None)
+        return next(iter(waiting_calls(self.chat)), None)
 
     def _add(self, event: Event) -> None:
         self._queue.append(event)
-        if event.type == "approval_start":
-            self._asking[event.stream_id, event.index] = None
-        elif event.type == "approval_end":
-            self._asking.pop((event.stream_id, event.index), None)
         self.version += 1
 
     def _reload(self) -> None:

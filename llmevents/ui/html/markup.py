@@ -13,6 +13,7 @@ import attrs
 
 from llmevents.helpers import dumps
 from llmevents.ui import palette
+from llmevents.ui.layout import Layout
 from llmevents.ui.pieces import IMAGE_BOX, Block, Piece, Span, Spans
 
 _MAX_NESTING = 8
@@ -98,8 +99,16 @@ def page_text(rows: Iterable[Row]) -> str:
     return "\n".join("\n" * row.gap + row.text for row in rows).lstrip("\n")
 
 
-def rows_of(pieces: list[Piece], finished: dict[Piece, Row]) -> list[Row]:
-    """Return the rows of a layout's own `pieces`. `finished` caches those that are final."""
+def catch_up(layout: Layout, finished: dict[Piece, Row]) -> None:
+    """Even a final piece can change, as when a call's arguments unfold to be approved."""
+    for piece in layout.catch_up():
+        finished.pop(piece, None)
+
+
+def rows_of(layout: Layout, finished: dict[Piece, Row]) -> list[Row]:
+    """Bring a layout up to date, and return its rows. `finished` caches those that are final."""
+    catch_up(layout, finished)
+    pieces = layout.pieces
     rows, remaining = [], pieces[::-1]
     while remaining:
         group = [remaining.pop()]

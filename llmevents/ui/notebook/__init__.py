@@ -113,7 +113,7 @@ class StreamView:
         with self._draw_lock:
             for _ in range(len(self._queue)):
                 self._layout.add(self._queue.popleft())
-            self._layout.catch_up()
+            self._outputs.catch_up()
 
     def _draw(self) -> int:
         """Update the notebook, and return the number of characters that were sent."""

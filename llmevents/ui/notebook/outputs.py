@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import attrs
 
-from llmevents.ui.html.markup import Row, page_html, page_text, rows_of
+from llmevents.ui.html.markup import Row, catch_up, page_html, page_text, rows_of
 from llmevents.ui.layout import Layout
 from llmevents.ui.pieces import Piece
 
@@ -41,11 +41,13 @@ class Outputs:
         """Put what is added from now on into a new output."""
         self._begin_another = True
 
+    def catch_up(self) -> None:
+        catch_up(self._layout, self._finished)
+
     def send(self) -> int:
         """Bring the notebook up to date, and return the number of characters that were sent."""
-        self._layout.catch_up()
         size = 0
-        for output, rows in self._assign(rows_of(self._layout.pieces, self._finished)).items():
+        for output, rows in self._assign(rows_of(self._layout, self._finished)).items():
             if rows != output.sent:
                 data = {"text/html": page_html(rows), "text/plain": page_text(rows)}
                 self._display(data, raw=True, display_id=output.id, update=output.sent is not None)

@@ -50,6 +50,7 @@ class ChatView(QtWidgets.QWidget):
         self.composer.setFixedHeight(4 * self.composer.fontMetrics().lineSpacing())
         self._status = QtWidgets.QLabel()
         self._status.setTextFormat(QtCore.Qt.TextFormat.PlainText)
+        self._status.setWordWrap(True)
         self._status.setSizePolicy(
             QtWidgets.QSizePolicy.Policy.Ignored, QtWidgets.QSizePolicy.Policy.Preferred
         )
@@ -57,7 +58,7 @@ class ChatView(QtWidgets.QWidget):
             chat, self.view, self.composer.toPlainText, self._write, self._refresh
         )
         bar = QtWidgets.QHBoxLayout()
-        bar.addWidget(self._status, 1)
+        bar.addStretch()
         self._buttons: dict[str, QtWidgets.QPushButton] = {}
         actions = {
             "Edit": control.edit,
@@ -73,6 +74,7 @@ class ChatView(QtWidgets.QWidget):
         column.addWidget(self.view, 1)
         column.addWidget(self.composer)
         column.addLayout(bar)
+        column.addWidget(self._status)
         for widget in (self.composer, self.view, *self._buttons.values()):
             widget.installEventFilter(self)
         self.setFocusProxy(self.composer)

@@ -45,7 +45,7 @@ class ChatView(Widget):
     DEFAULT_CSS = """
     ChatView { height: 1fr; }
     ChatView > StreamView { scrollbar-size-vertical: 1; }
-    ChatView > Static { height: 1; padding: 0 2; color: $text-muted; }
+    ChatView > Static { height: auto; padding: 0 2; color: $text-muted; }
     ChatView > TextArea, ChatView > TextArea:focus {
         height: auto; max-height: 10; margin-top: 1;
         border: round $primary; background: $background;

@@ -73,8 +73,9 @@ class ChatView(ttk.Frame):
         }
         for button in reversed(self._buttons.values()):
             button.pack(side="right", padx=(6, 0))
-        self._status = ttk.Label(bar)
-        self._status.pack(side="left", fill="x")
+        self._status = status = ttk.Label(self, width=1)
+        status.pack(side="bottom", fill="x", padx=10, pady=(0, 8), before=bar)
+        status.bind("<Configure>", lambda event: status.configure(wraplength=event.width))
         self._bind_keys()
         self.composer.focus_set()
         control.connect()
