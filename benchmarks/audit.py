@@ -4,6 +4,7 @@ usage: python benchmarks/audit.py [DIRECTORY]    (by default, the temporary dire
 """
 
 import asyncio
+import multiprocessing
 import os
 import sys
 import tempfile
@@ -84,6 +85,43 @@ def writing(directory):
         target = 50_000 if name == "plain" else 20_000
         print(f"write, {name}: {rate:,.0f} events a second (target: at least {target:,})")
         yield rate >= target
+
+
+def write_for_a_second(path, barrier, counts):
+    bus, count = Bus(), 0
+    with AuditLog(path) as log, bus.subscribe(log):
+        events = [attrs.evolve(event, stream_id=f"{os.getpid():032}") for event in EVENTS]
+        barrier.wait()
+        end = time.monotonic() + 1
+        while time.monotonic() < end:
+            bus.publish(events[count % len(events)])
+            count += 1
+    counts.put(count)
+
+
+def together(directory):
+    """Events a second by the clock, from processes that all write one log."""
+
+    def rate(writers, path):
+        arguments = path, multiprocessing.Barrier(writers), (counts := multiprocessing.Queue())
+        for _ in range(writers):
+            multiprocessing.Process(target=write_for_a_second, args=arguments).start()
+        total = sum(counts.get() for _ in range(writers))
+        assert verify(path).records == total + writers
+        return total
+
+    one, eight = (max(rate(n, directory / f"{n}-writers-{i}") for i in range(3)) for n in (1, 8))
+    print(f"one writer: {one:,} events a second; eight: {eight:,} (target: at least half)")
+    yield eight >= one / 2
+
+
+def answer_size(directory):
+    for key in (None, "key"):
+        with AuditLog(path := directory / f"answer-{key}", key=key) as log:
+            for event in Reply("word" * 200, delta_size=4).stream():
+                log.on_any(event)
+        print(f"200 deltas, key {key}: {path.stat().st_size:,} bytes (target: at most 20,000)")
+        yield path.stat().st_size <= 20_000
 
 
 def verifying(directory):
@@ -168,7 +206,7 @@ def at_ten_times(what, small, large, target):
 
 
 def main(directory):
-    parts = (writing, verifying, sizes, reading, erasing, ending_together)
+    parts = (writing, together, answer_size, verifying, sizes, reading, erasing, ending_together)
     results = [is_met for part in parts for is_met in part(directory)]
     return all(results)
 

@@ -10,6 +10,7 @@ import struct
 import sys
 import tempfile
 import zlib
+from datetime import date, timedelta
 from pathlib import Path
 
 from llmevents import Image, Message, Observation, Request, StopReason, ToolCall, Usage
@@ -84,10 +85,10 @@ def conversation(number, time, chance):
         yield ev.RunEnd(id, 5, time + 4, "ok", "", usage, tags)
 
 
-def write_log(folder, calls, max_bytes=1_000_000):
-    """A month of a shop's support chat, with twenty users."""
+def write_log(folder, calls, max_bytes=1_000_000, days=30):
+    """A shop's support chat, with twenty users."""
     chance = random.Random(0)
-    times = sorted(MARCH + chance.triangular(0, 30 * 86400) for _ in range(calls // 5))
+    times = sorted(MARCH + chance.triangular(0, days * 86400) for _ in range(calls // 5))
     talks = (conversation(number, time, chance) for number, time in enumerate(times))
     folder.mkdir()
     with AuditLog(folder / "audit.jsonl", max_bytes=max_bytes) as log:
@@ -119,7 +120,35 @@ def main(directory):
         print(f"{question}: {figures}", flush=True)
         met = met and more_time <= 13 * time and more_memory <= 1.2 * memory
     print("Targets at ten times the calls: at most 13 times the time, and 1.2 times the memory")
-    return met
+    return one_day(directory) and many_logs(directory) and met
+
+
+def one_day(directory):
+    """The same day, at the same rate of calls, in a log of a week and in two of a year."""
+    logs = {"week": (7, None), "year": (365, None), "year, rotated": (365, 1_000_000)}
+    times = []
+    for name, (days, max_bytes) in logs.items():
+        if not (folder := directory / name).exists():
+            write_log(folder, days * 50, max_bytes, days)
+        day = date(2026, 3, 1) + timedelta(days // 2)
+        times.append(measure(f"show --where user=u-17 --since {day} --until {day}", folder)[0])
+        print(f"one user's day in a {name}: {times[-1]:.2f} s", flush=True)
+    print("Target: at most twice the time in a year as in a week")
+    return max(times) <= 2 * times[0]
+
+
+def many_logs(directory):
+    times = []
+    for count in (100, 1000):
+        (folder := directory / f"{count} logs").mkdir(exist_ok=True)
+        for number in range(len(list(folder.glob("*.jsonl"))), count):
+            with AuditLog(folder / f"{number}.jsonl") as log:
+                for event in conversation(number, MARCH + number, random.Random(0)):
+                    log.on_any(event)
+        seconds, memory = measure("stats", folder)
+        times.append(seconds)
+        print(f"stats of {count:,} logs: {seconds:.1f} s, {memory:.0f} MB", flush=True)
+    return times[1] <= 13 * times[0]
 
 
 if __name__ == "__main__":

@@ -1,5 +1,8 @@
 """Shorthands for the tests of the audit log and the other observers."""
 
+import hashlib
+import hmac
+import re
 import sys
 
 import attrs
@@ -14,6 +17,8 @@ from helpers import (
 
 from llmevents import Bus, Request, Run, Stream, ToolCall, to_dict
 from llmevents.audit import AuditLog, records, replay
+from llmevents.audit.files import rotated_name
+from llmevents.helpers import encode
 from llmevents.testing import EventRecorder, Reply, check_grammar
 
 
@@ -88,18 +93,20 @@ def write(path, events, **options):
 
 def write_version_1(path, *files, key=None):
     """A log as the first release wrote it. Each of `files` is a list of events or dicts."""
-    sealer, n, head = records.Sealer(key_bytes := records.key_bytes(key)), 0, None
+    key_bytes, n, head = records.key_bytes(key), 0, None
     opening = {"time": 1.0, "level": "events", "redacted": False, "lost": 0, "torn": None}
     opening["chain"] = records.chain_name(key_bytes)
     for events in files:
         if n:
-            path.rename(records.rotated_name(path, n - 1))
+            path.rename(rotated_name(path, n - 1))
         bodies = [{"open": opening | {"reason": "rotation" if n else "start"}}]
         bodies += [{"event": e if isinstance(e, dict) else to_dict(e)} for e in events]
         with path.open("wb") as file:
             for body in bodies:
-                line, head = sealer.seal({"v": 1, "n": n, "prev": head, **body})
-                file.write(line)
+                line = encode({"v": 1, "n": n, "prev": head, **body})[:-1]
+                digest = hmac.new(key_bytes, line, "sha256") if key else hashlib.sha256(line)
+                head = digest.hexdigest()
+                file.write(b'%s,"hash":"%s"}\n' % (line, head.encode()))
                 n += 1
 
 
@@ -153,3 +160,8 @@ def after_each_kill(path, action):
         for name, data in state.items():
             path.with_name(name).write_bytes(data)
         yield state
+
+
+def without_seals(text):
+    """A short line ends with base64, in which any letters may turn up."""
+    return re.sub(r',"[\w+/]{28,36}"\]\}$', "]}", text, flags=re.MULTILINE)

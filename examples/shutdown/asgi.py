@@ -5,7 +5,6 @@ uvicorn asgi:app --timeout-graceful-shutdown 10
 
 import asyncio
 import contextlib
-import os
 from collections.abc import AsyncIterator
 
 from fastapi import Body, FastAPI
@@ -20,7 +19,7 @@ client = Client("anthropic", model="claude-sonnet-5-5")
 
 @contextlib.asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-    with AuditLog(f"audit-{os.getpid()}.jsonl") as log, client.bus.subscribe(log):
+    with AuditLog("audit.jsonl") as log, client.bus.subscribe(log):
         yield
         # On a thread, so that the loop is free to run async handlers for the closing events.
         await asyncio.to_thread(client.close)

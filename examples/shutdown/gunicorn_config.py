@@ -1,4 +1,4 @@
-"""Gives each worker an audit log that has every call's ending, also when the server is stopped.
+"""Has all workers write one audit log, with every call's ending, also when the server is stopped.
 
 gunicorn --config gunicorn_config.py --preload --workers 4 --threads 8 wsgi:app
 """
@@ -16,7 +16,7 @@ at_worker_exit = contextlib.ExitStack()
 def post_worker_init(worker: Any) -> None:
     from wsgi import client
 
-    log = at_worker_exit.enter_context(AuditLog(f"audit-{worker.pid}.jsonl"))
+    log = at_worker_exit.enter_context(AuditLog("audit.jsonl"))
     at_worker_exit.enter_context(client.bus.subscribe(log))
     at_worker_exit.enter_context(client)
 

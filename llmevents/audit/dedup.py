@@ -9,17 +9,17 @@ length, which together are a stretch, however long it grows and whatever is drop
 beginning. A known message that comes after a new predecessor gets a piece that only names the two.
 If known messages follow it too, as after a summary, a second stretch is begun instead.
 
-Nothing is shared with another file, so that each can be read alone. Nor is anything shared across
-an erasure, which may be removing the piece.
+Nothing is shared with another part of the log, so that each can be read alone, and so that an
+erasure can remove a piece while others write.
 """
 
 import hashlib
-import mmap
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from llmevents.audit import records
+from llmevents.audit.parts import last_part, mapped
 from llmevents.audit.records import AuditError, Record, Shared, Stretch
 from llmevents.helpers import encode
 
@@ -34,7 +34,7 @@ _LOOK_BACK = 64 * 2**20  # This many bytes at the end of a reopened file are sea
 
 
 class Sharer:
-    """Writes new pieces, and reuses those in the file at `path` from the record `first` on."""
+    """Writes new pieces, and reuses those in the part of `path` that begins with record `first`."""
 
     TYPES = frozenset({"message_start", "message_end", "tool_run_end"})
 
@@ -130,9 +130,9 @@ class Sharer:
 
     def _load_pieces(self, path: Path, first: int) -> None:
         """Index the file's pieces, so that reopening a log does not store each history again."""
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            start = max(0, len(data) - _LOOK_BACK)
-            end = max(start, data.rfind(b',"erasure":{"time":', start))
+        with path.open("rb") as file, mapped(file) as data:
+            part = last_part(data)
+            end = max(part.start, len(data) - _LOOK_BACK) if part.first == first else len(data)
             while (found := data.find(b',"piece":{"kind":', end)) >= 0:
                 end = data.find(b"\n", found)
                 if end < 0:

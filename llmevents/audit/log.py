@@ -4,20 +4,24 @@ import contextlib
 import datetime
 import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Literal, Self, get_args
 
 from llmevents import ConfigError, to_dict
 from llmevents import events as ev
+from llmevents.audit import hidden_tags
 from llmevents.audit.blanks import OUTLINE_TYPES, blank_of, without_content
+from llmevents.audit.checkpoints import Signer
 from llmevents.audit.erasure import Selector, erase_with
+from llmevents.audit.event_lines import Entry
 from llmevents.audit.records import AuditError, Key, StrPath, key_bytes
 from llmevents.audit.redaction import LogRedactor
 from llmevents.audit.retention import moment_of, prune_with
-from llmevents.audit.writer import Entry, Writer
-from llmevents.helpers import Where, check_count, tag_text, unknown_name
+from llmevents.audit.signing import CheckpointTimer
+from llmevents.audit.writer import Writer
+from llmevents.helpers import Where, check_count, check_seconds, is_async, unknown_name
 from llmevents.system.process import check_for_fork
 from llmevents.transforms import Redactor
 
@@ -27,7 +31,9 @@ _SYNCED = get_args(ev.End)
 
 
 class AuditLog:
-    """A subscriber that appends events to a hash-chained JSON Lines file. Threads may share it.
+    """A subscriber that appends events to a hash-chained JSON Lines file.
+
+    Threads and forked processes may share it, and other processes may open the same path.
 
     It is a critical subscriber unless you pass `critical=False`, so a call or a tool that cannot be
     logged is stopped.
@@ -38,12 +44,15 @@ class AuditLog:
             `"metadata"` keeps no content.
         redact: Regular expressions to replace with `[REDACTED]`, as `Redact` does. Or a function
             from text to text, for which a reply's text and a tool's output wait until they end.
-        key: Chain with HMAC, so that only a holder of the key can rewrite the log.
+        key: Add an HMAC to each record, so that only a holder of the key can rewrite the log.
         max_bytes: Begin a new file once this one has reached this size. Only `prune` deletes any.
         daily: Begin a new file on each day, in UTC.
+        signing_key: The path or the text of a key from `llmevents audit keygen`.
+        on_checkpoint: Is given signed checkpoints, on a thread of its own and at `close`.
+        checkpoint_every: The seconds between them. There is none while the log does not grow.
 
     Raises:
-        AuditError: The file cannot be written, is in use, is not a log, or has another key.
+        AuditError: The file cannot be written, is not a log, or has another key.
     """
 
     default_critical = True
@@ -58,19 +67,25 @@ class AuditLog:
         key: Key = None,
         max_bytes: int | None = None,
         daily: bool = False,
+        signing_key: StrPath | None = None,
+        on_checkpoint: Callable[[str], object] | None = None,
+        checkpoint_every: float = 60,
     ) -> None:
         if level not in get_args(Level):
             raise unknown_name("audit level", level, get_args(Level))
         if max_bytes is not None:
             check_count("max_bytes", max_bytes)
+        check_seconds("checkpoint_every", checkpoint_every)
+        if (signing_key is None) != (on_checkpoint is None):
+            raise ConfigError("signing_key= and on_checkpoint= go together: give both")
+        if on_checkpoint is not None and (not callable(on_checkpoint) or is_async(on_checkpoint)):
+            raise ConfigError("on_checkpoint= is a plain function, which is given each note")
+        signer = None if signing_key is None else Signer(signing_key)
         self._level = level
         self._interrupted: ev.Event | None = None
-        self._matcher = (
-            None
-            if redact is None or redact in ([], ())
-            else Redactor(redact, cut_mark="[REDACTED]")
-        )
-        self._redactor = self._matcher and LogRedactor(self._matcher)
+        self._redactor = None
+        if redact is not None and redact not in ([], ()):
+            self._redactor = LogRedactor(Redactor(redact, cut_mark="[REDACTED]"))
         settings = {"level": level, "redacted": self._redactor is not None}
         self._writer = Writer(
             Path(path).resolve(),
@@ -79,12 +94,14 @@ class AuditLog:
             max_bytes=max_bytes,
             daily=daily,
         )
+        self._timer = None
+        if signer and on_checkpoint:
+            self._timer = CheckpointTimer(self._writer, signer, on_checkpoint, checkpoint_every)
 
     @property
     def head(self) -> str:
-        """The hash of the latest record. Keep it elsewhere, for `verify(expect_head=...)`."""
-        assert self._writer.head is not None
-        return self._writer.head
+        """The hash of the latest record that this process has seen, for `verify(expect_head=)`."""
+        return self._writer.position.head
 
     @property
     def lost(self) -> int:
@@ -123,15 +140,20 @@ class AuditLog:
         check_count("count", count)
         self._writer.note_loss(count)
 
-    def erase(self, *, where: Where) -> tuple[str, ...]:
+    def erase(
+        self, *, where: Where, by: str | None = None, reason: str | None = None
+    ) -> tuple[str, ...]:
         """Remove the content and tags of the streams and runs that `where` chooses, in every file.
 
-        Other threads go on logging meanwhile. What is under way is logged without its content from
+        All writers go on logging meanwhile. What is under way is logged without its content from
         now on. If this is stopped part of the way, the next erasure finishes it.
 
         Args:
             where: Tags that must all match, or a function of the tags, as on `Bus.subscribe`.
                 Here a value also matches a tag with the same text, so `"17"` matches `17`.
+                A dict also finds a tag that was redacted, which a function cannot.
+            by: Who asked, for the log's record. By default, the system's user.
+            reason: Why, such as a ticket's number. Neither can be erased later.
 
         Returns:
             The ids of the streams and runs that were erased. If there are none, it also warns.
@@ -141,18 +163,12 @@ class AuditLog:
                 are in records of version 1, and then all the others have been erased.
         """
         selector = Selector(where)
-        for name, value in where.items() if self._matcher and isinstance(where, Mapping) else ():
-            if self._matcher and self._matcher.text(text := tag_text(value)) != text:
-                raise ConfigError(
-                    f"this value of the tag {name!r} is redacted, so its calls cannot be "
-                    "told from others. Tag calls with an id that no pattern matches"
-                )
-        if not (ids := erase_with(self._writer, selector)):
+        if not (ids := erase_with(self._writer, selector, by, reason)):
             warnings.warn(f"{self._writer.path}: {selector.explain_no_match()}", stacklevel=2)
         return ids
 
     def prune(self, *, before: datetime.date) -> tuple[Path, ...]:
-        """Delete the oldest files, up to the first that has an event from `before` or later.
+        """Remove the events from before a time, and the files that hold nothing else.
 
         Args:
             before: A `datetime`, or a `date` for its beginning. It is in UTC unless it has a zone,
@@ -173,7 +189,11 @@ class AuditLog:
             if self._redactor and (held := self._redactor.cut_off()):
                 self._writer.append(self._entries(held))
         finally:
-            self._writer.close()
+            try:
+                self._writer.close()
+            finally:
+                if self._timer and self._writer.is_closed:
+                    self._timer.close()
 
     def __enter__(self) -> Self:
         return self
@@ -188,12 +208,20 @@ class AuditLog:
             if event.type not in OUTLINE_TYPES:
                 return []
             event = without_content(event)
-        return self._entries(self._redactor.feed(event) if self._redactor else [event])
+        entries = self._entries(self._redactor.feed(event) if self._redactor else [event])
+        if self._redactor and isinstance(event, ev.Start | ev.End):
+            for entry in (each for each in entries if each.event["type"] == event.type):
+                logged = entry.event.get("metadata") or {}
+                if found := hidden_tags.fingerprints(self._writer.key, event.metadata, logged):
+                    entry.event[hidden_tags.MEMBER] = found
+                    entry.blank = entry.blank | {hidden_tags.MEMBER: None}
+        return entries
 
     def _entries(self, events: Iterable[ev.Event]) -> list[Entry]:
         if self._level == "blocks":  # A tool's output stays, because no later event repeats it.
             events = [event for event in events if not isinstance(event, ev.Delta | ev.RawFrame)]
-        return [Entry(to_dict(event), blank_of(event), type(event) in _SYNCED) for event in events]
+        level = self._level if self._level == "metadata" else None
+        return [Entry(to_dict(e), blank_of(e), type(e) in _SYNCED, level) for e in events]
 
     def _append(self, event: ev.Event, entries: list[Entry]) -> None:
         if self._redactor:

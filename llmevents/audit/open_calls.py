@@ -1,45 +1,67 @@
-"""Tracks which open streams and runs were erased, so that their later content is not logged."""
+"""A writer's streams and runs that are under way, some of which may have been erased."""
 
 from collections.abc import Callable
 from typing import Any
 
-from llmevents.audit.records import END_TYPES, START_TYPES
+import attrs
+
+from llmevents.audit.parts import day_of
+from llmevents.audit.records import END_TYPES, START_TYPES, Erasure
 
 IsWanted = Callable[[dict[str, Any]], object]  # The function is given a call's tags.
 
 
-class OpenCalls:
-    """The streams and runs that have started and not ended. The writer's mutex guards it.
+@attrs.define
+class OpenCall:
+    """A stream or a run.
 
-    Its methods take events in their JSON form, and may be called twice for one event.
+    Attributes:
+        day: The day on which it began.
+        erasure: The erasure that chose it or its run. Its later content is not logged.
     """
 
+    day: int
+    tags: dict[str, Any]
+    parent: "OpenCall | None"
+    erasure: Erasure | None = None
+
+    def follow_parent(self) -> None:
+        """The next call of an erased run would repeat the whole conversation."""
+        if self.parent and (erasure := self.parent.erasure) and not self.erasure:
+            theirs = self.parent.tags
+            if all(self.tags.get(name) == theirs.get(name) for name in erasure.tags or theirs):
+                self.erasure = erasure
+
+
+class OpenCalls:
+    """Its methods take events in their JSON form, and may be called twice for one event."""
+
     def __init__(self) -> None:
-        self._tags: dict[str, dict[str, Any]] = {}
-        self._erased: dict[str, IsWanted] = {}
+        self._calls: dict[str, OpenCall] = {}
 
-    def erase(self, is_wanted: IsWanted) -> set[str]:
-        """Mark the matching calls as erased, and return the ids of all open calls that are."""
-        for id in [id for id, tags in self._tags.items() if is_wanted(tags)]:
-            self._erased[id] = is_wanted
-            del self._tags[id]
-        return set(self._erased)
+    def __bool__(self) -> bool:
+        return bool(self._calls)
 
-    def is_erased(self, event: dict[str, Any]) -> bool:
-        """Return whether the event's call was erased. A start event also begins tracking it."""
+    def matching(self, is_wanted: IsWanted) -> set[str]:
+        return {id for id, call in list(self._calls.items()) if call.tags and is_wanted(call.tags)}
+
+    def erase(self, erasure: Erasure) -> None:
+        ids = set(erasure.under_way)
+        for id, call in self._calls.items():  # Parents come first.
+            call.erasure = erasure if id in ids else call.erasure
+            call.follow_parent()
+
+    def call_of(self, event: dict[str, Any]) -> OpenCall:
         id = event["stream_id"]
-        if event["type"] in START_TYPES:
-            self._erased.pop(id, None)  # The id may have been used before.
-            tags = event.get("metadata") or {}
-            # The next call of an erased run would repeat the whole conversation.
-            is_wanted = self._erased.get(event.get("parent_id", ""))
-            if is_wanted and is_wanted(tags):
-                self._erased[id] = is_wanted
-            else:
-                self._tags[id] = tags
-        return id in self._erased
+        call = self._calls.get(id)
+        if call is None or event["type"] in START_TYPES:  # The id may have been used before.
+            self._calls.pop(id, None)
+            parent = self._calls.get(event.get("parent_id", ""))
+            call = OpenCall(day_of(event.get("time")), event.get("metadata") or {}, parent)
+            call.follow_parent()
+            self._calls[id] = call
+        return call
 
     def forget_if_ended(self, event: dict[str, Any]) -> None:
         if event["type"] in END_TYPES:
-            self._tags.pop(event["stream_id"], None)
-            self._erased.pop(event["stream_id"], None)
+            self._calls.pop(event["stream_id"], None)

@@ -10,8 +10,9 @@ import attrs
 
 from llmevents import Bus, ConfigError
 from llmevents import events as ev
+from llmevents.audit.lines import Progress
 from llmevents.audit.logged import Logged, logged_events, only
-from llmevents.audit.reader import Progress, refuse_pipe
+from llmevents.audit.reader import refuse_pipe
 from llmevents.audit.records import AuditError, StrPath
 from llmevents.helpers import Filter, TreeRepairer, Where, subscriber_error
 

@@ -1,10 +1,7 @@
-"""Reads a log's files one line at a time."""
+"""Reads a log one record at a time."""
 
-import contextlib
 import hashlib
-import io
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import attrs
@@ -13,11 +10,13 @@ from llmevents import Event, event_from_dict
 from llmevents import events as ev
 from llmevents.audit import records
 from llmevents.audit.blanks import OUTLINE_TYPES
+from llmevents.audit.lines import TOO_LONG, IsWantedPart, Progress, Stretch, lines_in, stretches_of
+from llmevents.audit.parts import Part
 from llmevents.audit.pieces import Pieces
-from llmevents.audit.records import END_TYPES, START_TYPES, AuditError, Record, StrPath
-from llmevents.helpers import Filter, Where, encoding_of
+from llmevents.audit.records import END_TYPES, MAX_LINE, START_TYPES, AuditError, Record, StrPath
+from llmevents.helpers import Filter, Where
 
-Progress = Callable[[int, int], None]  # The arguments are the bytes read and the total.
+_MOST_TORN = 1000  # Each of some adjacent torn lines takes a crash, so more than this are damage.
 
 
 @attrs.define
@@ -29,6 +28,7 @@ class Line:
     data: bytes
     record: Record | None = None
     pieces: Pieces | None = None  # These are its file's pieces, which its event may refer to.
+    offset: int = 0  # If only some parts are being read, `number` counts from this byte.
 
     @property
     def is_erased(self) -> bool:
@@ -62,11 +62,16 @@ class BadLine(AuditError):  # noqa: N818
         self.problem = problem
 
     def __str__(self) -> str:
-        return f"{self.line.file}, line {self.line.number}: {self.problem}"
+        after = f" after byte {self.line.offset}" if self.line.offset else ""
+        return f"{self.line.file}, line {self.line.number}{after}: {self.problem}"
 
 
 def refuse_damage(error: BadLine) -> None:
     raise error from None
+
+
+def ignore_damage(error: BadLine) -> None:
+    """Go on with the next line."""
 
 
 OnDamage = Callable[[BadLine], None]  # If it returns, reading goes on with the next line.
@@ -94,11 +99,58 @@ def refuse_pipe(path: StrPath) -> None:
 
 
 def scan(
-    path: StrPath, progress: Progress | None = None, on_damage: OnDamage = refuse_damage
+    path: StrPath,
+    progress: Progress | None = None,
+    on_damage: OnDamage = refuse_damage,
+    wanted: IsWantedPart | None = None,
 ) -> Iterator[Line]:
     """Yield each record, and adjacent torn lines as one. Any other line goes to `on_damage`."""
+    return _with_pieces(scan_records(path, progress, on_damage, wanted))
+
+
+def scan_records(
+    path: StrPath,
+    progress: Progress | None = None,
+    on_damage: OnDamage = refuse_damage,
+    wanted: IsWantedPart | None = None,
+) -> Iterator[Line]:
+    """As `scan`, for a caller that needs no `Line.event`. It keeps no pieces."""
+    return _records(stretches_of(Path(path), progress, wanted), on_damage)
+
+
+def scan_after(path: StrPath, number: int, on_damage: OnDamage = refuse_damage) -> Iterator[Line]:
+    """The records that come after the one with this number."""
+    lines = scan_records(path, None, on_damage, lambda part: part.last > number)
+    return (line for line in lines if line.record and line.record.n > number)
+
+
+def scan_file(path: Path) -> Iterator[Line]:
+    """The records of one file, even if it has rotated files."""
+    with path.open("rb") as file:
+        yield from _records([Stretch(path, 0, lines_in(file))], refuse_damage)
+
+
+def follow(
+    path: Path, on_idle: Callable[[], object], on_damage: OnDamage, wanted: IsWantedPart | None
+) -> Iterator[Line]:
+    """As `scan`, but it never ends. `on_idle` is called whenever there is nothing more."""
+    last = -1
+
+    def is_unread(part: Part) -> bool:
+        return part.last >= last
+
+    while True:
+        stretches = stretches_of(path, None, wanted if last < 0 else is_unread, on_idle)
+        for line in _with_pieces(_records(stretches, on_damage)):
+            if line.record and line.record.n > last:
+                last = line.record.n
+                yield line
+        on_idle()
+
+
+def _with_pieces(lines: Iterable[Line]) -> Iterator[Line]:
     file, pieces = None, Pieces()
-    for line in scan_records(path, progress, on_damage):
+    for line in lines:
         if line.file is not file:
             file, pieces = line.file, Pieces()
         if line.record and line.record.piece and not line.record.erased:
@@ -107,48 +159,48 @@ def scan(
         yield line
 
 
-def scan_records(
-    path: StrPath, progress: Progress | None = None, on_damage: OnDamage = refuse_damage
-) -> Iterator[Line]:
-    """As `scan`, for a caller that needs no `Line.event`. It keeps nothing that it has read."""
-    torn: Line | None = None
-    ended = True
-    for line, ended in _lines(Path(path), progress):  # noqa: B007
-        try:
-            line.record = records.parse(line.data)
-        except AuditError as error:
-            on_damage(BadLine(line, str(error)))
-            continue
-        if line.record is None:
-            if not records.may_be_torn(line.data):
-                on_damage(BadLine(line, "it is not an audit record"))
+def _records(stretches: Iterable[Stretch], on_damage: OnDamage) -> Iterator[Line]:
+    torn: list[Line] = []
+    text = b""
+    for stretch in stretches:
+        expander = records.Expander()
+        for number, text in enumerate(stretch.lines, 1):
+            if text.isspace():
                 continue
-            if torn:
-                torn.data += b"\n" + line.data
-            torn = torn or line
-            continue
-        if torn:
-            digest = hashlib.sha256(torn.data + b"\n").hexdigest()
-            if (line.record.open or {}).get("torn") != digest:
-                on_damage(BadLine(torn, "it is not a whole record, and no crash accounts for it"))
-            yield torn
-            torn = None
-        yield line
+            line = Line(stretch.file, number, text.removesuffix(b"\n"), offset=stretch.offset)
+            try:
+                record = line.record = records.parse(line.data)
+            except AuditError as error:
+                on_damage(BadLine(line, str(error)))
+                continue
+            if text is TOO_LONG:
+                on_damage(BadLine(line, f"it is longer than the limit of {MAX_LINE >> 20} MiB"))
+            elif record is None and len(torn) < _MOST_TORN and records.may_be_torn(line.data):
+                torn.append(line)
+            elif record is None:
+                on_damage(BadLine(line, "it is not an audit record"))
+            elif not expander.add(record):
+                on_damage(BadLine(line, "it continues a delta that is missing"))
+            else:
+                if torn:
+                    yield _as_one(torn, (record.open or {}).get("torn"), on_damage)
+                    torn = []
+                yield line
     if torn:
-        if ended:
-            on_damage(BadLine(torn, "it is not a whole record, and no crash accounts for it"))
-        yield torn
+        yield _as_one(torn, None, on_damage if text.endswith(b"\n") else ignore_damage)
 
 
-def scan_under(
-    path: StrPath,
-    stream_id: str | None,
-    progress: Progress | None = None,
-    on_damage: OnDamage = refuse_damage,
-) -> Iterator[Line]:
-    """As `scan`, with only the events of one stream, or of one run and all that is under it."""
+def _as_one(torn: list[Line], digest: object, on_damage: OnDamage) -> Line:
+    line = attrs.evolve(torn[0], data=b"\n".join(each.data for each in torn))
+    if digest != hashlib.sha256(line.data + b"\n").hexdigest():
+        on_damage(BadLine(line, "it is not a whole record, and no crash accounts for it"))
+    return line
+
+
+def lines_under(stream_id: str | None, lines: Iterable[Line]) -> Iterator[Line]:
+    """Of the events, keep only those of one stream, or of one run and all that is under it."""
     under: set[str] = set()
-    for line in scan(path, progress, on_damage):
+    for line in lines:
         event = line.record.event if line.record else None
         if event is None or stream_id in (None, event.get("stream_id")):
             yield line
@@ -162,44 +214,3 @@ def scan_under(
             yield line
         if event.get("type") in END_TYPES:
             under.discard(id)
-
-
-def _lines(path: Path, progress: Progress | None) -> Iterator[tuple[Line, bool]]:
-    """Each line, and whether it has a line ending."""
-    with contextlib.ExitStack() as stack:
-        path = path.resolve() if path.is_symlink() and path.is_file() else path
-        rotated = records.rotated_files(path) if path.name else []
-        # A crash in mid-rotation leaves no current file.
-        current = None if rotated and not path.exists() else stack.enter_context(path.open("rb"))
-        if current:
-            rotated = _older_than(os.fstat(current.fileno()), records.rotated_files(path))
-        paths = [*rotated, path] if current else rotated
-        total, done = sum(each.stat().st_size for each in paths), 0
-        for each in paths:
-            with current if current and each is path else each.open("rb") as file:
-                for number, text in enumerate(lines_in(file), 1):
-                    data = text.removesuffix(b"\n")
-                    done += len(data) + 1
-                    if progress and number % 256 == 1:
-                        progress(min(done, total), total)
-                    if data.strip():
-                        yield Line(each, number, data), text.endswith(b"\n")
-
-
-def _older_than(current: os.stat_result, rotated: list[Path]) -> list[Path]:
-    """A live log may have rotated since its current file was opened."""
-    for index, path in enumerate(rotated):
-        if os.path.samestat(current, path.stat()):
-            return rotated[:index]
-    return rotated
-
-
-def lines_in(file: io.BufferedReader) -> Iterator[bytes]:
-    """Each line in UTF-8, whatever an editor did on saving: a BOM, other line endings, UTF-16."""
-    encoding = encoding_of(file.peek(4))
-    errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
-    with io.TextIOWrapper(file, encoding, errors) as text:
-        for line in text:
-            yield line.encode(errors="surrogateescape")
-            if not line.endswith("\n"):  # If a writer adds the rest, that is not a new line.
-                return

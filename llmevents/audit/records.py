@@ -1,25 +1,32 @@
-"""One line of a log, and the names of a log's files. See docs/reference/audit-format.md.
+"""One line of a log. See docs/reference/audit-format.md.
 
-A line's hash is of its own bytes. In version 2, a line that can be erased is the exception: its
-hash is that of the line that erasing it will leave, which holds a digest of the whole line. So
+A line's hash is of its own bytes. From version 2 on, a line that can be erased is the exception:
+its hash is that of the line that erasing it will leave, which holds a digest of the whole line. So
 erasure changes no hash. The line itself says what is left, with `keep` and `blank`, so verifying
 and erasing need neither a canonical form of JSON nor the content table of the release that wrote.
+
+Most deltas are *short lines*. One holds only what differs from an earlier delta of its block, its
+*anchor*, whose salt it shares. Its number and `prev` are implied by its place.
 """
 
+import binascii
 import hashlib
 import hmac
 import os
 import re
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
 from llmevents import ConfigError, LLMEventsError
 from llmevents.helpers import MAX_DEPTH, encode, is_whole
 
-VERSION = 2  # This is the version that is written. All earlier ones are read too.
+VERSION = 3  # This is the version that is written. All earlier ones are read too.
+MAX_LINE = 256 * 2**20
+ANCHOR_REACH = 50_000  # An anchor serves for this many records, so that readers can forget it.
+TICKS = 10**7  # A short line has its time in these parts of a second, which lose nothing of it.
+SHORT = b'{"d":['
 Key = str | bytes | None
 StrPath = str | os.PathLike[str]
 # A stretch is consecutive messages: the number of the last one's piece, and how many there are.
@@ -30,6 +37,9 @@ END_TYPES = ("message_end", "run_end")
 
 _BEGINNING = b'{"v":'
 _SEAL_SIZE = len(b',"hash":""}') + 64
+_MAC_SIZE = len(b',"mac":""') + 64
+_Ticks = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+_SHORT_HASH, _SHORT_MAC = 21, 6  # These are bytes, which are written in base64.
 
 
 class AuditError(LLMEventsError):
@@ -47,16 +57,26 @@ class Erasure(msgspec.Struct):
         calls: The id of each stream and run, and the numbers of its first and last records.
         pieces: The numbers of the pieces.
         torn: The numbers of the `open` records whose torn lines are removed.
+        under_way: The ids of those that have not ended, which their writers must keep out.
+        tags: The names of the tags that chose them, or `None` if a function did.
+        by: Who asked.
+        reason: Why.
+        before: If a prune is removing events that are too old, its limit.
     """
 
     time: float
     calls: list[tuple[str, int, int]]
     pieces: list[int]
     torn: list[int]
+    under_way: list[str] = []
+    tags: list[str] | None = None
+    by: str | None = None
+    reason: str | None = None
+    before: float | None = None
 
 
 class Prune(msgspec.Struct):
-    """The files up to the record `through`, whose hash is `head`, are about to be deleted."""
+    """The records up to `through`, whose hash is `head`, are about to be deleted."""
 
     time: float
     before: float
@@ -68,6 +88,7 @@ class Record(msgspec.Struct):
     """One line: its version, its number, the hash before it, its own, and one body.
 
     Attributes:
+        part: The number of the first record of its part, and the part's range of days so far.
         shared: The pieces that belong in the body, by their place in it.
         salt: Only a line that can still be erased has one, and `keep` and `blank` with it.
         erased: The digest of the line as it was, or `True` if it was written without its content.
@@ -77,6 +98,9 @@ class Record(msgspec.Struct):
     n: int
     prev: str | None
     hash: str
+    part: tuple[int, ...] = ()
+    level: str | None = None
+    mac: str | None = None
     event: dict[str, Any] | None = None
     open: dict[str, Any] | None = None
     piece: dict[str, Any] | None = None
@@ -89,6 +113,29 @@ class Record(msgspec.Struct):
     blank: msgspec.Raw = msgspec.Raw(b"{}")
     erased: str | bool = False
 
+    @property
+    def place(self) -> int:
+        """The number by which an erasure names it."""
+        return self.n
+
+
+class ShortRecord(Record):
+    """A short line. Until `Expander` has filled it in, only its `d` and its hash are known.
+
+    Attributes:
+        d: Its anchor's number, its `seq`, the ticks since its anchor, and its text or digest.
+    """
+
+    d: tuple[int, int, _Ticks, str | tuple[str]] = (0, 0, 0, "")
+
+    @property
+    def place(self) -> int:
+        return self.d[0]
+
+
+class _ShortLine(msgspec.Struct):
+    d: tuple[int, int, _Ticks, str | tuple[str], str]
+
 
 class _Versioned(msgspec.Struct):
     v: int
@@ -96,6 +143,7 @@ class _Versioned(msgspec.Struct):
 
 
 _decode = msgspec.json.Decoder(Record).decode
+_decode_short = msgspec.json.Decoder(_ShortLine).decode
 _NOT_A_RECORD = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
@@ -114,25 +162,34 @@ def chain_name(key: bytes | None) -> str:
 class Sealer:
     """Makes and checks lines, with a key or without one.
 
-    To seal a record is to encode it and append its hash. The `seal` methods return the line and
-    the hash.
+    To seal a record is to encode it and append its hash, after a MAC if there is a key. The hash
+    needs no key, so an outsider can check it. The `seal` methods return the line and the hash.
+
+    Args:
+        ignores_macs: Accept the MACs of a key that is not known.
     """
 
-    def __init__(self, key: bytes | None) -> None:
-        # Copying a hash that has its key is much faster than making one.
-        self._new_hash: Callable[[], Any] = (
-            hmac.new(key, digestmod="sha256").copy if key else hashlib.sha256
+    def __init__(self, key: bytes | None, *, ignores_macs: bool = False) -> None:
+        # Copying an HMAC that has its key is much faster than making one.
+        self._new_hmac: Callable[[], Any] | None = (
+            hmac.new(key, digestmod="sha256").copy if key else None
         )
+        self._ignores_macs = ignores_macs and not key
         self._salts: list[bytes] = []
 
-    def seal(self, record: dict[str, Any]) -> tuple[bytes, str]:
-        body = encode(record)[:-1]  # The hash goes in front of the closing brace.
+    def new_salt(self) -> bytes:
+        """Salts of 128 bits are drawn many at a time, to save a system call for each record."""
+        self._salts = self._salts or os.urandom(16 * 64).hex(" ", 16).encode().split()
+        return self._salts.pop()
+
+    def seal(self, start: bytes, members: dict[str, Any]) -> tuple[bytes, str]:
+        body = start + _last_members(encode(members))[:-1]
         return self._finish(body, body)
 
     def seal_erasable(
         self,
-        n: int,
-        prev: str,
+        start: bytes,
+        salt: bytes,
         kind: bytes,
         body: dict[str, Any],
         blank: dict[str, Any],
@@ -143,10 +200,8 @@ class Sealer:
         for name in blank:
             if name in structure:
                 content[name] = structure.pop(name)
-        start = b'{"v":2,"n":%d,"prev":"%s"' % (n, prev.encode())
         kept = b',"%s":%s' % (kind, encode(structure)[:-1])
-        self._salts = self._salts or _new_salts()
-        salted = b'%s,"salt":"%s"%s' % (start, self._salts.pop(), kept)
+        salted = b'%s,"salt":"%s"%s' % (start, salt, kept)
         blank_json = encode(blank)
         whole = b'%s%s%s,"keep":%d,"blank":%s' % (
             salted,
@@ -157,29 +212,75 @@ class Sealer:
         )
         return self._finish(whole, _erased_body(start + kept, blank_json, whole))
 
+    def seal_short(self, prev: str, salt: bytes, front: bytes, text: str) -> tuple[bytes, str]:
+        """`front` is the line up to its text."""
+        whole = front + encode(text)
+        hashed = prev.encode() + _erased_short(front, salt, whole)
+        seal, digest = self._short_seal(hashed, self._short_mac(hashed))
+        return b'%s,"%s"]}\n' % (whole, seal), digest
+
     def is_sealed(self, line: bytes, record: Record) -> bool:
         """Whether a line, without its line ending, is as it was written, or was erased since."""
         if record.salt is not None:
             line = erase_line(line, record)
+        if isinstance(record, ShortRecord):
+            body, _, seal = line.removesuffix(b'"]}').rpartition(b',"')
+            hashed = str(record.prev).encode() + body
+            mac = seal[: -_SHORT_HASH * 4 // 3] if self._ignores_macs else self._short_mac(hashed)
+            return hmac.compare_digest(seal, self._short_seal(hashed, mac)[0])
         body = line[:-_SEAL_SIZE]
+        if record.v < 3:  # With a key, the hash itself is an HMAC.
+            digest = self._hmac(body) or hashlib.sha256(body).digest()
+            return hmac.compare_digest(line, b'%s,"hash":"%s"}' % (body, digest.hex().encode()))
+        if self._ignores_macs:
+            return line == b'%s,"hash":"%s"}' % (body, hashlib.sha256(body).hexdigest().encode())
+        body = body[:-_MAC_SIZE] if record.mac is not None else body
         return hmac.compare_digest(line + b"\n", self._finish(body, body)[0])
 
+    def _hmac(self, data: bytes) -> bytes:
+        if not self._new_hmac:
+            return b""
+        state = self._new_hmac()
+        state.update(data)
+        return bytes(state.digest())
+
     def _finish(self, written: bytes, hashed: bytes) -> tuple[bytes, str]:
-        state = self._new_hash()
-        state.update(hashed)
-        digest = state.hexdigest()
-        return b'%s,"hash":"%s"}\n' % (written, digest.encode()), digest
+        mac = b',"mac":"%s"' % self._hmac(hashed).hex().encode() if self._new_hmac else b""
+        digest = hashlib.sha256(hashed + mac).hexdigest()
+        return b'%s%s,"hash":"%s"}\n' % (written, mac, digest.encode()), digest
+
+    def _short_mac(self, hashed: bytes) -> bytes:
+        return _base64(self._hmac(hashed)[:_SHORT_MAC]) if self._new_hmac else b""
+
+    def _short_seal(self, hashed: bytes, mac: bytes) -> tuple[bytes, str]:
+        digest = hashlib.sha256(hashed + mac).digest()[:_SHORT_HASH]
+        return mac + _base64(digest), digest.hex()
 
 
-def _new_salts() -> list[bytes]:
-    """Return many salts of 128 bits at once, to save a system call for each record."""
-    return os.urandom(16 * 64).hex(" ", 16).encode().split()
+def _base64(data: bytes) -> bytes:
+    return binascii.b2a_base64(data, newline=False)
+
+
+def hash_ending(data: bytes) -> str | None:
+    """The hash of the record that `data` ends with, if it ends as a whole line does."""
+    if data.endswith(b'"]}\n'):
+        return binascii.a2b_base64(data[-4 - _SHORT_HASH * 4 // 3 : -4]).hex()
+    return data[-67:-3].decode("latin-1") if data.endswith(b'"}\n') else None
 
 
 def erase_line(line: bytes, record: Record) -> bytes:
     """Return the erased form of a line that has a salt. Both forms lack the line ending."""
+    if isinstance(record, ShortRecord):
+        whole = line[: line.rfind(b',"')]
+        front = whole[: whole.find(b'"', len(SHORT))]
+        return _erased_short(front, str(record.salt).encode(), whole) + line[len(whole) :]
+    size = _SEAL_SIZE + _MAC_SIZE * (record.mac is not None)
     kept = line[: record.keep].replace(b',"salt":' + encode(record.salt), b"", 1)
-    return _erased_body(kept, bytes(record.blank), line[:-_SEAL_SIZE]) + line[-_SEAL_SIZE:]
+    return _erased_body(kept, bytes(record.blank), line[:-size]) + line[-size:]
+
+
+def _erased_short(front: bytes, salt: bytes, whole: bytes) -> bytes:
+    return b'%s["%s"]' % (front, hashlib.sha256(salt + whole).hexdigest().encode())
 
 
 def _erased_body(kept: bytes, blank: bytes, whole: bytes) -> bytes:
@@ -210,6 +311,8 @@ def _without_deep_values(line: bytes) -> bytes:
 
 def parse(line: bytes) -> Record | None:
     """The record on a line, if it holds one. Raises `AuditError` for an unknown version."""
+    if line.startswith(SHORT):
+        return _parse_short(line)
     record = None
     try:
         try:
@@ -223,35 +326,61 @@ def parse(line: bytes) -> Record | None:
         except _NOT_A_RECORD:
             return None
     if not 1 <= version <= VERSION:
-        raise AuditError(f"the format is version {version}, and this llmevents reads 1 and 2")
+        raise AuditError(f"the format is version {version}, and this llmevents reads 1 to 3")
     return record
 
 
+def _parse_short(line: bytes) -> ShortRecord | None:
+    try:
+        d = _decode_short(line).d
+        digest = binascii.a2b_base64(d[4][-_SHORT_HASH * 4 // 3 :]).hex()
+    except (*_NOT_A_RECORD, ValueError):
+        return None
+    return ShortRecord(3, 0, None, digest, d=d[:4])
+
+
+class Expander:
+    """Makes whole records of the short lines of one file. Give it every record, in order."""
+
+    def __init__(self) -> None:
+        self._last: Record | None = None
+        self._anchors: dict[int, Record] = {}
+
+    def add(self, record: Record) -> bool:
+        """Return false for a short line that has no anchor."""
+        last, self._last = self._last, record
+        if not isinstance(record, ShortRecord):
+            if record.v >= 3 and record.event and "delta" in record.event:
+                self._remember(record)
+            return True
+        if last:
+            record.n, record.prev = last.n + 1, last.hash
+        number, seq, ticks, text = record.d
+        anchor = self._anchors.get(number)
+        if not (anchor and anchor.event and isinstance(time := anchor.event.get("time"), float)):
+            return False
+        if isinstance(text, str):
+            record.salt = anchor.salt or ""
+        else:
+            record.erased, text = text[0], ""
+        record.event = anchor.event | {"seq": seq, "time": time + ticks / TICKS, "delta": text}
+        return True
+
+    def _remember(self, record: Record) -> None:
+        self._anchors[record.n] = record
+        if len(self._anchors) % 256 == 0:
+            first = record.n - ANCHOR_REACH
+            self._anchors = {n: each for n, each in self._anchors.items() if n >= first}
+
+
 def may_hold_content(torn: bytes) -> bool:
-    """Whether any of some torn lines got as far as its salt, which comes before its content."""
-    return any(b',"salt":"' in line[:128] for line in torn.split(b"\n"))
+    """Whether any of some torn lines is short, or got as far as the salt that precedes content."""
+    return any(line.startswith(SHORT) or b',"salt":"' in line[:200] for line in torn.split(b"\n"))
 
 
 def may_be_torn(line: bytes) -> bool:
     """Whether a write that was cut short could have left this. A power cut can leave zeros."""
     if b"\r" in line or is_whole(line):
         return False
-    return _BEGINNING.startswith(line[: len(_BEGINNING)].rstrip(b"\0"))
-
-
-def rotated_name(path: Path, last_record: int) -> Path:
-    return path.with_name(f"{path.name}.{last_record:012}")
-
-
-def scratch_name(path: Path) -> Path:
-    """Where an erasure writes the new copy of any of the log's files."""
-    return path.with_name(f"{path.name}.erasing")
-
-
-def rotated_files(path: Path) -> list[Path]:
-    """The earlier files of the log at `path`, oldest first."""
-    pattern = re.compile(re.escape(path.name) + r"\.[0-9]{12}")
-    try:
-        return sorted(path.with_name(n) for n in os.listdir(path.parent) if pattern.fullmatch(n))
-    except FileNotFoundError:
-        return []
+    beginning = line[: len(_BEGINNING)].rstrip(b"\0")
+    return _BEGINNING.startswith(beginning) or SHORT.startswith(beginning)

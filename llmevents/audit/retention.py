@@ -1,19 +1,26 @@
-"""Deletes a log's oldest files, after a record in the chain that says so.
+"""Deletes a log's oldest records, after a record in the chain that says so.
 
 The record is written before anything is deleted, and the oldest file is deleted first. So the log
 still verifies if the process is killed part of the way.
+
+The first file that stays loses its beginning, as far as no later record refers to it. It keeps one
+`open` record, since that says which log it is. Old events that remain after that are erased.
 """
 
 import datetime
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+import attrs
 
 from llmevents import ConfigError
 from llmevents.audit import records
+from llmevents.audit.erasure import expire, is_before, until
 from llmevents.audit.fsync import sync_directory
-from llmevents.audit.reader import Line, Progress, scan_records
+from llmevents.audit.lines import Progress
+from llmevents.audit.reader import Line, scan_file, scan_records
 from llmevents.audit.records import Key, Prune, Record, StrPath
 from llmevents.audit.verification import verify_intact
 from llmevents.audit.writer import Writer, open_for_maintenance
@@ -22,10 +29,10 @@ from llmevents.audit.writer import Writer, open_for_maintenance
 def prune(
     path: StrPath, key: Key = None, *, before: datetime.date, progress: Progress | None = None
 ) -> tuple[Path, ...]:
-    """Do what `AuditLog.prune` does, to a log that no process has open.
+    """Do what `AuditLog.prune` does, without an `AuditLog`.
 
     Raises:
-        AuditError: As for `AuditLog.prune`, or the log is in use or has another key.
+        AuditError: As for `AuditLog.prune`, or the log has another key.
         OSError: The log cannot be read.
     """
     moment = moment_of(before)
@@ -48,39 +55,84 @@ def moment_of(before: datetime.date) -> float:
 
 
 def prune_with(writer: Writer, before: float, progress: Progress | None = None) -> tuple[Path, ...]:
+    path = writer.path
     with writer.maintenance():
-        old = dict(_old_files(writer.path, before))
-        if writer.path in old:  # No event has come for so long that the current file is old too.
-            writer.rotate()
-            old = dict(_old_files(writer.path, before))  # An event may have come meanwhile.
-            old.pop(writer.path, None)
-        if not old:
+        if not any(_is_old(line, before) for line in scan_records(path, progress)):
             return ()
         # Pruning must not hide tampering, so the log is verified from its oldest remaining record.
-        first = next(line.record for line in scan_records(writer.path) if line.record)
-        verify_intact(writer.path, writer.key, after=first.prev, progress=progress)
-        last = list(old.values())[-1]
-        writer.append_record("prune", Prune(time.time(), before, last.n, last.hash))
-        for file in old:
-            file.unlink()
-            # Otherwise a power cut could restore this file but not the next, and leave a gap.
-            sync_directory(file.parent)
+        first = next(line.record for line in scan_records(path) if line.record)
+        report = verify_intact(path, writer.key, after=first.prev, progress=progress)
+        # No later record will refer to anything before this one.
+        barrier = writer.append_record("prune_start", {"time": time.time()}, begins_part=True)
+        last = barrier.length - 1
+        old, cut = _find_cut(until(last, scan_records(path)), before)
+        kept = next(r for line in scan_file(cut.file) if (r := line.record) and r.n >= cut.number)
+        if kept.prev and (old or cut.removes_events):
+            writer.append_record("prune", Prune(time.time(), before, kept.n - 1, kept.prev))
+            for file in old:
+                file.unlink()
+                # Otherwise a power cut could restore this file but not the next, and leave a gap.
+                sync_directory(file.parent)
+        if cut.removes_events:
+            writer.rewrite(cut.file, _from(kept.n, until(last, scan_file(cut.file))), barrier.size)
+        lines = until(last, scan_records(path))
+        has_content = any(_is_old(line, before) and not line.is_erased for line in lines)
+        if has_content or report.erasure_unfinished:
+            expire(writer, before, progress)
         return tuple(old)
 
 
-def _old_files(path: Path, before: float) -> Iterator[tuple[Path, Record]]:
-    """Yield each file and its last record, up to the first with an event from `before` on."""
-    for file, lines in itertools.groupby(scan_records(path), lambda line: line.file):
-        last, has_events = None, False
-        for line in lines:
-            if _is_recent(line, before):
-                return
-            last = line.record or last
-            has_events = has_events or bool(line.record and line.record.event)
-        if last and (has_events or file != path):
-            yield file, last
+@attrs.frozen
+class _Cut:
+    """The first file that stays, and the number of its first record that does."""
+
+    file: Path
+    number: int
+    removes_events: bool
 
 
-def _is_recent(line: Line, before: float) -> bool:
-    moment = line.record.event.get("time") if line.record and line.record.event else None
-    return isinstance(moment, int | float) and moment >= before
+def _find_cut(lines: Iterable[Line], before: float) -> tuple[list[Path], _Cut]:
+    """Also return the files before the cut."""
+    old: list[Path] = []
+    for file, its_lines in itertools.groupby(lines, lambda line: line.file):
+        last_users: dict[int, int] = {}  # This has the last record that refers to each other one.
+        recent = first_event = None
+        last = 0
+        for record in filter(None, (line.record for line in its_lines)):
+            last_users |= dict.fromkeys(_referred_to(record), last := record.n)
+            if record.event and first_event is None:
+                first_event = record.n
+            if record.event and recent is None and not is_before(record.event, before):
+                recent = record.n
+        old.append(file)
+        if recent is not None:
+            break
+    number = last if recent is None else recent
+    for target in sorted(last_users, reverse=True):
+        number = target if target < number <= last_users[target] else number
+    removes_events = first_event is not None and first_event < number
+    return old[:-1], _Cut(old[-1], number if removes_events else 0, removes_events)
+
+
+def _referred_to(record: Record) -> Iterator[int]:
+    if record.place != record.n:
+        yield record.place
+    if record.piece and isinstance(after := record.piece.get("after"), int):
+        yield after
+    for part in record.shared.values():
+        yield from [part] if isinstance(part, int) else (n for n, _ in part)
+
+
+def _from(number: int, lines: Iterator[Line]) -> Iterator[bytes]:
+    opening: list[bytes] = []
+    for line in lines:
+        if line.record and line.record.n >= number:
+            yield from [*opening, line.data]
+            break
+        if line.record and line.record.open:
+            opening = [line.data]
+    yield from (line.data for line in lines)
+
+
+def _is_old(line: Line, before: float) -> bool:
+    return bool(line.record and line.record.event and is_before(line.record.event, before))

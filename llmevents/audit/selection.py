@@ -20,19 +20,24 @@ class Selection:
 
     Attributes:
         options: The options as they were given, for a report to quote.
+        period: The times between which `fits` takes a call to begin.
     """
 
     fits: Fits
     tools: frozenset[str]
     failed: bool
     options: tuple[str, ...]
+    period: tuple[float, float]
 
     def turns_of(self, logs: Logs, *, brief: bool = False) -> Iterator[Turn]:
         """With `brief`, the tools have no output."""
         events: Iterable[Logged] = logs.events()
         if brief:
             events = only(lambda event: not isinstance(event, ev.ToolRunProgress), events)
-        for turn in (each for whole in turns_in(events) for each in narrowed(whole, self.fits)):
+        return self.among(turns_in(events))
+
+    def among(self, turns: Iterable[Turn]) -> Iterator[Turn]:
+        for turn in (each for whole in turns for each in narrowed(whole, self.fits)):
             steps = [turn, *(step for _, step in turn.walk())]
             has_tool = not self.tools or any(self.tools & _tools_of(step) for step in steps)
             if has_tool and (not self.failed or any(map(has_failed, steps))):

@@ -3,18 +3,21 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, date, datetime, timedelta
+from pathlib import Path
 
 import attrs
 
 from llmevents import ConfigError, ModelStep, Step, ToolStep, Transcript, Turn
 from llmevents import events as ev
 from llmevents.audit.logged import Logged, logged_events
+from llmevents.audit.parts import choose_parts, parts_of_log
 from llmevents.audit.records import StrPath
 from llmevents.audit.repeats import without_repeats
 from llmevents.helpers import Where, matcher_of
 
 Time = datetime | date | str | float | None
 Fits = Callable[[ModelStep | Turn], object]
+ALL_TIME = -math.inf, math.inf
 _MAX_QUEUED = 64  # This many turns wait behind one that may yet be continued, to keep their order.
 _MAX_HELD = 512  # This many turns are held for a call that may continue them.
 
@@ -37,15 +40,30 @@ def turns(
     Raises:
         AuditError: A line is damaged, or is of a later version of the format.
     """
-    fits = choosing(where, since, until)
-    events = without_repeats(logged_events(path))
+    period = period_of(since, until)
+    fits = choosing(where, period)
+    is_whole = period == ALL_TIME or Path(path).is_fifo()
+    wanted = None if is_whole else choose_parts(parts_of_log(Path(path).resolve()), *period)
+    events = without_repeats(logged_events(path, wanted=wanted))
     return (chosen for turn in turns_in(events) for chosen in narrowed(turn, fits))
 
 
 def turns_in(events: Iterable[Logged]) -> Iterator[Turn]:
-    transcript = Transcript()
-    ended: dict[int, Turn] = {}  # These are by `id()`, in the order of their ends.
+    collector = TurnCollector()
     for logged in events:
+        yield from collector.add(logged)
+    yield from collector.close()
+
+
+class TurnCollector:
+    """Folds events into turns, and forgets each turn as it returns it."""
+
+    def __init__(self) -> None:
+        self._transcript = Transcript()
+        self._ended: dict[int, Turn] = {}  # These are by `id()`, in the order of their ends.
+
+    def add(self, logged: Logged) -> list[Turn]:
+        transcript, ended = self._transcript, self._ended
         last = transcript.add(logged.event)
         if isinstance(last.step, ModelStep | Turn) and logged.content != "kept":
             last.step.content = logged.content
@@ -56,13 +74,32 @@ def turns_in(events: Iterable[Logged]) -> Iterator[Turn]:
                 ended.pop(id(update.turn), None)
                 if not transcript.is_open(update.turn):
                     ended[id(update.turn)] = update.turn
-        if isinstance(last.event, ev.End):
-            for turn in _ready(transcript, list(ended.values())):
-                transcript.forget(ended.pop(id(turn)))
-                yield from [turn] if turn.is_run or turn.steps else []
-    transcript.close()
-    rest = [turn for turn in transcript.turns if id(turn) not in ended]
-    yield from (turn for turn in (*ended.values(), *rest) if turn.is_run or turn.steps)
+        if not isinstance(last.event, ev.End):
+            return []
+        return self._release(_ready(transcript, list(ended.values())))
+
+    def release_ended(self, before: float) -> list[Turn]:
+        """Stop keeping turns in order, and stop waiting for more of those that ended `before`."""
+        is_settled = self._transcript.is_settled
+        return self._release(
+            [
+                turn
+                for turn in self._ended.values()
+                if is_settled(turn) or (turn.ended or 0) < before
+            ]
+        )
+
+    def close(self) -> list[Turn]:
+        self._transcript.close()
+        rest = [turn for turn in self._transcript.turns if id(turn) not in self._ended]
+        return [turn for turn in (*self._ended.values(), *rest) if turn.is_run or turn.steps]
+
+    def _release(self, turns: Iterable[Turn]) -> list[Turn]:
+        released = []
+        for turn in turns:
+            self._transcript.forget(self._ended.pop(id(turn)))
+            released += [turn] if turn.is_run or turn.steps else []
+        return released
 
 
 def _ready(transcript: Transcript, ended: list[Turn]) -> Iterator[Turn]:
@@ -73,11 +110,14 @@ def _ready(transcript: Transcript, ended: list[Turn]) -> Iterator[Turn]:
             return  # Looking past those that are held is slow, so it is done in batches.
 
 
-def choosing(where: Where, since: Time, until: Time) -> Fits:
-    is_wanted = matcher_of(where)
-    first = -math.inf if since is None else seconds_of("since", since)
-    last = math.inf if until is None else seconds_of("until", until, is_end=True)
+def choosing(where: Where, period: tuple[float, float]) -> Fits:
+    is_wanted, (first, last) = matcher_of(where), period
     return lambda entry: first <= entry.time < last and is_wanted(entry.metadata)
+
+
+def period_of(since: Time, until: Time, prefix: str = "") -> tuple[float, float]:
+    first = -math.inf if since is None else seconds_of(f"{prefix}since", since)
+    return first, math.inf if until is None else seconds_of(f"{prefix}until", until, is_end=True)
 
 
 def seconds_of(name: str, time: Time, *, is_end: bool = False) -> float:

@@ -1,6 +1,6 @@
 """Verifies the hash chain of an audit log.
 
-Each record ends with a hash of its own bytes, which is an HMAC if the log has a key. Its `prev`
+Each record ends with a hash of its own bytes, and has an HMAC too if the log has a key. Its `prev`
 field holds the hash of the record before it. So an edit breaks a record's own hash, and adding,
 removing or moving a record breaks a `prev` link. The hash of the latest record is called the head.
 
@@ -16,10 +16,15 @@ Erasure changes no hash, so anybody could erase a line. `_Chain` therefore keeps
 that is missing, and removes an item when it reaches the `erasure` or `prune` record that accounts
 for it. Anything still on the list at the end of the log is a fault.
 
-A log whose last records were removed is still a valid chain. Only `expect_head` can detect that.
+On a live log, a file may be erased or pruned after the reading has begun. The record that accounts
+for that is then later than all that were read, so `verify` looks there before it reports a fault.
+
+A log whose last records were removed is still a valid chain. Only a checkpoint or `expect_head`
+can detect that.
 """
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, get_args
 
@@ -28,12 +33,40 @@ import attrs
 from llmevents import ConfigError
 from llmevents import events as ev
 from llmevents.audit import records
+from llmevents.audit.checkpoints import Checkpoint, Texts, read_checkpoints
+from llmevents.audit.lines import IsWantedPart, Progress
 from llmevents.audit.lock import unrecorded_losses
-from llmevents.audit.reader import BadLine, Line, Progress, scan_records
-from llmevents.audit.records import END_TYPES, START_TYPES, Erasure, Key, Record, Sealer, StrPath
+from llmevents.audit.reader import BadLine, Line, ignore_damage, scan_after, scan_records
+from llmevents.audit.records import (
+    END_TYPES,
+    START_TYPES,
+    AuditError,
+    Erasure,
+    Key,
+    Record,
+    Sealer,
+    StrPath,
+)
 
 _RUN_TYPES = frozenset(cls.type for cls in get_args(ev.RunEvent))
 _NO_ERASURE = "its content was removed, and no erasure accounts for that"
+_NOT_FOLLOWING = "it does not follow the record before: one was removed, added or moved"
+
+
+@attrs.frozen(kw_only=True)
+class PastErasure:
+    """An erasure that a log records: when, who asked, why, and how many calls and runs it chose."""
+
+    time: float
+    by: str | None
+    reason: str | None
+    calls: int
+
+
+def past_erasure(erasure: Erasure) -> PastErasure:
+    return PastErasure(
+        time=erasure.time, by=erasure.by, reason=erasure.reason, calls=len(erasure.calls)
+    )
 
 
 @attrs.frozen(kw_only=True)
@@ -55,7 +88,13 @@ class Report:
         unfinished_runs: Those of `unfinished` that are runs.
         erased: The number of streams and runs that were erased.
         erasure_unfinished: Whether an erasure was stopped part of the way. Run it again.
-        pruned: The number of records in the files that were pruned.
+        erasures: The erasures that were finished.
+        pruned: The number of records that were pruned.
+        pruned_before: The time limit of the latest prune.
+        pruned_checkpoints: The number of checkpoints that vouch only for pruned records.
+        unvouched: The number of records at the end that no checkpoint or `expect_head` covers.
+        log_id: The log's id, as checkpoints give it.
+        length: The number of records that were ever written, pruned ones included.
     """
 
     ok: bool
@@ -71,7 +110,13 @@ class Report:
     unfinished_runs: tuple[str, ...] = ()
     erased: int = 0
     erasure_unfinished: bool = False
+    erasures: tuple[PastErasure, ...] = ()
     pruned: int = 0
+    pruned_before: float | None = None
+    pruned_checkpoints: int = 0
+    unvouched: int = 0
+    log_id: str | None = None
+    length: int = 0
 
     def __bool__(self) -> bool:
         return self.ok
@@ -83,6 +128,8 @@ def verify(
     *,
     expect_head: str | None = None,
     after: str | None = None,
+    checkpoints: Texts = (),
+    public_keys: Texts = (),
     progress: Progress | None = None,
 ) -> Report:
     """Check that no record of a log or its rotated files was lost, changed, added or moved.
@@ -91,31 +138,56 @@ def verify(
         path: The log.
         key: The key that it was written with, if any.
         expect_head: A record's hash that you stored elsewhere, such as an earlier `log.head`. The
-            log must contain that record, and may continue after it. Only this check detects the
-            removal of the last records, or a rewrite of a log that has no key.
+            log must contain that record, and may continue after it. Only this or a checkpoint
+            detects the removal of the last records, or a rewrite of a log that has no key.
         after: The hash of the last record in the older files, if they were archived or deleted.
+        checkpoints: Signed checkpoints that the log must agree with, as texts or as paths of
+            files. With them, a log that has a key can be checked without it.
+        public_keys: One of these must have signed each checkpoint. They are texts or paths too.
         progress: Called now and then with the number of bytes read, and the total number.
 
     Raises:
         OSError: The log cannot be read.
     """
+    try:
+        notes = read_checkpoints(checkpoints, public_keys)
+    except AuditError as error:
+        return Report(ok=False, intact=False, records=0, head=None, problem=str(error))
+    return verify_against(path, key, notes, expect_head, after, progress)
+
+
+def verify_against(
+    path: StrPath,
+    key: Key,
+    notes: list[Checkpoint],
+    expect_head: str | None = None,
+    after: str | None = None,
+    progress: Progress | None = None,
+) -> Report:
     expect_head = _as_hash(expect_head)
-    chain = _Chain(records.key_bytes(key), _as_hash(after))
-    reached = expect_head in (None, chain.head)
+    chain = _Chain(records.key_bytes(key), _as_hash(after), is_outsider=bool(notes))
+    heads = {note.head for note in notes} | {expect_head or ""}
+    reached = {chain.head: 0}  # This has the length of the log at each of those heads.
     problem = bad = None
     try:
         for line in scan_records(path, progress):
             chain.add(line)
-            if not reached and line.record:
-                reached = expect_head in (line.record.prev, line.record.hash)
+            if (record := line.record) and record.prev in heads:
+                reached[record.prev] = record.n
+        reached[chain.head] = chain.length
+        if chain.first_missing() and not Path(path).is_fifo():
+            chain.look_ahead(scan_after(path, chain.length - 1, ignore_damage))
         chain.finish()
     except BadLine as error:
         problem, bad = error.problem, error.line
     if not (problem or chain.records):
         problem = "the file holds no records"
-    if not (problem or reached):
+    if not problem and expect_head and expect_head not in reached:
         problem = "the expected head is not in the log: its tail was removed, or it was rewritten"
         problem += ", or that head has been pruned" if chain.pruned else ""
+    for note in notes:
+        problem = problem or _disagreement(note, chain, reached.get(note.head))
+    vouched = max(reached.get(head, 0) for head in heads)
     intact, lost = problem is None, chain.lost + unrecorded_losses(Path(path).resolve())
     if intact and lost:
         problem = f"the chain is intact, but events were lost: at least {lost:,}"
@@ -132,10 +204,56 @@ def verify(
         unfinished=tuple(id for id, _ in unfinished),
         lost=lost,
         unfinished_runs=tuple(id for id, is_run in unfinished if is_run),
-        erased=chain.erased,
+        erased=sum(erasure.calls for erasure in chain.erasures),
         erasure_unfinished=chain.is_erasing,
+        erasures=tuple(chain.erasures),
         pruned=chain.pruned,
+        pruned_before=chain.pruned_before,
+        pruned_checkpoints=sum(note.length <= chain.pruned for note in notes),
+        unvouched=min(chain.records, chain.length - vouched),
+        log_id=chain.log_id,
+        length=chain.length,
     )
+
+
+def _disagreement(note: Checkpoint, chain: "_Chain", length: int | None) -> str | None:
+    """`length` is that of the log when it had the checkpoint's head, if it ever did."""
+    what = f"the checkpoint of {note.time}"
+    if note.log_id != chain.log_id:
+        return f"{what} is of another log, or the log was replaced"
+    if note.length > chain.length:
+        return f"the log is shorter than {what}: it has {chain.length:,} of {note.length:,} records"
+    if length == note.length or note.length < chain.begins_at:
+        return None
+    return f"the log differs from {what}: it was rewritten"
+
+
+def count_if_intact(
+    path: Path, key: Key, wanted: IsWantedPart, erasures: list[Erasure], progress: Progress | None
+) -> int | None:
+    """Check only some parts. Returns how many records they have, or `None` if any is in doubt."""
+    sealer, count, last = Sealer(records.key_bytes(key)), 0, None
+    erased = {id for erasure in erasures for id, _, _ in erasure.calls}
+    try:
+        for line in scan_records(path, progress, wanted=wanted):
+            if not (record := line.record):
+                continue
+            if last and record.n == last.n + 1:
+                is_linked = record.prev == last.hash
+            else:
+                is_linked = not count or record.part[:1] == (record.n,)
+            id = (
+                record.event
+                and isinstance(record.erased, str)
+                and str(record.event.get("stream_id"))
+            )
+            is_missing = (id and id not in erased) or (record.open or {}).get("lost")
+            if is_missing or not (is_linked and sealer.is_sealed(line.data, record)):
+                return None
+            count, last = count + 1, record
+    except BadLine:
+        return None
+    return count
 
 
 def verify_intact(path: Path, key: Key, *, after: str | None, progress: Progress | None) -> Report:
@@ -143,15 +261,17 @@ def verify_intact(path: Path, key: Key, *, after: str | None, progress: Progress
     report = verify(path, key, after=after, progress=progress)
     if not report.intact:
         place = f"{report.bad_file}, line {report.bad_line}" if report.bad_line else path
-        raise records.AuditError(f"the log does not verify: {place}: {report.problem}")
+        raise AuditError(f"the log does not verify: {place}: {report.problem}")
     return report
 
 
 def _as_hash(text: str | None) -> str | None:
     if text is None:
         return None
-    if not (isinstance(text, str) and re.fullmatch(r"\s*[0-9a-fA-F]{64}\s*", text)):
-        raise ConfigError(f"a head is 64 hexadecimal digits, not {text!r:.80}")
+    if not (
+        isinstance(text, str) and re.fullmatch(r"\s*[0-9a-fA-F]{42}(?:[0-9a-fA-F]{22})?\s*", text)
+    ):
+        raise ConfigError(f"a head is 42 or 64 hexadecimal digits, not {text!r:.80}")
     return text.strip().lower()
 
 
@@ -177,25 +297,34 @@ class _Chain:
         torn: The file and line number of each write that was cut short.
         live: Whether each stream or run that has not ended is a run, by its id.
         superseded: Those that had not ended when a new one reused the id.
-        lost, erased, is_erasing, pruned: As in `Report`.
+        begins_at: The number of the first record from which none is missing.
+        lost, erasures, pruned, pruned_before, log_id, length: As in `Report`.
     """
 
-    def __init__(self, key: bytes | None, head: str | None) -> None:
+    def __init__(self, key: bytes | None, head: str | None, *, is_outsider: bool) -> None:
         self.head = head
-        self.records = self.lost = self.erased = self.pruned = 0
-        self.is_erasing = False
+        self.records = self.length = self.begins_at = self.lost = self.pruned = 0
+        self.log_id: str | None = None
+        self.pruned_before: float | None = None
+        self.erasures: list[PastErasure] = []
         self.torn: list[tuple[Path, int]] = []
         self.live: dict[str, bool] = {}
         self.superseded: list[tuple[str, bool]] = []
         self._key = key
-        self._sealer = Sealer(key)
+        self._sealer = Sealer(key, ignores_macs=is_outsider)
         self._follows_torn = False
-        self._being_erased = 0
-        self._older_files: _Missing | None = None
+        self._file: Path | None = None
+        self._in_file = 0
+        self._erasure: Erasure | None = None
+        self._gaps: list[_Missing] = []
         self._pieces: dict[int, _Missing] = {}
         self._torn_lines: dict[int, _Missing] = {}
         self._calls: dict[str, list[_Missing]] = {}  # An id may be used more than once.
         self._open_calls: dict[str, _Missing] = {}
+
+    @property
+    def is_erasing(self) -> bool:
+        return self._erasure is not None
 
     def add(self, line: Line) -> None:
         record = line.record
@@ -205,33 +334,55 @@ class _Chain:
             return
         if problem := self._seal_problem(line.data, record):
             raise BadLine(line, problem)
+        self._in_file = self._in_file + 1 if line.file is self._file else 1
+        self._file = line.file
         if record.prev != self.head:
-            if self.records or self.head or not record.open:
-                problem = "it does not follow the record before: one was removed, added or moved"
-                raise BadLine(line, problem)
-            problem = (
-                f"the {record.n:,} records before it are missing. If you archived them, verify "
-                f"after their head, which should be {record.prev}"
-            )
-            self._older_files = self._missing(line, record, problem)
+            self._add_gap(line, record)
+        elif not self.records:
+            self.begins_at = record.n
         if record.event:
             self._add_event(line, record, record.event)
         else:
             self._add_other(line, record)
-        self.head, self._follows_torn = record.hash, False
+        self.head, self.length, self._follows_torn = record.hash, record.n + 1, False
         self.records += 1
+
+    def look_ahead(self, lines: Iterable[Line]) -> None:
+        """Take only the erasures and prunes from records that were written meanwhile."""
+        for line in lines:
+            record = line.record
+            if record and not record.event and self._sealer.is_sealed(line.data, record):
+                self._account_for(record)
+
+    def first_missing(self) -> _Missing | None:
+        missing = [*self._gaps, *self._pieces.values(), *self._torn_lines.values()]
+        missing += [each for uses in self._calls.values() for each in uses]
+        return min(missing, key=lambda each: each.records_before, default=None)
 
     def finish(self) -> None:
         """Raise `BadLine` for the first thing that is missing with no record to account for it."""
-        missing = [*self._pieces.values(), *self._torn_lines.values()]
-        missing += [each for uses in self._calls.values() for each in uses]
-        if first := self._older_files or min(missing, key=lambda each: each.first, default=None):
+        if first := self.first_missing():
             self.records, self.head = first.records_before, first.head_before
             raise BadLine(Line(first.file, first.number, b""), first.problem)
+
+    def _add_gap(self, line: Line, record: Record) -> None:
+        """A prune removes whole files, and what follows the first record of the next."""
+        may_be_pruned = self._in_file == 2 or (self._in_file == 1 and record.open)
+        if not may_be_pruned or record.n < self.length or (self.head and not self.records):
+            raise BadLine(line, _NOT_FOLLOWING)
+        problem = (
+            f"the {record.n:,} records before it are missing. If you archived them, verify "
+            f"after their head, which should be {record.prev}"
+        )
+        self._gaps.append(self._missing(line, record, _NOT_FOLLOWING if self.records else problem))
+        self.begins_at, self.lost = record.n, 0
+        self.live.clear()
 
     def _seal_problem(self, data: bytes, record: Record) -> str | None:
         if self._sealer.is_sealed(data, record):
             return None
+        if self.records and isinstance(record, records.ShortRecord):
+            return "the record was changed, or one before it was removed, added or moved"
         if self.records:
             return "the record was changed"
         if not self._key and (record.open or {}).get("chain") == records.chain_name(b"key"):
@@ -242,7 +393,7 @@ class _Chain:
 
     def _missing(self, line: Line, record: Record, problem: str) -> _Missing:
         place = line.file, line.number, self.records, self.head
-        return _Missing(problem, *place, first=record.n, last=record.n)
+        return _Missing(problem, *place, first=record.place, last=record.place)
 
     def _add_event(self, line: Line, record: Record, event: dict[str, Any]) -> None:
         id, type = str(event.get("stream_id")), str(event.get("type"))
@@ -255,7 +406,7 @@ class _Chain:
             if id not in self._open_calls:
                 self._open_calls[id] = self._missing(line, record, _NO_ERASURE)
                 self._calls.setdefault(id, []).append(self._open_calls[id])
-            self._open_calls[id].last = record.n
+            self._open_calls[id].last = max(self._open_calls[id].last, record.place)
         if type in END_TYPES:
             del self.live[id]
             self._open_calls.pop(id, None)
@@ -269,26 +420,42 @@ class _Chain:
                 self._torn_lines[record.n] = self._missing(line, record, problem)
             if isinstance(lost := record.open.get("lost"), int):
                 self.lost += lost
-        elif record.erasure:
-            self._account_for(record.erasure)
-            # One that follows an unfinished erasure names that one's calls again.
-            self.is_erasing, self._being_erased = True, len(record.erasure.calls)
+            self.log_id = record.open.get("log", self.log_id)
         elif record.erasure_end:
-            self.erased += self._being_erased
-            self.is_erasing, self._being_erased = False, 0
-        elif record.prune:
-            missing = self._older_files
-            if missing and missing.first <= record.prune.through + 1:
-                self.pruned, self._older_files = missing.first, None
+            if (done := self._erasure) and done.before is None:
+                self.erasures.append(past_erasure(done))
+            self._erasure = None
+        else:
+            # One that follows an unfinished erasure names that one's calls again.
+            self._erasure = record.erasure or self._erasure
+            self._account_for(record)
 
-    def _account_for(self, erasure: Erasure) -> None:
-        for id, first, last in erasure.calls:
+    def _account_for(self, record: Record) -> None:
+        if record.erasure:
+            self._account_for_erasure(record.erasure)
+        elif record.prune:
+            self._account_for_prune(record.prune)
+
+    def _account_for_prune(self, prune: records.Prune) -> None:
+        first_kept, self.pruned_before = prune.through + 1, prune.before
+        self.pruned = max([self.pruned, *(g.first for g in self._gaps if g.first <= first_kept)])
+        self._gaps = [gap for gap in self._gaps if gap.first > first_kept]
+        # Files that are pruned while they are being read take their erasure records with them.
+        self._pieces = {n: each for n, each in self._pieces.items() if n >= first_kept}
+        self._torn_lines = {n: each for n, each in self._torn_lines.items() if n > first_kept}
+        self._account_for_calls((id, 0, prune.through) for id in list(self._calls))
+
+    def _account_for_erasure(self, erasure: Erasure) -> None:
+        self._account_for_calls(erasure.calls)
+        for n in erasure.pieces:
+            self._pieces.pop(n, None)
+        for n in erasure.torn:
+            self._torn_lines.pop(n, None)
+
+    def _account_for_calls(self, calls: Iterable[tuple[str, int, int]]) -> None:
+        for id, first, last in calls:
             uses = self._calls.pop(id, [])
             if left := [each for each in uses if each.first < first or each.last > last]:
                 self._calls[id] = left
             if self._open_calls.get(id) not in left:
                 self._open_calls.pop(id, None)
-        for n in erasure.pieces:
-            self._pieces.pop(n, None)
-        for n in erasure.torn:
-            self._torn_lines.pop(n, None)

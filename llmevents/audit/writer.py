@@ -1,119 +1,71 @@
-"""Appends records to a log's file, each chained to the one before by its hash.
+"""Appends records to a log, which other processes may be appending to as well.
 
-The lock file keeps other processes out, and `_mutex` lets one thread write at a time. Records are
-written on the threads that publish the events. The `fsync` at the end of a call or a run is outside
-the mutex, and is `Syncer`'s job. An erasure holds the mutex only to write its records, and to swap
-in the new copy of the file.
+`_mutex` lets one thread write at a time, and the write lock one process. Records are written on the
+threads that publish the events. The `fsync` at the end of a call or a run is outside both, and is
+`Syncer`'s job.
 
 A signal handler or a finalizer can publish an event on the very thread that is in mid-write. So
 every event goes into `_queue`, and is written by the outermost call, which holds `_busy`.
 
-Before it writes anything but a delta, whose text a later event repeats, the writer checks that the
-path still leads to its file. If the file is gone, a new one carries on the chain, so `verify`
-misses the old one. If other records have taken its place, nothing is written.
-
-A writer is in one of these states:
-
-    ready       `_file` is open, and `head` and `_next` are those of its last record.
-    failed      `_file` is `None`, because a write has failed. The next write opens the file again,
-                finds its last whole record, and adds an `open` record that says what was lost.
-    inherited   This is a forked child. It has closed its copies of the files, and writes nothing.
-    closed      The lock has been released.
+After a write has failed, the next begins with an `open` record that says what was lost. A forked
+child closes its copies of the files, and opens them again as a writer of its own.
 """
 
-import codecs
 import contextlib
-import hashlib
-import io
-import logging
+import errno
 import math
-import mmap
 import os
 import shutil
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 import attrs
 
-from llmevents.audit import lock, records
-from llmevents.audit.dedup import Sharer
+from llmevents.audit import files, lock, records
+from llmevents.audit.chain_end import ChainEnd, read_tail
+from llmevents.audit.event_lines import Entry, EventLines
 from llmevents.audit.fsync import Syncer, sync_and_close, sync_directory, sync_file
-from llmevents.audit.lock import open_private
-from llmevents.audit.open_calls import IsWanted, OpenCalls
+from llmevents.audit.open_calls import IsWanted
+from llmevents.audit.parts import DAY
 from llmevents.audit.records import AuditError, Sealer
 from llmevents.system.process import check_for_fork, new_lock, on_fork
 
-_DAY = 86400
 
+@attrs.frozen
+class Position:
+    """A log as it was at one moment. `size` is that of its current file."""
 
-def _lines_backwards(path: Path) -> Iterator[bytes]:
-    """A file's lines, last first. A file that ends with a line ending has an empty last line."""
-    if not path.stat().st_size:
-        return
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        end = len(data)
-        while end >= 0:
-            start = data.rfind(b"\n", 0, end) + 1
-            line = data[start:end].removesuffix(b"\r")
-            yield line if start else line.removeprefix(codecs.BOM_UTF8)
-            end = start - 1
-
-
-def _time_begun(path: Path) -> float:
-    """The time of a file's first record, or now if it has none."""
-    with path.open("rb") as file:
-        for line in file:
-            if record := records.parse(line.removeprefix(codecs.BOM_UTF8)):
-                begun = (record.open or {}).get("time")
-                return begun if isinstance(begun, int | float) else time.time()
-    return time.time()
+    log_id: str
+    length: int
+    head: str
+    size: int
 
 
 def last_version(path: Path) -> int:
     """The version of a log's latest record. Raises `OSError` if there is no such log."""
-    rotated = records.rotated_files(path)[-1:]
-    for each in [path, *rotated] if path.exists() or not rotated else rotated:
-        for line in _lines_backwards(each):
-            if record := records.parse(line):
-                return record.v
-    raise AuditError(f"{path} holds no audit records")
+    if tail := read_tail(path, None)[0]:
+        return tail.last.v
+    if path.exists():
+        raise AuditError(f"{path} holds no audit records")
+    raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
 
 
 @contextlib.contextmanager
 def open_for_maintenance(path: Path, key: bytes | None) -> Iterator["Writer"]:
     """Open a log that exists already."""
     log = path.with_name(path.stem)
-    if path in records.rotated_files(log) and (log.exists() or lock.lock_name(log).exists()):
+    if path in files.rotated_files(log) and (log.exists() or lock.lock_name(log).exists()):
         # A record that was appended to it would break the chain to the next file.
         raise AuditError(f"{path} is a rotated file, and only a whole log can change: name {log}")
-    settings = {"level": "events", "redacted": False}
-    last_version(path)  # This raises if there is no log, which a writer would create.
-    advice = "Stop that process, or have it call that AuditLog's own erase or prune"
-    writer = Writer(path, key, settings, if_in_use=advice)
-    with contextlib.closing(writer):
+    if not (path.is_file() and path.stat().st_size):
+        last_version(path)  # This raises if there is no log, which a writer would create.
+    with contextlib.closing(Writer(path, key, {"level": "events", "redacted": False})) as writer:
         yield writer
-
-
-@attrs.define
-class Entry:
-    """An event to append. It is written once, however often it is given to `append`.
-
-    Attributes:
-        blank: What erasure is to leave of the members that hold content.
-        sync: Wait until it is on the disk.
-    """
-
-    event: dict[str, Any]
-    blank: dict[str, Any]
-    sync: bool = False
-    is_erased: bool = False
-    is_done: bool = False
-    was_interrupted: bool = False
 
 
 class Writer:
@@ -121,7 +73,6 @@ class Writer:
 
     Args:
         settings: These go into every `open` record.
-        if_in_use: The advice in the error that is raised if another writer has the log.
 
     Attributes:
         lost: The number of events that this writer has lost.
@@ -135,53 +86,48 @@ class Writer:
         *,
         max_bytes: int | None = None,
         daily: bool = False,
-        if_in_use: str = "Share one between threads, and give each process a file of its own",
     ) -> None:
-        self.path = path
-        self.key = key
-        self.head: str | None = None
-        self._sealer = Sealer(key)
-        self._daily = daily
-        self._day_ends = self._rotate_at = math.inf
-        self._syncer = Syncer(self._sync_now)
-        self._open_calls = OpenCalls()
-        self._sharer: Sharer | None = None  # The sharer is made when the file first needs it.
-        self._share_from = 0  # An erasure may remove any piece before this record.
-        self._maintenance = new_lock()
-        self._may_rotate = True
-        self._max_bytes = max_bytes
-        self._settings = settings
-        self._mutex = new_lock()
-        self._busy = threading.Lock()
-        self._queue: deque[Entry] = deque()
-        self._is_close_due = False
-        self._inherited = False
-        self._file: io.FileIO | None = None
-        self._identity = (0, 0)  # These are the device and the inode of `_file`.
-        self._next = self._size = self.lost = 0
-        self._unrecorded = 0  # The next `open` record will have this many lost events.
+        self.path, self.key = path, key
+        self.is_closed = False
+        self._settings, self._daily, self._max_bytes = settings, daily, max_bytes or math.inf
+        self._mutex, self._maintenance = new_lock(), new_lock()
+        self._lock, self._end = lock.WriteLock(path), ChainEnd(path, Sealer(key))
+        self._reset()
         if path.exists() and not path.is_file():
             raise AuditError(f"cannot keep an audit log in {path}: it is not a regular file")
-        with contextlib.ExitStack() as undo:
-            try:
-                self._lock_file = undo.enter_context(lock.hold_lock(path, if_in_use))
-                self._unrecorded = lock.unrecorded_losses(path)
-                undo.callback(self._drop_file)
-                self._open("start")
-            except OSError as error:
-                raise self._failure(error) from error
-            undo.pop_all()
-        on_fork(self, Writer._after_fork)
+        try:
+            with self._as_audit_error():
+                self._lock.wait_until_free()
+                self.append_opening("start")
+        except BaseException:
+            self._reset()
+            raise
+        on_fork(self, Writer._reset)
 
-    def _after_fork(self) -> None:
-        """A child's copy of the lock file would keep the log locked after the parent has died."""
-        self._inherited = True
-        self._drop_file()
-        self._lock_file.close()
+    def _reset(self) -> None:
+        """Forget all that a forked child must not share with its parent, such as unused salts."""
+        self._end.drop()
+        self._lock.close()
+        self._end.sealer = Sealer(self.key)
+        self._lines = EventLines(self._end)
+        self._syncer = Syncer(self._sync_now)
+        self._busy = threading.Lock()
+        self._queue: deque[Entry] = deque()
+        self._is_close_due = self._must_recover = False
+        self._rotates_from = 0.0  # A rotation that cannot be done is tried again at this time.
+        self.lost = self._unstored = 0  # The lock file does not count the unstored losses yet.
+
+    @property
+    def position(self) -> Position:
+        """The log as this writer last saw it."""
+        with self._mutex:
+            end = self._end
+            assert end.head
+            return Position(end.log_id, end.length, end.head, end.size)
 
     def append(self, entries: list[Entry]) -> None:
         """Write events. After an interrupt, such as Ctrl-C, give it the same entries again."""
-        self._check_process()
+        check_for_fork()
         try:
             with self._mutex:
                 self._check_open()
@@ -197,81 +143,85 @@ class Writer:
             if self._is_close_due:
                 self.close()
 
-    def append_record(self, kind: str, body: object) -> None:
+    def append_record(self, kind: str, body: object, *, begins_part: bool = False) -> Position:
         """Write a record that has no content, and wait until it is on the disk."""
+        end = self._end
         with self._alone():
-            try:
-                file = self._ready_file(may_rotate=False)
-                self._write(file, self._seal(kind, body))
-                sync_file(file.fileno())
-            except BaseException:
-                self._drop_file()
-                raise
+            self._make_ready()
+            if begins_part:
+                end.begin_part()
+            end.write(end.sealer.seal(end.start(), {kind: body}))
+            self._sync_now()
+            return self.position
 
-    def append_opening(self, settings: dict[str, Any], *, in_new_file: bool) -> None:
-        """Write an `open` record, with settings that later ones will have too."""
+    def append_opening(
+        self, reason: str, settings: dict[str, Any] | None = None, *, in_new_file: bool = False
+    ) -> None:
+        """Write an `open` record. Later ones will have its `settings` too."""
         with self._alone():
-            self._settings = settings
+            self._settings = settings or self._settings
+            self._end.catch_up()
             if in_new_file:
-                self._rotate(self._ready_file(may_rotate=False))
-            else:
-                self._open("start")
+                self._end.rotate()
+            self._open(reason)
 
-    def rotate(self) -> None:
-        with self._alone():
-            self._rotate(self._ready_file(may_rotate=False))
+    def synced_position(self) -> Position:
+        """The log as it is now, all of which is then on the disk."""
+        with self._as_audit_error():
+            with self._alone():
+                self._make_ready()
+                position = self.position
+            self._sync_now()
+        return position
+
+    def calls_under_way(self, is_wanted: IsWanted) -> set[str]:
+        return self._lines.open_calls.matching(is_wanted)
 
     @contextlib.contextmanager
     def maintenance(self) -> Iterator[None]:
-        """Within the block, no other thread erases or prunes, and the files keep their names."""
-        self._check_process()
+        """Within the block, nobody else erases or prunes, and the files keep their names."""
+        check_for_fork()
         with self._mutex:
-            self._refuse_re_entry(self._busy.locked())
-        with self._maintenance:
-            self._refuse_re_entry(not self._may_rotate)
-            try:
+            self._check_open()
+            self._refuse_re_entry()
+        with self._maintenance, self._as_audit_error(), lock.maintenance_lock(self.path):
+            self.synced_position()  # This waits for a rotation that has begun.
+            files.scratch_name(self.path).unlink(missing_ok=True)  # A kill may have left it.
+            yield
+
+    def rewrite(self, file: Path, lines: Iterable[bytes], size: int) -> None:
+        """Replace one of the log's files. If it is the current one, only its first `size` bytes."""
+        copy = files.scratch_name(self.path)
+        try:
+            files.open_private(copy, owner=file).close()
+            shutil.copymode(file, copy)
+            with copy.open("wb") as new:
+                new.writelines(line + b"\n" for line in lines)
+            if file == self.path:
+                size = _copy_rest(file, size, copy)  # Less is then left to copy under the lock.
                 with self._alone():
-                    self._may_rotate = False
-                records.scratch_name(self.path).unlink(missing_ok=True)  # A kill may have left it.
-                yield
-            except OSError as error:
-                raise self._failure(error) from error
-            finally:
-                self._may_rotate = True
-
-    def begin_erasure(self, is_wanted: IsWanted) -> tuple[int, int, set[str]]:
-        """Keep what is to be erased out of all later records, so that erasing needs no mutex.
-
-        Returns the number of the last record so far, the size of the current file, and the ids of
-        the erased streams and runs that are under way.
-        """
-        with self._alone():
-            self._ready_file()
-            under_way = self._open_calls.erase(is_wanted)
-            self._sharer, self._share_from = None, self._next
-            return self._next - 1, self._size, under_way
-
-    def replace_file(self, copy: Path, size: int) -> None:
-        """Put `copy` in place of the first `size` bytes of the current file."""
-        with self._alone():
-            with self.path.open("rb") as old, copy.open("ab") as new:
-                old.seek(size)
-                shutil.copyfileobj(old, new)
-                new.flush()
-                sync_file(new.fileno())
-            was_ready = self._file is not None
-            self._drop_file()  # Windows cannot replace a file that is open.
-            copy.replace(self.path)
-            sync_directory(self.path.parent)
-            if was_ready:
-                self._open_file()
+                    self._make_ready()  # This ends any torn line.
+                    _copy_rest(file, size, copy)
+                    self._end.drop()  # Windows cannot replace a file that is open.
+                    copy.replace(file)
+                    sync_directory(file.parent)
+            else:
+                sync_and_close(os.open(copy, os.O_RDWR))
+                copy.replace(file)
+                sync_directory(file.parent)
+        finally:
+            copy.unlink(missing_ok=True)
 
     def note_loss(self, count: int = 1) -> None:
         """Some events will not be written. The next record says so."""
+        check_for_fork()
         with self._mutex:
             self.lost += count
-            self._unrecorded += count
-            lock.keep_unrecorded_losses(self._lock_file, self._unrecorded)
+            self._unstored += count
+            self._must_recover = True
+            if not (self._busy.locked() or self.is_closed):
+                with contextlib.suppress(OSError, AuditError), self._alone():
+                    self._store_losses()
 
     def close(self) -> None:
         check_for_fork()
@@ -280,70 +230,148 @@ class Writer:
             if self._is_close_due:
                 return
         with self._maintenance, self._mutex:
-            if self._lock_file.closed:
+            if self.is_closed:
                 return
             try:
-                self._write_queue()
-                with self._busy:
-                    is_ready = not (self._unrecorded or (self._file and self._has_moved()))
-                    if file := self._file if is_ready else self._open("recovery"):
-                        sync_file(file.fileno())
-                self._write_queue()
-                self._syncer.raise_late_failure()
-            except OSError as error:
-                raise self._failure(error) from error
+                with self._as_audit_error():
+                    self._write_queue()
+                    if self._end.file or self._must_recover:
+                        self.synced_position()
+                    self._syncer.raise_late_failure()
             finally:
-                self._drop_file()
-                lock.release_lock(self._lock_file)
+                self.is_closed = True
+                self._end.drop()
+                self._lock.close()
+
+    def pending_sync(self) -> "Future[None] | None":
+        return self._syncer.pending()
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:
-        """Within the block, no event is written. Any that this thread publishes follow it."""
+        """Within the block, nobody else writes. Events that this thread publishes follow it."""
         with self._mutex:
             self._check_open()
-            self._refuse_re_entry(self._busy.locked())
+            self._refuse_re_entry()
             with self._busy:
-                yield
+                try:
+                    self._lock.acquire()
+                    yield
+                except BaseException:
+                    self._give_up_file()
+                    raise
+                finally:
+                    self._release()
             self._write_queue()
-
-    def _refuse_re_entry(self, is_re_entered: bool) -> None:
-        if is_re_entered:
-            raise AuditError(f"this thread is in the middle of writing {self.path}: try later")
 
     def _write_queue(self) -> bool:
         """Write what is queued, unless an outer call will. Returns whether to sync afterwards."""
         needs_sync, failure = False, None
         while self._queue and not self._busy.locked():
             with self._busy:
-                while self._queue:
-                    entry = self._queue[0]
-                    needs_sync |= entry.sync
-                    if not entry.is_done:  # After a failure the rest are tried, and counted.
-                        failure = self._write_entry(entry) or failure
-                    self._queue.popleft()
+                try:
+                    while self._queue:
+                        entry = self._queue[0]
+                        needs_sync |= entry.sync
+                        if not entry.is_done:  # After a failure the rest are tried, and counted.
+                            failure = self._write_entry(entry) or failure
+                        self._queue.popleft()
+                finally:
+                    self._release()
         if failure:
             raise failure
         return needs_sync
 
-    def pending_sync(self) -> "Future[None] | None":
-        return self._syncer.pending()
+    def _write_entry(self, entry: Entry) -> BaseException | None:
+        """Return the error if the file cannot be written. An interrupt leaves the entry queued."""
+        try:
+            entry.number = None
+            self._lock.acquire(checked="delta" not in entry.event)
+            self._make_ready()
+            self._lines.follow_part()
+            if self._is_due() and self._rotate():
+                self._lines.follow_part()
+            self._lines.write(entry)
+            entry.is_done = True
+        except BaseException as error:
+            self._give_up_file()
+            is_failure = isinstance(error, AuditError) or getattr(error, "errno", None)
+            if entry.number is not None and not is_failure:
+                self._end.catch_up()  # Only the file can tell how far the write got.
+                entry.is_done = self._end.length > entry.number
+            # An exception that comes twice is the event's own, and must not block the queue.
+            if not entry.is_done and (is_failure or entry.was_interrupted):
+                entry.is_done = True
+                self._lines.open_calls.call_of(entry.event)
+                self.note_loss()
+            entry.was_interrupted = isinstance(error, Exception)
+            if is_failure:
+                return error
+            raise
+        finally:
+            if entry.is_done:
+                self._lines.open_calls.forget_if_ended(entry.event)
+        return None
 
-    @property
-    def is_closed(self) -> bool:
-        return self._lock_file.closed
+    def _make_ready(self) -> None:
+        is_whole = self._end.catch_up()
+        if self._end.has_vanished:
+            self._end.has_vanished = False
+            self._lines.forget()
+            self.note_loss()
+        if self._must_recover or not is_whole:
+            self._open("recovery")
 
-    def _check_process(self) -> None:
-        check_for_fork()
-        if self._inherited:
-            raise AuditError(f"{self.path} was opened before a fork: give each process its own log")
+    def _is_due(self) -> bool:
+        end = self._end
+        return end.size >= self._max_bytes or (
+            self._daily and time.time() // DAY > end.begun // DAY
+        )
+
+    def _rotate(self) -> bool:
+        if time.monotonic() < self._rotates_from or lock.is_under_maintenance(self.path):
+            return False
+        if not self._end.rotate():
+            self._rotates_from = time.monotonic() + 60
+            return False
+        self._open("rotation")
+        return True
+
+    def _open(self, reason: str) -> None:
+        lost = self._lock.losses + self._unstored
+        members = {"reason": reason, **self._settings, "chain": records.chain_name(self.key)}
+        self._end.write_opening(members | {"lost": lost + self._settings.get("lost", 0)})
+        self._must_recover, self._unstored = False, 0
+        if lost:
+            self._lock.losses = 0
+
+    def _give_up_file(self) -> None:
+        self._must_recover = True
+        self._end.drop()
+        self._lines.forget()
+
+    def _release(self) -> None:
+        try:
+            if self._unstored and self._lock.is_held:
+                self._store_losses()
+        finally:
+            self._lock.release()
+
+    def _store_losses(self) -> None:
+        with contextlib.suppress(OSError):  # The count then stays in memory.
+            self._lock.losses += self._unstored
+            self._unstored = 0
+
+    def _refuse_re_entry(self) -> None:
+        if self._busy.locked():
+            raise lock.re_entered(self.path)
 
     def _check_open(self) -> None:
-        if self._lock_file.closed:
+        if self.is_closed:
             raise AuditError(f"the audit log {self.path} is closed: unsubscribe it first")
 
     def _sync_now(self) -> None:
         """Sync the file without the mutex, which a signal handler that waits for this may hold."""
-        if file := self._file:
+        if file := self._end.file:
             try:
                 descriptor = os.dup(file.fileno())
             except (ValueError, OSError):
@@ -357,178 +385,26 @@ class Writer:
         with contextlib.suppress(FileNotFoundError):  # Rotation syncs a file before renaming it.
             sync_and_close(os.open(self.path, os.O_RDWR))
 
+    @contextlib.contextmanager
+    def _as_audit_error(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise self._failure(error) from error
+
     def _failure(self, error: OSError) -> AuditError:
-        lost = f" (events lost: {self._unrecorded})" if self._unrecorded else ""
+        count = lock.unrecorded_losses(self.path) + self._unstored
+        lost = f" (events lost: {count})" if count else ""
         return AuditError(f"cannot write the audit log {self.path}: {error.strerror}{lost}")
 
-    def _write_entry(self, entry: Entry) -> BaseException | None:
-        """Return the error if the file cannot be written. An interrupt leaves the entry queued."""
-        number = None
-        try:
-            entry.is_erased = self._open_calls.is_erased(entry.event) or entry.is_erased
-            file = self._ready_file(checked=not entry.event["type"].endswith("_delta"))
-            sealed = self._seal_event(entry.event, entry.blank, entry.is_erased)
-            number = self._next
-            self._write(file, sealed)
-            entry.is_done = True
-        except BaseException as error:
-            self._drop_file()
-            is_failure = isinstance(error, AuditError) or getattr(error, "errno", None)
-            if number is not None and not is_failure:
-                # Only the file can tell how far the write got. This brings `_next` up to date.
-                self._find_head()
-                entry.is_done = self._next > number
-            # An exception that comes twice is the event's own, and must not block the queue.
-            if not entry.is_done and (is_failure or entry.was_interrupted):
-                entry.is_done = True
-                self.note_loss()
-            entry.was_interrupted = isinstance(error, Exception)
-            if is_failure:
-                return error
-            raise
-        finally:
-            if entry.is_done:
-                self._open_calls.forget_if_ended(entry.event)
-        return None
 
-    def _seal(self, kind: str, body: object, **more: object) -> tuple[bytes, str]:
-        start = {"v": records.VERSION, "n": self._next, "prev": self.head}
-        return self._sealer.seal({**start, kind: body, **more})
-
-    def _seal_event(
-        self, event: dict[str, Any], blank: dict[str, Any], is_erased: bool
-    ) -> tuple[bytes, str]:
-        """Write the pieces that the event needs and the file lacks, and return its sealed line."""
-        if is_erased:
-            return self._seal("event", event | blank, erased=True)
-        shared: records.Shared = {}
-        assert self.head  # A file begins with an `open` record.
-        if event["type"] in Sharer.TYPES:
-            self._sharer = self._sharer or Sharer(self.path, self._share_from, self._write_piece)
-            event, shared = self._sharer.share(event)
-        return self._sealer.seal_erasable(self._next, self.head, b"event", event, blank, shared)
-
-    def _write_piece(
-        self, piece: dict[str, Any], blank: dict[str, Any], shared: records.Shared
-    ) -> int:
-        assert self._file and self.head
-        n = self._next
-        self._write(
-            self._file, self._sealer.seal_erasable(n, self.head, b"piece", piece, blank, shared)
-        )
-        return n
-
-    def _ready_file(self, *, may_rotate: bool = True, checked: bool = True) -> io.FileIO:
-        if self._file is None or self._unrecorded or (checked and self._has_moved()):
-            return self._open("recovery")
-        is_due = self._size >= self._rotate_at or (self._daily and time.time() >= self._day_ends)
-        if is_due and may_rotate and self._may_rotate:
-            return self._rotate(self._file)
-        return self._file
-
-    def _has_moved(self) -> bool:
-        """Whether the path no longer leads to the file as this writer left it."""
-        try:
-            found = os.stat(self.path)
-        except FileNotFoundError:
-            return True
-        return (found.st_dev, found.st_ino) != self._identity or found.st_size != self._size
-
-    def _rotate(self, file: io.FileIO) -> io.FileIO:
-        sync_file(file.fileno())
-        self._drop_file()
-        try:
-            self.path.rename(records.rotated_name(self.path, self._next - 1))
-        except PermissionError:  # Windows refuses while a reader has it open. Try again later.
-            file = self._open_file()
-            self._day_ends = max(self._day_ends, time.time() + 60)
-            self._rotate_at = self._size + (self._max_bytes or math.inf) / 10
-            return file
-        return self._open("rotation")
-
-    def _drop_file(self) -> None:
-        file, self._file, self._sharer = self._file, None, None
-        if file:
-            file.close()
-
-    def _open_file(self) -> io.FileIO:
-        file = self._file = open_private(self.path)
-        found = os.fstat(file.fileno())
-        self._identity, self._size = (found.st_dev, found.st_ino), found.st_size
-        return file
-
-    def _open(self, reason: str) -> io.FileIO:
-        """Open the file and append an `open` record, whatever happened to the last write."""
-        self._drop_file()
-        had_records, file = self._size > 0, self._open_file()
-        if not self._size:
-            if had_records and reason == "recovery" and not self._was_rotated():
-                logging.getLogger("llmevents").error(
-                    "the audit log %s was removed or emptied. It goes on in a new file", self.path
-                )
-            with contextlib.suppress(PermissionError):  # The file may be another user's.
-                self.path.chmod(0o600)
-            sync_directory(self.path.parent)
-        self._rotate_at = self._max_bytes or math.inf
-        if self._daily:
-            self._day_ends = (_time_begun(self.path) // _DAY + 1) * _DAY
-        torn = self._find_head() if self._size or not self.head else []
-        opening = {
-            "time": time.time(),
-            "reason": reason,
-            **self._settings,
-            "chain": records.chain_name(self.key),
-            "lost": self._unrecorded + self._settings.get("lost", 0),
-            "torn": hashlib.sha256(b"".join(torn)).hexdigest() if torn else None,
-        }
-        file.seek(max(0, self._size - 1))
-        self._write(file, self._seal("open", opening), b"" if file.read(1) in b"\n" else b"\n")
-        if self._unrecorded:
-            self._unrecorded = 0
-            lock.keep_unrecorded_losses(self._lock_file, 0)
-        return file
-
-    def _was_rotated(self) -> bool:
-        return records.rotated_name(self.path, self._next - 1).exists()
-
-    def _find_head(self) -> list[bytes]:
-        """Continue from the last record. Returns the torn lines that follow it."""
-        torn: list[bytes] = []
-        for path in [self.path, *records.rotated_files(self.path)[-1:]]:
-            for place, line in enumerate(_lines_backwards(path)):
-                if not line.strip():
-                    continue
-                if record := records.parse(line):
-                    if not self._sealer.is_sealed(line, record):
-                        raise records.BadSealError(
-                            f"cannot continue {path}: it was written with another key, or one "
-                            "side has no key, or its last record was changed"
-                        )
-                    # An interrupt may have come between a write and the update of `head`.
-                    if self.head not in (None, record.hash, record.prev):
-                        raise self._replaced()
-                    self._next, self.head = record.n + 1, record.hash
-                    return torn
-                if not (records.may_be_torn(line) and (torn or place == 0)):
-                    raise AuditError(f"{path} does not end as an audit log does: use another file")
-                torn.insert(0, line + b"\n")
-        return torn
-
-    def _replaced(self) -> AuditError:
-        return AuditError(
-            f"the audit log {self.path} was replaced or changed while it was open: put it back, "
-            "or move that file away"
-        )
-
-    def _write(self, file: io.FileIO, sealed: tuple[bytes, str], lead: bytes = b"") -> None:
-        line, digest = sealed
-        data, written = lead + line, 0
-        try:
-            while written < len(data):
-                written += os.write(file.fileno(), data[written:])
-        except OSError:
-            # Truncate the partly written line. If that fails too, the line counts as torn.
-            with contextlib.suppress(OSError):
-                file.truncate(file.seek(0, os.SEEK_END) - written)
-            raise
-        self._next, self.head, self._size = self._next + 1, digest, self._size + written
+def _copy_rest(file: Path, start: int, copy: Path) -> int:
+    """Append a file's whole lines from `start` on to its copy, and return where they end."""
+    with file.open("rb") as old, copy.open("ab") as new:
+        old.seek(start)
+        end = os.fstat(old.fileno()).st_size
+        while start < end and (line := old.readline()).endswith(b"\n"):
+            start += new.write(line)
+        new.flush()
+        sync_file(new.fileno())
+    return start

@@ -10,7 +10,7 @@ So everything that owns one of those registers here, and is reset in the child:
     open runs           publish nothing more, and are nobody's parent
     subscribers' queues are emptied, since the parent delivers those events
     worker threads      are started again when they are needed
-    audit logs          close their files, and refuse to write
+    audit logs          open their files again, as writers of their own
     relay publishers    get a buffer and a connection of their own
 
 At exit, Python ends daemon threads wherever they are. The steps of `ExitStep` run before that.

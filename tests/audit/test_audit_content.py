@@ -8,7 +8,7 @@ import time
 
 import attrs
 import pytest
-from audit_helpers import cited_events, events_of, replayed, rich_events, write
+from audit_helpers import cited_events, events_of, replayed, rich_events, without_seals, write
 from helpers import DONE, ROOT, chunk, fragment, stride
 
 from llmevents import Bus, Citation, ConfigError, Image, Message, Stream, Tool, ToolCall
@@ -30,7 +30,7 @@ def path(tmp_path):
 
 
 def assert_no_trace(path):
-    assert not re.search("[QZXWVJKY]{2}|sk-", path.read_text("utf-8"))
+    assert not re.search("[QZXWVJKY]{2}|sk-", without_seals(path.read_text("utf-8")))
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ from audit_helpers import (
     play_turn,
     replayed,
     turn_events,
+    without_seals,
     write,
     write_version_1,
 )
@@ -29,6 +30,7 @@ from llmevents import ConfigError, Image, Message, Run, Tool, ToolCall, to_dict
 from llmevents.audit import AuditError, AuditLog, read, records, verify
 from llmevents.audit.conversion import convert
 from llmevents.audit.erasure import erase
+from llmevents.audit.reader import scan_records
 from llmevents.cli import main
 from llmevents.tap import Tap
 from llmevents.testing import Fault, Reply
@@ -52,7 +54,7 @@ def path(tmp_path, monkeypatch):
 
 def assert_no_trace(path):
     everything = b"".join(files_of(path).values())
-    assert not re.search(rb'[QZXWVJKY]{2}|"u1"', everything)
+    assert not re.search('[QZXWVJKY]{2}|"u1"', without_seals(everything.decode()))
     assert base64.b64encode(PICTURE.data) not in everything
 
 
@@ -122,8 +124,8 @@ def test_content_that_is_missing_without_an_erasure_fails(path, key):
     erase(path, key, where=ANN)
     write(path, call_events("a1", [HERS], **ANN), key=key)  # An erasure does not cover a later use.
     good = path.read_bytes().splitlines()
-    for i, line in enumerate(good):
-        record = records.parse(line)
+    for i, (line, found) in enumerate(zip(good, list(scan_records(path)), strict=True)):
+        record = found.record
         if record.salt:
             edits = [records.erase_line(line, record)]
         else:
@@ -131,7 +133,8 @@ def test_content_that_is_missing_without_an_erasure_fails(path, key):
         for edited in set(edits) - {line}:
             path.write_bytes(b"\n".join([*good[:i], edited, *good[i + 1 :], b""]))
             report = verify(path, key)
-            assert (report.ok, report.bad_line, report.records) == (False, i + 1, i)
+            # Erasing a delta takes the salt of the short lines after it, which then fail.
+            assert not report.ok and report.bad_line - i in (1, 1 + (b"_delta" in line))
 
 
 def test_erasing_does_not_hide_an_edit(path):
@@ -184,7 +187,7 @@ def test_a_turn_that_is_under_way(path, bus, redact):
         assert set(erased) == {"outer", "s"}
         assert_no_trace(path)
         Reply("A new call").stream(bus=bus, metadata=ANN).run()
-        assert not (log._writer._open_calls._tags or log._writer._open_calls._erased)
+        assert not log._writer._lines.open_calls
     report = verify(path)
     assert (report.ok, report.unfinished, report.head) == (True, (), log.head)
     texts = [e.message.text for e in replayed(path) if e.type == "message_end"]
@@ -228,7 +231,7 @@ def test_a_disk_that_is_full_during_an_erasure(path, monkeypatch):
         for event in OF_ANN:
             log.on_any(event)
         with monkeypatch.context() as patch, pytest.raises(AuditError, match="No space"):
-            patch.setattr("shutil.copyfileobj", full)
+            patch.setattr("shutil.copymode", full)
             log.erase(where=ANN)
         assert verify(path).erasure_unfinished and len(files_of(path)) == 2
         for event in OF_BOB:
@@ -268,7 +271,7 @@ def test_erasing_nothing_names_the_tags_but_not_their_values(path, capsys):
     advice = "nothing was erased, because no call matches. The tags in use include: 'user'"
     with AuditLog(path) as log, pytest.warns(UserWarning, match=f"{advice}$"):
         assert log.erase(where={"usr": "u-17"}) == ()
-    assert main(["audit", "erase", str(path), "--where", "usr=u-17"]) == 0
+    assert main(["audit", "erase", str(path), "--where", "usr=u-17"]) == 3
     assert capsys.readouterr().err == f"llmevents: {advice}\n"
     assert main(["audit", "erase", str(path), "--where", "user=u-17"]) == 0
     assert capsys.readouterr().err == ""
@@ -320,16 +323,20 @@ def test_the_commands(path, capsys, tmp_path_factory):
     with AuditLog(path.with_name("a-worker.jsonl")) as log:
         for event in turn_events(SECRET)[:-1]:
             log.on_any(event)
-        assert main(command) == 1
-    out, err = capsys.readouterr()
-    assert "audit.jsonl: calls and runs erased: 2" in out and "a-worker.jsonl is in use" in err
-    assert main(command) == 0
+        assert main([*command, "--by", "staff-3", "--reason", "ticket 9"]) == 0
+    assert "audit.jsonl: calls and runs erased: 2" in capsys.readouterr().out
+    assert main(command) == 3 and capsys.readouterr().err
     assert_no_trace(path)
     for action in ("verify", "list", "show", "stats", "export", "replay"):
         assert main(["audit", action, str(path.parent)]) == 0
     out, err = capsys.readouterr()
     assert "unfinished run: turn" in out and "unfinished stream: a2" in out
-    assert "erased: 4" in out and "Mine" in out and "warning" not in err
+    assert (
+        "by staff-3, reason ticket 9" in out
+        and "erased: 4" in out
+        and "Mine" in out
+        and "warning" not in err
+    )
     assert (
         main(["audit", "prune", str(path.parent), "--before", datetime.now(UTC).isoformat()]) == 0
     )

@@ -1,5 +1,6 @@
 """Writing and verifying: tampering, crashes, a full disk, sharing and rotation."""
 
+import base64
 import codecs
 import contextlib
 import errno
@@ -13,11 +14,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import attrs
 import pytest
-from audit_helpers import replayed, rich_events, write
+from audit_helpers import events_of, replayed, rich_events, write
 from helpers import ROOT, WAIT, need_program, posix_only, rich_reply, run_python
 
 from llmevents import Bus, ConfigError, Message, Request, to_dict
 from llmevents.audit import AuditError, AuditLog, read, verify
+from llmevents.testing import Reply
 
 CHILD = {"env": os.environ | {"PYTHONPATH": str(ROOT)}}
 EVENTS = rich_events()
@@ -35,17 +37,35 @@ def lines_of(path):
 @pytest.mark.parametrize("key", [None, b"secret"])
 def test_the_chain_is_as_documented(path, key):
     log = write(path, EVENTS, key=key)
-    head = None
+    head, salts = None, {}
+
+    def sha256(data):
+        return hashlib.sha256(data).hexdigest().encode()
+
     for n, line in enumerate(path.read_bytes().splitlines()):
-        record, body = json.loads(line), line[:-75]
-        assert (record["v"], record["n"], record["prev"]) == (2, n, head)
+        record = json.loads(line)
+        if "d" in record:
+            anchor, _, _, _, seal = record["d"]
+            whole = line[: -len(seal) - 5]
+            front = b",".join(whole.split(b",")[:3])
+            body = b'%s%s,["%s"]' % (head.encode(), front, sha256(salts[anchor] + whole))
+            mac = base64.b64encode(hmac.digest(key, body, "sha256")[:6]) if key else b""
+            head = sha256(body + mac)[:42].decode()
+            assert seal.encode() == mac + base64.b64encode(bytes.fromhex(head))
+            continue
+        assert (record["v"], record["n"], record["prev"]) == (3, n, head)
+        body = line[: -75 - 73 * bool(key)]
         if "salt" in record:
-            kept = line[: record["keep"]].replace(b',"salt":"%s"' % record["salt"].encode(), b"", 1)
+            salts[n] = record["salt"].encode()
+            kept = line[: record["keep"]].replace(b',"salt":"%s"' % salts[n], b"", 1)
             blank = body.rpartition(b',"blank":{')[2]
-            digest = hashlib.sha256(body).hexdigest().encode()
-            body = kept + b"," * (blank != b"}") + blank + b',"erased":"%s"' % digest
-        head = (hmac.new(key, body, "sha256") if key else hashlib.sha256(body)).hexdigest()
+            body = kept + b"," * (blank != b"}") + blank + b',"erased":"%s"' % sha256(body)
+        if key:
+            assert record["mac"] == hmac.digest(key, body, "sha256").hex()
+            body += b',"mac":"%s"' % record["mac"].encode()
+        head = sha256(body).decode()
         assert record["hash"] == head
+    assert b'{"d":' in path.read_bytes()
     report = verify(path, key)
     assert (report.ok, report.records, report.head) == (True, len(EVENTS) + 1, head)
     assert log.head == head
@@ -60,12 +80,12 @@ def test_jq_reads_it(path):
         return done.stdout.decode()
 
     write(path, EVENTS)
-    assert jq("-j", 'select(.event.type == "text_delta").event.delta') == EVENTS[-1].message.text
     usage = jq("-c", 'select(.event.type == "message_end").event.message.usage')
     assert json.loads(usage) == to_dict(EVENTS[-1])["message"]["usage"]
     path.write_bytes(path.read_bytes() + b'{"v":')
     events = jq("-cR", "fromjson? | .event // empty").splitlines()
-    assert list(map(json.loads, events)) == list(map(to_dict, EVENTS))
+    shown = [event for event in map(json.loads, events) if "delta" not in event]
+    assert shown == [to_dict(event) for event in EVENTS if not hasattr(event, "delta")]
 
 
 def test_each_record_is_in_the_file_at_once_and_synced_at_the_end(path, monkeypatch):
@@ -105,7 +125,8 @@ def test_every_edit_insertion_deletion_and_swap_is_found(path):
         if after:
             assert bad_line(before + after) == i + 1
             assert bad_line(after) == 1
-            assert bad_line([*before, after[0], line, *after[1:]]) == i + 1
+            # A prune may leave a gap after line 1, so there it is the next line that is wrong.
+            assert bad_line([*before, after[0], line, *after[1:]]) == i + 1 + (i == 1)
 
 
 def test_expect_head_shows_a_removed_tail_and_a_rewrite(path):
@@ -152,8 +173,6 @@ def test_a_killed_process(path):
     with subprocess.Popen(command, stdout=subprocess.PIPE, **CHILD) as child:
         try:
             assert child.stdout.readline().strip() == b"logged"
-            with pytest.raises(AuditError, match="in use by another"):
-                AuditLog(path)
         finally:
             child.kill()
             child.wait(WAIT)
@@ -246,21 +265,6 @@ def test_files_are_private(path):
     assert {file.stat().st_mode & 0o777 for file in path.parent.iterdir()} == {0o600}
 
 
-FORK = """
-import os, sys
-from llmevents import MessageStart
-from llmevents.audit import AuditLog
-with AuditLog(sys.argv[1]) as log:
-    os.wait() if os.fork() else log.on_any(MessageStart("child", 0, 0))
-"""
-
-
-@posix_only
-def test_a_forked_child_is_refused(path):
-    assert "before a fork" in run_python("-c", FORK, path, **CHILD).stderr
-    assert verify(path).records == 1
-
-
 @pytest.mark.parametrize("redact", [None, ["Oslo"]])
 def test_threads_share_a_rotating_log(path, redact):
     bus = Bus(on_error="raise")
@@ -341,8 +345,8 @@ def test_a_pipe_is_not_replayed_as_nothing(path):
 
 
 def test_a_later_version_is_named(path):
-    path.write_text('{"v":3,"hash":"","shape":"new"}\n')
-    assert "version 3" in verify(path).problem
+    path.write_text('{"v":4,"hash":"","shape":"new"}\n')
+    assert "version 4" in verify(path).problem
 
 
 def test_half_a_surrogate_in_a_request(path, llm_server):
@@ -387,12 +391,37 @@ def test_where_there_is_a_full_sync_it_is_used(refusal, tmp_path, monkeypatch):
     assert calls == [51, "fsync"][: 1 + (refusal == errno.ENOTSUP)]
 
 
-def test_the_lock_is_the_one_that_the_first_release_takes(path):
-    """That release calls `flock` on `<name>.lock`, and may be running beside this one."""
+def test_a_lock_that_is_never_free_is_named(path, monkeypatch):
+    """Earlier releases hold `<name>.lock` for as long as the log is open."""
     fcntl = pytest.importorskip("fcntl")
+    monkeypatch.setattr("llmevents.audit.lock._PATIENCE", 0)
     with open(f"{path}.lock", "a") as theirs:
-        with AuditLog(path), pytest.raises(BlockingIOError):
-            fcntl.flock(theirs, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        fcntl.flock(theirs, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        with pytest.raises(AuditError, match="in use by another"):
+        fcntl.flock(theirs, fcntl.LOCK_EX)
+        with pytest.raises(AuditError, match="does not share it"):
             AuditLog(path)
+
+
+@pytest.mark.parametrize("key", [None, "k"])
+def test_an_answer_in_200_deltas_takes_under_20_kb(path, key):
+    events = events_of(Reply("word" * 200, delta_size=4).stream())
+    write(path, events, key=key)
+    assert path.stat().st_size < 20_000
+    assert [(event, event.time) for event in read(path)] == [(e, e.time) for e in events]
+
+
+def test_odd_files_meet_the_limits(path, monkeypatch):
+    monkeypatch.setattr("llmevents.audit.lines.MAX_LINE", 2**20)
+    start = to_dict(EVENTS[0]) | {"request": {"model": "m", "messages": [], "system": None}}
+    bodies = [{"piece": {"value": None}, "shared": {"value": n - 1} if n else {}} for n in range(9)]
+    bodies += [{"event": start, "shared": {"request/system": 8}}]
+    nested = (
+        json.dumps({"v": 2, "n": n, "prev": "", "hash": ""} | b) for n, b in enumerate(bodies)
+    )
+    for text, words in [
+        ("\0" * 2**22, "longer than the limit"),
+        ('{"v":2,"n":\n' * 2000, "line 1001: it is not an audit record"),
+        ("\n".join(nested), "nested more than 3 deep"),
+    ]:
+        path.write_text(text)
+        with pytest.raises(AuditError, match=words):
+            list(read(path))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import attrs
 import pytest
-from audit_helpers import events_of, replayed, write
+from audit_helpers import call_events, events_of, replayed, without_seals, write
 from helpers import CLAUDE_START, DONE, block, chunk, claude_end, fragment
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -16,7 +16,6 @@ from hypothesis import strategies as st
 from llmevents import (
     Bus,
     Citation,
-    ConfigError,
     Message,
     MessageStart,
     Request,
@@ -25,7 +24,8 @@ from llmevents import (
     Text,
     ToolCall,
 )
-from llmevents.audit import AuditLog, read
+from llmevents.audit import AuditLog, read, verify
+from llmevents.cli import main
 from llmevents.testing import Reply, check_grammar
 from llmevents.transforms import Redact
 
@@ -62,7 +62,7 @@ def as_function(text):
 
 
 def assert_no_secret(path):
-    text = path.read_text("utf-8")
+    text = without_seals(path.read_text("utf-8"))
     for _ in range(5):
         assert not re.search("[QZ]", text)
         text = re.sub(r"\\+u([0-9a-f]{4})", lambda escape: chr(int(escape[1], 16)), text)
@@ -135,12 +135,22 @@ def test_a_match_from_a_key_to_its_value_in_tags_and_custom_data(tmp_path):
     assert_no_secret(tmp_path / "log")
 
 
-def test_erasing_by_a_tag_that_is_redacted_is_refused(tmp_path):
-    with (
-        AuditLog(tmp_path / "log", redact=[r"\S+@\S+"]) as log,
-        pytest.raises(ConfigError, match="is redacted"),
-    ):
-        log.erase(where={"user": "ann@example.org"})
+@pytest.mark.parametrize("key", [None, "k"])
+def test_a_tag_that_is_redacted_still_finds_its_calls(tmp_path, key, capsys, monkeypatch):
+    path, ann = tmp_path / "log", "ann@example.org"
+    events = [
+        *call_events("a", [], "Hers", user=ann),
+        *call_events("b", [], user="bob@example.org"),
+    ]
+    write(path, events, redact=[r"\S+@\S+"], key=key)
+    assert "example" not in path.read_text()
+    if key:
+        monkeypatch.setenv("LLMEVENTS_AUDIT_KEY", key)
+    assert main(["audit", "show", str(path), "--where", f"user={ann}"]) == 0
+    assert "Hers" in (out := capsys.readouterr().out) and "Noted" not in out
+    assert main(["audit", "erase", str(path), "--where", f"user={ann}"]) == 0
+    assert "Hers" not in path.read_text() and path.read_text().count('"redacted_tags":[') == 2
+    assert verify(path, key).erased == 1
 
 
 def test_keys_that_all_match_stay_apart_and_short(tmp_path):

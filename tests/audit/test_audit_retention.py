@@ -5,7 +5,7 @@ import time
 from datetime import UTC, date, datetime
 
 import pytest
-from audit_helpers import after_each_kill, call_events, files_of, write
+from audit_helpers import after_each_kill, call_events, files_of, replayed, write
 
 from llmevents import ConfigError, Message
 from llmevents.audit import AuditError, AuditLog, read, verify
@@ -53,8 +53,8 @@ def test_each_day_has_a_file_and_pruning_needs_no_after(path):
 def test_a_live_log_and_one_that_is_all_old(path):
     with AuditLog(path, key="k") as log:
         assert len(log.prune(before=datetime(2026, 3, 4, 12))) == 3
-        assert len(log.prune(before=date(2026, 3, 5))) == 1
-        assert log.prune(before=date(2026, 3, 5)) == ()
+        assert days_in(path) == [3]
+        assert log.prune(before=date(2026, 3, 5)) == () and days_in(path) == []
         log.on_any(CALLS[0][0])
     assert verify(path, "k").head == log.head and days_in(path) == [0]
 
@@ -113,3 +113,21 @@ def test_a_rotated_file_is_not_taken_for_a_log_of_its_own(path):
     with pytest.raises(AuditError, match="rotated file"):
         prune(rotated, "k", before=date(2026, 12, 1))
     assert verify(path, key="k").ok
+
+
+@pytest.mark.parametrize("system", [None, "A prompt that later calls share"])
+def test_no_older_content_remains_in_a_log_that_never_rotates(tmp_path, system):
+    path, limit = tmp_path / "log", datetime.fromtimestamp(NOON + 50, UTC)
+    old, late, new = (
+        call_events(word, [Message.user(word)], word, system=system, at=NOON + offset)
+        for word, offset in (("Expired", 0), ("Delayed", 10), ("Recent", 100))
+    )
+    write(path, [*old, *new, *late])
+    for _ in after_each_kill(path, lambda: prune(path, before=limit)):
+        assert verify(path)
+        prune(path, before=limit)
+        report = verify(path)
+        assert (report.ok, report.erased, report.erasure_unfinished) == (True, 0, False)
+        assert replayed(path) == new and ':"Delayed"}' not in path.read_text()
+        assert '"text":"Expired"' not in path.read_text()
+        assert bool(report.pruned) == (system is None)

@@ -10,7 +10,15 @@ import sys
 
 import attrs
 import pytest
-from audit_helpers import events_of, play_turn, replayed, rich_events, turn_events, write
+from audit_helpers import (
+    events_of,
+    play_turn,
+    replayed,
+    rich_events,
+    turn_events,
+    without_seals,
+    write,
+)
 from helpers import DROPPED_IN_FINALIZERS, ROOT, WAIT, raising_at, stride
 
 from llmevents import Bus, Run, ToolCall
@@ -42,7 +50,7 @@ def output_of(events):
 
 
 def assert_no_trace(path):
-    assert not re.search("[QZXWVJKY]{2}|sk-", path.read_text("utf-8"))
+    assert not re.search("[QZXWVJKY]{2}|sk-", without_seals(path.read_text("utf-8")))
 
 
 def test_a_turn_replays_as_it_happened(path):

@@ -10,7 +10,9 @@ from audit_helpers import replayed, rich_events, write
 from helpers import ROOT
 
 from llmevents import Image
-from llmevents.audit import read, verify
+from llmevents.audit import checkpoint, read, verify
+from llmevents.audit.checkpoints import write_key_pair
+from llmevents.audit.conversion import convert
 from llmevents.audit.erasure import erase
 
 LOG = ROOT / "tests/data/audit-v2.jsonl"
@@ -50,6 +52,9 @@ def test_it_can_be_continued_and_erased(tmp_path):
     assert verify(path, KEY, expect_head=HEAD) and b"Weather" not in path.read_bytes()
 
 
-def test_it_is_written_by_default(tmp_path):
-    write(tmp_path / "log", [])
-    assert (tmp_path / "log").read_bytes().startswith(b'{"v":2,')
+def test_it_can_be_converted_and_signed(tmp_path):
+    path, new = Path(shutil.copy(LOG, tmp_path)), tmp_path / "new"
+    convert(path, new, KEY)
+    assert list(read(new)) == list(read(path))
+    private, public = write_key_pair(tmp_path / "signer")
+    assert verify(new, checkpoints=checkpoint(new, private, KEY), public_keys=public)

@@ -182,7 +182,7 @@ def test_watch_does_not_take_an_empty_key_for_none(tmp_path, monkeypatch):
 
 def test_a_chain_is_not_called_verified_while_the_key_is_empty(audit, monkeypatch):
     monkeypatch.setenv("LLMEVENTS_AUDIT_KEY", "")
-    printed = audit("export")
+    printed = audit("export", status=1)
     assert "The chain was not checked" in printed and "LLMEVENTS_AUDIT_KEY is empty" in printed
 
 

@@ -227,7 +227,8 @@ def test_conversations_keep_people_apart(audit):
 @pytest.mark.parametrize("action", READERS)
 def test_broken_chains_and_damage(audit, action, tmp_path, monkeypatch):
     write(log := tmp_path / "log", call("a", 1) + call("last", 2, answer="Final"), key="k")
-    audit(f"{action} log")
+    is_export = int(action.startswith("export"))
+    audit(f"{action} log", is_export)
     assert "is not checked" in audit.err
     monkeypatch.setenv("LLMEVENTS_AUDIT_KEY", "k")
     whole = audit(f"{action} log")
@@ -236,7 +237,7 @@ def test_broken_chains_and_damage(audit, action, tmp_path, monkeypatch):
     place = next(n for n, line in enumerate(lines) if b"text_delta" in line)
     for damage, status in ((b"", 0), (b"\xff notes\n", 1), (lines[place][:40] + b"\n", 1)):
         log.write_bytes(b"".join([*lines[:place], damage, *lines[place + 1 :]]))
-        printed = audit(f"{action} log", status)
+        printed = audit(f"{action} log", status | is_export)
         assert "is broken" in audit.err and audit.err.count("warning: skipped") == status
         if action == "export":
             assert "chain verified" in whole and "chain is broken" in printed and "Final" in printed

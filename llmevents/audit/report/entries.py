@@ -1,5 +1,6 @@
 """The parts of a turn that get a row or a heading of their own, and how each ended."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from llmevents import CustomStep, ModelStep, Step, ToolStep, Turn
@@ -59,3 +60,20 @@ def seconds_of(entry: ModelStep | ToolStep | Turn) -> float | None:
     if entry.started is None or entry.ended is None or is_unfinished(entry):
         return None
     return entry.ended - entry.started
+
+
+def flags_of(turn: Turn) -> Counter[str]:
+    """Count what an auditor looks for, by its name."""
+    counts: Counter[str] = Counter()
+    for step in (turn, *(step for _, step in turn.walk())):
+        if isinstance(step, ModelStep):
+            counts["failed call"] += step.outcome == "error"
+            counts["cut answer"] += step.outcome == "incomplete"
+            counts["cancelled call"] += step.outcome == "cancelled"
+            counts["retry"] += len(step.retries) + len(step.failed_calls)
+        elif isinstance(step, ToolStep):
+            counts["denied tool"] += step.state == "denied"
+            counts["failed tool"] += has_failed(step)
+        elif isinstance(step, Turn) and step.is_run:
+            counts["failed run"] += has_failed(step)
+    return +counts

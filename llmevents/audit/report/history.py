@@ -7,7 +7,7 @@ digests are kept.
 
 import contextlib
 import hashlib
-import itertools
+import math
 import sqlite3
 from collections.abc import Iterator
 
@@ -36,29 +36,35 @@ class Added:
 
     Attributes:
         earlier: The number of messages that are left out, because they have been shown.
+        older: The number that are left out, because they are from before the chosen period.
         system: The system prompt, unless it has been shown.
         system_as_in: The id of the call with which it was shown.
     """
 
     messages: tuple[Message, ...] = ()
     earlier: int = 0
+    older: int = 0
     system: str | None = None
     system_as_in: str | None = None
 
 
 @contextlib.contextmanager
-def open_history() -> Iterator["History"]:
+def open_history(since: float) -> Iterator["History"]:
     with scratch("seen (key PRIMARY KEY, value) WITHOUT ROWID") as database:
-        yield History(database)
+        yield History(database, hides_older=since > -math.inf)
 
 
 class History:
     """Remembers what was shown. Pass it calls and tool results in the order of their showing."""
 
-    def __init__(self, database: sqlite3.Connection) -> None:
+    def __init__(self, database: sqlite3.Connection, *, hides_older: bool) -> None:
         self._database = database
         self._conversations = 0
         self._scope = 0
+        self._hides_older = hides_older
+        # Most of a request is the one before it, which need not be digested and looked up again.
+        self._digests: dict[int, tuple[Message, bytes]] = {}  # These are by `id()`.
+        self._links: set[tuple[int, bytes | None, bytes]] = set()
 
     def enter_conversation(self, turn: Turn) -> int:
         """Return the number of the turn's conversation, and from now on compare only within it."""
@@ -81,21 +87,27 @@ class History:
         if (request := request_of(call)) is None:
             return Added()
         messages = [*request.messages, call.message]
-        digests = list(map(_message_digest, messages))
-        links = [_digest(self._scope, *pair) for pair in itertools.pairwise([None, *digests])]
+        known = self._digests
+        pairs = [known.get(id(each)) or (each, _message_digest(each)) for each in messages]
+        self._digests = {id(pair[0]): pair for pair in pairs}
+        digests = [digest for _, digest in pairs]
+        links = [(self._scope, *pair) for pair in zip([None, *digests], digests, strict=False)]
         # The question is shown even if it was asked before, so only what was answered is left out.
         answered = len(request.messages) - len(since_last_answer(request.messages))
-        new = []
+        new: list[Message] = []
+        older = 0
         for place, message in enumerate(messages):
-            alone = _digest(self._scope, None, digests[place])
-            is_shown = self._get(links[place])
+            is_shown = links[place] in self._links or self._get(_digest(*links[place]))
             if not is_shown:
-                self._put(links[place], 1)
-                self._put(alone, 1)
+                self._put(_digest(*links[place]), 1)
+                self._put(_digest(self._scope, None, digests[place]), 1)
             is_old = (is_shown and place < answered) or self._holds_shown_results(message)
-            if place < len(request.messages) and not is_old:
+            if self._hides_older and not is_old and older == place < answered:
+                older += 1
+            elif place < len(request.messages) and not is_old:
                 new.append(message)
-        added = Added(tuple(new), len(request.messages) - len(new))
+        self._links = set(links)
+        added = Added(tuple(new), len(request.messages) - len(new) - older, older)
         if not request.system:
             return added
         if first := self._get(key := _digest("system", request.system)):

@@ -6,7 +6,11 @@ log. So each turn is written to a temporary database, and the page is put togeth
 
 import base64
 import hashlib
+import json
+import sqlite3
+from collections import Counter, defaultdict
 from collections.abc import Iterable
+from decimal import Decimal
 from typing import Any, TextIO
 
 import jinja2
@@ -18,59 +22,92 @@ from llmevents.audit.report.chart import Chart
 from llmevents.audit.report.entries import (
     calls_of,
     children,
-    entries,
-    has_failed,
+    ending_of,
+    flags_of,
     seconds_of,
     time_of,
 )
 from llmevents.audit.report.history import asked_in, open_history, since_last_answer
 from llmevents.audit.scratch import scratch
+from llmevents.audit.selection import Selection
 from llmevents.helpers import dumps, media
-from llmevents.subscribers import wording
+from llmevents.subscribers import Totals, wording
 
-_TURNS = (
-    "turns (conversation, place, time, calls, tools, failed, title, html, "
-    "PRIMARY KEY (conversation, place))"
+_TURNS = "turns (row, place, html, PRIMARY KEY (row, place))"
+_ROWS = (
+    "CREATE TABLE rows (conversation, day, time, title, counts, cost, UNIQUE (conversation, day))"
 )
-# With `min`, SQLite takes the title from the row that has the earliest time.
-_CONVERSATIONS = (
-    "SELECT conversation, min(time), title, sum(calls), sum(tools), sum(failed) FROM turns "
-    "GROUP BY conversation ORDER BY conversation"
-)
-_TURNS_OF = "SELECT html FROM turns WHERE conversation = ? ORDER BY place"
+_ROW = "SELECT rowid, counts, cost FROM rows WHERE conversation = ? AND day = ?"
+_ALL_ROWS = "SELECT rowid, time, title, counts, cost FROM rows ORDER BY time, rowid"
+_TURNS_OF = "SELECT html FROM turns WHERE row = ? ORDER BY place"
 
 
-def write_html(turns: Iterable[Turn], logs: Logs, options: Iterable[str], output: TextIO) -> None:
-    days, models, pricer = totals.Grouping("day"), totals.Grouping("model"), totals.Pricer()
-    templates = _templates()
+class _Summary:
+    """The figures at the top of the page."""
+
+    def __init__(self) -> None:
+        self.pricer = totals.Pricer()
+        self.days, self.models, self.users = map(totals.Grouping, ("day", "model", "user"))
+        self.flags: Counter[str] = Counter()
+        self.tools: defaultdict[str, Counter[str]] = defaultdict(Counter)
+
+    def add(self, turn: Turn) -> tuple[Counter[str], Decimal | None]:
+        """Return the turn's own counts, and its known cost."""
+        own = Totals()
+        for call in calls_of(turn):
+            own = own.plus(record := self.pricer.record(call))
+            for grouping in (self.days, self.models, self.users):
+                grouping.add(call, record)
+        tools = [step for _, step in turn.walk() if isinstance(step, ToolStep)]
+        for tool in tools:
+            self.tools[tool.call.name or "-"].update([ending_of(tool)])
+            self.tools[tool.call.name or "-"]["asked for approval"] += tool.approval is not None
+        self.flags += (flags := flags_of(turn))
+        runs = sum(tool.index is not None for tool in tools)
+        return flags + Counter({"call": own.calls, "tool run": runs}), own.known_cost
+
+
+def write_html(turns: Iterable[Turn], logs: Logs, selection: Selection, output: TextIO) -> None:
+    summary, templates = _Summary(), _templates()
     macros: Any = templates.get_template("turn.html").module
-    with scratch(_TURNS) as database, open_history() as history:
+    with scratch(_TURNS) as database, open_history(selection.period[0]) as history:
+        database.execute(_ROWS)
         for place, turn in enumerate(turns):
-            steps, calls = [step for _, step in entries(turn)], calls_of(turn)
-            for call in calls:
-                record = pricer.record(call)
-                days.add(call, record)
-                models.add(call, record)
-            conversation = history.enter_conversation(turn)
-            tools = sum(isinstance(step, ToolStep) for step in steps)
-            counts = len(calls), tools, any(map(has_failed, steps))
-            title = macros.title(_title(turn, calls), text.tag_pairs(turn.metadata))
-            texts = str(title), str(macros.show_turn(turn, history, {}))
-            row = conversation, place, turn.time, *counts, *texts
-            database.execute("INSERT INTO turns VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
+            counts, cost = summary.add(turn)
+            key = history.enter_conversation(turn), _when(turn.time)[:10]
+            title = macros.title(_title(turn, calls_of(turn)), text.tag_pairs(turn.metadata))
+            new = *key, turn.time, str(title), "{}", None
+            database.execute("INSERT OR IGNORE INTO rows VALUES (?, ?, ?, ?, ?, ?)", new)
+            row = _add_to_row(database, key, counts, cost)
+            markup = str(macros.whole_turn(turn, history, counts, cost))
+            database.execute("INSERT INTO turns VALUES (?, ?, ?)", (row, place, markup))
+        erasures = sorted((e for c in logs.chains for e in c.erasures), key=lambda e: e.time)
         pieces = templates.get_template("page.html").generate(
             logs=logs,
-            options=options,
-            days=days,
-            models=models,
-            has_prices=pricer.has_prices,
-            figures=_figures(days),
-            charts=_charts(days),
-            conversations=database.execute(_CONVERSATIONS),
+            options=selection.options,
+            summary=summary,
+            erasures=erasures,
+            figures=_figures(summary, len(erasures)),
+            charts=_charts(summary.days),
+            rows=(
+                (number, time, title, json.loads(counts), cost and Decimal(cost))
+                for number, time, title, counts, cost in database.execute(_ALL_ROWS)
+            ),
             turns_of=lambda number: database.execute(_TURNS_OF, (number,)),
         )
         # Character references keep the text whole, whatever the encoding of standard output is.
         output.writelines(piece.encode("ascii", "xmlcharrefreplace").decode() for piece in pieces)
+
+
+def _add_to_row(
+    database: sqlite3.Connection, key: tuple[int, str], counts: Counter[str], cost: Decimal | None
+) -> int:
+    """A conversation has a row for each of its days."""
+    number, earlier_counts, total = database.execute(_ROW, key).fetchone()
+    total = total if cost is None else str(Decimal(total or 0) + cost)
+    values = json.dumps(counts + Counter(json.loads(earlier_counts))), total, number
+    database.execute("UPDATE rows SET counts = ?, cost = ? WHERE rowid = ?", values)
+    return int(number)
 
 
 def _templates() -> jinja2.Environment:
@@ -87,7 +124,7 @@ def _templates() -> jinja2.Environment:
         templates.tests[name] = cls.__instancecheck__
     functions: list[Any] = [children, dumps, seconds_of, time_of, totals.cells, text.during_note]
     functions += [text.earlier_note, text.logged_result, text.part_label, text.run_mark]
-    functions += [text.tag_pairs, text.tool_ending, text.approval_text]
+    functions += [text.tag_pairs, text.tool_ending, text.approval_text, text.older_note]
     templates.globals |= {function.__name__: function for function in functions}
     templates.globals |= {"wording": wording, "when": _when, "picture": _picture, "anchor": _anchor}
     templates.globals |= {
@@ -98,11 +135,14 @@ def _templates() -> jinja2.Environment:
     return templates
 
 
-def _figures(days: totals.Grouping) -> dict[str, str]:
-    figures = dict(zip(totals.COLUMNS, totals.cells(days.overall), strict=True))
-    if (cost := days.overall.known_cost) and cost >= 1:
+def _figures(summary: _Summary, erasures: int) -> dict[str, str]:
+    overall = summary.days.overall
+    figures = dict(zip(totals.COLUMNS, totals.cells(overall), strict=True))
+    if (cost := overall.known_cost) and cost >= 1:
         figures["Cost"] = f"${cost:,.2f}"
-    return figures
+    names = {"Cut answers": "cut answer", "Retries": "retry", "Denied tools": "denied tool"}
+    figures |= {name: f"{summary.flags[flag]:,}" for name, flag in names.items()}
+    return figures | {"Erasures": f"{erasures:,}"}
 
 
 def _charts(days: totals.Grouping) -> list[Chart]:

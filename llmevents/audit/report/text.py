@@ -58,6 +58,10 @@ def earlier_note(count: int) -> str:
     return f"{count:,} earlier message{'s' * (count != 1)}, shown above"
 
 
+def older_note(count: int) -> str:
+    return f"{count:,} earlier message{'s' * (count != 1)}, not from this period"
+
+
 def part_label(part: Part) -> str:
     """A label for a part that has no text, with a file's name or address if it has one."""
     names = [part.name] if isinstance(part, File) else []
@@ -139,6 +143,8 @@ def _call(call: ModelStep, history: History) -> Iterator[str]:
         yield one_line(f"(the system prompt of {added.system_as_in})")
     if added.earlier:
         yield f"({earlier_note(added.earlier)})"
+    if added.older:
+        yield f"({older_note(added.older)})"
     for message in added.messages:
         yield from _message(message)
     if call.content != "erased":

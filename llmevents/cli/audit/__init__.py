@@ -5,10 +5,11 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from llmevents import Bus
-from llmevents.cli.audit import maintenance
+from llmevents import Bus, ConfigError
+from llmevents.cli.audit import maintenance, proofs
 from llmevents.cli.common import KEY_VARIABLE, Commands, add_json_option, key_from_environment
 
+_FORMATS = ("html", "csv", "jsonl")
 _TAKE_A_STREAM = ("show", "replay")
 
 
@@ -41,8 +42,8 @@ def register(commands: Commands) -> None:
     )
     actions = parser.add_subparsers(metavar="ACTION", required=True)
 
-    def add(name: str, help: str, more: str = "") -> argparse.ArgumentParser:
-        action = actions.add_parser(name, help=help, description=f"{help.capitalize()}. {more}")
+    def add(name: str, help: str) -> argparse.ArgumentParser:
+        action = actions.add_parser(name, help=help, description=f"{help.capitalize()}.")
         action.add_argument("file", type=Path, metavar="FILE", help="a log, or a folder of logs")
         if name in _TAKE_A_STREAM:
             words = "more logs or folders, and last a STREAM: an id, or its beginning"
@@ -52,9 +53,7 @@ def register(commands: Commands) -> None:
         action.set_defaults(run=run, action=name)
         return action
 
-    verify = add("verify", "check the hash chain", f"A key is read from ${KEY_VARIABLE}.")
-    verify.add_argument("--expect-head", metavar="HASH", help="a head that the chain must reach")
-    verify.add_argument("--after", metavar="HASH", help="the head of the files that were archived")
+    proofs.register(actions)
     listing = add("list", "list the calls and runs, with their tags")
     show = add("show", "print what each turn added: requests, replies and tool runs")
     replay = add("replay", "play the replies again")
@@ -64,11 +63,12 @@ def register(commands: Commands) -> None:
     add_json_option(replay)
     stats = add("stats", "add up calls, tokens and cost")
     stats.add_argument("--by", default="model", metavar="KEY", help="model, day, or a tag's name")
-    export = add("export", "write a report as one page, or a row a call")
+    export = add("export", "write a report as one page, a row a call, or a line a turn")
     export.add_argument(
-        "--format", choices=["html", "csv"], help="by default html, or csv for a .csv file"
+        "--format", choices=_FORMATS, help="by default html, or the ending of --output"
     )
     export.add_argument("--output", type=Path, metavar="FILE", help="instead of standard output")
+    export.add_argument("--follow", action="store_true", help="go on as the log grows, as jsonl")
     for action in (listing, show, replay, stats, export):
         _add_filters(action)
     maintenance.register(actions)
@@ -88,18 +88,16 @@ def run(args: argparse.Namespace) -> int:
     from llmevents.audit.discover import find_logs, names_logs
     from llmevents.audit.merged import Logs
     from llmevents.cli.audit import actions
-    from llmevents.cli.audit.filters import selection_of
+    from llmevents.cli.audit.filters import pairs_of, selection_of
     from llmevents.cli.audit.progress import ProgressBar
 
     more, stream = list(args.stream if args.action in _TAKE_A_STREAM else args.more), None
     if args.action in _TAKE_A_STREAM and more and not names_logs(more[-1]):
         stream = more.pop()
     paths = find_logs([args.file, *map(Path, more)])
-    if args.action == "verify":
-        return actions.verify_all(paths, key_from_environment(), args.expect_head, args.after)
     selection = selection_of(args)
     with ProgressBar() as bar:
-        logs = Logs(paths, bar, bar.warn)
+        logs = Logs(paths, bar, bar.warn, selection.period, pairs_of(args.where))
         logs.check_chains(key_from_environment, KEY_VARIABLE)
         if stream is not None:
             logs.narrow_to(stream)
@@ -111,11 +109,17 @@ def run(args: argparse.Namespace) -> int:
             actions.list_calls(logs, selection, bar)
         elif args.action == "stats":
             actions.stats(logs, selection, bar, args.by)
-        else:
-            is_csv = args.output and args.output.suffix.lower() == ".csv"
-            actions.export(
-                logs, selection, bar, args.format or ("csv" if is_csv else "html"), args.output
-            )
+        elif not args.follow:
+            actions.export(logs, selection, bar, _format_of(args), args.output)
+        elif args.format not in (None, "jsonl"):
+            raise ConfigError("--follow writes only --format jsonl")
+        elif logs.do_verify:
+            actions.follow(logs, selection, bar, args.output)
     if logs.damaged:
         bar.warn(f"damaged lines that were skipped: {logs.damaged:,}")
-    return int(logs.damaged > 0)
+    return int(logs.damaged > 0 or (args.action == "export" and not logs.do_verify))
+
+
+def _format_of(args: argparse.Namespace) -> str:
+    ending = args.output.suffix.lower()[1:] if args.output else ""
+    return str(args.format or (ending if ending in _FORMATS else "html"))

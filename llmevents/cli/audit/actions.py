@@ -1,77 +1,35 @@
-"""What `llmevents audit` does: verify, list, show, replay, stats and export."""
+"""What `llmevents audit` does: list, show, replay, stats and export."""
 
 import contextlib
 import sys
+import time
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from llmevents import Bus, ConfigError, CustomStep, ModelStep, Step, ToolStep, Turn, Usage, audit
-from llmevents.audit.discover import is_log
+from llmevents import Bus, ConfigError, CustomStep, ModelStep, Step, ToolStep, Turn, Usage
+from llmevents.audit.discover import holds_records
+from llmevents.audit.files import rotated_files
 from llmevents.audit.merged import Logs
 from llmevents.audit.playback import check_speed, play
-from llmevents.audit.records import rotated_files
 from llmevents.audit.report.csv_rows import write_csv
 from llmevents.audit.report.entries import ending_of, entries, seconds_of, time_of
 from llmevents.audit.report.history import open_history
+from llmevents.audit.report.json_lines import write_json_lines
 from llmevents.audit.report.text import ABSENT, NESTING, lines_of, tag_pairs, time_text
 from llmevents.audit.report.totals import COLUMNS, NO_PRICES, Grouping, Pricer, cells, count_text
 from llmevents.audit.selection import Selection
+from llmevents.audit.turn_reader import TurnCollector
 from llmevents.cli.audit.progress import ProgressBar
-from llmevents.cli.common import KEY_VARIABLE, print_json, private_opener
+from llmevents.cli.common import print_json, private_opener
 from llmevents.subscribers import ConsoleRenderer
 from llmevents.subscribers.wording import one_line
 
+_POLL = 0.2
+_PATIENCE = 60  # A call that asked for tools outside a run is held this long for their results.
 _LIST_ROW = "{:32}  {:20}  {:>7}  {:>7}  {:>7}  {:17}  {:24}  {}"
 _STATS_ROW = "{:>7}  {:>7}  {:>9}  {:>13}  {:>13}  {:>9}  {:>12}  {:>8}"
-
-
-def verify_all(
-    paths: list[Path], key: str | None, expect_head: str | None, after: str | None
-) -> int:
-    if len(paths) == 1:
-        return verify(paths[0], key, expect_head, after)
-    if expect_head is not None or after is not None:
-        raise ConfigError("each log has its own head: give --expect-head and --after one log")
-    failed = 0
-    for path in paths:
-        print(one_line(f"== {path}"))
-        failed += verify(path, key, None, None)
-    print(f"FAILED: {failed:,} of {len(paths):,} logs" if failed else f"ok: {len(paths):,} logs")
-    return int(failed > 0)
-
-
-def verify(path: Path, key: str | None, expect_head: str | None, after: str | None) -> int:
-    with ProgressBar() as bar:
-        report = audit.verify(path, key, expect_head=expect_head, after=after, progress=bar)
-    if not report.intact:
-        place = f"{report.bad_file}, line {report.bad_line}" if report.bad_line else path
-        print(one_line(f"FAILED: {place}: {report.problem}"))
-        print(f"good records before that: {report.records:,}")
-        if not report.records and "key" in str(report.problem):
-            print(f"The key is read from {KEY_VARIABLE}.")
-        return 1
-    if report.lost:
-        print(one_line(f"FAILED: {path}: {report.problem}"))
-    print(f"{'intact' if report.lost else 'ok'}: {report.records:,} records")
-    print(f"head: {report.head}")
-    if expect_head:
-        grown = expect_head.strip().lower() != report.head
-        print(f"expected head: found{', and the log has grown since' if grown else ''}")
-    for file, number in report.torn:
-        print(one_line(f"torn by a crash: {file}, line {number}"))
-    runs = set(report.unfinished_runs)
-    for stream_id in report.unfinished:
-        kind = "run" if stream_id in runs else "stream"
-        print(f"unfinished {kind}: {one_line(stream_id)}")
-    if report.erased:
-        print(f"calls and runs erased: {report.erased:,}")
-    if report.erasure_unfinished:
-        print("an erasure was not finished: run it again")
-    if report.pruned:
-        print(f"records pruned: {report.pruned:,}")
-    return int(not report.ok)
 
 
 def list_calls(logs: Logs, selection: Selection, bar: ProgressBar) -> None:
@@ -91,7 +49,7 @@ def list_calls(logs: Logs, selection: Selection, bar: ProgressBar) -> None:
 
 def show(logs: Logs, selection: Selection, bar: ProgressBar) -> None:
     number = None
-    with open_history() as history:
+    with open_history(selection.period[0]) as history:
         for number, root in enumerate(selection.turns_of(logs)):
             bar.clear()
             print("\n" * bool(number) + "\n".join(lines_of(root, history)))
@@ -157,16 +115,37 @@ def export(
         turns = _with_bar_cleared(bar, selection.turns_of(logs))
         if format == "csv":
             write_csv(turns, output)
+        elif format == "jsonl":
+            write_json_lines(turns, output, Pricer())
         else:
             from llmevents.audit.report.page import write_html  # Jinja is slow to import.
 
-            write_html(turns, logs, selection.options, output)
+            write_html(turns, logs, selection, output)
+
+
+def follow(logs: Logs, selection: Selection, bar: ProgressBar, path: Path | None) -> None:
+    """Export each turn of a live log once it has ended, until the process is stopped."""
+    if len(logs.paths) > 1:
+        raise ConfigError("--follow takes one log")
+    logs.refuse_pipes()
+    bar.clear()
+    collector, pricer = TurnCollector(), Pricer()
+    with contextlib.nullcontext(sys.stdout) if path is None else _create(path, logs) as output:
+
+        def wait() -> None:
+            overdue = collector.release_ended(before=time.time() - _PATIENCE)
+            write_json_lines(selection.among(overdue), output, pricer)
+            output.flush()
+            time.sleep(_POLL)
+
+        for logged in logs.follow(wait):
+            write_json_lines(selection.among(collector.add(logged)), output, pricer)
 
 
 def _create(path: Path, logs: Logs) -> TextIO:
     """Open the output file. It gets the log's mode, since it holds the same content."""
     read = [file for log in logs.paths for file in (log, *rotated_files(log)) if file.exists()]
-    if path.is_file() and (is_log(path) or any(map(path.samefile, read))):
+    if path.is_file() and (holds_records(path) or any(map(path.samefile, read))):
         raise ConfigError(f"--output {path} would overwrite a log")
     return open(path, "w", encoding="utf-8", newline="", opener=private_opener)
 

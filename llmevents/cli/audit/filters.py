@@ -22,16 +22,19 @@ def where_of(pairs: list[str]) -> Callable[[dict[str, Any]], bool]:
     return lambda tags: all(any(fits(tags) for fits in each) for each in wanted.values())
 
 
+def pairs_of(options: list[str]) -> list[tuple[str, str]]:
+    return [(key, value) for key, _, value in (pair.partition("=") for pair in options)]
+
+
 def selection_of(args: argparse.Namespace) -> "Selection":
     from llmevents.audit.selection import Selection
-    from llmevents.audit.turn_reader import choosing, seconds_of
+    from llmevents.audit.turn_reader import choosing, period_of
 
-    since = None if args.since is None else seconds_of("--since", args.since)
-    until = None if args.until is None else seconds_of("--until", args.until, is_end=True)
-    if since is not None and until is not None and since >= until:
+    period = period_of(args.since, args.until, "--")
+    if period[0] >= period[1]:
         raise ConfigError(f"--since {args.since} is not before --until {args.until}")
     words = [f"--where {pair}" for pair in args.where]
     words += [f"--{name} {day}" for name in ("since", "until") if (day := getattr(args, name))]
     words += [f"--tool {name}" for name in args.tool] + ["--failed"] * args.failed
-    fits = choosing(where_of(args.where), since, until)
-    return Selection(fits, frozenset(args.tool), args.failed, tuple(words))
+    fits = choosing(where_of(args.where), period)
+    return Selection(fits, frozenset(args.tool), args.failed, tuple(words), period)

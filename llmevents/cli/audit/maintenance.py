@@ -1,4 +1,4 @@
-"""`llmevents audit erase`, `prune` and `convert`: the actions that write, to logs that are closed.
+"""`llmevents audit erase`, `prune` and `convert`: the actions that write.
 
 Every command imports this module as it starts, so each action imports `llmevents.audit` itself.
 """
@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from llmevents.cli.audit.filters import where_of
+from llmevents.cli.audit.filters import pairs_of, where_of
 from llmevents.cli.audit.progress import ProgressBar
 from llmevents.cli.common import KEY_VARIABLE, Commands, key_from_environment
 from llmevents.subscribers.wording import one_line
@@ -28,25 +28,27 @@ def register(actions: Commands) -> None:
         _erase,
         "remove the content and tags of some calls and runs",
         "Remove the content and tags of some calls and runs, for good. `audit list` with the same "
-        "--where shows which.",
+        "--where shows which. The exit status is 3 if nothing matches.",
     )
     prune = add(
         "prune",
         _prune,
-        "delete the files that are older than a date",
-        "Delete the oldest files, as far as all their events are from before a date.",
+        "remove all that is older than a date",
+        "Remove the events from before a date, and the files that hold nothing else.",
     )
     convert = add(
         "convert",
         _convert,
-        "write a version 1 log again in version 2",
-        "Verify a log, and write it again in version 2, which can be erased.",
+        "write a log again in the current version",
+        "Verify a log, and write it again in the current version, which can be erased.",
     )
     for parser in (erase, prune):
         parser.add_argument("logs", type=Path, nargs="+", metavar="FILE", help="a log, or a folder")
     erase.add_argument(
         "--where", action="append", required=True, metavar="KEY=VALUE", help="with this tag"
     )
+    erase.add_argument("--by", metavar="NAME", help="who asked; by default, the system's user")
+    erase.add_argument("--reason", metavar="TEXT", help="why, for the log's record")
     prune.add_argument(
         "--before", required=True, metavar="DATE", help="an ISO date or time, UTC by default"
     )
@@ -58,16 +60,18 @@ def register(actions: Commands) -> None:
 def _erase(args: argparse.Namespace) -> int:
     from llmevents.audit.erasure import Selector, erase
 
-    selector = Selector(where_of(args.where))
+    selector = Selector(where_of(args.where), pairs_of(args.where))
     counts = []
 
     def change(path: Path, key: str | None, bar: ProgressBar) -> str:
-        counts.append(len(erase(path, key, where=selector, progress=bar)))
+        ids = erase(path, key, where=selector, by=args.by, reason=args.reason, progress=bar)
+        counts.append(len(ids))
         return f"calls and runs erased: {counts[-1]:,}"
 
     status = _change_each(args.logs, change)
     if status == 0 and not any(counts):
         print(one_line(f"llmevents: {selector.explain_no_match()}"), file=sys.stderr)
+        return 3
     return status
 
 
@@ -78,7 +82,8 @@ def _prune(args: argparse.Namespace) -> int:
     before = parse_time("--before", args.before)
 
     def change(path: Path, key: str | None, bar: ProgressBar) -> str:
-        return f"files deleted: {len(prune(path, key, before=before, progress=bar)):,}"
+        deleted = prune(path, key, before=before, progress=bar)
+        return f"files deleted: {len(deleted):,}. No older content remains"
 
     return _change_each(args.logs, change)
 
