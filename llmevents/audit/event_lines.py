@@ -98,7 +98,9 @@ class EventLines:
         seq, time, text = event.get("seq"), event.get("time"), event["delta"]
         if not (type(seq) is int and isinstance(time, float) and isinstance(text, str)):
             return None
-        ticks = round((time - anchor.time) * TICKS) if 0 <= time - anchor.time < DAY else 0
+        # A short line is erased with its anchor, and a prune's limit is usually a midnight.
+        is_same_day = time >= anchor.time and time // DAY == anchor.time // DAY
+        ticks = round((time - anchor.time) * TICKS) if is_same_day else 0
         if anchor.time + ticks / TICKS != time:
             return None
         assert end.head

@@ -19,6 +19,7 @@ from pathlib import Path
 
 from llmevents.audit.files import is_at, open_private
 from llmevents.audit.records import AuditError
+from llmevents.system.process import on_fork
 
 _PATIENCE = 5  # A log cannot be opened if its lock is never free for this many seconds.
 # These are the locks that each thread has or awaits. A signal handler that waited for one of its
@@ -136,6 +137,7 @@ def maintenance_lock(log: Path) -> Iterator[None]:
         _claims[claim] = log
         while True:
             with open_private(name, owner=log) as file:
+                on_fork(file, io.FileIO.close)  # A child's copy would hold it if we were killed.
                 _lock(file)
                 if not is_at(file, name):  # The holder before has deleted it.
                     continue

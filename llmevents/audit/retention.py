@@ -20,6 +20,7 @@ from llmevents.audit import records
 from llmevents.audit.erasure import expire, is_before, until
 from llmevents.audit.fsync import sync_directory
 from llmevents.audit.lines import Progress
+from llmevents.audit.parts import DAY
 from llmevents.audit.reader import Line, scan_file, scan_records
 from llmevents.audit.records import Key, Prune, Record, StrPath
 from llmevents.audit.verification import verify_intact
@@ -102,7 +103,7 @@ def _find_cut(lines: Iterable[Line], before: float) -> tuple[list[Path], _Cut]:
             last_users |= dict.fromkeys(_referred_to(record), last := record.n)
             if record.event and first_event is None:
                 first_event = record.n
-            if record.event and recent is None and not is_before(record.event, before):
+            if recent is None and _is_recent(record, before):
                 recent = record.n
         old.append(file)
         if recent is not None:
@@ -112,6 +113,15 @@ def _find_cut(lines: Iterable[Line], before: float) -> tuple[list[Path], _Cut]:
         number = target if target < number <= last_users[target] else number
     removes_events = first_event is not None and first_event < number
     return old[:-1], _Cut(old[-1], number if removes_events else 0, removes_events)
+
+
+def _is_recent(record: Record, before: float) -> bool:
+    """Records of erasures and losses are kept as long as events are."""
+    if (erasure := record.erasure) and erasure.before is None:
+        # The writer of a call that is under way may not have seen its erasure yet.
+        return erasure.time >= before - DAY * bool(erasure.under_way)
+    body = record.open if record.open and record.open.get("lost") else record.event
+    return body is not None and not is_before(body, before)
 
 
 def _referred_to(record: Record) -> Iterator[int]:
@@ -135,4 +145,7 @@ def _from(number: int, lines: Iterator[Line]) -> Iterator[bytes]:
 
 
 def _is_old(line: Line, before: float) -> bool:
-    return bool(line.record and line.record.event and is_before(line.record.event, before))
+    """A torn line has no time, so its content may be old."""
+    if line.record is None:
+        return records.may_hold_content(line.data)
+    return bool(line.record.event and is_before(line.record.event, before))

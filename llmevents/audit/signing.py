@@ -8,9 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from llmevents.audit.checkpoints import Signer
+from llmevents.audit.erasure import until
 from llmevents.audit.fsync import sync_and_close
 from llmevents.audit.lines import Progress
-from llmevents.audit.records import AuditError, Key, StrPath
+from llmevents.audit.reader import BadLine, scan_after
+from llmevents.audit.records import AuditError, Key, Sealer, StrPath
 from llmevents.audit.verification import verify_intact
 from llmevents.audit.writer import Position, Writer
 from llmevents.system.process import new_lock
@@ -58,7 +60,7 @@ class CheckpointTimer:
     ) -> None:
         self._writer, self._signer, self._deliver = writer, signer, deliver
         self._lock, self._is_closing = new_lock(), threading.Event()
-        self._delivered: str | None = None
+        self._delivered, self._is_first = writer.position, True
         self._process = os.getpid()
         start_thread("llmevents-audit-checkpoints", lambda: self._work(seconds))
 
@@ -78,6 +80,14 @@ class CheckpointTimer:
 
     def _hand_out(self, position: Position) -> None:
         with self._lock:
-            if position.head != self._delivered:
+            if position.head != self._delivered.head or self._is_first:
+                self._check_up_to(position)
                 self._deliver(self._signer.note(position.log_id, position.length, position.head))
-                self._delivered = position.head
+                self._delivered, self._is_first = position, False
+
+    def _check_up_to(self, position: Position) -> None:
+        """Writers do not check each other's records, so one may have been added without the key."""
+        path, sealer = self._writer.path, Sealer(self._writer.key)
+        for line in until(position.length - 1, scan_after(path, self._delivered.length - 1)):
+            if line.record and not sealer.is_sealed(line.data, line.record):
+                raise BadLine(line, "the record was changed or forged, so no checkpoint is signed")

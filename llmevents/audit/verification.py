@@ -29,6 +29,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 import attrs
+import msgspec
 
 from llmevents import ConfigError
 from llmevents import events as ev
@@ -93,6 +94,8 @@ class Report:
         pruned_before: The time limit of the latest prune.
         pruned_checkpoints: The number of checkpoints that vouch only for pruned records.
         unvouched: The number of records at the end that no checkpoint or `expect_head` covers.
+        unvouched_removals: The number of erasures and prunes among those. Anybody who can write
+            the log can add one, unless it has a key and that was given.
         log_id: The log's id, as checkpoints give it.
         length: The number of records that were ever written, pruned ones included.
     """
@@ -115,6 +118,7 @@ class Report:
     pruned_before: float | None = None
     pruned_checkpoints: int = 0
     unvouched: int = 0
+    unvouched_removals: int = 0
     log_id: str | None = None
     length: int = 0
 
@@ -211,6 +215,7 @@ def verify_against(
         pruned_before=chain.pruned_before,
         pruned_checkpoints=sum(note.length <= chain.pruned for note in notes),
         unvouched=min(chain.records, chain.length - vouched),
+        unvouched_removals=sum(n >= vouched for n in chain.removals),
         log_id=chain.log_id,
         length=chain.length,
     )
@@ -286,6 +291,7 @@ class _Missing:
     head_before: str | None
     first: int
     last: int
+    prev: str | None
 
 
 class _Chain:
@@ -297,6 +303,7 @@ class _Chain:
         torn: The file and line number of each write that was cut short.
         live: Whether each stream or run that has not ended is a run, by its id.
         superseded: Those that had not ended when a new one reused the id.
+        removals: The number of the record of each prune, and of the end of each erasure.
         begins_at: The number of the first record from which none is missing.
         lost, erasures, pruned, pruned_before, log_id, length: As in `Report`.
     """
@@ -307,6 +314,7 @@ class _Chain:
         self.log_id: str | None = None
         self.pruned_before: float | None = None
         self.erasures: list[PastErasure] = []
+        self.removals: list[int] = []
         self.torn: list[tuple[Path, int]] = []
         self.live: dict[str, bool] = {}
         self.superseded: list[tuple[str, bool]] = []
@@ -315,7 +323,7 @@ class _Chain:
         self._follows_torn = False
         self._file: Path | None = None
         self._in_file = 0
-        self._erasure: Erasure | None = None
+        self._begun: dict[float, Erasure] = {}  # These are the unfinished erasures, by time.
         self._gaps: list[_Missing] = []
         self._pieces: dict[int, _Missing] = {}
         self._torn_lines: dict[int, _Missing] = {}
@@ -324,7 +332,7 @@ class _Chain:
 
     @property
     def is_erasing(self) -> bool:
-        return self._erasure is not None
+        return bool(self._begun)
 
     def add(self, line: Line) -> None:
         record = line.record
@@ -393,7 +401,7 @@ class _Chain:
 
     def _missing(self, line: Line, record: Record, problem: str) -> _Missing:
         place = line.file, line.number, self.records, self.head
-        return _Missing(problem, *place, first=record.place, last=record.place)
+        return _Missing(problem, *place, first=record.place, last=record.place, prev=record.prev)
 
     def _add_event(self, line: Line, record: Record, event: dict[str, Any]) -> None:
         id, type = str(event.get("stream_id")), str(event.get("type"))
@@ -422,12 +430,17 @@ class _Chain:
                 self.lost += lost
             self.log_id = record.open.get("log", self.log_id)
         elif record.erasure_end:
-            if (done := self._erasure) and done.before is None:
-                self.erasures.append(past_erasure(done))
-            self._erasure = None
+            counted: set[tuple[str, int]] = set()
+            for done in (each for each in self._begun.values() if each.before is None):
+                own = [call for call in done.calls if call[:2] not in counted]
+                self.erasures.append(past_erasure(msgspec.structs.replace(done, calls=own)))
+                counted.update(call[:2] for call in own)
+            self.removals.append(record.n)
+            self._begun = {}
         else:
             # One that follows an unfinished erasure names that one's calls again.
-            self._erasure = record.erasure or self._erasure
+            self._begun |= {record.erasure.time: record.erasure} if record.erasure else {}
+            self.removals += [record.n] if record.prune else []
             self._account_for(record)
 
     def _account_for(self, record: Record) -> None:
@@ -439,7 +452,11 @@ class _Chain:
     def _account_for_prune(self, prune: records.Prune) -> None:
         first_kept, self.pruned_before = prune.through + 1, prune.before
         self.pruned = max([self.pruned, *(g.first for g in self._gaps if g.first <= first_kept)])
-        self._gaps = [gap for gap in self._gaps if gap.first > first_kept]
+        self._gaps = [
+            gap
+            for gap in self._gaps
+            if gap.first > first_kept or (gap.first == first_kept and gap.prev != prune.head)
+        ]
         # Files that are pruned while they are being read take their erasure records with them.
         self._pieces = {n: each for n, each in self._pieces.items() if n >= first_kept}
         self._torn_lines = {n: each for n, each in self._torn_lines.items() if n > first_kept}

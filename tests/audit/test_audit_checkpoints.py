@@ -14,6 +14,7 @@ from helpers import WAIT
 from llmevents import ConfigError
 from llmevents.audit import AuditError, AuditLog, checkpoint, verify
 from llmevents.audit.erasure import erase
+from llmevents.audit.records import Sealer
 from llmevents.audit.retention import prune
 from llmevents.cli import main
 
@@ -141,3 +142,14 @@ def test_mistakes(audit):
     Path("changed").write_text(Path("log").read_text().replace("word", "ward"))
     with pytest.raises(AuditError, match="does not verify"):
         checkpoint("changed", secret)
+
+
+def test_a_record_that_was_added_without_the_key_is_not_signed():
+    notes = []
+    log = AuditLog("log", key="k", signing_key="old.key", on_checkpoint=notes.append)
+    start = b'{"v":3,"n":1,"prev":"%s","part":[0]' % log.head.encode()
+    with open("log", "ab") as file:
+        file.write(Sealer(None).seal(start, {"erasure_end": {"time": 0}})[0])
+    with pytest.raises(AuditError, match="forged"):
+        log.close()
+    assert not notes

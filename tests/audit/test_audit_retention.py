@@ -131,3 +131,27 @@ def test_no_older_content_remains_in_a_log_that_never_rotates(tmp_path, system):
         assert replayed(path) == new and ':"Delayed"}' not in path.read_text()
         assert '"text":"Expired"' not in path.read_text()
         assert bool(report.pruned) == (system is None)
+
+
+def test_recent_losses_and_erasures_outlast_a_prune_and_old_torn_lines_do_not(tmp_path):
+    write(path := tmp_path / "log", call_events("old", [], at=NOON, user="u"))
+    with AuditLog(path) as log:
+        log.erase(where={"user": "u"}, by="dpo")
+        log.note_loss(5)
+    with path.open("ab") as file:
+        file.write(b'{"d":[1,2,3,"Left over')
+    prune(path, before=date(2026, 3, 2))
+    report = verify(path)
+    assert (report.intact, report.lost, report.erasures[0].by) == (True, 5, "dpo")
+    assert not list(read(path)) and "Left over" not in path.read_text()
+
+
+def test_a_prune_does_not_hide_an_erasure_from_a_quiet_writer(tmp_path):
+    start, *rest = call_events("s", [], "QZXW", user="u")
+    with AuditLog(path := tmp_path / "log") as log:
+        log.on_any(start)
+        erase(path, where={"user": "u"})
+        prune(path, before=datetime.now(UTC))
+        for event in rest:
+            log.on_any(event)
+    assert verify(path) and "QZXW" not in path.read_text()

@@ -75,7 +75,8 @@ def write_html(turns: Iterable[Turn], logs: Logs, selection: Selection, output: 
         for place, turn in enumerate(turns):
             counts, cost = summary.add(turn)
             key = history.enter_conversation(turn), _when(turn.time)[:10]
-            title = macros.title(_title(turn, calls_of(turn)), text.tag_pairs(turn.metadata))
+            tags = [] if turn.content == "erased" else text.tag_pairs(turn.metadata)
+            title = macros.title(_title(turn, calls_of(turn)), tags)
             new = *key, turn.time, str(title), "{}", None
             database.execute("INSERT OR IGNORE INTO rows VALUES (?, ?, ?, ?, ?, ?)", new)
             row = _add_to_row(database, key, counts, cost)

@@ -124,6 +124,8 @@ def _verify_one(path: Path, notes: "list[Checkpoint]", args: argparse.Namespace)
     if args.expect_head:
         grown = args.expect_head.strip().lower() != report.head
         print(f"expected head: found{', and the log has grown since' if grown else ''}")
+    if notes and report.unvouched_removals:
+        print(f"erasures and prunes that no checkpoint covers: {report.unvouched_removals:,}")
     for line in (*_findings(report), _vouching(report, notes)):
         print(one_line(line))
     return int(not report.ok)
