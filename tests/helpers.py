@@ -16,14 +16,16 @@ from pathlib import Path
 import pytest
 
 from llmevents import Client, Parser, Policy, StreamError, Thinking, ToolCall
-from llmevents.formats.registry import FORMATS
+from llmevents.formats.registry import SENT_FORMATS
 from llmevents.runtime.stream import driver_of
 from llmevents.testing import Reply, check_grammar
 
 ROOT = Path(__file__).parent.parent
 WAIT = 20  # Seconds after which a wait for an event has plainly failed.
 DONE = b"data: [DONE]\n\n"
-PROVIDER_OF = {format: {"openai-responses": "openai"}.get(format, format) for format in FORMATS}
+PROVIDER_OF = {
+    format: {"openai-responses": "openai"}.get(format, format) for format in SENT_FORMATS
+}
 # Python reports and drops an exception that lands in a finalizer, as one from a signal may.
 DROPPED_IN_FINALIZERS = pytest.mark.filterwarnings(
     "ignore::pytest.PytestUnraisableExceptionWarning"

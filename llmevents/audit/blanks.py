@@ -14,7 +14,7 @@ from llmevents.content import EMPTY, Kind, Rule, rewrite, rules_of
 # These are the types of event that are still worth reading when their content is gone.
 OUTLINE_TYPES = frozenset(
     cls.type
-    for cls in get_args(ev.MessageStart | ev.Retry | ev.MessageEnd | ev.RunEvent)
+    for cls in get_args(ev.MessageStart | ev.Retry | ev.MessageEnd | ev.RunEvent | ev.RequestEvent)
     if cls is not ev.ToolRunProgress
 )
 ERASED_TAGS = {"erased": True}

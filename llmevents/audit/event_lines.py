@@ -22,6 +22,7 @@ class Entry:
         blank: What erasure is to leave of the members that hold content.
         sync: Wait until it is on the disk.
         level: It is `"metadata"` if the event was logged without its content.
+        tags: The event's tags, if they were redacted. They are never written.
         number: The number of its record, from just before that is written.
     """
 
@@ -29,6 +30,7 @@ class Entry:
     blank: dict[str, Any]
     sync: bool = False
     level: str | None = None
+    tags: dict[str, Any] | None = None
     is_erased: bool = False
     is_done: bool = False
     was_interrupted: bool = False
@@ -66,7 +68,7 @@ class EventLines:
 
     def write(self, entry: Entry) -> None:
         event, end = entry.event, self._end
-        call = self.open_calls.call_of(event)
+        call = self.open_calls.call_of(event, entry.tags)
         entry.is_erased = entry.is_erased or call.erasure is not None
         is_delta = "delta" in event and not entry.is_erased
         if is_delta and (sealed := self._short_line(event)):

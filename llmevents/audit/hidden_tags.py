@@ -6,12 +6,12 @@ somebody who already has the value, and the log's key if there is one, can recog
 
 import hmac
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import attrs
 
-from llmevents.helpers import encode, tag_text
+from llmevents.helpers import Where, encode, tag_text
 
 MEMBER = "redacted_tags"
 
@@ -41,3 +41,9 @@ class KnownTags:
             tags.update(
                 tag for tag in self.pairs if _fingerprint(self.key, found[0], *tag) in found
             )
+
+
+def known_from(where: Where) -> KnownTags:
+    """For a reader that has no key, and so finds them only in a log that has none."""
+    given = where.items() if isinstance(where, Mapping) else ()
+    return KnownTags(None, [(name, tag_text(value)) for name, value in given])

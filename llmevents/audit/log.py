@@ -213,7 +213,7 @@ class AuditLog:
             for entry in (each for each in entries if each.event["type"] == event.type):
                 logged = entry.event.get("metadata") or {}
                 if found := hidden_tags.fingerprints(self._writer.key, event.metadata, logged):
-                    entry.event[hidden_tags.MEMBER] = found
+                    entry.event[hidden_tags.MEMBER], entry.tags = found, dict(event.metadata)
                     entry.blank = entry.blank | {hidden_tags.MEMBER: None}
         return entries
 

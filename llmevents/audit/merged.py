@@ -13,7 +13,13 @@ from llmevents import ConfigError
 from llmevents.audit.hidden_tags import KnownTags
 from llmevents.audit.lines import IsWantedPart, Progress
 from llmevents.audit.logged import Logged, logged_events
-from llmevents.audit.parts import are_consecutive, choose_parts, erasures_after, parts_of_log
+from llmevents.audit.parts import (
+    are_consecutive,
+    begins_before,
+    choose_parts,
+    erasures_after,
+    parts_of_log,
+)
 from llmevents.audit.reader import BadLine, ignore_damage, refuse_pipe, scan_records
 from llmevents.audit.records import AuditError, key_bytes
 from llmevents.audit.repeats import without_repeats
@@ -66,7 +72,7 @@ class Logs:
         for path in () if period == ALL_TIME else (p for p in paths if not p.is_fifo()):
             parts = parts_of_log(path.resolve())
             self._wanted[path] = choose_parts(parts, *period)
-            if are_consecutive(parts):
+            if are_consecutive(parts) and begins_before(parts, period[0]):
                 self._without_gaps.add(path)
 
     @property

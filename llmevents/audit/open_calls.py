@@ -51,13 +51,13 @@ class OpenCalls:
             call.erasure = erasure if id in ids else call.erasure
             call.follow_parent()
 
-    def call_of(self, event: dict[str, Any]) -> OpenCall:
+    def call_of(self, event: dict[str, Any], tags: dict[str, Any] | None) -> OpenCall:
         id = event["stream_id"]
         call = self._calls.get(id)
         if call is None or event["type"] in START_TYPES:  # The id may have been used before.
             self._calls.pop(id, None)
             parent = self._calls.get(event.get("parent_id", ""))
-            call = OpenCall(day_of(event.get("time")), event.get("metadata") or {}, parent)
+            call = OpenCall(day_of(event.get("time")), tags or event.get("metadata") or {}, parent)
             call.follow_parent()
             self._calls[id] = call
         return call

@@ -178,3 +178,10 @@ def are_consecutive(parts: list[Part]) -> bool:
     return all(part.first is not None for part in parts) and all(
         part.first == before.last + 1 for before, part in pairs
     )
+
+
+def begins_before(parts: list[Part], moment: float) -> bool:
+    """Whether nothing that is missing from the start of a log can be from this time on."""
+    is_whole = bool(parts) and parts[0].first == 0 and parts[0].last > 0
+    first_day = next((part.days[-1] for part in parts if part.days), math.inf)
+    return is_whole or (first_day + 1) * DAY <= moment

@@ -10,6 +10,7 @@ from llmevents import Event, event_from_dict
 from llmevents import events as ev
 from llmevents.audit import records
 from llmevents.audit.blanks import OUTLINE_TYPES
+from llmevents.audit.hidden_tags import known_from
 from llmevents.audit.lines import TOO_LONG, IsWantedPart, Progress, Stretch, lines_in, stretches_of
 from llmevents.audit.parts import Part
 from llmevents.audit.pieces import Pieces
@@ -87,7 +88,9 @@ def read(path: StrPath, *, where: Where = None) -> Iterator[Event]:
         AuditError: A line is damaged, or is of a later version of the format.
     """
     wanted = None if where is None else Filter(where)
+    known = known_from(where)
     for line in scan(path):
+        known.restore((line.record and line.record.event) or {})
         if (event := line.event()) and (wanted is None or wanted.admits(event)):
             yield event
 

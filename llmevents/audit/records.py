@@ -32,8 +32,8 @@ StrPath = str | os.PathLike[str]
 # A stretch is consecutive messages: the number of the last one's piece, and how many there are.
 Stretch = tuple[int, int]
 Shared = dict[str, int | list[Stretch]]
-START_TYPES = ("message_start", "run_start")
-END_TYPES = ("message_end", "run_end")
+START_TYPES = ("message_start", "run_start", "request_start")
+END_TYPES = ("message_end", "run_end", "request_end")
 
 _BEGINNING = b'{"v":'
 _SEAL_SIZE = len(b',"hash":""}') + 64

@@ -89,4 +89,4 @@ class LogRedactor:
 def _key_of(event: ev.Event) -> _Key | None:
     if isinstance(event, ev.ToolRunProgress | ev.ToolRunEnd):
         return event.stream_id, event.index
-    return None if isinstance(event, ev.RunEvent) else (event.stream_id, None)
+    return None if isinstance(event, ev.RunEvent | ev.RequestEvent) else (event.stream_id, None)

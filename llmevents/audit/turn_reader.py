@@ -9,6 +9,7 @@ import attrs
 
 from llmevents import ConfigError, ModelStep, Step, ToolStep, Transcript, Turn
 from llmevents import events as ev
+from llmevents.audit.hidden_tags import known_from
 from llmevents.audit.logged import Logged, logged_events
 from llmevents.audit.parts import choose_parts, parts_of_log
 from llmevents.audit.records import StrPath
@@ -44,7 +45,7 @@ def turns(
     fits = choosing(where, period)
     is_whole = period == ALL_TIME or Path(path).is_fifo()
     wanted = None if is_whole else choose_parts(parts_of_log(Path(path).resolve()), *period)
-    events = without_repeats(logged_events(path, wanted=wanted))
+    events = without_repeats(logged_events(path, wanted=wanted, known=known_from(where)))
     return (chosen for turn in turns_in(events) for chosen in narrowed(turn, fits))
 
 

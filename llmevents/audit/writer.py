@@ -301,7 +301,7 @@ class Writer:
             # An exception that comes twice is the event's own, and must not block the queue.
             if not entry.is_done and (is_failure or entry.was_interrupted):
                 entry.is_done = True
-                self._lines.open_calls.call_of(entry.event)
+                self._lines.open_calls.call_of(entry.event, entry.tags)
                 self.note_loss()
             entry.was_interrupted = isinstance(error, Exception)
             if is_failure:

@@ -35,12 +35,22 @@ from llmevents.delivery import Delivery
 from llmevents.engine.ending import with_cancellation
 from llmevents.system.process import new_lock
 from llmevents.values.errors import subscriber_error
-from llmevents.values.events import End, Event, MessageEnd, MessageStart, RunEnd, RunStart
+from llmevents.values.events import (
+    End,
+    Event,
+    MessageEnd,
+    MessageStart,
+    RequestEnd,
+    RequestStart,
+    RunEnd,
+    RunStart,
+)
 from llmevents.values.masking import Masker
 from llmevents.values.outcome import ErrorInfo
+from llmevents.values.request_events import as_message_end
 
 _NOBODY = Receivers([], [])
-_STARTS = (MessageStart, RunStart)
+_STARTS = (MessageStart, RunStart, RequestStart)
 _this_thread = threading.local()
 # This guards every channel's registrations and children, since a tree may span several buses. A
 # router's lock may be held while it is taken, but not the other way round.
@@ -97,6 +107,8 @@ class Channel:
                 self.end = self._ending = event
             elif type(event) is RunEnd:
                 self._ending = event
+            elif type(event) is RequestEnd:
+                self.end, self._ending = as_message_end(event), event
             self._receivers, self._remaining = receivers, iter(receivers.in_order)
             self._event = event
         fatal = receiver = repeated = None
@@ -246,7 +258,10 @@ class Channel:
 
     def _fail_ending(self, error: ErrorInfo) -> None:
         """The later subscribers must not be told of a success that a critical one has refused."""
-        if self.end and not self.end.message.error:
+        if isinstance(self._ending, RequestEnd):
+            self._ending = attrs.evolve(self._ending, outcome="error", error=error)
+            self.end = as_message_end(self._ending)
+        elif self.end and not self.end.message.error:
             self.end = self._ending = with_cancellation(self.end, error)
         elif isinstance(self._ending, RunEnd) and self._ending.outcome != "error":
             self._ending = attrs.evolve(self._ending, outcome="error", detail=error.detail)

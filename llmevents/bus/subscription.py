@@ -141,7 +141,7 @@ class Registration:
         self.receivers: list[Receiver] = []
         chosen = None if where is None else Filter(where)
         if chosen:
-            self._add_filter(chosen.note_start, "message_start", "run_start")
+            self._add_filter(chosen.note_start, "message_start", "run_start", "request_start")
         calls = [
             (wanted, functools.partial(self._enqueue, handler), True)
             if via or is_async(handler)
@@ -162,7 +162,7 @@ class Registration:
                 Receiver(n, call, self, is_queued, ignores_repeats=repeats) for n in names
             ]
         if chosen:
-            self._add_filter(chosen.note_end, "message_end", "run_end")
+            self._add_filter(chosen.note_end, "message_end", "run_end", "request_end")
 
     def _through(self, pipeline: Pipeline, calls: list[tuple[str, Handler]]) -> Handler:
         """Return the one handler that feeds the pipeline, and gives what comes out to `calls`."""

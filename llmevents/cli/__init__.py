@@ -37,16 +37,7 @@ def _prepare_stdout() -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     """Return the exit status: 1 if a stream or a check failed, 2 for bad usage, 130 on Ctrl-C."""
     args = build_parser().parse_args(argv)
-    if "then" not in args:
-        _prepare_stdout()
-        return _run_command(args)
-    # `then` runs a user's program, whose output and exceptions are its own.
-    if (status := _run_command(args)) == 0:
-        args.then(args)
-    return status
-
-
-def _run_command(args: argparse.Namespace) -> int:
+    _prepare_stdout()
     # The commands' subscribers are critical, so their errors end up below, as one line.
     logging.getLogger("llmevents").addHandler(logging.NullHandler())
     try:

@@ -19,7 +19,7 @@ from llmevents.client.providers import provider_named
 from llmevents.client.wire import Body, format_for, give_warning, target_for
 from llmevents.delivery import ThreadDelivery
 from llmevents.formats import dicts
-from llmevents.formats.registry import check_format, encoder_for
+from llmevents.formats.registry import check_sent_format, encoder_for
 from llmevents.runtime.current import GivenParent
 from llmevents.runtime.driver import Driver
 from llmevents.runtime.stream import Stream, driver_of
@@ -80,7 +80,7 @@ class BaseClient(ABC):
         check_type("policy", policy, Policy, "a Policy, such as Policy.STRICT")
         row = provider_named(provider)
         self._has_own_format = format is not None
-        format = check_format(format or row.format)
+        format = check_sent_format(format or row.format)
         check_count("max_retries", limits.max_retries, least=0)
         if needs_no_key:
             row = attrs.evolve(row, needs_key=False)

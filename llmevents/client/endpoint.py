@@ -34,7 +34,7 @@ class Endpoint:
     def url(self, path: str, model: str) -> str:
         base = urlsplit(self.base_url)
         prefix = self.row.path_prefix(base, self.format, model)
-        if self.format == "gemini" and _NAMES_GEMINI_VERSION.search(prefix):
+        if self.format.startswith("gemini") and _NAMES_GEMINI_VERSION.search(prefix):
             path = path[path.index("/", 1) :]  # The base URL has chosen the API version.
         path, _, query = path.partition("?")
         prefix = prefix.removesuffix(path)  # People paste the whole URL of the endpoint.

@@ -54,6 +54,13 @@ _OPENAI = Dialect(
 )
 _LOCAL = Dialect(thinking_switch="template", turns="template", closed_schemas=False)
 _ANY_FILE = ("document", "document_url", "audio", "audio_url", "video", "video_url", "id")
+_GEMINI = Provider(
+    "gemini",
+    "https://generativelanguage.googleapis.com",
+    ("GOOGLE_API_KEY", "GEMINI_API_KEY"),
+    url_variable="GOOGLE_GEMINI_BASE_URL",
+    key_header="x-goog-api-key",
+)
 _VERTEX = Provider(
     "gemini",
     hosts.VERTEX_URL,
@@ -88,13 +95,8 @@ PROVIDERS = {
         dialect=Dialect(checks_history=True),
         path_prefix=hosts.given_prefix,
     ),
-    "gemini": Provider(
-        "gemini",
-        "https://generativelanguage.googleapis.com",
-        ("GOOGLE_API_KEY", "GEMINI_API_KEY"),
-        url_variable="GOOGLE_GEMINI_BASE_URL",
-        key_header="x-goog-api-key",
-    ),
+    "gemini": _GEMINI,
+    "gemini-interactions": attrs.evolve(_GEMINI, format="gemini-interactions"),
     "vertex": _VERTEX,
     "vertex-anthropic": attrs.evolve(
         _VERTEX, format="anthropic", url_variable="ANTHROPIC_VERTEX_BASE_URL"

@@ -11,7 +11,7 @@ from llmevents.formats.dicts import Messages, read_messages
 from llmevents.formats.failures import is_stale_thinking
 from llmevents.formats.history import WITHOUT_EARLIER_THINKING, prepare, without_thinking
 from llmevents.formats.models import family_of, model_of
-from llmevents.formats.registry import check_format, encoder_for
+from llmevents.formats.registry import check_sent_format, encoder_for
 from llmevents.formats.target import Target
 from llmevents.formats.thinking import will_think
 from llmevents.values.errors import ConfigError, check_type
@@ -50,7 +50,7 @@ def to_wire(
 
 def target_for(provider: str, format: str | None, model: str) -> Target:
     row = provider_named(provider)
-    return Target(provider, check_format(format or row.format), row.dialect, model)
+    return Target(provider, check_sent_format(format or row.format), row.dialect, model)
 
 
 def format_for(request: Request, target: Target, *, may_change: bool) -> str:

@@ -13,6 +13,7 @@ from llmevents.values import events as ev
 from llmevents.values.jsonvalue import loads
 from llmevents.values.message import Citation, Message, Part, Text, Thinking, ToolCall
 from llmevents.values.outcome import ErrorInfo, Observation, StopReason
+from llmevents.values.request_events import as_message_end, as_message_start, as_request_end
 
 
 class Fold:
@@ -32,6 +33,7 @@ class Fold:
         self._open: dict[int, io.StringIO] = {}
         self._citations: dict[int | None, list[Citation]] = {}
         self._attempts = 1
+        self._request: ev.RequestStart | None = None
 
     def add(self, event: ev.Event) -> None:
         self.last = event
@@ -60,6 +62,10 @@ class Fold:
                 self.start = event
             case ev.MessageEnd():
                 self.end = event
+            case ev.RequestStart():
+                self.start, self._request = as_message_start(event), event
+            case ev.RequestEnd():
+                self.end = as_message_end(event)
 
     @property
     def blocks(self) -> int:
@@ -151,6 +157,8 @@ class Fold:
             Observation(outcome=outcome, tool_arguments_valid=valid, attempts=self._attempts),
             self.start.metadata if self.start else {},
         )
+        if self._request and self.end:
+            self.last = closing[-1] = as_request_end(self.end, self._request)
         return closing
 
     def _begin(self, event: ev.TextStart | ev.ThinkingStart | ev.ToolCallStart | ev.Delta) -> None:

@@ -20,6 +20,7 @@ from collections.abc import Iterable, Sequence
 
 import attrs
 
+from llmevents.formats import later_choices
 from llmevents.formats.encoding import name_of_tool
 from llmevents.formats.files import common_image, normalise
 from llmevents.formats.hints import SIGNED
@@ -111,6 +112,8 @@ def _open_turn(message: Message, target: Target) -> "_Turn":
         if isinstance(part, ToolCall) and not (whole and part.complete):
             continue
         if isinstance(part, Text) and not part.text:
+            continue
+        if isinstance(part, ProviderPart) and part.kind == later_choices.KIND:
             continue
         if native:
             parts.append(part)

@@ -218,6 +218,7 @@ _UNKNOWN = Model("", "", "")
 def model_of(target: Target) -> Model:
     # Many hosts speak OpenAI's formats, each for its own models. Any other format names the host.
     host = target.provider if target.format.startswith("openai") else target.format
+    host = host.removesuffix("-interactions")
     return _find(host, target.model.lower())
 
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol, cast
 
 from llmevents.formats.decoder import Decoder
 from llmevents.formats.target import Target
-from llmevents.values.errors import unknown_name
+from llmevents.values.errors import ConfigError, unknown_name
 from llmevents.values.jsonvalue import Json
 from llmevents.values.message import Message, ProviderPart
 from llmevents.values.request import Request
@@ -22,8 +22,11 @@ _DECODERS = {
     "gemini": "GeminiDecoder",
     "ollama": "OllamaDecoder",
     "bedrock": "BedrockDecoder",
+    "gemini-interactions": "InteractionsDecoder",
+    "bedrock-invoke": "InvokeDecoder",
 }
 FORMATS = tuple(_DECODERS)
+SENT_FORMATS = tuple(format for format in FORMATS if format != "bedrock-invoke")
 # These are what chat pages post. They can only be read, by `from_wire`.
 BROWSER_FORMATS = ("ai-sdk", "ag-ui")
 
@@ -59,6 +62,12 @@ class Encoder(Protocol):
 def check_format(format: str) -> str:
     if format not in FORMATS:
         raise unknown_name("format", format, FORMATS)
+    return format
+
+
+def check_sent_format(format: str) -> str:
+    if check_format(format) not in SENT_FORMATS:
+        raise ConfigError(f'{format} can only be read: send "bedrock" or "anthropic" instead')
     return format
 
 

@@ -19,7 +19,7 @@ import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from time import monotonic
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from llmevents.bus.bus import Bus
 from llmevents.bus.queues import Backlog, enclosing_handlers
@@ -41,6 +41,7 @@ _ABORT_ATTEMPTS = 3
 _log = logging.getLogger("llmevents")
 family_lock = new_lock()  # See `current.py`. `cancel` never takes it, as signal handlers call that.
 # The value is the block, and the queued handlers that it was entered in.
+_T = TypeVar("_T")
 _current: contextvars.ContextVar["tuple[BlockScope, object] | None"] = contextvars.ContextVar(
     "block", default=None
 )
@@ -56,6 +57,21 @@ def block_in_context() -> "BlockScope | None":
     """
     held = _current.get()
     return held[0] if held and held[1] == enclosing_handlers() else None
+
+
+def in_this_block(function: Callable[..., _T]) -> Callable[..., _T]:
+    """Wrap work for another thread, which then has this block and nothing else of the context."""
+    if (block := block_in_context()) is None:
+        return function
+
+    def work(*args: Any, **options: Any) -> _T:
+        token = _current.set((block, enclosing_handlers()))
+        try:
+            return function(*args, **options)
+        finally:
+            _current.reset(token)
+
+    return work
 
 
 class BlockScope(Scope):
@@ -180,9 +196,9 @@ class BlockScope(Scope):
             block.buses_of_calls.add(bus)
             block = block.above
 
-    def count(self, reply: Message) -> None:
+    def count(self, reply: Message, *, is_chat: bool = True) -> None:
         """Note the reply of a stream that has ended in this block."""
-        self.last_reply = reply
+        self.last_reply = reply if is_chat else self.last_reply
         block: BlockScope | None = self
         with family_lock:
             while block:

@@ -22,6 +22,7 @@ from llmevents.values.events import Event
 from llmevents.values.masking import Masker
 from llmevents.values.message import Message
 from llmevents.values.outcome import ErrorInfo, ErrorKind, Observation, StopReason
+from llmevents.values.request_events import as_message_end
 
 _ON_THE_RESULT = ev.Start | ev.End | ev.ToolRunStart | ev.ToolRunEnd
 _OUTLIVED = ErrorInfo(ErrorKind.TRUNCATED, "its run or tool run ended before it did")
@@ -128,6 +129,8 @@ class Repeater:
             self._ready.append(event)
         if isinstance(event, ev.MessageEnd) and event.stream_id == self._id:
             self.end = event
+        elif isinstance(event, ev.RequestEnd) and event.stream_id == self._id:
+            self.end = as_message_end(event)
         elif self._is_run and isinstance(event, _ON_THE_RESULT):
             turn = self._transcript.add(event).turn
             if isinstance(event, ev.RunEnd) and event.stream_id == self._id:

@@ -179,7 +179,8 @@ class StreamScope(Scope):
     def finish(self) -> None:
         self.channel.close()
         if self.parent and self.channel.end and self._counted.acquire(blocking=False):
-            self.parent.count(self.channel.end.message)
+            is_chat = isinstance(self.channel.ending, MessageEnd)
+            self.parent.count(self.channel.end.message, is_chat=is_chat)
         super().finish()
 
     def _note_cause(self, error: Exception) -> None:

@@ -32,7 +32,7 @@ class Aggregator:
         self._live = LiveStreams(lambda event: Fold(), max_streams)
 
     def on_any(self, event: Event) -> None:
-        if isinstance(event, ev.RunEvent):
+        if isinstance(event, ev.RunEvent | ev.RequestEvent):
             return
         with self._lock:
             self._live.state_for(event).add(event)

@@ -164,7 +164,7 @@ class CallRecorder:
         if isinstance(event, ev.RunEvent | ev.Delta):
             return
         step = self._transcript.add(event).step
-        if not (isinstance(event, ev.MessageEnd) and isinstance(step, ModelStep)):
+        if not (isinstance(event, ev.End) and isinstance(step, ModelStep)):
             return
         record = CallRecord.of(step)
         try:

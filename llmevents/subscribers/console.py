@@ -68,6 +68,8 @@ class ConsoleRenderer:
         self._outputs: dict[tuple[str, int], Any] = {}
 
     def on_any(self, event: ev.Event) -> None:
+        if isinstance(event, ev.RequestEvent):
+            return
         with self._lock:
             if isinstance(event, ev.Delta) and event.stream_id in self._replies:
                 self._show_part(self._replies[event.stream_id], event)

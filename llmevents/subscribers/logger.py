@@ -45,6 +45,8 @@ class EventLogger:
         fields: dict[str, Any] = {
             name: getattr(event, name)
             for name in (
+                "operation",
+                "status",
                 "provider",
                 "model",
                 "block",
@@ -61,11 +63,11 @@ class EventLogger:
             if hasattr(event, name)
         }
         match event:
-            case ev.MessageStart() | ev.RunStart():
+            case ev.MessageStart() | ev.RunStart() | ev.RequestStart():
                 fields["metadata"] = event.metadata
                 if event.parent_id:
                     fields |= {"parent_id": event.parent_id, "parent_tool": event.parent_tool}
-            case ev.RunEnd():
+            case ev.RunEnd() | ev.RequestEnd():
                 fields |= to_plain(event.usage) | {"metadata": event.metadata}
             case ev.ToolRunEnd():
                 fields |= {"id": event.result.call_id, "name": event.result.name}
@@ -109,8 +111,8 @@ def _reply_fields(message: Message) -> dict[str, Any]:
 def _level(event: ev.Event) -> int:
     if isinstance(event, ev.MessageEnd) and event.message.error:
         return logging.ERROR
-    if isinstance(event, ev.RunEnd | ev.ToolRunEnd) and event.outcome == "error":
-        return logging.ERROR if isinstance(event, ev.RunEnd) else logging.WARNING
+    if isinstance(event, ev.RunEnd | ev.RequestEnd | ev.ToolRunEnd) and event.outcome == "error":
+        return logging.ERROR if isinstance(event, ev.End) else logging.WARNING
     if isinstance(
         event,
         ev.Start

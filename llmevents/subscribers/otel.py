@@ -99,6 +99,7 @@ _PROVIDERS = {
     "azure": "azure.ai.openai",
     "bedrock": "aws.bedrock",
     "gemini": "gcp.gemini",
+    "gemini-interactions": "gcp.gemini",
     "vertex": "gcp.vertex_ai",
     "vertex-anthropic": "gcp.vertex_ai",
     "mistral": "mistral_ai",
@@ -205,7 +206,7 @@ class OpenTelemetry:
         }
 
     def on_any(self, event: ev.Event) -> None:
-        if isinstance(event, ev.Delta | ev.ToolRunProgress):
+        if isinstance(event, ev.Delta | ev.ToolRunProgress | ev.RequestEvent):
             return
         update = self._transcript.add(event)
         for abandoned in update.abandoned:

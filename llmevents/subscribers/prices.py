@@ -18,6 +18,7 @@ VENDORS: dict[str | None, str] = {
     "bedrock": "aws",
     "deepseek": "deepseek",
     "gemini": "google",
+    "gemini-interactions": "google",
     "groq": "groq",
     "mistral": "mistral",
     "openai": "openai",

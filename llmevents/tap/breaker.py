@@ -13,10 +13,10 @@ from functools import partial
 from typing import Any, TypeVar
 
 from llmevents.bus.channel import Channel
-from llmevents.engine.engine import Engine
 from llmevents.runtime.blocks import BlockScope
 from llmevents.runtime.pushed import PushedScope
 from llmevents.runtime.source import Source
+from llmevents.runtime.stream_scope import EventMaker
 from llmevents.system.threads import Latch, running_loop
 from llmevents.values.errors import RunCancelled, Stopped
 
@@ -105,7 +105,9 @@ class TappedScope(PushedScope):
     Any other cancel, as when the tap is removed, ends it only on the bus.
     """
 
-    def __init__(self, source: Source, engine: Engine, channel: Channel, breaker: Breaker) -> None:
+    def __init__(
+        self, source: Source, engine: EventMaker, channel: Channel, breaker: Breaker
+    ) -> None:
         super().__init__(source, engine, channel)
         self.thread, self._breaker = threading.current_thread(), breaker
 

@@ -12,7 +12,8 @@ import msgspec
 from llmevents.client.providers import PROVIDERS
 from llmevents.formats.wire_request import from_wire
 from llmevents.tap.inflate import inflater
-from llmevents.values.jsonvalue import MAX_DEPTH, is_deeper, loads_frame
+from llmevents.tap.operations import may_be_operation, operation_of
+from llmevents.values.jsonvalue import MAX_DEPTH, fix_surrogates, is_deeper, loads_frame
 from llmevents.values.masking import Masker, header_secrets, server_of, url_secrets
 from llmevents.values.request import Request
 
@@ -33,13 +34,17 @@ _ROUTES = [
     ("/api/generate", "ollama", ["prompt model"]),
     ("/converse", "bedrock", ["messages", "promptVariables"]),
     ("/converse-stream", "bedrock", ["messages", "promptVariables"]),
+    ("/completions", "openai-chat", ["prompt"]),
+    ("/interactions", "gemini-interactions", ["model input", "agent input"]),
+    ("/invoke", "bedrock-invoke", ["messages anthropic_version"]),
+    ("/invoke-with-response-stream", "bedrock-invoke", ["messages anthropic_version"]),
 ]
 _ENDINGS = tuple(row[0] for row in _ROUTES)
 # The body of each row has one of these keys.
-_KEY = r'"(?:messages|model|contents|prompt|promptVariables)"'
+_KEY = r'"(?:messages|model|contents|prompt|promptVariables|agent)"'
 _KEY_IN_TEXT, _KEY_IN_BYTES = re.compile(_KEY), re.compile(_KEY.encode())
 _MODEL_IN_PATH = re.compile(
-    r"/(?:models?|deployments|tunedModels|endpoints)/(.+?)(?:/chat/|/converse|:\w+$)"
+    r"/(?:models?|deployments|tunedModels|endpoints)/(.+?)(?:/chat/|/converse|/invoke|/count-tokens$|/(?:completions|embeddings)$|/images/|/audio/|:\w+$)"
 )
 # The provider table has the other hosts. These have the customer or the region in their names.
 _HOSTS = [
@@ -58,19 +63,33 @@ _ROW_FOR_FORMAT = {
     ("vertex", "anthropic"): "vertex-anthropic",
 }
 # Other APIs have these paths too, so a call to one is told by its body, its host or its headers.
-_COMMON_PATHS = ("/messages", "/responses", "/api/chat", "/api/generate", "/converse")
+_COMMON_PATHS = {"/messages", "/responses", "/api/chat", "/api/generate", "/converse"}
+_COMMON_PATHS |= {"/completions", "/interactions"}
+_FETCH = re.compile(r"/(responses|interactions)/((?:resp_|v1_)[\w-]+)$")
+_MODEL_IN_BODY = re.compile(rb'(?<!\\)"model(?:"\s*:\s*"|"\r\n\r\n)([^"\\\r]{1,200})["\r]')
+_USER_FIELDS = ("user", "safety_identifier", "user_id")
+_TAG_FIELDS = ("labels", "requestMetadata", "metadata")
 _MOST_INFLATED = 128 << 20
 
 
 @attrs.frozen(repr=False)
 class ModelCall:
-    """A recognised model call. Its credentials are not in `request`, and `masker` knows them."""
+    """A recognised model call. Its credentials are not in `request`, and `masker` knows them.
+
+    Attributes:
+        tags: What the request says of whom it is for.
+        operation: If it is no chat that we can read, what it is. `request` then has only a model.
+        fetches: The id of the stored reply that it asks for, if it does.
+    """
 
     format: str
     provider: str | None
     server: str
     request: Request
     masker: Masker
+    tags: dict[str, Any] = attrs.Factory(dict)
+    operation: str | None = None
+    fetches: str | None = None
 
     @property
     def missing(self) -> str | None:
@@ -79,9 +98,12 @@ class ModelCall:
         return extra.get("unread") if len(extra) == 1 and not self.request.messages else None
 
 
-def may_be_model_call(url: str) -> bool:
+def may_be_model_call(method: str, url: str) -> bool:
     """A quick check of the URL, which rules out most other requests. `url` may be only a path."""
-    return url.partition("?")[0].rstrip("/").endswith(_ENDINGS)
+    path = url.partition("?")[0].rstrip("/")
+    if method == "POST":
+        return path.endswith(_ENDINGS) or may_be_operation(unquote(path))
+    return method == "GET" and bool(_FETCH.search(path))
 
 
 def _may_be_prompt(body: bytes | str) -> bool:
@@ -89,42 +111,105 @@ def _may_be_prompt(body: bytes | str) -> bool:
     return bool(_KEY_IN_TEXT.search(body) if isinstance(body, str) else _KEY_IN_BYTES.search(body))
 
 
-def recognise(url: str, headers: Mapping[str, object], body: object) -> ModelCall | None:
-    """Read a POST whose URL `may_be_model_call`. A body that is no bytes or text is a stream.
+def recognise(
+    method: str, url: str, headers: Mapping[str, object], body: object, *, is_known_host: bool
+) -> ModelCall | None:
+    """Read a request. A body that is no bytes or text is a stream.
 
     A call whose body cannot be read is still a call. Its `extra_body` says what is known of it.
+
+    Args:
+        is_known_host: The server is known to be a model's, even if it is no provider's.
     """
     parts = urlsplit(url)
     path = unquote(parts.path).rstrip("/")
-    route = next((row for row in _ROUTES if path.endswith(row[0])), None)
-    if route is None or "/count-tokens:" in path:  # On Vertex, that looks like a model's name.
-        return None
-    ending, format, field_sets = route
     in_path = _MODEL_IN_PATH.search(path)
-    if format == "bedrock" and not in_path:
-        return None
-    model, provider = in_path[1] if in_path else None, _provider(parts, format)
-    try:
-        body = _whole(body, str(_as_text(headers.get("content-encoding", ""))))
-    except Exception as error:
-        is_told = provider or in_path or "anthropic-version" in headers
-        if ending in _COMMON_PATHS and not is_told:
-            return None
-        request = _unread(model, str(error))
+    request = Request(model=in_path[1] if in_path else "", messages=())
+    bare = ModelCall("", _provider(parts, ""), server_of(url), request, Masker())
+    if method == "POST":
+        call = _posted(
+            bare, path, headers, body, is_known_host=is_known_host or bool(bare.provider)
+        )
+    elif method == "GET" and (found := _FETCH.search(path)):
+        format = "openai-responses" if found[1] == "responses" else "gemini-interactions"
+        request = attrs.evolve(request, buffered="stream=true" not in parts.query.lower())
+        call = attrs.evolve(bare, format=format, request=request, fetches=found[2])
     else:
-        if not _may_be_prompt(body):
-            return None
-        if (data := _parse(body)) is None:
-            request = _unread(model, "it is not JSON, or is nested too deeply", body)
-        elif any(all(_has(data, field) for field in fields.split()) for fields in field_sets):
-            request = _read(data, format, model, body)
-        else:
-            return None
-    if format in ("gemini", "bedrock"):  # Only their URLs say whether the reply is streamed.
-        request = attrs.evolve(request, buffered="stream" not in ending)
+        return None
+    if call is None:
+        return None
     in_headers = header_secrets((name, _as_text(value)) for name, value in headers.items())
     masker = Masker([*in_headers, *url_secrets(url)])
-    return ModelCall(format, provider, server_of(url), masker.request(request), masker)
+    provider = _provider(parts, call.format)
+    return attrs.evolve(
+        call, provider=provider, request=masker.request(call.request), masker=masker
+    )
+
+
+def _posted(
+    call: ModelCall, path: str, headers: Mapping[str, object], body: object, *, is_known_host: bool
+) -> ModelCall | None:
+    model = call.request.model or None
+    ending, format, field_sets = next((r for r in _ROUTES if path.endswith(r[0])), ("", "", []))
+    # On Vertex, "count-tokens" looks like a model's name.
+    is_chat = bool(format) and "/count-tokens:" not in path
+    is_chat &= bool(model) or not format.startswith("bedrock")
+    if not (is_chat or is_known_host or operation_of(path, is_known_host=False, names_model=True)):
+        return None
+    try:
+        text = _whole(body, str(_as_text(headers.get("content-encoding", ""))))
+    except Exception as error:
+        is_told = is_known_host or model or "anthropic-version" in headers
+        if is_chat and (is_told or ending not in _COMMON_PATHS):
+            return attrs.evolve(call, format=format, request=_unread(model, str(error)))
+        text = b""
+    if is_chat and _may_be_prompt(text):
+        if (data := _parse(text)) is None:
+            request = _unread(model, "it is not JSON, or is nested too deeply", text)
+            return attrs.evolve(call, format=format, request=request)
+        if any(all(_has(data, field) for field in fields.split()) for fields in field_sets):
+            request = _read(data, format, model, text)
+            if format in (
+                "gemini",
+                "bedrock",
+                "bedrock-invoke",
+            ):  # Only the URL says if it streams.
+                request = attrs.evolve(request, buffered="stream" not in ending)
+            return attrs.evolve(call, format=format, request=request, tags=tags_in(data))
+    raw = text.encode(errors="replace") if isinstance(text, str) else text
+    named = _MODEL_IN_BODY.search(raw)
+    model = named[1].decode(errors="replace") if named else model
+    names_model = bool(model) or b'"input_file_id"' in raw
+    operation = operation_of(path, is_known_host=is_known_host, names_model=names_model)
+    if (
+        is_chat
+        and (is_known_host or ending not in _COMMON_PATHS)
+        and headers.get("content-encoding")
+    ):
+        operation = operation or "chat"  # Nothing here can undo its compression.
+    if operation is None:
+        return None
+    tags = tags_in(_parse(raw)) if raw.lstrip()[:1] == b"{" else {}
+    request = Request(model=model or "", messages=())
+    return attrs.evolve(call, request=request, operation=operation, tags=tags)
+
+
+def tags_in(body: object) -> dict[str, Any]:
+    """The plain values of a body's own metadata, and `user` from whichever field has that."""
+    if not isinstance(body, dict):
+        return {}
+    tags = {
+        fix_surrogates(name): fix_surrogates(value) if isinstance(value, str) else value
+        for field in _TAG_FIELDS
+        if isinstance(body.get(field), dict)
+        for name, value in body[field].items()
+        if isinstance(value, str | int)
+    }
+    users = (fields.get(name) for fields in (body, tags) for name in _USER_FIELDS)
+    user = next((each for each in users if each and isinstance(each, str | int)), None)
+    return tags | (
+        {"user": fix_surrogates(user) if isinstance(user, str) else user} if user else {}
+    )
 
 
 def _whole(body: Any, content_encoding: str) -> bytes | str:

@@ -2,7 +2,7 @@
 
 A hook tells a `Recorder` what the application sees, just as the application sees it:
 
-    begin       The request is about to be sent. `message_start` is published.
+    start       The request is about to be sent. `message_start` is published.
     response    The status and the headers have come.
     data        A read has given these bytes.
     end         A read has found the end of the body.
@@ -19,10 +19,10 @@ failed, or is logged.
 
 import contextlib
 import contextvars
-import logging
 import threading
+import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 from urllib.parse import unquote, urljoin, urlsplit
@@ -30,27 +30,26 @@ from urllib.parse import unquote, urljoin, urlsplit
 import attrs
 
 from llmevents.bus.bus import Bus, open_channel
-from llmevents.client.tap_guard import Publishing, is_published
-from llmevents.engine.engine import CallInfo, Engine
+from llmevents.client.tap_guard import Publishing
+from llmevents.engine.engine import CallInfo, Engine, new_stream_id
 from llmevents.runtime.blocks import BlockScope, block_in_context
-from llmevents.runtime.current import choosing_parent, current_parent
 from llmevents.runtime.http_errors import MAX_ERROR_BODY, http_error, request_id_of
 from llmevents.runtime.pushed import PushedScope
 from llmevents.runtime.source import Source
-from llmevents.system.process import check_for_fork
 from llmevents.system.threads import CleanUp
 from llmevents.tap.breaker import Breaker, TappedScope
 from llmevents.tap.inflate import Inflate, inflater
 from llmevents.tap.patches import warning_if_unknown
-from llmevents.tap.recognise import ModelCall, may_be_model_call, recognise
+from llmevents.tap.recognise import ModelCall
+from llmevents.tap.request_engine import RequestEngine
+from llmevents.tap.stored_replies import StoredReplies
 from llmevents.values.errors import Failure, StreamError, malformed
+from llmevents.values.events import RequestStart
 from llmevents.values.hosts import Hosts
-from llmevents.values.masking import server_of
-from llmevents.values.message import Message
-from llmevents.values.outcome import ErrorInfo, ErrorKind
+from llmevents.values.outcome import ErrorKind
 from llmevents.values.policy import Policy
 
-_log = logging.getLogger("llmevents")
+_MAX_FETCH = Policy.DEFAULT.max_message_bytes
 
 
 @attrs.frozen(eq=False)
@@ -65,11 +64,11 @@ class Listener:
     calls: "weakref.WeakValueDictionary[int, PushedScope]" = attrs.Factory(
         weakref.WeakValueDictionary
     )
+    stored: StoredReplies = attrs.Factory(StoredReplies)
 
 
-listeners: list[Listener] = []  # These are the taps that are installed.
 # This has the URL to which a call has just been redirected, which need not look like a model's.
-_redirect: contextvars.ContextVar[tuple[str, ModelCall] | None] = contextvars.ContextVar(
+redirect: contextvars.ContextVar[tuple[str, ModelCall] | None] = contextvars.ContextVar(
     "redirect", default=None
 )
 _sending: contextvars.ContextVar[Breaker | None] = contextvars.ContextVar("sending", default=None)
@@ -96,7 +95,11 @@ class TappedStream:
         breaker: Breaker,
         is_child: bool,
     ) -> None:
-        self.policy, self.raise_on_cut = listener.policy, listener.raise_on_cut
+        self.policy, self.stored = listener.policy, listener.stored
+        self.raise_on_cut = listener.raise_on_cut and not call.operation
+        # Work that a run has left behind on a thread is nobody's child, but is still for its user.
+        block = parent or block_in_context()
+        self.tags = call.tags | (block.metadata if block else {})
         source = Source()
         self.info = source.call_info = CallInfo(
             request=call.request,
@@ -105,17 +108,27 @@ class TappedStream:
             tapped=True,
             was_sent=False,
         )
-        self.engine = Engine(
-            call.format,
-            listener.policy,
-            None,
-            call=self.info,
-            provider=call.provider,
-            model=call.request.model or None,
-            metadata=parent.metadata if parent else None,
-            parent_id=parent.channel.stream_id if parent else None,
-            parent_tool=parent.tool if parent else None,
-        )
+        model = call.request.model or None
+        place: dict[str, Any] = {
+            "metadata": self.tags,
+            "parent_id": parent.channel.stream_id if parent else None,
+            "parent_tool": parent.tool if parent else None,
+        }
+        self.engine: Engine | RequestEngine
+        if call.operation:
+            facts = call.operation, call.provider, model, call.server
+            start = RequestStart(new_stream_id(), 0, time.time(), *facts, **place)
+            self.engine = RequestEngine(start, self.info)
+        else:
+            self.engine = Engine(
+                call.format,
+                self.policy,
+                None,
+                call=self.info,
+                provider=call.provider,
+                model=model,
+                **place,
+            )
         channel = open_channel(listener.bus, self.engine.stream_id, call.masker)
         self.scope = listener.calls[id(channel)] = TappedScope(
             source, self.engine, channel, breaker
@@ -141,6 +154,14 @@ class Recorder:
         self._error_body = b""
         self._clean_up = CleanUp()
 
+    def start(self) -> "Recorder":
+        for stream in self._streams:
+            stream.scope.push()
+        self.raise_fatal()
+        for stream in self._streams:
+            stream.info.was_sent = True
+        return self
+
     def __del__(self) -> None:
         self.closed()
 
@@ -165,9 +186,7 @@ class Recorder:
             try:
                 yield
             except Exception:
-                self._finish(
-                    Engine.receive_end, malformed(f"the tap cannot read {library}'s reply")
-                )
+                self._finish(malformed(f"the tap cannot read {library}'s reply"))
                 raise
 
     @contextlib.contextmanager
@@ -196,12 +215,14 @@ class Recorder:
         headers = {name.lower(): value for name, value in headers.items()}
         for stream in self._streams:
             stream.info.request_id = request_id_of(headers)
+            if isinstance(stream.engine, RequestEngine):
+                stream.engine.status = status
         if not 200 <= status < 300:
             self._error = status, reason or "", headers
         if 300 <= status < 400 and "location" in headers:
             with contextlib.suppress(ValueError):
-                _redirect.set((_path_of(urljoin(self._url, headers["location"])), self._call))
-        limit = max(stream.policy.max_message_bytes for stream in self._streams)
+                redirect.set((path_of(urljoin(self._url, headers["location"])), self._call))
+        limit = max((s.policy.max_message_bytes for s in self._streams), default=_MAX_FETCH)
         self._inflate = inflater(headers.get("content-encoding", ""), limit)
 
     def data(self, data: bytes, *, inflated: bool) -> None:
@@ -237,20 +258,20 @@ class Recorder:
     def _take_compressed(self, inflate: Inflate, data: bytes) -> None:
         pieces = inflate(data)
         while len(self._error_body) < MAX_ERROR_BODY:
-            if all(stream.scope.ended.is_set for stream in self._streams):
+            if self._streams and all(stream.scope.ended.is_set for stream in self._streams):
                 return
             try:
                 piece = next(pieces, None)
             except Exception as error:
                 detail = f"the tap cannot inflate the body: {type(error).__name__}: {error}"
-                self._finish(Engine.receive_end, malformed(detail))
+                self._finish(malformed(detail))
                 return
             if piece is None:
                 return
             self._take(piece)
 
     def end(self) -> None:
-        self._finish(Engine.receive_end, None)
+        self._finish(None)
         self.raise_fatal()
         for stream in self._streams:
             if stream.raise_on_cut:
@@ -258,7 +279,7 @@ class Recorder:
 
     def failed(self, error: BaseException) -> None:
         if isinstance(error, Exception):
-            self._finish(Engine.receive_end, Source().explain(error))
+            self._finish(Source().explain(error))
             self.raise_if_stopped()
         else:  # The task was cancelled, the generator was closed, or it is Ctrl-C.
             self.closed()
@@ -266,7 +287,7 @@ class Recorder:
     def closed(self) -> None:
         self.breaker.hold(None)
         if not self._is_over and self._reader != threading.get_ident():
-            self._clean_up.run(lambda: self._finish(lambda engine, _: engine.receive_close(), None))
+            self._clean_up.run(lambda: self._finish(None, is_closed=True))
 
     def raise_fatal(self) -> None:
         """Raise a subscriber's fatal error, or a Stop. Every tap's stream then ends."""
@@ -289,106 +310,27 @@ class Recorder:
             stream.scope.cancel()
             stream.scope.end_if_idle()
 
-    def _finish(self, step: Callable[[Engine, Any], None], failure: Failure | None) -> None:
+    def _finish(self, failure: Failure | None, *, is_closed: bool = False) -> None:
         self.breaker.finish()
         if self.breaker.tripped.is_set:  # However the read has ended, that is why.
             self.cancel()
         if self._is_over:
             return
         if self._error:  # The status tells more than how the reading of its body ended.
-            step = Engine.receive_end
+            is_closed = False
             failure = Failure(http_error(*self._error, self._error_body), "http_error")
         for stream in self._streams:
-            stream.scope.push(partial(step, stream.engine, failure))
+            engine = stream.engine
+            stream.scope.push(
+                engine.receive_close if is_closed else partial(engine.receive_end, failure)
+            )
+            if end := stream.scope.channel.end:
+                stream.stored.note(self._call, end.message, stream.tags)
         self._is_over = True
         for stream in self._streams:
             stream.scope.raise_interrupt()
 
 
-def is_of_interest(method: str, url: str) -> bool:
-    """A quick check, which rules out most requests. `url` may be only a path."""
-    return (method == "POST" and may_be_model_call(url)) or _redirect.get() is not None
-
-
-def begin(method: str, url: object, headers: Mapping[str, object], body: object) -> Recorder | None:
-    """Publish the start of a request, if it is a model call that some tap wants.
-
-    `url` and `headers` are the library's own objects, since converting them is slow.
-
-    Raises:
-        StreamError: A critical subscriber has raised or would miss the call, so the request must
-            not be sent.
-        Stopped: The run has been cancelled.
-    """
-    if is_published():
-        return None
-    check_for_fork()
-    wanted = [each for each in listeners if _is_within(each.within)]
-    try:
-        call = _call_for(method, str(url), headers, body)
-        if call is None:
-            return None
-        # Two taps on one bus would publish everything twice.
-        by_bus = {id(each.bus): each for each in reversed(wanted) if call.server in each.hosts}
-        if not (wanted := list(by_bus.values())):
-            return None
-        if call.missing:
-            _refuse_if_critical(wanted, call.missing)
-        # A task may have outlived its cancelled run, and is then nobody's child.
-        if (block := block_in_context()) and block.is_in_cancelled_run:
-            raise block.stop_signal()
-        with choosing_parent(current_parent()) as parent:
-            # The run's own tap comes first, so that its copy of the call is the run's child.
-            wanted.sort(key=lambda each: parent is None or each.bus is not parent.bus)
-            breaker = Breaker(parent)
-            streams = [
-                TappedStream(call, each, parent, breaker, n == 0) for n, each in enumerate(wanted)
-            ]
-    except StreamError:
-        raise
-    except Exception as error:  # Its text is not shown, since it may quote a key.
-        problem = f"the tap could not read a request: {type(error).__name__}"
-        _refuse_if_critical(wanted, problem)
-        _log.error("%s. It was sent, and is not published", problem)
-        return None
-    recorder = Recorder(streams, str(url), call, breaker)
-    for stream in streams:
-        stream.scope.push()
-    recorder.raise_fatal()
-    for stream in streams:
-        stream.info.was_sent = True
-    return recorder
-
-
-def _is_within(run_id: str | None) -> bool:
-    block = block_in_context() if run_id else None
-    while block and block.channel.stream_id != run_id:
-        block = block.above
-    return run_id is None or block is not None
-
-
-def _refuse_if_critical(wanted: list[Listener], problem: str) -> None:
-    if any(r.critical for each in wanted for r in open_channel(each.bus, "").audience()):
-        detail = f"{problem}. It was not sent, since a critical subscriber would have missed it"
-        raise StreamError(
-            ErrorInfo(ErrorKind.SUBSCRIBER, detail), Message("assistant", ())
-        ) from None
-
-
-def _call_for(
-    method: str, url: str, headers: Mapping[str, object], body: object
-) -> ModelCall | None:
-    server, redirect = server_of(url), _redirect.get()
-    if redirect:
-        _redirect.set(None)
-    if not any(server in each.hosts for each in listeners):
-        return None
-    call = recognise(url, headers, body) if method == "POST" else None
-    if call is None and redirect and redirect[0] == _path_of(url):
-        return attrs.evolve(redirect[1], server=server)
-    return call
-
-
-def _path_of(url: str) -> str:
+def path_of(url: str) -> str:
     """Libraries differ in how they write a redirect's URL, but seldom in its path."""
     return unquote(urlsplit(url).path)

@@ -8,9 +8,10 @@ from llmevents.bus.bus import Bus
 from llmevents.runtime.run import Run
 from llmevents.runtime.scope import stop_and_wait
 from llmevents.system.process import new_lock
+from llmevents.tap.exchange import listeners
 from llmevents.tap.import_hook import ImportWatcher
 from llmevents.tap.patches import restore_all, warning_if_unknown
-from llmevents.tap.recorder import Listener, listeners
+from llmevents.tap.recorder import Listener
 from llmevents.values.errors import check_type
 from llmevents.values.hosts import Hosts
 from llmevents.values.policy import Policy
@@ -22,6 +23,10 @@ _HOOKS = {
     "requests": "requests",
     "aiohttp": "aiohttp",
     "botocore.httpsession": "botocore",
+    "websockets.sync.client": "websockets",
+    "websockets.asyncio.client": "websockets",
+    "concurrent.futures.thread": "pools",
+    "multiprocessing.pool": "pools",
 }
 _UNINSTALL_TIMEOUT = 5.0
 _lock = new_lock()
@@ -42,9 +47,9 @@ _watcher = ImportWatcher(list(_HOOKS), _hook)
 class Tap:
     """Publishes the model calls that the whole process makes through any SDK or framework.
 
-    It listens in httpx, httpx2, requests, aiohttp and botocore, and changes nothing that the
-    application sees until its run is cancelled. It imports none of them, but hooks each when the
-    application has. Use it in `with`, or call `install`.
+    It listens in httpx, httpx2, requests, aiohttp, botocore and websockets, and changes nothing
+    that the application sees until its run is cancelled. It imports none of them, but hooks each
+    when the application has. Use it in `with`, or call `install`.
 
     Args:
         bus: Where to publish.

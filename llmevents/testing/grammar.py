@@ -45,7 +45,9 @@ def check_grammar(events: Iterable[ev.Event], *, coalesced: bool = False) -> Non
     orphans: set[str] = set()  # These ids were named as a parent before they were seen.
     for event in events:
         if (checker := checkers.get(event.stream_id)) is None:
+            kind: type[_Checker]
             kind = _RunChecker if isinstance(event, ev.RunEvent) else _StreamChecker
+            kind = _RequestChecker if isinstance(event, ev.RequestEvent) else kind
             checker = checkers[event.stream_id] = kind(coalesced)
         checker.check(event)
         if isinstance(event, ev.Start):
@@ -95,6 +97,7 @@ class _Checker:
     def check(self, event: ev.Event) -> None:
         before, self.last = self.last, event
         is_own = isinstance(event, ev.RunEvent) == isinstance(self, _RunChecker)
+        is_own &= isinstance(event, ev.RequestEvent) == isinstance(self, _RequestChecker)
         self.require(is_own, "an id is that of a stream or of a run, never of both")
         first = isinstance(event, ev.Start)
         self.require(first == (before is None), f"{self.prefix}_start comes first, and once")
@@ -109,6 +112,10 @@ class _Checker:
                 json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
         except ValueError:
             self.require(False, "every string encodes as UTF-8, and every number as JSON")
+
+
+class _RequestChecker(_Checker):
+    noun = prefix = "request"
 
 
 @attrs.define

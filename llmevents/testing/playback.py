@@ -27,6 +27,9 @@ _FORMATS = {
     "/api/chat": "ollama",
     "/converse-stream": "bedrock",
     "/converse": "bedrock",
+    "/interactions": "gemini-interactions",
+    "/invoke": "bedrock-invoke",
+    "/invoke-with-response-stream": "bedrock-invoke",
 }
 _TICK = 0.02  # A stall sends a keep-alive, and checks whether it is over, this often.
 _LINGER_OFF = struct.pack("HH" if os.name == "nt" else "ii", 1, 0)
@@ -163,5 +166,5 @@ class Playback(BaseHTTPRequestHandler):
 
 
 def _is_buffered(path: str, body: Any) -> bool:
-    streams_by_default = path.endswith((":streamGenerateContent", "/converse-stream", "/api/chat"))
+    streams_by_default = path.endswith((":streamGenerateContent", "-stream", "/api/chat"))
     return not (body if isinstance(body, dict) else {}).get("stream", streams_by_default)

@@ -36,6 +36,7 @@ from llmevents.values import events as ev
 from llmevents.values.errors import describe
 from llmevents.values.message import Message, ProviderPart, Text, ToolCall, ToolResult
 from llmevents.values.outcome import Usage, add_usage
+from llmevents.values.request_events import as_message_end
 
 _MAX_ASKING = 500  # This many of the latest replies can still be matched with their results.
 _MAX_ATTEMPTS = 20  # Further failures of one request begin a new step.
@@ -197,6 +198,8 @@ class TurnFold:
             step.metadata, step.tapped, step.started = event.metadata, event.tapped, event.time
             step.request, asked = event.request if self._keep else None, Asked.of(event.request)
         above = self._run_above(event)
+        if isinstance(event, ev.RequestEvent):
+            return self._begin_request(event, _Open(step, Turn(id=step.id), event, fold), above)
         answered = self._answered_by(asked, step, above[0].top if above else None)
         earlier = above[0].latest.get(above[1]) if above else None
         earlier = earlier or self._resent_by(asked, step)
@@ -227,6 +230,23 @@ class TurnFold:
             update.tools += self._give_up_on_tools(step)
         self._append(holder, step)
         return update
+
+    def _begin_request(
+        self, event: ev.RequestEvent, state: _Open, above: tuple[_Open, int | None] | None
+    ) -> Update:
+        """A request is a step of its run, but no part of the conversation."""
+        step = state.step
+        assert isinstance(step, ModelStep)
+        step.operation, step.model, step.server = event.operation, event.model, event.server
+        step.metadata, step.tapped = event.metadata, True
+        if isinstance(event, ev.RequestStart):
+            step.provider, step.started = event.provider, event.time
+        state.top = above[0].top if above else self._lone_turn(step, None)
+        if above:
+            state.above, above[0].under[step.id] = above[0], None
+        self.open[step.id] = state
+        self._append(_holder(*above) if above else state.top, step)
+        return Update(event, state.top, step)
 
     def _lone_turn(self, step: ModelStep, follows: _Call | None) -> Turn:
         if follows and not follows.top.is_run and follows.top.outcome and self.may_continue:
@@ -313,6 +333,8 @@ class TurnFold:
                 step.retries.append(event)
             case ev.MessageEnd():
                 update.tools += self._end_call(state, step, event)
+            case ev.RequestEnd():
+                self._end_call(state, step, as_message_end(event))
 
     def _add_part(
         self, state: _Open, step: ModelStep, block: int, part: ToolCall | ProviderPart, time: float
@@ -371,7 +393,8 @@ class TurnFold:
             holder.outcome, holder.ended, holder.metadata = step.outcome, end.time, step.metadata
             holder.detail = _why_not_whole(reply) if step.outcome != "ok" else ""
             changed += _leave_unknown([tool for tool in step.tools.values() if tool.by_provider])
-            self._note_if_loose(call)
+            if not step.operation:
+                self._note_if_loose(call)
         elif state.top.outcome or (isinstance(holder, ToolStep) and holder.ended is not None):
             changed += _leave_unknown(list(step.tools.values()))  # It has outlived its parent.
         return changed

@@ -111,7 +111,7 @@ def _quotes_one_of(step: ModelStep, others: list[ModelStep]) -> bool:
 
 def _own_calls(steps: list[Step]) -> Iterator[ModelStep]:
     for step in steps:
-        if isinstance(step, ModelStep):
+        if isinstance(step, ModelStep) and not step.operation:
             yield step
         elif isinstance(step, Turn):
             yield from _own_calls(step.steps)

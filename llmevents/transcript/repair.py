@@ -43,6 +43,12 @@ class Repairer:
     def add(self, event: ev.Event) -> None:
         if isinstance(event, ev.MessageEnd):
             self._finish(event)
+        elif isinstance(event, ev.RequestEvent):
+            if isinstance(event, ev.RequestEnd) and self._fold.last is None:
+                facts = event.operation, None, event.model, event.server, event.metadata
+                self._emit(ev.RequestStart, *facts)
+            self._time = max(self._time, event.time)
+            self._send(event)
         elif self.has_gap:
             return
         elif self._waiting and isinstance(event, ev.CitationAdded | ev.RawFrame):
@@ -216,7 +222,7 @@ class TreeRepairer:
             if id not in self._streams:
                 self._streams[id] = Repairer(event, self._send)
             self._streams[id].add(event)
-            if isinstance(event, ev.MessageEnd):
+            if isinstance(event, ev.End):
                 self._remove(id)
 
     def note_gap(self) -> None:

@@ -35,6 +35,7 @@ class ModelStep:
 
     Attributes:
         id: The `stream_id` of its events.
+        operation: `None` for a chat. For a `request_start`, its own. The reply is then empty.
         provider: The provider's name.
         model: The model that was asked for.
         server: The host and port that it went to.
@@ -56,6 +57,7 @@ class ModelStep:
     """
 
     id: str
+    operation: str | None = None
     provider: str | None = None
     model: str | None = None
     server: str | None = None
@@ -220,7 +222,8 @@ class Turn:
     @property
     def reply(self) -> Message | None:
         """The reply of the last call that was made directly in it."""
-        return next((s.message for s in reversed(self.steps) if isinstance(s, ModelStep)), None)
+        calls = (step for step in reversed(self.steps) if isinstance(step, ModelStep))
+        return next((call.message for call in calls if not call.operation), None)
 
     @property
     def is_unfinished(self) -> bool:

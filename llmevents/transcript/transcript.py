@@ -279,7 +279,7 @@ def _with_deltas(kept: list[ev.Event], last: dict[str, ev.Event]) -> list[ev.Eve
     events: list[ev.Event] = []
     streams: dict[str, Repairer] = {}
     for event in kept:
-        if isinstance(event, ev.RunEvent):
+        if isinstance(event, ev.RunEvent | ev.RequestEvent):
             events.append(event)
             continue
         if isinstance(event, ev.MessageStart) or event.stream_id not in streams:

@@ -54,7 +54,7 @@ class _TextStage(Stage):
         self._replies: dict[str, _Reply] = {}
 
     def push(self, event: ev.Event) -> list[ev.Event]:
-        if isinstance(event, ev.RunEvent):
+        if isinstance(event, ev.RunEvent | ev.RequestEvent):
             return [event]
         if isinstance(event, ev.MessageStart):
             self._replies[event.stream_id] = _Reply(self._transform)

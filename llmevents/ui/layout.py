@@ -94,7 +94,7 @@ class Layout:
     def add(self, event: ev.Event) -> None:
         """Queue `event`. It takes effect in a later `paint` or `take_finished`."""
         id, parent = event.stream_id, getattr(event, "parent_id", None)
-        if self._loaded and self._has_loaded(event):
+        if isinstance(event, ev.RequestEvent) or (self._loaded and self._has_loaded(event)):
             return
         if isinstance(event, ev.Start):
             (self._ignored.add if parent in self._ignored else self._ignored.discard)(id)
@@ -114,7 +114,7 @@ class Layout:
         """
         transcript = history if isinstance(history, Transcript) else Transcript(history)
         self.clear(queued)
-        events = transcript.events()
+        events = [e for e in transcript.events() if not isinstance(e, ev.RequestEvent)]
         for event in events:
             began = self._loaded.get(event.stream_id, (event.time,))[0]
             self._loaded[event.stream_id] = (

@@ -92,6 +92,17 @@ TABLE: dict[type, dict[str, Rule]] = {
         "", name=Rule(Kind.STRUCTURE, "raw_frames"), data=Rule(Kind.OPAQUE, "raw_frames")
     ),
     ev.MessageEnd: _event("observation", message=_RECORD, metadata=_TAGS),
+    ev.RequestStart: _event(
+        "operation provider model parent_id parent_tool",
+        server=Rule(Kind.STRUCTURE, "request"),
+        metadata=_TAGS,
+    ),
+    ev.RequestEnd: _event(
+        "operation outcome status usage model",
+        error=_RECORD,
+        server=Rule(Kind.STRUCTURE, "request"),
+        metadata=_TAGS,
+    ),
     ev.RunStart: _event(
         "name parent_id parent_tool", metadata=_TAGS, prompt=Rule(Kind.CONTENT, "request")
     ),

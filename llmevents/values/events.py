@@ -173,6 +173,40 @@ class MessageEnd(_Event):
     metadata: dict[str, Any] = attrs.Factory(dict)
 
 
+@attrs.frozen
+class RequestStart(_Event):
+    """Another client is about to send a model a request that is not a chat which we can read.
+
+    Attributes:
+        operation: What it asks for, such as `embeddings`, `images`, `batch` or `count_tokens`.
+        parent_id: As on `MessageStart`, and so are the other fields.
+    """
+
+    type: ClassVar[Literal["request_start"]] = "request_start"
+    operation: str
+    provider: str | None = None
+    model: str | None = None
+    server: str | None = None
+    metadata: dict[str, Any] = attrs.Factory(dict)
+    parent_id: str | None = attrs.field(default=None, kw_only=True)
+    parent_tool: int | None = attrs.field(default=None, kw_only=True)
+
+
+@attrs.frozen
+class RequestEnd(_Event):
+    """Always follows `request_start`, once. `status` is the HTTP status, if one came."""
+
+    type: ClassVar[Literal["request_end"]] = "request_end"
+    operation: str
+    outcome: Literal["ok", "error", "cancelled"]
+    status: int | None = None
+    usage: Usage = Usage()
+    error: ErrorInfo | None = None
+    model: str | None = None
+    server: str | None = None
+    metadata: dict[str, Any] = attrs.Factory(dict)
+
+
 ToolOutcome = Literal["ok", "error", "denied", "cancelled", "unknown"]
 Decision = Literal["allowed", "denied", "cancelled"]
 RunOutcome = Literal["ok", "error", "cancelled", "incomplete"]
@@ -299,9 +333,10 @@ RunEvent = (
     | Custom
     | RunEnd
 )
-Event = StreamEvent | RunEvent
+RequestEvent = RequestStart | RequestEnd
+Event = StreamEvent | RunEvent | RequestEvent
 Delta = TextDelta | ThinkingDelta | ToolCallDelta
-Start = MessageStart | RunStart
-End = MessageEnd | RunEnd
+Start = MessageStart | RunStart | RequestStart
+End = MessageEnd | RunEnd | RequestEnd
 
 EVENT_CLASSES: dict[str, type[Event]] = {cls.type: cls for cls in typing.get_args(Event)}

@@ -138,6 +138,8 @@ class Translation(Protocol, ABC):
         return id
 
     def _translate(self, event: ev.Event) -> Iterator[Json]:
+        if isinstance(event, ev.RequestEvent):  # Neither protocol has a place for one.
+            return
         if not self.id:
             self.id, self.is_run = event.stream_id, isinstance(event, ev.RunEvent)
             self._has_start = isinstance(event, ev.Start)

@@ -61,6 +61,9 @@ def test_tampering_with_the_day_itself_is_found(audit, tmp_path):
     audit(f"export log {FIFTH}", 1)
     file.unlink()
     audit(f"export log {FIFTH}", 1)
+    for older in (each for each in tmp_path.glob("log.0*") if each < file):
+        older.unlink()
+    audit(f"export log {FIFTH}", 1)
 
 
 def test_a_conversation_has_a_row_for_each_day(audit):

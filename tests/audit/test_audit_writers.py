@@ -197,3 +197,22 @@ def test_an_export_follows_rotations_and_erasures(path):
                 log.erase(where={"user": n})
         follower.send_signal(signal.SIGINT)
         assert (follower.wait(WAIT), follower.stdout.read()) == (130, b"")
+
+
+@posix_only
+def test_a_follower_does_not_ship_a_turn_that_was_erased_under_way(path):
+    marker = call_events("marker", [])
+    bus, command = Bus(), ("-m", "llmevents", "audit", "export", path, "--follow")
+    with (
+        AuditLog(path, redact=[r"\S+@\S+"]) as log,
+        bus.subscribe(log),
+        running(*command) as follower,
+    ):
+        with Run(bus=bus, metadata={"user": "ann@example.org"}):
+            Reply("Secret").stream().run()
+            write(path, marker)
+            assert b"marker" in follower.stdout.readline()
+            log.erase(where={"user": "ann@example.org"})
+            Reply("For Bob").stream(metadata={"user": "bob@example.org"}).run()
+        assert b"Secret" not in follower.stdout.readline()
+    assert [t.reply.text for t in turns(path, where={"user": "bob@example.org"})] == ["For Bob"]

@@ -2,13 +2,14 @@
 
 import io
 import re
+import sys
 
 import pytest
 from helpers import posix_only, run_python
 
 from llmevents import Usage
 from llmevents.audit import read, verify
-from llmevents.cli.watch.display import CallDisplay, summary
+from llmevents.cli.display import CallDisplay, summary
 from llmevents.subscribers import CallRecorder
 from llmevents.testing import Fault, Reply, check_grammar
 
@@ -77,7 +78,7 @@ def test_the_program_cannot_tell(how, ending, tmp_path):
 
 @pytest.mark.parametrize(
     ("args", "words"),
-    [([], "give a script"), (["python", "a.py"], "no script python: name a Python file")],
+    [([], "give a script"), (["absent.py"], "no script or command absent.py")],
 )
 def test_mistakes(args, words):
     done = watch(*args)
@@ -121,13 +122,13 @@ def test_with_a_log_no_prompt_goes_to_a_pipe(llm_server, tmp_path):
     assert done.stderr.startswith("llmevents: 1 call |") and verify(tmp_path / "log")
 
 
-@posix_only
+@pytest.mark.skipif(sys.platform != "linux", reason="it sets a limit of another process")
 @pytest.mark.parametrize(("options", "sent"), [([], 1), (["--best-effort"], 2)])
 def test_a_full_disk_stops_calls_and_fails_the_program(llm_server, tmp_path, options, sent):
     llm_server.add("Hi")
     (tmp_path / "app.py").write_text(f"""{ASKS}
 ask("first")
-resource.setrlimit(resource.RLIMIT_FSIZE, (os.path.getsize("log"), -1))
+resource.prlimit(os.getppid(), resource.RLIMIT_FSIZE, (os.path.getsize("log"), -1))
 try:
     ask("second")
 except Exception:
@@ -143,7 +144,7 @@ def test_the_program_cannot_read_the_audit_key(tmp_path, monkeypatch):
     monkeypatch.setenv("LLMEVENTS_AUDIT_KEY", "made-up-QZXW")
     (tmp_path / "app.py").write_text(f"""{ASKS}
 print(os.environ, flush=True)
-subprocess.run(f"env; cat /proc/{{os.getpid()}}/environ", shell=True)
+subprocess.run(f"env; cat /proc/{{os.getpid()}}/environ /proc/{{os.getppid()}}/environ", shell=True)
 """)
     done = watch("--audit", "log", "app.py", cwd=tmp_path)
     assert "PATH=" in done.stdout and "QZXW" not in done.stdout

@@ -14,7 +14,7 @@ from helpers import PROVIDER_OF, WAIT, closed_port_url, failure_of, rich_reply
 
 from llmevents import Client, ConfigError
 from llmevents.client.http import response
-from llmevents.formats.registry import FORMATS
+from llmevents.formats.registry import SENT_FORMATS
 from llmevents.testing import FakeServer, Fault, Reply, check_grammar
 
 KEY = "sk-very-secret-key"
@@ -35,7 +35,7 @@ def _reader(request, monkeypatch):
 
 
 @pytest.mark.parametrize("buffered", [False, True])
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", SENT_FORMATS)
 def test_a_whole_call(format, buffered, llm_server, bus, event_recorder):
     llm_server.add(rich_reply(delta_size=3))
     client = llm_server.client(PROVIDER_OF[format], bus=bus)
@@ -70,7 +70,7 @@ def test_urllib3_still_has_what_our_own_dechunking_uses(llm_server):
 
 @EVERY_READER
 @pytest.mark.usefixtures("_reader")
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", SENT_FORMATS)
 def test_connections_are_reused(format, llm_server):
     llm_server.add("a", Reply.http_error(500, headers=AT_ONCE), Reply("b", gzip=True), "c")
     client = llm_server.client(PROVIDER_OF[format])
@@ -86,7 +86,7 @@ def test_what_follows_the_end_marker_neither_holds_up_nor_fails_the_call(fault, 
 
 @EVERY_READER
 @pytest.mark.usefixtures("_reader")
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", SENT_FORMATS)
 @pytest.mark.parametrize(
     ("fault", "transfer", "kind"),
     [

@@ -32,7 +32,7 @@ from llmevents import (
     to_dict,
     to_wire,
 )
-from llmevents.formats.registry import FORMATS
+from llmevents.formats.registry import SENT_FORMATS
 from llmevents.testing import Reply
 from llmevents.testing.writers.script import SIGNATURE
 
@@ -43,7 +43,7 @@ LINK = "https://example.com/a"
 MARK = {"type": "ephemeral"}
 SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}
 SCHEMA["additionalProperties"] = False
-each_format = pytest.mark.parametrize("format", FORMATS)
+each_format = pytest.mark.parametrize("format", SENT_FORMATS)
 
 
 def typed(type, **fields):
@@ -394,7 +394,7 @@ def test_our_own_request_is_read_and_sent_again_unchanged(format, buffered):
 
 
 @each_format
-@pytest.mark.parametrize("target", FORMATS)
+@pytest.mark.parametrize("target", SENT_FORMATS)
 def test_a_history_goes_to_any_format_and_its_signatures_only_to_its_own(format, target):
     body = our_body(format)
     messages = from_wire(body, format).messages
@@ -652,7 +652,10 @@ def test_an_error_names_the_place(body, format, error):
         from_wire(body, format)
 
 
-SEEDS = [*BODIES.items(), *((f, our_body(f, tools=[Tool("f")], output=SCHEMA)) for f in FORMATS)]
+SEEDS = [
+    *BODIES.items(),
+    *((f, our_body(f, tools=[Tool("f")], output=SCHEMA)) for f in SENT_FORMATS),
+]
 REMOVED = object()
 ODD = [REMOVED, None, True, -1, 10**400, 0.5, "", "text", [], [None], [[]], [{}], {}, {"type": []}]
 
@@ -674,7 +677,7 @@ def check_mutant(format, body):
         assert type(error) is ValueError and re.match(r"the body|[\w.\[\]]+: ", str(error)), error
         return
     stored(request)
-    if format not in FORMATS:
+    if format not in SENT_FORMATS:
         parts = [p for m in request.messages for q in m.parts for p in getattr(q, "content", [q])]
         assert not any(isinstance(p, ProviderPart) or (isinstance(p, File) and p.id) for p in parts)
         assert all(part.provider_data.keys() <= {"extra", "filename"} for part in parts)

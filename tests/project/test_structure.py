@@ -20,7 +20,7 @@ LAYERS = [
     "transcript",
     "bus delivery",
     "runtime",
-    "client tap",
+    "client tap proxy",
     "content helpers",
     "transforms subscribers audit relay web agents chat ui testing",
     "cli __main__",

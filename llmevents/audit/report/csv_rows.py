@@ -15,7 +15,7 @@ from llmevents.subscribers.wording import one_line, printable, result_text
 
 _COLUMNS = (
     "stream_id,run_id,started,seconds,provider,model,ending,complete,input_tokens,output_tokens,"
-    "cost,tags,tools,content,asked,answer,server,outcome,tool_runs,approvals"
+    "cost,tags,tools,content,asked,answer,server,operation,outcome,tool_runs,approvals"
 )
 
 
@@ -80,6 +80,7 @@ def _row(call: ModelStep, run_id: str | None, pricer: Pricer) -> list[object]:
         "\n".join(_text(part) for message in asked for part in message.parts),
         "".join(p.text + "\n\n" * p.commentary for p in reply.parts if isinstance(p, Text)),
         call.server,
+        call.operation or "chat",
         call.outcome,
     ]
 

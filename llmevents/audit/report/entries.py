@@ -40,6 +40,8 @@ def ending_of(entry: ModelStep | ToolStep | Turn) -> str:
         return "unfinished"
     if isinstance(entry, ModelStep):
         reply = entry.message
+        if entry.operation and reply.complete:
+            return "ok"
         return str(reply.error.kind if reply.error else reply.stop_reason)
     return str(entry.outcome if isinstance(entry, Turn) else entry.state)
 

@@ -21,10 +21,26 @@ from llmevents.audit.report.entries import ending_of
 from llmevents.audit.report.history import asked_in, request_of, since_last_answer
 from llmevents.audit.report.totals import Pricer
 
+_OUTLINE = {"type", "id", "time", "ended", "is_run", "name", "outcome", "ending", "usage", "steps"}
+_OUTLINE |= {"operation", "provider", "model", "server", "retries", "cost", "index", "by_provider"}
+
 
 def write_json_lines(turns: Iterable[Turn], output: TextIO, pricer: Pricer) -> None:
     for turn in turns:
-        output.write(json.dumps(_step(turn, pricer), separators=(",", ":")) + "\n")
+        output.write(json.dumps(_without_erased(_step(turn, pricer)), separators=(",", ":")) + "\n")
+
+
+def _without_erased(step: dict[str, Any], erased_tags: object = None) -> dict[str, Any]:
+    """A follower has read the content of a turn that was erased while it was under way."""
+    if step.get("content") == "erased":
+        erased_tags = step["metadata"]
+    if erased_tags is not None and step.get("metadata", erased_tags) == erased_tags:
+        step = {name: value if name in _OUTLINE else None for name, value in step.items()} | {
+            "content": "erased"
+        }
+    if "steps" in step:
+        step["steps"] = [_without_erased(each, erased_tags) for each in step["steps"]]
+    return step
 
 
 def _step(step: Step, pricer: Pricer) -> dict[str, Any]:
@@ -39,7 +55,7 @@ def _step(step: Step, pricer: Pricer) -> dict[str, Any]:
             }
         case ModelStep():
             request, cost = request_of(step), pricer.record(step).cost
-            return _members("call", step, "id provider model server metadata content") | {
+            return _members("call", step, "id operation provider model server metadata content") | {
                 "outcome": step.outcome,
                 "ending": ending_of(step),
                 "retries": len(step.retries),

@@ -158,7 +158,8 @@ def _charts(days: totals.Grouping) -> list[Chart]:
 def _title(turn: Turn, calls: list[ModelStep]) -> str:
     asked = since_last_answer(asked_in(calls[0])) if calls else ()
     question = next((message.text for message in asked if message.role == "user"), "")
-    return text.ABSENT.get(turn.content) or question[:160] or turn.id
+    operation = calls[0].operation if calls else None
+    return text.ABSENT.get(turn.content) or question[:160] or operation or turn.id
 
 
 def _when(seconds: float) -> str:

@@ -135,7 +135,7 @@ def _emitted(event: CustomStep) -> Iterator[str]:
 
 def _call(call: ModelStep, history: History) -> Iterator[str]:
     record, added = CallRecord.of(call), history.added_by(call)
-    to = [record.provider, record.model, call.server]
+    to = [call.operation, record.provider, record.model, call.server]
     yield from _heading([call.id, time_text(call.time), *to], call)
     if added.system:
         yield _labelled("system", added.system)

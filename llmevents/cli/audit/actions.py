@@ -163,6 +163,7 @@ def _row(entry: Step, depth: int, inherited: dict[str, Any]) -> str:
     match entry:
         case ModelStep():
             usage, label = entry.message.usage, entry.model or entry.message.model or "-"
+            label += f" ({entry.operation})" if entry.operation else ""
         case Turn():
             usage, label = entry.usage, f"run {entry.name or ''}"
         case ToolStep():

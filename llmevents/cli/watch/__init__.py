@@ -1,106 +1,65 @@
-"""`llmevents watch`: runs a Python program unchanged, with the tap on."""
+"""`llmevents watch`: runs a program unchanged, and records the model calls of all its processes.
+
+This process alone has the log and its key. Each Python process under it installs the tap as it
+starts (`site/sitecustomize.py`, then `agent.py`), and sends its events here (`collector.py`). Other
+programs are pointed at proxies in this process (`base_urls.py`).
+"""
 
 import argparse
-import atexit
-import functools
-import importlib.util
+import contextlib
 import os
+import shutil
 import sys
 
-from llmevents import Bus, ConfigError, Event
-from llmevents.cli.common import Commands, key_from_environment
-from llmevents.cli.watch.display import CallDisplay, summary
-from llmevents.cli.watch.key import hide_key
-from llmevents.cli.watch.program import run_program
-from llmevents.subscribers import CallRecorder
-from llmevents.subscribers.wording import one_line
+from llmevents import ConfigError
+from llmevents.cli.common import Commands
+from llmevents.cli.recording import add_options, recording, say
 
 
 def register(commands: Commands) -> None:
     parser = commands.add_parser(
         "watch",
-        usage="%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS]",
-        help="run a Python program, and show its model calls",
-        description="Run a Python program unchanged, and show its model calls on standard error.",
+        usage="%(prog)s [OPTIONS] (SCRIPT | -m MODULE | -- COMMAND) [ARGS]",
+        help="run any program, and show or log its model calls",
+        description="Run a program unchanged, and show its model calls on standard error.",
         allow_abbrev=False,
     )
-    parser.add_argument("--audit", metavar="FILE", help="also append the calls to this audit log")
-    parser.add_argument(
-        "--best-effort", action="store_true", help="let a call go ahead if it cannot be logged"
-    )
-    output = parser.add_mutually_exclusive_group()
-    output.add_argument(
-        "--show", action="store_true", help="with --audit, show calls even if not on a terminal"
-    )
-    output.add_argument("--quiet", action="store_true", help="show only the totals at the end")
-    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module")
+    add_options(parser)
+    parser.add_argument("-m", dest="is_module", action="store_true", help="run a Python module")
     rest = parser.add_argument(
         "command", nargs=argparse.REMAINDER, help="the program, with its ARGS"
     )
-    rest.required = False  # Pythons differ on the default, and `prepare` has a clearer message.
-    parser.set_defaults(run=prepare, then=_run)
+    rest.required = False  # Pythons differ on the default, and `_command_of` has a clearer message.
+    parser.set_defaults(run=_run)
 
 
-def prepare(args: argparse.Namespace) -> int:
-    """Install the tap. It is taken down at exit, after the program's threads and exit handlers."""
-    from llmevents.audit import AuditError, AuditLog
-    from llmevents.tap import Tap
-
-    if args.command[:1] == ["--"]:
-        del args.command[0]
-    if not args.command:
-        raise ConfigError("give a script to run, or -m and a module")
-    if not (args.is_module or os.path.exists(args.command[0])):
-        advice = "name a Python file, or -m and a module, with no `python` before it"
-        raise ConfigError(f"there is no script {args.command[0]}: {advice}")
-    if args.best_effort and not args.audit:
-        raise ConfigError("--best-effort goes with --audit")
-    stderr, pid, reported = sys.stderr, os.getpid(), set[type]()
-
-    def report(error: Exception, event: Event | None = None, subscriber: object = None) -> None:
-        """A full disk or a closed pipe fails at every event, so it is reported only once."""
-        if type(error) not in reported:
-            reported.add(type(error))
-            print(f"llmevents: {one_line(str(error))}", file=stderr)
-
-    bus = Bus(on_error=report)
-    log = args.log = AuditLog(args.audit, key=key_from_environment()) if args.audit else None
-    hide_key()
-    has_prices = importlib.util.find_spec("genai_prices") is not None
-    # The list prices import httpx, which the program must be the first to do.
-    calls = functools.cache(lambda: CallRecorder(prices=has_prices))
-    if log:
-        # As a function, it does not count as a log that the program's own runs could be given.
-        bus.subscribe(lambda event: log.on_any(event), critical=not args.best_effort)
-    bus.subscribe(lambda event: calls().on_any(event))
-    # A service's standard error goes to logs that erasure and retention do not reach.
-    if not args.quiet and (args.show or not log or stderr.isatty()):
-        bus.subscribe(CallDisplay(stderr))
-    tap = Tap(bus).install()
-
-    @atexit.register
-    def finish() -> None:
-        tap.uninstall()
-        if os.getpid() != pid:  # A forked child inherits this handler.
-            return
-        try:
-            if log:
-                log.close()
-        except AuditError as error:
-            report(error)
-        if not stderr.closed:
-            totals = calls().totals.values() if calls.cache_info().currsize else ()
-            print(f"llmevents: {summary(totals, has_prices)}", file=stderr)
-
-    return 0
+def _command_of(words: list[str], *, is_module: bool) -> list[str]:
+    is_command = words[:1] == ["--"]
+    if not (words := words[is_command:]):
+        raise ConfigError("give a script to run, -m and a module, or -- and a command")
+    if is_module:
+        return [sys.executable, "-m", *words]
+    is_program = shutil.which(words[0]) and (is_command or not words[0].endswith(".py"))
+    if os.path.exists(words[0]) and not is_program:
+        return [sys.executable, *words]
+    if not is_program:
+        raise ConfigError(f"there is no script or command {words[0]}")
+    return words
 
 
-def _run(args: argparse.Namespace) -> None:
+def _run(args: argparse.Namespace) -> int:
     """A program that succeeds, but whose log is not whole, exits with 1."""
-    try:
-        run_program(args.command, is_module=args.is_module)
-    except SystemExit as ending:
-        if ending.code not in (None, 0):
-            raise
-    if args.log and args.log.lost:
-        sys.exit(f"llmevents: events are missing from {args.audit}: {args.log.lost:,}")
+    from llmevents.cli.watch import base_urls, child
+    from llmevents.cli.watch.collector import Collector
+    from llmevents.cli.watch.environment import Following
+    from llmevents.cli.watch.key import hide_key
+
+    command = _command_of(args.command, is_module=args.is_module)
+    with recording(args) as state, contextlib.ExitStack() as stack:
+        hide_key()
+        collector = stack.enter_context(contextlib.closing(Collector(state.bus, say)))
+        urls = base_urls.start_proxies(state.bus, stack, say)
+        is_critical = bool(args.audit) and not args.best_effort
+        following = Following(collector.port, collector.token, is_critical, urls)
+        status = child.run(command, following.applied_to(os.environ))
+    return child.as_own_status(status) or int(state.lost > 0)

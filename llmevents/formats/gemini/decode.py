@@ -31,6 +31,7 @@ from llmevents.formats.decoder import (
 )
 from llmevents.formats.encoding import given
 from llmevents.formats.gemini.partial_args import ArgumentWriter
+from llmevents.formats.later_choices import LaterChoices
 from llmevents.values.jsonvalue import Json, dumps
 from llmevents.values.outcome import StopReason
 
@@ -115,6 +116,7 @@ class GeminiDecoder(Decoder[_Chunk]):
 
     def __init__(self, assembler: Assembler) -> None:
         super().__init__(assembler)
+        self._later = LaterChoices(assembler)
         # These are the current run's assembler key, its kind (`None` unless it is text or
         # thinking), and its length so far in characters.
         self._key = 0
@@ -142,7 +144,7 @@ class GeminiDecoder(Decoder[_Chunk]):
             self._usage = usage
         for candidate in frame.candidates or ():
             if candidate.index:
-                self.attempt.multiple_choices = True
+                self._read_later_choice(candidate.index, candidate)
             else:
                 self._read_candidate(candidate)
         if frame.prompt_feedback and (blocked := string(frame.prompt_feedback.get("blockReason"))):
@@ -154,6 +156,19 @@ class GeminiDecoder(Decoder[_Chunk]):
             self.fail({"error": frame.error})
 
     def on_accepted_end(self) -> None:
+        self._abandon_call()
+        self._later.emit()
+
+    def _read_later_choice(self, index: int, candidate: _Candidate) -> None:
+        for part in (candidate.content and candidate.content.parts) or ():
+            if "text" in part:
+                field = "thinking" if part.get("thought") else "text"
+                self._later.add(index, None, **{field: part["text"]})
+            else:
+                self._later.add(index, other_parts=f"{dumps(part)}\n")
+        self._later.add(index, finish_reason=candidate.finish_reason)
+
+    def _abandon_call(self) -> None:
         """Mark a call as cut off if it promised a continuation that has not come."""
         if self._call is not None:
             self.assembler.abandon_call(self._call[0])
@@ -261,7 +276,7 @@ class GeminiDecoder(Decoder[_Chunk]):
     def _read_call(self, call: _Call, signature: object) -> None:
         assembler = self.assembler
         if call.name or self._call is None:
-            self.on_accepted_end()
+            self._abandon_call()
             self._call = self._begin_run(None), ArgumentWriter(assembler.policy.max_json_depth)
             assembler.call(self._key, call.id or "", call.name or "")
         key, writer = self._call

@@ -1,7 +1,7 @@
 """Decodes OpenAI Chat Completions, streamed or not, and other servers' extensions to it.
 
 A stream is a series of chunks of one shape, followed by the end marker `[DONE]`, which is handled
-before it reaches the decoder. A chunk has `choices`, of which only index 0 is read. The choice's
+before it reaches the decoder. A chunk has `choices`, of which index 0 is the answer. The choice's
 `delta` has the next piece of text, thinking, refusal or tool calls, and its `finish_reason` is set
 at the end. Usage may follow in a chunk with no choices. A non-streamed reply has the same shape,
 with `message` in place of `delta`. The older completions endpoint has only `text` there.
@@ -37,6 +37,7 @@ from llmevents.formats.decoder import (
     total,
 )
 from llmevents.formats.failures import base_resp_error, is_error_body
+from llmevents.formats.later_choices import LaterChoices
 from llmevents.formats.openai_chat.thinking import ThinkingBlocks
 from llmevents.values.errors import malformed
 from llmevents.values.jsonvalue import Json, dumps, fix_surrogates
@@ -137,6 +138,7 @@ class ChatDecoder(Decoder[_Chunk]):
     def __init__(self, assembler: Assembler) -> None:
         super().__init__(assembler)
         self._tier: object = None
+        self._later = LaterChoices(assembler)
         # These are the `reasoning_details` entries so far. The thinking blocks' provider data holds
         # the same dicts, so a change to one here reaches the final message.
         self._details: list[Json] = []
@@ -171,7 +173,7 @@ class ChatDecoder(Decoder[_Chunk]):
             self.identify(frame.id, frame.model)
         for choice in frame.choices or ():
             if choice.index:
-                self.attempt.multiple_choices = True
+                self._read_later_choice(choice.index, choice)
                 continue
             self.attempt.saw_reply = True
             if (delta := choice.delta) is not None:
@@ -225,6 +227,19 @@ class ChatDecoder(Decoder[_Chunk]):
             if "data" in joined:
                 joined["data"] = _join_base64(joined["data"])
             self.assembler.part("audio", self._audio | joined)
+        self._later.emit()
+
+    def _read_later_choice(self, index: int, choice: _Choice) -> None:
+        said = choice.delta or choice.message or _NO_DELTA
+        text = dumps(said.content) if isinstance(said.content, list) else said.content
+        thinking = said.reasoning_content or said.reasoning
+        self._later.add(index, text=text or choice.text, thinking=thinking, refusal=said.refusal)
+        for place, call in enumerate(said.tool_calls or ()):
+            function = call.function or call.custom or _Function()
+            number = place if call.index is None else call.index
+            arguments = function.arguments or function.input
+            self._later.add(index, number, name=function.name, arguments=arguments)
+        self._later.add(index, finish_reason=choice.finish_reason)
 
     def on_any_end(self) -> None:
         self._join_detail()

@@ -34,7 +34,11 @@ _HOSTS_FILES = {
 
 
 def read(body: Fields, turns: Turns) -> Json:
-    body.expect("messages", "prompt")
+    prompt = body.peek("prompt")  # The older completions endpoint has this, and no messages.
+    if prompt and not body.peek("messages") and (texts := body.strings("prompt")):
+        turns.add("user", map(Text, texts))
+    else:
+        body.expect("messages", "prompt")
     for message in body.each("messages"):
         _read_message(message, turns)
     return {

@@ -32,6 +32,7 @@ _TAKES = {
         requires_all=True,
     ),
     "gemini": Takes(references="alone"),
+    "gemini-interactions": Takes(references="alone"),
     "ollama": Takes(lookaround=False, references="inline"),
     # These servers compile any schema to a grammar, and a grammar cannot look around.
     "local": Takes(lookaround=False),

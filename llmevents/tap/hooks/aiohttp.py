@@ -14,9 +14,10 @@ import aiohttp
 
 from llmevents.client.tap_guard import Publishing, is_published
 from llmevents.system.aio import threadsafe
+from llmevents.tap.exchange import begin
 from llmevents.tap.patches import Method, UnknownVersionError, patch, require, warning_if_unknown
 from llmevents.tap.recognise import may_be_model_call
-from llmevents.tap.recorder import Recorder, begin
+from llmevents.tap.recorder import Recorder
 
 _SEND = "_request"
 _REREADABLE = (aiohttp.BytesPayload, aiohttp.BytesIOPayload)
@@ -33,7 +34,7 @@ def install(library: str) -> None:
 def _wrap(send: Method) -> Method:
     async def tapped(session: Any, method: str, str_or_url: Any, **options: Any) -> Any:
         # The URL may be relative to the session's base, and so lack its first slash.
-        if method.upper() != "POST" or not may_be_model_call(f"/{str_or_url}") or is_published():
+        if not may_be_model_call(method.upper(), f"/{str_or_url}") or is_published():
             return await send(session, method, str_or_url, **options)
         inflates = options.get("auto_decompress")
         middleware = _Middleware(session.auto_decompress if inflates is None else inflates)

@@ -12,8 +12,9 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Any
 
 from llmevents.tap.breaker import Breaker
+from llmevents.tap.exchange import begin, is_of_interest
 from llmevents.tap.patches import Method, patch, require
-from llmevents.tap.recorder import Recorder, begin, breaker_of_request, is_of_interest
+from llmevents.tap.recorder import Recorder, breaker_of_request
 
 _SEND = "_send_single_request"
 

@@ -12,8 +12,9 @@ from typing import Any
 import urllib3
 
 from llmevents.client.http.response import TAP_MARK, innermost_socket
+from llmevents.tap.exchange import begin, is_of_interest
 from llmevents.tap.patches import Method, patch, require
-from llmevents.tap.recorder import Recorder, begin, breaker_of_request, is_of_interest
+from llmevents.tap.recorder import Recorder, breaker_of_request
 
 
 def install() -> None:

@@ -68,7 +68,7 @@ class Redactor(Stage):
             if output := self._outputs.pop((event.stream_id, event.index), None):
                 is_cut = event.outcome in ("cancelled", "unknown")
                 made = output.end(self._cut_mark if is_cut else None)
-        elif not isinstance(event, ev.RunEvent):
+        elif not isinstance(event, ev.RunEvent | ev.RequestEvent):
             if reply := self._replies.get(event.stream_id):
                 if isinstance(event, ev.MessageEnd):
                     del self._replies[event.stream_id]

@@ -29,6 +29,11 @@ class CallDisplay:
 
     def on_any(self, event: ev.Event) -> None:
         with self._lock:
+            if isinstance(event, ev.RequestEnd):
+                facts = event.outcome, event.status and f"HTTP {event.status}"
+                text = f"{event.model or '?'} at {event.server}: {event.operation}"
+                line = wording.one_line(f"{text} [{' | '.join(map(str, filter(None, facts)))}]")
+                self.write(next(self._numbers), f"{line}\n")
             if isinstance(event, ev.MessageStart):
                 file = _CallFile(self, next(self._numbers))
                 file.write(f"{_heading(event)}\n")

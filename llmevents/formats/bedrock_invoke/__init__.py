@@ -1,0 +1,1 @@
+"""Claude through Bedrock's InvokeModel. It can be read, but not sent."""
