@@ -182,7 +182,24 @@ def check_bedrock(body, provider):
     )
 
 
+def check_interactions(body, provider):
+    """The SDK's own types take each step, and each call is answered before the next input."""
+    from google.genai import interactions
+
+    awaited = []
+    for step in body["input"]:
+        name = "".join(map(str.title, step["type"].split("_"))) + "Step"
+        getattr(interactions, name).model_validate(step)
+        if step["type"] == "function_call":
+            awaited.append(step["id"])
+        elif step["type"] == "function_result":
+            awaited.remove(step["call_id"])
+        assert not (awaited and step["type"] == "user_input")
+    assert not awaited and body["input"][0]["type"] == "user_input"
+
+
 CHECKS = {
+    "gemini-interactions": check_interactions,
     "openai-chat": check_chat,
     "anthropic": check_anthropic,
     "openai-responses": check_responses,

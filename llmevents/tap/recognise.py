@@ -112,7 +112,12 @@ def _may_be_prompt(body: bytes | str) -> bool:
 
 
 def recognise(
-    method: str, url: str, headers: Mapping[str, object], body: object, *, is_known_host: bool
+    method: str,
+    url: str,
+    headers: Mapping[str, object],
+    body: object,
+    *,
+    is_known_host: bool = False,
 ) -> ModelCall | None:
     """Read a request. A body that is no bytes or text is a stream.
 

@@ -86,12 +86,12 @@ tkinter.Tk.mainloop = _mainloop
 """
 
 
-def test_the_readmes_window(environment):
+def test_the_readmes_window(environment, tmp_path):
     blocks = [block for page in PAGES for block in BLOCK.findall(page.read_text("utf-8"))]
     [code] = [code for note, code in blocks if note == "window"]
     with virtual_display():
         environment["DISPLAY"] = os.environ.get("DISPLAY", "")
-        done = run_python("-c", PRELUDE + UNTIL_ANSWERED + code, env=environment)
+        done = run_python("-c", PRELUDE + UNTIL_ANSWERED + code, env=environment, cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
 
 

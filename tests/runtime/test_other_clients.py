@@ -189,8 +189,10 @@ def whole_reply(format, url):
         return bedrock_at(url).converse(modelId="m")
     if format == "ollama":
         return ollama.Client(url).chat(**ASK)
-    if format == "gemini":
+    if format.startswith("gemini"):
         with genai.Client(api_key="k", http_options={"base_url": url}) as sdk:
+            if format == "gemini-interactions":
+                return sdk.interactions.create(model="m", input="Hi")
             return sdk.models.generate_content(model="m", contents="Hi")
     with sdk_for(format, url) as sdk:
         if format == "anthropic":

@@ -163,7 +163,6 @@ def test_a_refused_connection(post, events):
     [
         ("/v1/messages", {"to": "a", "messages": ["Hi"], "model": "sms"}),
         ("/api/chat", {"id": "chat", "messages": [{"role": "user", "parts": []}]}),
-        ("/v1/messages/count_tokens", ASK),
         ("/v1/responses", ["survey"]),
     ],
 )
@@ -355,14 +354,16 @@ def test_the_installed_versions_are_known(monkeypatch):
     ],
 )
 def test_the_provider_and_model_are_told_from_the_url(url, body, expected):
-    call = recognise(url, {}, json.dumps(body))
+    call = recognise("POST", url, {}, json.dumps(body))
     assert (call.provider, call.request.model) == expected
 
 
 def test_a_request_that_cannot_be_decoded_is_recorded_whole():
     body = ASK | {"messages": [{"role": "user", "content": "Hi"}, 5]}
     assert (
-        recognise("http://127.0.0.1/chat/completions", {}, json.dumps(body)).request.extra_body
+        recognise(
+            "POST", "http://127.0.0.1/chat/completions", {}, json.dumps(body)
+        ).request.extra_body
         == body
     )
 

@@ -111,7 +111,7 @@ def test_a_request_that_cannot_be_read_is_published_as_far_as_it_is_known(
 def test_a_fault_of_the_taps_own_passes_no_critical_subscriber(
     llm_server, bus, monkeypatch, critical
 ):
-    monkeypatch.setattr("llmevents.tap.recorder.recognise", lambda *args: 1 / 0)
+    monkeypatch.setattr("llmevents.tap.exchange.recognise", lambda *args, **options: 1 / 0)
     llm_server.add("Hello")
     bus.subscribe(lambda event: None, critical=critical)
     with Tap(bus), pytest.raises(StreamError) if critical else contextlib.nullcontext():

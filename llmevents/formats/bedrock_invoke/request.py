@@ -1,5 +1,3 @@
 """Reads a request to Claude through InvokeModel, which is Anthropic's own without the model."""
 
-from llmevents.formats.anthropic.request import read
-
-__all__ = ["read"]
+from llmevents.formats.anthropic.request import read as read

@@ -10,7 +10,6 @@ from llmevents.formats import files, schemas
 from llmevents.formats.encoding import arguments_of, effort_of, given, stop_sequences, system_texts
 from llmevents.formats.target import Target
 from llmevents.formats.thinking import thinking_for
-from llmevents.values.errors import ConfigError
 from llmevents.values.jsonvalue import Json
 from llmevents.values.message import (
     File,
@@ -78,7 +77,8 @@ def _thinking(request: Request, target: Target) -> Json:
     if (setting := thinking_for(request, target)) is None:
         return {}
     if setting is False:
-        raise ConfigError('this format cannot turn thinking off: pass thinking="minimal"')
+        target.warn("This format cannot turn thinking off, so the least is asked for.")
+        return {"thinking_level": "minimal"}
     is_default = request.thinking is True
     level = None if is_default else effort_of(request.thinking or "minimal", target.format)
     return {"thinking_level": level, "thinking_summaries": "auto"}

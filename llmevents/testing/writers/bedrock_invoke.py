@@ -3,16 +3,15 @@
 import base64
 from collections.abc import Iterator
 
-from llmevents.testing.writers import anthropic
-from llmevents.testing.writers.anthropic import whole
-from llmevents.testing.writers.bedrock import CONTENT_TYPE, error_body, error_frame, frame
+from llmevents.testing.writers import anthropic, bedrock
 from llmevents.testing.writers.script import Script, Written
 
-__all__ = ["CONTENT_TYPE", "KEEP_ALIVE", "error_body", "error_frame", "stream", "whole"]
+CONTENT_TYPE = bedrock.CONTENT_TYPE
+whole, error_body, error_frame = anthropic.whole, bedrock.error_body, bedrock.error_frame
 
 
 def _chunk(event: bytes) -> bytes:
-    return frame("chunk", {"bytes": base64.b64encode(event).decode()})
+    return bedrock.frame("chunk", {"bytes": base64.b64encode(event).decode()})
 
 
 KEEP_ALIVE = _chunk(b'{"type":"ping"}')

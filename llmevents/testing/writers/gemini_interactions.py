@@ -5,11 +5,10 @@ from typing import Any
 
 from llmevents import Text, Thinking, ToolCall
 from llmevents.helpers import Json, dumps, given
-from llmevents.testing.writers.gemini import error_body
+from llmevents.testing.writers import gemini
 from llmevents.testing.writers.script import SIGNATURE, Script, Scripted, Written, rest
 
-__all__ = ["CONTENT_TYPE", "KEEP_ALIVE", "error_body", "error_frame", "stream", "whole"]
-
+error_body = gemini.error_body
 CONTENT_TYPE = "text/event-stream"
 KEEP_ALIVE = b": keep-alive\n\n"
 
