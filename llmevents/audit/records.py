@@ -14,6 +14,7 @@ import hashlib
 import hmac
 import os
 import re
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -24,7 +25,7 @@ from llmevents.helpers import MAX_DEPTH, encode, is_whole
 
 VERSION = 3  # This is the version that is written. All earlier ones are read too.
 MAX_LINE = 256 * 2**20
-ANCHOR_REACH = 50_000  # An anchor serves for this many records, so that readers can forget it.
+ANCHOR_REACH = 10_000  # An anchor serves for this many records, so that readers can forget it.
 TICKS = 10**7  # A short line has its time in these parts of a second, which lose nothing of it.
 SHORT = b'{"d":['
 Key = str | bytes | None
@@ -344,33 +345,32 @@ class Expander:
 
     def __init__(self) -> None:
         self._last: Record | None = None
-        self._anchors: dict[int, Record] = {}
+        self._anchors: OrderedDict[int, tuple[str, dict[str, Any]]] = OrderedDict()
 
     def add(self, record: Record) -> bool:
         """Return false for a short line that has no anchor."""
         last, self._last = self._last, record
         if not isinstance(record, ShortRecord):
             if record.v >= 3 and record.event and "delta" in record.event:
-                self._remember(record)
+                self._remember(record.n, record.salt or "", record.event)
             return True
         if last:
             record.n, record.prev = last.n + 1, last.hash
         number, seq, ticks, text = record.d
-        anchor = self._anchors.get(number)
-        if not (anchor and anchor.event and isinstance(time := anchor.event.get("time"), float)):
+        salt, event = self._anchors.get(number, ("", {}))
+        if not isinstance(time := event.get("time"), float):
             return False
         if isinstance(text, str):
-            record.salt = anchor.salt or ""
+            record.salt = salt
         else:
             record.erased, text = text[0], ""
-        record.event = anchor.event | {"seq": seq, "time": time + ticks / TICKS, "delta": text}
+        record.event = event | {"seq": seq, "time": time + ticks / TICKS, "delta": text}
         return True
 
-    def _remember(self, record: Record) -> None:
-        self._anchors[record.n] = record
-        if len(self._anchors) % 256 == 0:
-            first = record.n - ANCHOR_REACH
-            self._anchors = {n: each for n, each in self._anchors.items() if n >= first}
+    def _remember(self, n: int, salt: str, event: dict[str, Any]) -> None:
+        self._anchors[n] = salt, event
+        while next(iter(self._anchors)) < n - ANCHOR_REACH:
+            self._anchors.popitem(last=False)
 
 
 def may_hold_content(torn: bytes) -> bool:

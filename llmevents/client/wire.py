@@ -14,8 +14,9 @@ from llmevents.formats.models import family_of, model_of
 from llmevents.formats.registry import check_sent_format, encoder_for
 from llmevents.formats.target import Target
 from llmevents.formats.thinking import will_think
+from llmevents.values import jsonvalue
 from llmevents.values.errors import ConfigError, check_type
-from llmevents.values.jsonvalue import Json, dumps, fix_surrogates
+from llmevents.values.jsonvalue import Json
 from llmevents.values.message import Message
 from llmevents.values.outcome import ErrorInfo
 from llmevents.values.request import Request, Tool
@@ -116,7 +117,7 @@ class Body:
         return self.data != before
 
     def _encode(self, request: Request) -> bytes:
-        return fix_surrogates(dumps(encode(request, self._target))).encode()
+        return jsonvalue.encode(encode(request, self._target))
 
 
 def give_warning(target: Target, calls: int) -> None:

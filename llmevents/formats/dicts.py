@@ -10,13 +10,14 @@ from typing import Any
 
 import attrs
 
-from llmevents.formats.encoding import name_of_tool
+from llmevents.formats.encoding import name_of_tool, plain_text
 from llmevents.formats.openai_chat.messages import hints_of, read_call, read_part, read_turn
 from llmevents.values.converters import as_text
 from llmevents.values.errors import ConfigError, check_type
 from llmevents.values.jsonvalue import MAX_DEPTH, check_depth, plain_copy, too_deep
 from llmevents.values.mcp_forms import as_function
 from llmevents.values.message import Content, Message, Text, ToolCall
+from llmevents.values.outcome import StopReason
 from llmevents.values.request import Tool
 from llmevents.values.serialize import message_from_dict
 
@@ -43,7 +44,8 @@ def read_messages(messages: Messages) -> tuple[Message, ...]:
     for position, message in enumerate(messages):
         try:
             read.append(message if isinstance(message, Message) else _read_message(message))
-            _check_depths(read[-1])
+            if plain_text(read[-1]) is None or read[-1].sources:
+                _check_depths(read[-1])
         except RecursionError:
             raise too_deep(f"messages[{position}]") from None
         except KeyError as error:
@@ -64,6 +66,12 @@ def _check_depths(record: Any) -> None:
 
 
 def _read_message(message: object) -> Message:
+    # This is what the rest makes of the usual message, without its searching.
+    if type(message) is dict and len(message) == 2 and type(text := message.get("content")) is str:
+        if (role := message.get("role")) == "user":
+            return Message(role, (Text(text),))
+        if role == "assistant" and text:
+            return Message(role, (Text(text),), stop_reason=StopReason.STOP)
     if not isinstance(message, Mapping):
         hint = ". Wrap text in Message.user(...)" if isinstance(message, str) else ""
         raise TypeError(f"expected a Message or a dict, not {type(message).__name__}{hint}")

@@ -14,12 +14,30 @@ from llmevents.values.request import Request, Tool
 AFTER_RESULTS = "Done."
 
 
+_UNSET: tuple[object, ...] = (None, "", [], {})
+
+
 def given(**fields: Any) -> Json:
     """Return the fields that are not `None` or empty, so that unset options are not sent.
 
     `False` and 0 are kept.
     """
-    return {name: value for name, value in fields.items() if value not in (None, "", [], {})}
+    return {name: value for name, value in fields.items() if value not in _UNSET}
+
+
+def plain_text(message: Message) -> str | None:
+    """The text of a message that is one text and nothing more.
+
+    Most of a long history is such messages, and no rule for histories or hints applies to them.
+    """
+    if (
+        len(message.parts) != 1
+        or message.provider_data
+        or type(part := message.parts[0]) is not Text
+    ):
+        return None
+    has_more = part.provider_data or part.citations or part.commentary or part.refusal
+    return None if has_more or not part.text or part.text.isspace() else part.text
 
 
 def arguments_of(call: ToolCall) -> Json:

@@ -55,11 +55,22 @@ def place(request: Request, target: Target, taken: Collection[str]) -> Request:
 
     for_tools = ["cache_control"] if "tool_cache_control" in taken else []
     tools = tuple(keep(t, for_tools) if isinstance(t, Tool) else t for t in request.tools)
-    messages = list(map(keep_in, request.messages))
+    if not (request.cache or any(map(_has_data, request.messages))):
+        return _limit_marks(attrs.evolve(request, tools=tools), target, in_messages=0)
+    messages = [keep_in(each) if _has_data(each) else each for each in request.messages]
     if request.cache and "cache" in taken:
         messages = _add_marks(messages, tools, in_replies=not model_of(target).cache_breakpoints)
     messages = list(map(_with_one_mark_per_result, messages))
-    return _limit_marks(attrs.evolve(request, tools=tools, messages=tuple(messages)), target)
+    marks = sum(_is_marked(part) for message in messages for part in message.parts)
+    request = attrs.evolve(request, tools=tools, messages=tuple(messages))
+    return _limit_marks(request, target, in_messages=marks)
+
+
+def _has_data(message: Message) -> bool:
+    for part in message.parts:
+        if any(map(_data, part.content)) if isinstance(part, ToolResult) else part.provider_data:
+            return True
+    return bool(message.provider_data)
 
 
 def _add_marks(
@@ -113,13 +124,12 @@ def _with_one_mark_per_result(message: Message) -> Message:
     return attrs.evolve(message, parts=parts)
 
 
-def _limit_marks(request: Request, target: Target) -> Request:
+def _limit_marks(request: Request, target: Target, *, in_messages: int) -> Request:
     """Remove the earliest marks that are over the limit. A later mark covers their text too.
 
     The tools keep their marks in preference to the messages.
     """
     on_tools = [n for n, tool in enumerate(request.tools) if _is_marked(tool)]
-    in_messages = sum(_is_marked(part) for message in request.messages for part in message.parts)
     excess = len(on_tools) + in_messages - _MAX_MARKS
     if excess <= 0:
         return request

@@ -15,13 +15,14 @@ because signatures and item ids mean nothing to another provider.
 """
 
 import hashlib
+import operator
 import re
 from collections.abc import Iterable, Sequence
 
 import attrs
 
 from llmevents.formats import later_choices
-from llmevents.formats.encoding import name_of_tool
+from llmevents.formats.encoding import name_of_tool, plain_text
 from llmevents.formats.files import common_image, normalise
 from llmevents.formats.hints import SIGNED
 from llmevents.formats.models import model_of
@@ -47,6 +48,7 @@ OPENING = "(The conversation so far follows.)"
 # A reply has this flag in its provider data if it was made without the thinking of earlier ones.
 WITHOUT_EARLIER_THINKING = "without_earlier_thinking"
 
+_NO_REPLY = Message.assistant()
 _ANY_ID = re.compile(r".+", re.DOTALL)
 
 
@@ -63,14 +65,20 @@ def prepare(request: Request, target: Target) -> tuple[Message, ...]:
     names = _Names(target, [name_of_tool(tool) for tool in request.tools])
     # A history may begin with tool results only in the Responses API, where the server can hold
     # their calls through `previous_response_id`. In other formats, such results match no call.
-    turn = _Turn(None if target.format == "openai-responses" else Message.assistant(), [])
+    turn: _Turn | None = _Turn(None if target.format == "openai-responses" else _NO_REPLY, [])
     for message in _without_stale_thinking(request.messages):
+        # A plain reply needs no turn, and nor does a plain question after it.
+        is_plain = plain_text(message) is not None
         if message.role == "assistant":
-            prepared += turn.close(names)
-            turn = _open_turn(message, target)
+            prepared += turn.close(names) if turn else ()
+            turn = None if is_plain else _open_turn(message, target)
+            prepared += [_as_sent(message, target)] if is_plain else ()
+        elif turn is None and is_plain and message.role == "user":
+            prepared.append(message)
         else:
+            turn = turn or _reopened(prepared)
             turn.add(message, target)
-    prepared += turn.close(names)
+    prepared += turn.close(names) if turn else ()
     # A history of only replies gets no opening, since `to_wire`'s caller adds it to a longer one.
     has_input = any(message.role in ("user", "tool") for message in request.messages)
     first = next((n for n, message in enumerate(prepared) if message.role != "system"), None)
@@ -98,9 +106,28 @@ def _without_stale_thinking(messages: Sequence[Message]) -> list[Message]:
     return [*without_thinking(messages[:last]), *messages[last:]]
 
 
+def _is_native(reply: Message, target: Target) -> bool:
+    return reply.format in (target.format, None) and reply.provider in (target.provider, None)
+
+
+def _as_sent(reply: Message, target: Target) -> Message:
+    return (
+        reply if _is_native(reply, target) else attrs.evolve(reply, format=None, provider_data={})
+    )
+
+
+def _reopened(prepared: list[Message]) -> "_Turn":
+    """Take back the questions after the last reply, since results must go before them."""
+    turn = _Turn(_NO_REPLY, [])
+    while prepared[-1].role == "user":
+        turn.rest.append(prepared.pop())
+    turn.rest.reverse()
+    return turn
+
+
 def _open_turn(message: Message, target: Target) -> "_Turn":
     """Begin a turn with the parts of an assistant message that can be sent to the provider."""
-    native = message.format in (target.format, None) and message.provider in (target.provider, None)
+    native = _is_native(message, target)
     # A message that the caller built has no stop reason and no format, and counts as complete.
     whole = message.complete or (message.stop_reason is None and message.format is None)
     parts: list[Part] = []
@@ -121,7 +148,7 @@ def _open_turn(message: Message, target: Target) -> "_Turn":
             parts.append(Text(part.text + "\n\n" * part.commentary))
         elif isinstance(part, ToolCall):
             parts.append(attrs.evolve(part, provider_data={}))
-    return _Turn(message if native else attrs.evolve(message, format=None, provider_data={}), parts)
+    return _Turn(_as_sent(message, target), parts)
 
 
 def _sendable(parts: Iterable[Part], target: Target) -> list[Content]:
@@ -169,7 +196,7 @@ class _Names:
         # A model may make up a name such as "files.read", which would spoil every later request.
         if self.target.dialect.checks_history and name not in self.declared:
             name = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64] or "_"
-        return attrs.evolve(call, id=id, name=name)
+        return call if (id, name) == (call.id, call.name) else attrs.evolve(call, id=id, name=name)
 
     def _id_pattern(self, reply: Message) -> re.Pattern[str]:
         target = self.target
@@ -233,7 +260,10 @@ class _Turn:
                     result = unmatched.pop(found.pop()) if found else _not_run(part)
                     answers.append(attrs.evolve(result, call_id=call.id, name=call.name))
             self.results = list(unmatched.values())
-            closed.append(attrs.evolve(self.message, parts=self.parts))
+            is_same = len(self.parts) == len(self.message.parts) and all(
+                map(operator.is_, self.parts, self.message.parts)
+            )
+            closed.append(self.message if is_same else attrs.evolve(self.message, parts=self.parts))
         if answers:
             closed.append(Message("tool", answers))
         # The provider would reject a result whose call is absent, so it is sent as a user message.

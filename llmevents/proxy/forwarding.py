@@ -82,7 +82,8 @@ class Forwarder:
         except StreamError:
             return _refusal(503, "the call could not be recorded, so it was not sent")
         try:
-            return await self._forward(request, url, body, recorder)
+            with _ending_on_stop(recorder):
+                return await self._forward(request, url, body, recorder)
         except (*_BROKEN, StreamError, Stopped):
             return _drop(request)
         finally:
@@ -109,11 +110,15 @@ class Forwarder:
         )
         try:
             with recorder.sending() if recorder else Publishing():
-                reply = await (recorder.breaker.wait_for(sending) if recorder else sending)
+                reply = await sending
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
             return _refusal(502, "its upstream cannot be reached")
         async with reply:
             headers = _passed_on(reply.headers)
+            if headers.get("location", "").startswith(f"{self._upstream}/"):
+                # The client would otherwise go round the proxy, and leave its key behind.
+                path = headers["location"].removeprefix(self._upstream)
+                headers["location"] = f"http://{request.host}{path}"
             response = web.StreamResponse(status=reply.status, reason=reply.reason, headers=headers)
             if recorder:
                 recorder.response(reply.status, reply.reason, reply.headers)
@@ -161,6 +166,18 @@ class Forwarder:
         return client
 
 
+def _ending_on_stop(recorder: Recorder | None) -> contextlib.AbstractContextManager[None]:
+    """Within the block, `bus.cancel` of the call cancels its handler, from any thread."""
+    task, loop = asyncio.current_task(), asyncio.get_running_loop()
+    if not (recorder and task):
+        return contextlib.nullcontext()
+
+    def cancel() -> None:
+        loop.call_soon_threadsafe(task.cancel)
+
+    return recorder.breaker.tripped.calling(cancel)
+
+
 async def _pump(source: _Socket, target: _Socket, note: Callable[[object], object]) -> int | None:
     """Return the code with which `source` was closed, or `None` if it broke."""
     while (message := await source.receive()).type in _DATA:
@@ -176,7 +193,7 @@ async def _read(reply: aiohttp.ClientResponse, recorder: Recorder | None) -> byt
     if recorder is None:
         return await reply.content.readany()
     with recorder.reading():
-        data = await recorder.breaker.wait_for(reply.content.readany())
+        data = await reply.content.readany()
     recorder.data(data, inflated=False)
     if not data or reply.content.at_eof():  # The client may hang up as soon as it has it all.
         recorder.end()

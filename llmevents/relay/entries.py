@@ -11,7 +11,7 @@ import re
 import attrs
 import msgspec
 
-from llmevents import ConfigError, Event, MessageStart, RunStart, event_from_dict
+from llmevents import ConfigError, Event, MessageStart, RequestStart, RunStart, event_from_dict
 from llmevents import events as ev
 from llmevents.helpers import fix_surrogates
 from llmevents.relay.connection import logger
@@ -222,7 +222,7 @@ def read_event_entry(entry: Entry, stream_id: str, is_run: bool) -> EventEntry:
         in_place = seq > 0 or (isinstance(event, RunStart) and event.stream_id == stream_id)
     else:
         in_place = (data.get("stream_id"), data.get("seq")) == (stream_id, seq)
-        in_place &= isinstance(event, MessageStart) == (seq == 0)
+        in_place &= isinstance(event, MessageStart | RequestStart) == (seq == 0)
     if not in_place:
         raise ValueError("its event belongs elsewhere")
     return EventEntry(seq, event)

@@ -22,6 +22,7 @@ from llmevents.values.outcome import ErrorInfo, ErrorKind
 
 _log = logging.getLogger("llmevents")
 listeners: list[Listener] = []  # These are the taps that are installed.
+recorded_elsewhere: set[str] = set()  # These servers are the proxies of `llmevents watch`.
 
 
 def is_of_interest(method: str, url: str) -> bool:
@@ -142,7 +143,9 @@ def _call_for(
     server, earlier = server_of(url), redirect.get()
     if earlier:
         redirect.set(None)
-    if not (proxy or any(server in each.hosts for each in listeners)):
+    if server in recorded_elsewhere or not (
+        proxy or any(server in each.hosts for each in listeners)
+    ):
         return None
     call = recognise(method, url, headers, body, is_known_host=proxy is not None)
     if call is None and earlier and earlier[0] == path_of(url):

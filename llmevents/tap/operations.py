@@ -14,8 +14,7 @@ _CERTAIN = {
     "compaction": r"/responses/compact",
     "predict": r"/models/[^/]+:(predict|predictLongRunning|rawPredict|streamRawPredict)",
     "invoke": r"/model/.+/invoke(-with-\w+-stream)?|/async-invoke",
-    "realtime": r"/realtime(/calls)?|\.BidiGenerate\w+",
-    "assistant": r"/threads(/[^/]+)?/runs(/[^/]+/submit_tool_outputs)?",
+    "realtime": r"/(v1|openai)/realtime(/calls)?|\.BidiGenerate\w+",
     "training": r"/fine_tuning/jobs",
 }
 # Other APIs have these too, so the host or the body must show that it is a model's.
@@ -27,6 +26,7 @@ _LIKELY = {
     "rerank": r"/rerank(ing)?",
     "ocr": r"/ocr",
     "batch": r"/batches|/batch/jobs",
+    "assistant": r"/threads(/[^/]+)?/runs(/[^/]+/submit_tool_outputs)?",
     "cache": r"/cachedContents",
     "completion": r"/completions?|/complete|/infill|/chat",
 }

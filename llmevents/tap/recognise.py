@@ -23,6 +23,7 @@ _ROUTES = [
     ("/messages", "anthropic", ["messages model"]),
     (":rawPredict", "anthropic", ["messages anthropic_version"]),
     (":streamRawPredict", "anthropic", ["messages anthropic_version"]),
+    ("/v1/responses", "openai-responses", ["model", "input", "prompt.id"]),
     (
         "/responses",
         "openai-responses",
@@ -31,17 +32,22 @@ _ROUTES = [
     (":generateContent", "gemini", ["contents"]),
     (":streamGenerateContent", "gemini", ["contents"]),
     ("/api/chat", "ollama", ["messages model"]),
-    ("/api/generate", "ollama", ["prompt model"]),
+    ("/api/generate", "ollama", ["prompt model", "images model"]),
     ("/converse", "bedrock", ["messages", "promptVariables"]),
     ("/converse-stream", "bedrock", ["messages", "promptVariables"]),
-    ("/completions", "openai-chat", ["prompt"]),
-    ("/interactions", "gemini-interactions", ["model input", "agent input"]),
+    ("/v1/completions", "openai-chat", ["prompt"]),
+    ("/completions", "openai-chat", ["prompt model", "prompt max_tokens"]),
+    (
+        "/interactions",
+        "gemini-interactions",
+        ["model input", "agent input", "model previous_interaction_id"],
+    ),
     ("/invoke", "bedrock-invoke", ["messages anthropic_version"]),
     ("/invoke-with-response-stream", "bedrock-invoke", ["messages anthropic_version"]),
 ]
 _ENDINGS = tuple(row[0] for row in _ROUTES)
 # The body of each row has one of these keys.
-_KEY = r'"(?:messages|model|contents|prompt|promptVariables|agent)"'
+_KEY = r'"(?:messages|model|contents|prompt|promptVariables|agent|input)"'
 _KEY_IN_TEXT, _KEY_IN_BYTES = re.compile(_KEY), re.compile(_KEY.encode())
 _MODEL_IN_PATH = re.compile(
     r"/(?:models?|deployments|tunedModels|endpoints)/(.+?)(?:/chat/|/converse|/invoke|/count-tokens$|/(?:completions|embeddings)$|/images/|/audio/|:\w+$)"
@@ -64,9 +70,10 @@ _ROW_FOR_FORMAT = {
 }
 # Other APIs have these paths too, so a call to one is told by its body, its host or its headers.
 _COMMON_PATHS = {"/messages", "/responses", "/api/chat", "/api/generate", "/converse"}
-_COMMON_PATHS |= {"/completions", "/interactions"}
+_COMMON_PATHS |= {"/completions", "/interactions", "/v1/responses"}
 _FETCH = re.compile(r"/(responses|interactions)/((?:resp_|v1_)[\w-]+)$")
-_MODEL_IN_BODY = re.compile(rb'(?<!\\)"model(?:"\s*:\s*"|"\r\n\r\n)([^"\\\r]{1,200})["\r]')
+_MODEL_IN_FORM = re.compile(rb'; name="model"\r\n\r\n([^\r]{1,200})\r')
+_MODELS_FIELDS = {"input_file_id", "n_predict", "input_prefix", "assistant_id"}
 _USER_FIELDS = ("user", "safety_identifier", "user_id")
 _TAG_FIELDS = ("labels", "requestMetadata", "metadata")
 _MOST_INFLATED = 128 << 20
@@ -182,9 +189,13 @@ def _posted(
                 request = attrs.evolve(request, buffered="stream" not in ending)
             return attrs.evolve(call, format=format, request=request, tags=tags_in(data))
     raw = text.encode(errors="replace") if isinstance(text, str) else text
-    named = _MODEL_IN_BODY.search(raw)
-    model = named[1].decode(errors="replace") if named else model
-    names_model = bool(model) or b'"input_file_id"' in raw
+    fields = _parse(raw) if raw.lstrip()[:1] == b"{" else None
+    fields = fields if isinstance(fields, dict) else {}
+    if isinstance(fields.get("model"), str):
+        model = fix_surrogates(fields["model"])
+    elif named := _MODEL_IN_FORM.search(raw):
+        model = named[1].decode(errors="replace")
+    names_model = bool(model or fields.keys() & _MODELS_FIELDS)
     operation = operation_of(path, is_known_host=is_known_host, names_model=names_model)
     if (
         is_chat
@@ -194,9 +205,8 @@ def _posted(
         operation = operation or "chat"  # Nothing here can undo its compression.
     if operation is None:
         return None
-    tags = tags_in(_parse(raw)) if raw.lstrip()[:1] == b"{" else {}
     request = Request(model=model or "", messages=())
-    return attrs.evolve(call, request=request, operation=operation, tags=tags)
+    return attrs.evolve(call, request=request, operation=operation, tags=tags_in(fields))
 
 
 def tags_in(body: object) -> dict[str, Any]:

@@ -187,11 +187,15 @@ Role = Literal["system", "user", "assistant", "tool"]
 
 
 def _to_parts(content: Iterable[str | Part]) -> tuple[Part, ...]:
-    items = [content] if isinstance(content, str) else list(content)
-    for item in items:
-        if not isinstance(item, str | Part):
+    parts: list[Part] = []
+    for item in [content] if isinstance(content, str) else content:
+        if isinstance(item, Part):
+            parts.append(item)
+        elif isinstance(item, str):
+            parts.append(Text(item))
+        else:
             raise TypeError(f"a message holds strings and parts, not {type(item).__name__}")
-    return tuple(Text(item) if isinstance(item, str) else item for item in items)
+    return tuple(parts)
 
 
 def _result_part(item: object) -> Content:

@@ -72,7 +72,13 @@ def _dump_record(record: object) -> dict[str, Any]:
     dumped = {}
     for name in _field_names(cls):
         value = getattr(record, name)
-        dumped[name] = value if type(value) in _SCALARS else to_plain(value)
+        # Most of a long history's fields are scalars or empty, and need no call.
+        if (kind := type(value)) in _SCALARS:
+            dumped[name] = value
+        elif kind is tuple:
+            dumped[name] = list(map(to_plain, value)) if value else []
+        else:
+            dumped[name] = {} if kind is dict and not value else to_plain(value)
     return dumped
 
 
@@ -80,6 +86,8 @@ def to_plain(value: Any) -> Any:
     """Return a copy of any value as plain JSON. A value with no JSON form becomes its `str`."""
     if type(value) in _SCALARS:
         return value
+    if hasattr(type(value), "__attrs_attrs__"):
+        return _dump_record(value)
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
     if isinstance(value, Enum):
@@ -90,8 +98,6 @@ def to_plain(value: Any) -> Any:
         return list(map(to_plain, value))
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
-    if attrs.has(type(value)):
-        return _dump_record(value)
     # `join` gives a plain string, where `str` may give back a subclass such as Django's SafeString.
     return to_plain(msgspec.to_builtins(value, enc_hook=lambda other: "".join([*str(other)])))
 

@@ -142,3 +142,17 @@ def test_a_python_without_llmevents_is_named_and_goes_through_the_proxy(tmp_path
 def test_it_says_that_it_saw_nothing_and_dies_as_the_program_did():
     done = run_python(*WATCH, "--", "sh", "-c", "kill -TERM $$")
     assert done.returncode == -signal.SIGTERM and "no call to a model was seen" in done.stderr
+
+
+@posix_only
+def test_a_python_that_is_handed_the_proxys_url_is_logged_once():
+    script = "import app, os, sys; os.environ['OPENAI_BASE_URL'] = sys.argv[1]; app.ask()"
+    run_python(*WATCH, "--", "sh", "-c", f'{sys.executable} -c "{script}" "$OPENAI_BASE_URL"')
+    assert len(logged()) == 1
+
+
+@posix_only
+def test_a_launcher_that_executes_node(node):
+    script = "import os, sys; os.execvpe(sys.argv[1], sys.argv[1:], os.environ)"
+    assert run_python(*WATCH, "--", sys.executable, "-c", script, *node).stdout == "Hello"
+    assert len(logged()) == 1

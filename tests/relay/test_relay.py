@@ -10,7 +10,7 @@ from audit_helpers import cited_events, events_of, rich_events
 from helpers import ROOT, WAIT, closed_port_url, run_python
 from relay_helpers import SOON, Heard, drained, failed_after, renamed, send, until, words
 
-from llmevents import Bus, ConfigError, Message, Request, StreamError
+from llmevents import Bus, ConfigError, Message, Request, RequestEnd, RequestStart, StreamError
 from llmevents.audit import AuditLog, read, verify
 from llmevents.delivery import ThreadDelivery
 from llmevents.relay import RedisConsumer, RedisFollower, RedisPublisher, RelayError
@@ -398,3 +398,11 @@ def test_a_follower_cannot_be_awaited_twice(relay):
             await follower
 
     asyncio.run(main())
+
+
+def test_a_request_that_is_no_chat(relay):
+    events = [RequestStart("r", 0, 1.0, "embeddings"), RequestEnd("r", 1, 2.0, "embeddings", "ok")]
+    consumer = relay.consume()
+    relay.publish(events)
+    consumer.reach(2)
+    assert list(RedisFollower(relay.url, "r")) == events == consumer.events

@@ -7,6 +7,7 @@ import queue
 import signal
 import subprocess
 import sys
+import threading
 from urllib.parse import urlsplit
 
 import pytest
@@ -141,3 +142,12 @@ def test_the_command(llm_server, tmp_path):
             process.send_signal(signal.SIGTERM)
         assert "1 call" in process.stderr.read() and process.wait(WAIT) == 0
     assert verify(tmp_path / "log") and list(read(tmp_path / "log"))[-1].message.text == "Hello"
+
+
+def test_stop_ends_the_call_for_both_sides(proxy, llm_server, bus, ends):
+    llm_server.add(Reply("Half of it", fault=Fault.stall("Half")))
+    bus.on_text_delta(
+        lambda event: threading.Thread(target=bus.cancel, args=[event.stream_id]).start()
+    )
+    assert received(proxy.url)[2] and llm_server.requests[0].hung_up.wait(WAIT)
+    assert ends.get(timeout=WAIT).message.stop_reason == "cancelled"

@@ -69,7 +69,9 @@ def replies(events):
         ("/model/m/invoke", {"inputText": "Hi"}, "invoke", 7),
         ("/v1/rerank", {"model": "m"}, "rerank", 7),
         ("/v1/messages/count_tokens", CHAT, "count_tokens", None),
-        ("/v1/batches", {"orders": []}, None, None),
+        ("/v1/batches", {"orders": [{"model": "X200"}]}, None, None),
+        ("/analytics/realtime", {}, None, None),
+        ("/todos/completions", {"prompt": "Drink water"}, None, None),
     ],
 )
 def test_other_operations(bus, events, path, body, operation, tokens):

@@ -8,8 +8,8 @@ import os
 import socket
 import subprocess
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
 
 from llmevents import Bus, Event, LLMEventsError, to_dict
 from llmevents import events as ev
@@ -18,6 +18,8 @@ from llmevents.client.base import BaseClient
 from llmevents.helpers import encode
 from llmevents.system.process import check_for_fork, on_fork
 from llmevents.tap import Tap
+from llmevents.tap.exchange import recorded_elsewhere
+from llmevents.values.masking import server_of
 
 
 class WatchError(LLMEventsError):
@@ -97,6 +99,7 @@ def follow() -> None:
 
     bus.subscribe(sender.send, critical=following.is_critical)
     Tap(bus).install()
+    recorded_elsewhere.update(server_of(url) for _, url in following.urls.values() if url)
     _follow_clients(after_client)
     _follow_children(following)
     following.restore_urls()
@@ -115,13 +118,20 @@ def _follow_clients(after: Callable[[BaseClient], None]) -> None:
 
 def _follow_children(following: Following) -> None:
     """A child that is given an environment of its own would otherwise go unseen."""
-    initialise = subprocess.Popen.__init__
+    initialise, execve = subprocess.Popen.__init__, os.execve
+
+    def applied(given: Mapping[Any, Any]) -> dict[str, str]:
+        return following.applied_to({os.fsdecode(k): os.fsdecode(v) for k, v in given.items()})
+
+    @functools.wraps(execve)
+    def followed_exec(path: Any, argv: Any, env: Mapping[Any, Any]) -> NoReturn:
+        execve(path, argv, applied(env))
 
     @functools.wraps(initialise)
     def followed(process: Any, *args: Any, **options: Any) -> None:
-        if (given := options.get("env")) is not None:
-            texts = {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}
-            options["env"] = following.applied_to(texts)
+        given = options.get("env")
+        options["env"] = applied(os.environ if given is None else given)
         initialise(process, *args, **options)
 
+    os.execve = followed_exec
     subprocess.Popen.__init__ = followed  # type: ignore[method-assign,assignment]

@@ -7,8 +7,10 @@ import subprocess
 import sys
 from collections.abc import Mapping
 
-_FORWARDED = "SIGTERM SIGINT SIGQUIT SIGHUP SIGUSR1 SIGUSR2"
-_TYPED = ("SIGINT", "SIGQUIT")  # A terminal sends these to the program itself.
+_FORWARDED = "SIGTERM SIGINT SIGQUIT SIGHUP SIGUSR1 SIGUSR2 SIGALRM SIGWINCH"
+# Without a terminal these have no meaning of their own, and gunicorn takes them as commands.
+_FORWARDED_TO_A_SERVICE = "SIGTTIN SIGTTOU"
+_TYPED = ("SIGINT", "SIGQUIT", "SIGWINCH")  # A terminal sends these to the program itself.
 
 
 def run(command: list[str], environment: Mapping[str, str]) -> int:
@@ -22,7 +24,7 @@ def run(command: list[str], environment: Mapping[str, str]) -> int:
         elif signal.Signals(number).name not in _TYPED or not _is_in_foreground():
             process.send_signal(number)
 
-    for name in _FORWARDED.split():
+    for name in f"{_FORWARDED} {'' if _terminal_group() else _FORWARDED_TO_A_SERVICE}".split():
         # One that is ignored, as under `nohup`, stays ignored for the program too.
         if (number := getattr(signal, name, None)) and signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, forward)
@@ -34,11 +36,14 @@ def run(command: list[str], environment: Mapping[str, str]) -> int:
 
 
 def _is_in_foreground() -> bool:
-    if sys.platform == "win32":
-        return True
+    return sys.platform == "win32" or _terminal_group() == os.getpgrp()
+
+
+def _terminal_group() -> int | None:
+    """The process group that has the terminal, if there is a terminal."""
     with contextlib.suppress(OSError), open("/dev/tty", "rb") as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False
+        return os.tcgetpgrp(terminal.fileno())
+    return None
 
 
 def as_own_status(returncode: int) -> int:

@@ -13,7 +13,14 @@ from urllib.parse import quote
 
 from llmevents.formats import files, schemas
 from llmevents.formats.anthropic.thinking import thinking_fields
-from llmevents.formats.encoding import arguments_of, cache_mark, given, merge_turns, system_texts
+from llmevents.formats.encoding import (
+    arguments_of,
+    cache_mark,
+    given,
+    merge_turns,
+    plain_text,
+    system_texts,
+)
 from llmevents.formats.models import model_of
 from llmevents.formats.target import Target
 from llmevents.formats.thinking import temperature_for
@@ -171,6 +178,8 @@ def _reply(message: Message, target: Target) -> list[Json]:
 
 
 def _blocks(message: Message, target: Target) -> list[Json]:
+    if text := plain_text(message):
+        return [{"type": "text", "text": text}]
     return [
         block | given(cache_control=cache_mark(part))
         for part in message.parts

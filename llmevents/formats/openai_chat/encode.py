@@ -19,6 +19,7 @@ from llmevents.formats.encoding import (
     effort_of,
     forces_tool,
     given,
+    plain_text,
     result_text,
     stop_sequences,
 )
@@ -67,11 +68,11 @@ def history(messages: Sequence[Message], target: Target) -> Json:
         messages = sorted(messages, key=lambda message: message.role != "system")
     wire: list[Json] = []
     for turn in (turn for message in messages for turn in _turns(message, target)):
-        last = wire[-1] if wire else {}
-        if (last.get("role"), turn["role"]) == ("tool", "user") and not dialect.user_after_tool:
+        last, role = wire[-1] if wire else {}, turn["role"]
+        if not dialect.user_after_tool and (last.get("role"), role) == ("tool", "user"):
             wire.append({"role": "assistant", "content": AFTER_RESULTS})
-        speakers = {(t.get("role"), t.get("name")) for t in (last, turn)}
-        if dialect.turns != "any" and len(speakers) == 1 and turn["role"] != "tool":
+        may_join = dialect.turns != "any" and last.get("role") == role != "tool"
+        if may_join and last.get("name") == turn.get("name"):
             wire[-1] = last | turn | {"content": join_content(last["content"], turn["content"])}
         else:
             wire.append(turn)
@@ -153,6 +154,8 @@ def _thinking(request: Request, target: Target) -> Json:
 def _turns(message: Message, target: Target) -> list[Json]:
     if message.role == "tool":
         return _results([part for part in message.parts if isinstance(part, ToolResult)], target)
+    if (text := plain_text(message)) and not target.dialect.thinking_always:
+        return [{"role": message.role, "content": text}]
     turn = {"role": message.role, **given(name=_name(message, target))}
     if message.role != "assistant":
         return [turn | {"content": content_of(message.parts, target)}]
