@@ -18,10 +18,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from llmevents import Message
 from llmevents.audit import records
 from llmevents.audit.parts import last_part, mapped
 from llmevents.audit.records import AuditError, Record, Shared, Stretch
-from llmevents.helpers import encode
+from llmevents.helpers import encode, to_plain
 
 # The function is given a piece, its blank and what it shares, and returns its record's number.
 WritePiece = Callable[[dict[str, Any], dict[str, Any], Shared], int]
@@ -45,12 +48,16 @@ class Sharer:
         self._links: dict[tuple[int | None, int], int] = {}
         # The piece that a message was last used in, by the piece that holds its value.
         self._latest: dict[int, int] = {}
+        self._digests: dict[bytes | None, bytes] = {}  # These are by `_key_of` a message.
         self._load_pieces(path, first)
 
     def share(self, event: dict[str, Any]) -> tuple[dict[str, Any], Shared]:
-        """The event without what it shares, and the pieces that hold that. New ones are written."""
+        """The event without what it shares, and the pieces that hold that. New ones are written.
+
+        Its request's messages may still be `Message` objects.
+        """
         if len(self._links) + len(self._values) > 2 * _MOST_KNOWN:
-            self._values, self._links, self._latest = {}, {}, {}
+            self._values, self._links, self._latest, self._digests = {}, {}, {}, {}
         shared: Shared = {}
         if not isinstance(request := event.get("request"), dict):
             return self._without_data(event, "", shared), shared
@@ -89,12 +96,21 @@ class Sharer:
                 value = value | {name: self._without_data(inner, f"{place}{name}/", shared)}
         return value
 
+    def _stored_form(self, message: Any) -> tuple[bytes, Any, Shared]:
+        """Return a message's digest. Only a new one needs its JSON form, which is slow to make."""
+        key = _key_of(message)
+        if (digest := self._digests.get(key, b"")) in self._values:
+            return digest, None, {}
+        shared: Shared = {}
+        plain = to_plain(message) if isinstance(message, Message) else message
+        value = self._without_data(plain, "value/", shared)
+        digest = _digest("message", value, shared)
+        if key:
+            self._digests[key] = digest
+        return digest, value, shared
+
     def _stretches_for(self, messages: list[Any]) -> list[Stretch]:
-        stored = []
-        for message in messages:
-            shared: Shared = {}
-            value = self._without_data(message, "value/", shared)
-            stored.append((_digest("message", value, shared), value, shared))
+        stored = list(map(self._stored_form, messages))
         stretches: list[Stretch] = []
         last, count = None, 0
         for index, (digest, value, shared) in enumerate(stored):
@@ -153,6 +169,14 @@ class Sharer:
             holder = self._values[digest] = record.n
         if piece["kind"] == "message":
             self._latest[holder] = self._links[piece.get("after"), holder] = record.n
+
+
+def _key_of(message: object) -> bytes | None:
+    """A digest of all that a message holds now, so it cannot go stale."""
+    try:
+        return hashlib.sha256(msgspec.json.encode(message)).digest()
+    except (TypeError, ValueError, RecursionError, msgspec.MsgspecError):
+        return None
 
 
 def _digest(kind: str, value: Any, shared: Shared) -> bytes:

@@ -7,9 +7,11 @@ import warnings
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Literal, Self, get_args
+from typing import Any, Literal, Self, get_args
 
-from llmevents import ConfigError, to_dict
+import attrs
+
+from llmevents import ConfigError, Message, to_dict
 from llmevents import events as ev
 from llmevents.audit import hidden_tags
 from llmevents.audit.blanks import OUTLINE_TYPES, blank_of, without_content
@@ -28,6 +30,17 @@ from llmevents.transforms import Redactor
 Level = Literal["events", "blocks", "metadata"]
 
 _SYNCED = get_args(ev.End)
+
+
+def _json_of(event: ev.Event) -> dict[str, Any]:
+    """A history is left as `Message` objects, since the log has most of them already."""
+    request = event.request if isinstance(event, ev.MessageStart) else None
+    if not (request and request.messages and all(type(m) is Message for m in request.messages)):
+        return to_dict(event)
+    assert isinstance(event, ev.MessageStart)
+    data = to_dict(attrs.evolve(event, request=attrs.evolve(request, messages=())))
+    data["request"]["messages"] = list(request.messages)
+    return data
 
 
 class AuditLog:
@@ -221,7 +234,7 @@ class AuditLog:
         if self._level == "blocks":  # A tool's output stays, because no later event repeats it.
             events = [event for event in events if not isinstance(event, ev.Delta | ev.RawFrame)]
         level = self._level if self._level == "metadata" else None
-        return [Entry(to_dict(e), blank_of(e), type(e) in _SYNCED, level) for e in events]
+        return [Entry(_json_of(e), blank_of(e), type(e) in _SYNCED, level) for e in events]
 
     def _append(self, event: ev.Event, entries: list[Entry]) -> None:
         if self._redactor:

@@ -105,6 +105,11 @@ class Turns:
                 self._turns.append(_Turn(kind, run, data or {}, id, cut_off))
             data = None
 
+    def add_text(self, role: Role, text: str) -> None:
+        """As `add`, for a turn that is one text."""
+        self._reply_is_over |= role == "user"
+        self._turns.append(_Turn(role, [Text(text)], {}, None, None))
+
     def messages(self) -> tuple[Message, ...]:
         return tuple(map(self._message, self._turns))
 

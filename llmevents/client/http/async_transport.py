@@ -22,6 +22,7 @@ import requests
 
 from llmevents.client.call import Call, Prepared
 from llmevents.client.http.failures import Cause, NoFinalReplyError, Phase, Progress
+from llmevents.client.http.proxies import may_have_proxy
 from llmevents.client.tap_guard import Publishing
 from llmevents.runtime.http_errors import (
     ERROR_BODY_SECONDS,
@@ -103,6 +104,8 @@ async def _session_lifetime(tls: ssl.SSLContext | None) -> AsyncGenerator[aiohtt
 
 def _proxy_for(url: str) -> yarl.URL | None:
     """The proxy that `requests` would use, so that the two clients read the same variables."""
+    if not may_have_proxy():
+        return None
     proxy = requests.utils.select_proxy(url, requests.utils.get_environ_proxies(url))
     if not proxy:
         return None

@@ -8,6 +8,7 @@ Every wait ends when `interrupted` is set, which a cancel does, or at the call's
 """
 
 import inspect
+import os
 import re
 import weakref
 from collections import OrderedDict
@@ -25,6 +26,7 @@ from llmevents.client.call import Call, Prepared
 from llmevents.client.http.connections import Adapter, drop_connections
 from llmevents.client.http.failures import Cause, Phase, Progress
 from llmevents.client.http.opening import Opening
+from llmevents.client.http.proxies import may_have_proxy
 from llmevents.client.http.response import ResponseSource
 from llmevents.client.tap_guard import Publishing
 from llmevents.runtime.source import SyncSource
@@ -38,8 +40,18 @@ _NETWORK_ERRORS = (OSError, urllib3.exceptions.HTTPError)
 _PROXY_WORDS = re.compile("Tunnel connection failed|^SOCKS")  # These come with no ProxyError.
 
 
+class _OwnSession(requests.Session):
+    def merge_environment_settings(
+        self, url: Any, proxies: Any, stream: Any, verify: Any, cert: Any
+    ) -> Any:
+        names_bundle = "REQUESTS_CA_BUNDLE" in os.environ or "CURL_CA_BUNDLE" in os.environ
+        if may_have_proxy() or (names_bundle and url.startswith("https")):
+            return super().merge_environment_settings(url, proxies, stream, verify, cert)
+        return {"proxies": self.proxies, "stream": stream, "verify": self.verify, "cert": self.cert}
+
+
 def new_session(pool_size: int) -> requests.Session:
-    session = requests.Session()
+    session = _OwnSession()
     session.cookies.set_policy(DefaultCookiePolicy(allowed_domains=[]))  # Threads share the jar.
     for scheme in ("http://", "https://"):
         session.mount(scheme, Adapter(pool_maxsize=pool_size))

@@ -55,6 +55,11 @@ def read(body: Fields, turns: Turns) -> Json:
 
 def _read_message(message: Fields, turns: Turns) -> None:
     role = message.one_of("role", _ROLES)
+    text = message.peek("content")
+    if role in ("user", "assistant") and text and type(text) is str and len(message.whole) == 2:
+        # This is what the rest makes of the usual message, without its searching.
+        turns.add_text("user" if role == "user" else "assistant", text)
+        return
     content = message.content("content", _part)
     known: Json = {"role": role, "name": message.take("name", str)}
     known["cache_control"] = message.take("cache_control", dict)
