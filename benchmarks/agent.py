@@ -12,12 +12,13 @@ import time
 from pathlib import Path
 
 import anthropic
+import msgspec
 import openai
 import requests
 from speed import verdict
 from wire_server import content, serve
 
-from llmevents import Client, Message, Transcript
+from llmevents import Client, Message, Parser, Transcript
 from llmevents.audit import AuditLog
 
 DELTAS, ROUNDS, CALLS = 10, 15, 10
@@ -68,6 +69,20 @@ def bare_loop(url, history):
     return run
 
 
+def floor(url, format, history):
+    """Only what no client on `requests` can leave out: encoding, sending, and parsing the reply."""
+    session, ask = requests.Session(), {"model": "m", "messages": history, "stream": True}
+    session.trust_env = False
+
+    def run():
+        parser = Parser(format)
+        with session.post(url + "/", data=msgspec.json.encode(ask), stream=True) as response:
+            events = [event for data in response.iter_content(None) for event in parser.feed(data)]
+        return [event.delta for event in events if event.type == "text_delta"]
+
+    return run
+
+
 def race(runs):
     """Each one's milliseconds of CPU a call, in each of the interleaved rounds."""
     times = {name: [] for name in runs}
@@ -98,6 +113,7 @@ def table(root, format, turns, folder):
             "SDK": sdk(url, format, history),
             "Messages": ours(url, format, history),
             "dicts": ours(url, format, history, as_dicts=True),
+            "the floor": floor(url, format, history),
             "with an audit log": ours(url, format, history, subscriber=log),
             "with a transcript": ours(url, format, history, subscriber=Transcript()),
         }

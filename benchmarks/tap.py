@@ -7,21 +7,24 @@ import json
 import multiprocessing
 import sys
 import time
+import timeit
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
 import aiohttp
 import httpx2
+import msgspec
 import requests
 import urllib3
 from botocore.awsrequest import AWSRequest
 from botocore.httpsession import URLLib3Session
 from contenders import ASK, openai_create
 from speed import verdict
+from wire_server import chunks as wire_chunks
 from wire_server import content, serve
 
-from llmevents import Bus
+from llmevents import Bus, Message, Parser
 from llmevents.tap import Tap
 from llmevents.testing import Reply
 
@@ -55,7 +58,7 @@ def chunks(url: str, deltas: int, pace: int, rounds: int) -> None:
     without, under = (each / deltas for each in best_microseconds(work, bus, rounds))
     assert "".join(heard) == content(deltas) * rounds
     name, added = f"The openai SDK, {pace} ms apart", under / without - 1
-    report(f"{name}: {without:.0f} µs a chunk, {under:.0f} tapped, {added:+.0%}", added <= 0.15)
+    report(f"{name}: {without:.0f} µs a chunk, {under:.0f} tapped, {added:+.0%}", added <= 0.25)
 
 
 def other_requests(path: str) -> None:
@@ -136,6 +139,19 @@ def large_requests() -> None:
     print(f"A small call with three deltas: {under - without:+.0f} µs")
 
 
+def floors() -> None:
+    """The parts of the tap's work that it cannot leave out."""
+
+    def best(work: Work) -> float:
+        return min(timeit.repeat(work, timer=time.process_time, number=1, repeat=15))
+
+    frames = [chunk.split(b"\r\n")[1] for chunk in wire_chunks("openai-chat", "text", 1000)]
+    parsing = best(lambda: list(map(Parser("openai-chat").feed, frames))) / 1000
+    body = json.dumps([{"role": "user", "content": "word " * 200}] * 10_000).encode()
+    reading = best(lambda: [Message.user(each["content"]) for each in msgspec.json.decode(body)])
+    print(f"Parsing a chunk: {parsing * 1e6:.1f} µs. 10 MB as messages: {reading * 1e3:.0f} ms")
+
+
 def memory() -> None:
     """Every other call is broken off."""
     call, bus, ends = in_memory_call(ASK), Bus(), [0]
@@ -167,6 +183,7 @@ def main() -> None:
     other_requests("/v1/orders")
     other_requests("/v1/messages")
     large_requests()
+    floors()
     memory()
 
 

@@ -20,7 +20,7 @@ from typing import Any
 
 import msgspec
 
-from llmevents import Message
+from llmevents import Message, ToolCall
 from llmevents.audit import records
 from llmevents.audit.parts import last_part, mapped
 from llmevents.audit.records import AuditError, Record, Shared, Stretch
@@ -173,6 +173,9 @@ class Sharer:
 
 def _key_of(message: object) -> bytes | None:
     """A digest of all that a message holds now, so it cannot go stale."""
+    parts = message.parts if isinstance(message, Message) else ()
+    if any(isinstance(part, ToolCall) and not part.raw_arguments for part in parts):
+        return None  # An application made it, perhaps with objects that msgspec would leave out.
     try:
         return hashlib.sha256(msgspec.json.encode(message)).digest()
     except (TypeError, ValueError, RecursionError, msgspec.MsgspecError):

@@ -117,7 +117,11 @@ class Body:
         return self.data != before
 
     def _encode(self, request: Request) -> bytes:
-        return jsonvalue.encode(encode(request, self._target))
+        body = encode(request, self._target)
+        try:
+            return jsonvalue.encode(body)
+        except TypeError:  # msgspec refuses a subclass of `str`, such as Django's `SafeString`.
+            return jsonvalue.fix_surrogates(jsonvalue.dumps(body)).encode()
 
 
 def give_warning(target: Target, calls: int) -> None:

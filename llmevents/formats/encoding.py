@@ -1,12 +1,13 @@
 """Helpers that the request encoders share."""
 
+import json
 from collections.abc import Iterable
 from typing import Any
 
 from llmevents.formats.models import model_of
 from llmevents.formats.target import Target
 from llmevents.values.errors import ConfigError
-from llmevents.values.jsonvalue import Json
+from llmevents.values.jsonvalue import Json, dumps
 from llmevents.values.message import Content, Message, Part, Text, ToolCall, ToolResult
 from llmevents.values.request import Request, Tool
 
@@ -45,7 +46,11 @@ def arguments_of(call: ToolCall) -> Json:
 
     A custom tool's input is free text, so it is wrapped for formats that accept only JSON.
     """
-    return {"input": call.raw_arguments} if call.kind == "custom" else call.arguments
+    if call.kind == "custom":
+        return {"input": call.raw_arguments}
+    # The body's faster encoder would make something up for a value that is not JSON.
+    arguments: Json = json.loads(dumps(call.arguments))
+    return arguments
 
 
 def result_text(result: ToolResult) -> str:

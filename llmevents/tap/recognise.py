@@ -277,7 +277,7 @@ def _read(data: dict[str, Any], format: str, in_path: str | None, body: bytes | 
     """Decode the request. If that fails, its whole body is kept as `extra_body`."""
     model = data["model"] if isinstance(data.get("model"), str) else in_path
     try:
-        return from_wire(data, format, model=model or "")
+        return from_wire(body, format, model=model or "")
     except Exception:  # Not even a fault of ours may keep a call out of an audit log.
         if is_deeper(data, MAX_DEPTH):
             return _unread(model, "it is nested too deeply", body)

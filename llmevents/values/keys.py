@@ -11,6 +11,7 @@ import operator
 import os
 import re
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -31,6 +32,8 @@ _ESCAPED_HEAD = 48  # Spelt with escapes, a key's first characters take at most 
 
 known = SecretSet()
 _by_use: OrderedDict[str, None] = OrderedDict()
+# These records, by `id()`, cannot change and hold no known key. A new key replaces the whole table.
+searched: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     # A child must not inherit the lock while another thread holds it.
@@ -40,12 +43,14 @@ if hasattr(os, "register_at_fork"):
 
 
 def remember(secrets: Iterable[str]) -> None:
+    global searched
     with _lock:
         for key in filter(_KEY.fullmatch, secrets):
             if key in _by_use:
                 _by_use.move_to_end(key)
                 continue
             known.add(key)
+            searched = weakref.WeakValueDictionary()
             _by_use[key] = None
             if len(_by_use) > _MOST_KEYS:
                 known.remove(_by_use.popitem(last=False)[0])

@@ -12,6 +12,7 @@ import attrs
 from llmevents.values import keys
 from llmevents.values.errors import safe_str
 from llmevents.values.jsonvalue import fix_surrogates
+from llmevents.values.message import Message, Text
 from llmevents.values.outcome import ErrorInfo
 from llmevents.values.request import Request, Tool
 from llmevents.values.secret_set import MASK, SecretSet
@@ -31,12 +32,38 @@ _URL = re.compile(r"\b(?:https?|wss?)://[^\s\"'<>]{1,8192}", re.I)
 _TOKEN_IN_URL = re.compile(
     r"(?=.*\d)(?=.*[a-z])(?=.*[a-z\d]{12})[\w~%+=-]{20,}|eyJ[\w.-]{20,}", re.I
 )
+_MOST_NOTED = 64
 _LEAST_IN_BODY = 12  # A shorter value of a field may be an ordinary word of the prompt.
 
 
 def is_secret_name(name: str) -> bool:
     """Whether a header, query parameter or JSON key with this name is taken to hold a secret."""
     return bool(_SECRET_NAME.search(name)) and not _NO_SECRET.fullmatch(name)
+
+
+def _without_keys(request: Request) -> Request:
+    """As `keys.without_keys`, but what a conversation's earlier calls searched is passed over."""
+    if not keys.known:
+        return request
+    searched = keys.searched
+    new = [m for m in request.messages if searched.get(id(m)) is not m or not _is_text(m)]
+    rest = attrs.evolve(request, messages=tuple(new))
+    if keys.without_keys(rest) is not rest:
+        return keys.without_keys(request)
+    # Only some are noted at a time, since a history that was read from JSON never comes again.
+    for message in itertools.islice(filter(_is_text, new), _MOST_NOTED):
+        searched[id(message)] = message
+    return request
+
+
+def _is_text(message: Message) -> bool:
+    """Whether it holds nothing that can change, as a dict can."""
+    if type(message) is not Message or message.provider_data or message.sources:
+        return False
+    for part in message.parts:
+        if type(part) is not Text or part.provider_data or part.citations:
+            return False
+    return True
 
 
 class Masker:
@@ -126,7 +153,7 @@ class Masker:
         if any(own):
             tools = tuple(self.value(t) if isinstance(t, dict) else t for t in request.tools)
             request = attrs.evolve(request, tools=tools, extra_body=self.value(request.extra_body))
-        return keys.without_keys(request)
+        return _without_keys(request)
 
 
 def header_secrets(headers: Iterable[tuple[str, object]]) -> list[str]:

@@ -222,3 +222,12 @@ def test_responses_forces_a_tool_by_its_own_type(tool, choice, sent):
 def test_gemini_gets_no_tool_choice_without_functions():
     body = body_for("Hi", "gemini", tools=[{"googleSearch": {}}], tool_choice="auto")
     assert "toolConfig" not in body and body["tools"] == [{"googleSearch": {}}]
+
+
+def test_text_of_a_subclass_is_sent_and_arguments_that_are_not_json_are_not(llm_server):
+    llm_server.add("Hi")
+    client = llm_server.client("anthropic")
+    client.chat([{"role": "user", "content": type("Safe", (str,), {})("Hello")}])
+    assert llm_server.requests[0].json["messages"][0]["content"][0]["text"] == "Hello"
+    with pytest.raises(TypeError, match="not JSON serializable"):
+        client.chat([Message.user("Hi"), Message.assistant(ToolCall("c", "f", {"x": {1}}))])

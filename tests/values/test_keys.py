@@ -206,3 +206,15 @@ def test_few_or_many_secrets_are_found_as_a_plain_search_finds_them(secrets, pie
         for k in range(len(s))
     }
     assert {n for start, end in SecretSet(secrets).find(text) for n in range(start, end)} == plainly
+
+
+def test_a_history_that_was_searched_is_searched_again_when_it_or_the_keys_change(llm_server):
+    llm_server.add("Hi")
+    client, starts = llm_server.client(), []
+    client.bus.on_message_start(lambda event: starts.append(repr(event.request)))
+    history = [Message.user("It is later-key-0123456789"), Message.user("Hello")]
+    client.chat(history)
+    client.chat(history, headers={"x-api-key": "later-key-0123456789"})
+    history[1].provider_data["note"] = "later-key-0123456789"
+    client.chat(history)
+    assert ["later-key" in start for start in starts] == [True, False, False]
