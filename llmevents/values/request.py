@@ -67,7 +67,7 @@ class Tool:
         )
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen
 class FunctionTool(Tool):
     """What `Tool.from_function` returns. A request holds only the plain `Tool`.
 
@@ -76,8 +76,10 @@ class FunctionTool(Tool):
         check: Turns a call's `arguments` into the function's, or raises `ValueError`.
     """
 
-    function: Callable[..., Any]
-    check: Callable[[dict[str, Any]], dict[str, Any]] = attrs.field(eq=False, repr=False)
+    function: Callable[..., Any] = attrs.field(kw_only=True)
+    check: Callable[[dict[str, Any]], dict[str, Any]] = attrs.field(
+        eq=False, repr=False, kw_only=True
+    )
 
 
 @attrs.frozen(kw_only=True)

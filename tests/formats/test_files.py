@@ -35,6 +35,7 @@ TAKEN = {
     "openai-responses": "pdf text audio url id",
     "anthropic": "pdf text url id",
     "gemini": "pdf text audio video url id",
+    "gemini-interactions": "pdf text audio video url id",
     "bedrock": "pdf text audio video",
     "ollama": "text",
 }

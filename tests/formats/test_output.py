@@ -50,6 +50,7 @@ SCHEMA_IN = {
     "openai-responses": lambda b: b["text"]["format"]["schema"],
     "anthropic": lambda b: b["output_config"]["format"]["schema"],
     "gemini": lambda b: b["generationConfig"]["responseJsonSchema"],
+    "gemini-interactions": lambda b: b["response_format"]["schema"],
     "ollama": lambda b: b["format"],
     "bedrock": lambda b: json.loads(
         b["outputConfig"]["textFormat"]["structure"]["jsonSchema"]["schema"]
