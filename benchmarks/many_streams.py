@@ -1,9 +1,10 @@
 """Many live streams at once: CPU per delta, threads, memory, and how long the loop stalls.
 
-usage: python benchmarks/many_streams.py [CLIENT:STREAMS[:PACE_MS[:no-gc]] ...]
+usage: python benchmarks/many_streams.py [CLIENT:STREAMS[:PACE_MS[:no-gc|together]] ...]
 
 The server is another process. Each client runs in a fresh process, and opening its calls is
-counted. `no-gc` turns the cycle collector off, to show which stalls are its pauses.
+counted. `no-gc` turns the cycle collector off, to show which stalls are its pauses. `together`
+opens all the calls at once, and gives each 60 deltas.
 """
 
 import asyncio
@@ -11,6 +12,7 @@ import gc
 import json
 import multiprocessing
 import resource
+import statistics
 import sys
 import tempfile
 import threading
@@ -23,12 +25,12 @@ from pathlib import Path
 import aiohttp
 from wire_server import chunks, content
 
-DELTAS = 100
 ROUNDS = 3
 MESSAGES = [{"role": "user", "content": "Hi"}]
 WORKLOADS = [f"{name}:{n}" for n in (100, 1000) for name in ("bare", "ours", "openai")]
 WORKLOADS += ["threaded:1000", "audited:1000", "ours:500:300", "bare:5000:300", "ours:5000:300"]
 WORKLOADS += ["bare:1000:250", "audited:1000:250", "audited:1000:250:no-gc"]
+WORKLOADS += ["bare:1000:40:together", "ours:1000:40:together"]
 Ask = Callable[[], Awaitable[str]]
 
 
@@ -36,13 +38,14 @@ async def serve(pipe: Connection) -> None:
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         head = await reader.readuntil(b"\r\n\r\n")
         await reader.readexactly(int(head.lower().split(b"content-length: ")[1].split()[0]))
-        pace, due = int(head.split(b"/")[1]) / 1000, time.monotonic()
+        pace, deltas = map(int, head.split(b"/")[1:3])
+        due = time.monotonic()
         writer.write(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\nconnection: close\r\n")
         writer.write(b"content-type: text/event-stream\r\n\r\n")
-        *body, done = chunks("openai-chat", "text", DELTAS)
+        *body, done = chunks("openai-chat", "text", deltas)
         for chunk in body:
             writer.write(chunk)
-            await asyncio.sleep((due := due + pace) - time.monotonic())
+            await asyncio.sleep((due := due + pace / 1000) - time.monotonic())
         writer.write(done + b"0\r\n\r\n")
         writer.close()
 
@@ -109,6 +112,9 @@ CLIENTS["threaded"] = lambda url: ours(url, on_threads=True)
 async def measure(workload: str, port: int, pipe: Connection) -> None:
     name, *settings = workload.split(":")
     streams, pace = map(int, [*settings, "40"][:2])
+    deltas = 60 if "together" in settings else 100
+    # Unless they open together, the calls begin over the first half of a reply's time.
+    opening = 0 if "together" in settings else pace * deltas / 2000
     if "no-gc" in settings:
         gc.disable()
 
@@ -120,22 +126,21 @@ async def measure(workload: str, port: int, pipe: Connection) -> None:
             threads.add(threading.active_count())
 
     async def call(number: int) -> str:
-        # The calls begin over the first half of a reply's time.
-        await asyncio.sleep(number / streams * pace * DELTAS / 2000)
+        await asyncio.sleep(number / streams * opening)
         return await ask()
 
     stalls, threads = list[float](), set[int]()
-    async with CLIENTS[name](f"http://127.0.0.1:{port}/0") as ask:
+    async with CLIENTS[name](f"http://127.0.0.1:{port}/0/{deltas}") as ask:
         await ask()  # This loads what is imported on first use.
-    async with CLIENTS[name](f"http://127.0.0.1:{port}/{pace}") as ask:
+    async with CLIENTS[name](f"http://127.0.0.1:{port}/{pace}/{deltas}") as ask:
         memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         watcher, began = asyncio.create_task(watch()), time.process_time()
         texts = await asyncio.gather(*map(call, range(streams)))
         cpu = time.process_time() - began
         watcher.cancel()
-    assert texts == [content(DELTAS)] * streams
+    assert texts == [content(deltas)] * streams
     grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - memory
-    pipe.send((cpu / streams / DELTAS * 1e6, max(threads), grown / streams, max(stalls) * 1000))
+    pipe.send((cpu / streams / deltas * 1e6, max(threads), grown / streams, max(stalls) * 1000))
 
 
 def run(function: Callable[..., Awaitable[None]], *args: object) -> None:
@@ -159,7 +164,10 @@ def main(workloads: list[str]) -> None:
             results[workload].append(in_a_process(measure, workload, port)[1])
     for workload, rounds in results.items():
         cpu, threads, memory, stall = map(min, zip(*rounds, strict=True))
-        print(f"{workload:22} {cpu:5.0f} µs a delta, {threads} threads, ", end="")
+        cpus = [result[0] for result in rounds]
+        print(f"{workload:22} {cpu:5.0f} µs a delta ", end="")
+        print(f"(median {statistics.median(cpus):.0f}, worst {max(cpus):.0f}), ", end="")
+        print(f"{threads} threads, ", end="")
         print(f"{memory:.0f} KB a stream, longest stall {stall:.0f} ms")
 
 

@@ -236,8 +236,9 @@ def test_sigterm_in_mid_call(server, llm_server, tmp_path):
         assert all(any(b"text_delta" in line for line in lines) for lines in readers)
         process.terminate()
         process.wait(WAIT)
-    assert verify(log := tmp_path / "audit.jsonl")
-    assert endings(list(read(log))) == ["cancelled"] * 2
+    logs = list(tmp_path.glob("audit*.jsonl"))
+    assert all(map(verify, logs))
+    assert endings([event for log in logs for event in read(log)]) == ["cancelled"] * 2
 
 
 @needs_posix
