@@ -73,14 +73,16 @@ def test_page(page, environment, tmp_path):
         assert done.returncode == 0 and "Traceback" not in done.stderr, done.stdout + done.stderr
 
 
-# Closes the window when the view shows the answer.
+# Allows what asks, and closes the window when the view shows the answer.
 # The window is a `ChatView`, which holds its conversation as `view`, or a bare `StreamView`.
 UNTIL_ANSWERED = """
 import tkinter
 def _mainloop(root, loop=tkinter.Tk.mainloop):
     def check():
         window = root.winfo_children()[0]
-        shown = getattr(window, "view", window).text.get("1.0", "end")
+        view = getattr(window, "view", window)
+        view.approvals.answer(True)
+        shown = view.text.get("1.0", "end")
         root.destroy() if "more than red." in shown else root.after(10, check)
     root.after(0, check)
     loop(root)
