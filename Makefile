@@ -43,6 +43,7 @@ docs: $(VENV)/.docs
 # The last two need redis-server and a display.
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/agent.py
 	$(BIN)/python benchmarks/many_streams.py
 	$(BIN)/python benchmarks/faults.py
 	$(BIN)/python benchmarks/partial_json.py
@@ -50,7 +51,9 @@ bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/chat.py
 	$(BIN)/python benchmarks/transforms.py
 	$(BIN)/python benchmarks/tap.py
+	$(BIN)/python benchmarks/proxy.py
 	$(BIN)/python benchmarks/audit.py
+	$(BIN)/python benchmarks/audit_commands.py
 	$(BIN)/python benchmarks/relay.py
 	$(if $(DISPLAY),,$(shell command -v xvfb-run >/dev/null && echo xvfb-run -a)) $(BIN)/python benchmarks/ui.py
 

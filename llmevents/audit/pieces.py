@@ -34,6 +34,7 @@ class Pieces:
         # For each of the messages, this has the number of the piece before it, and its size.
         self._facts: dict[int, tuple[Any, int]] = {}
         self._recent: OrderedDict[int, Message] = OrderedDict()
+        # Nothing reads this. It keeps the weakly held messages alive for the next request.
         self._last_request: list[Message] = []
         self._recent_bytes = self._loaded_bytes = 0
 

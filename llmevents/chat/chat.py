@@ -91,7 +91,8 @@ class Chat:
             raise unknown_name(
                 "argument of Chat", name, [*_OPTIONS, *inspect.signature(Chat).parameters]
             )
-        self.options, self._max_steps = options, max_steps
+        self.options = options
+        self._max_steps = max_steps
         self._toolbox = Toolbox(tools, approve)
         self._agents: list[AcpAgent] = []
         self.client = client

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -53,10 +53,15 @@ class Toolbox:
                     f"two tools are named {tool.name}: pass name= to Tool.from_function"
                 )
 
-    def _check_rule(self, known: Iterable[str]) -> None:
+    def _check_rule(self, known: Collection[str]) -> None:
         """With a misspelt name, the tool would run unasked."""
         for rule in self._rule.rules:
             for name in () if callable(rule) else sorted(set(rule) - set(known)):
+                if not known:
+                    raise ConfigError(
+                        f"approve= names {name!r:.80}, but the chat has no tools. "
+                        "For a framework's tools, use observe(agent, approve=...)"
+                    )
                 raise unknown_name("tool in approve=", name, known)
 
     async def open(self) -> "Offer":

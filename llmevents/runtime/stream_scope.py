@@ -39,8 +39,8 @@ _CANCEL_TIMEOUT = 0.25
 class EventMaker(Protocol):
     """The part of `Engine` that a scope uses. See there for what each member does.
 
-    A feed's `Repeater` is the other implementation. A driver looks at `end` only when
-    `next_event` has returned `None`, and takes it to mean that no more input is wanted.
+    A feed's `Repeater` and the tap's `RequestEngine` implement it too. A driver looks at `end` only
+    when `next_event` has returned `None`, and takes it to mean that no more input is wanted.
     """
 
     last: Event | None

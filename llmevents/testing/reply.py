@@ -202,6 +202,8 @@ class Plan:
         written = self.frames(format, buffered)
         if not self.fault:
             return [frame for frame, _ in written], []
+        if buffered and isinstance(self.fault_at, str):
+            raise ConfigError("the request is not streamed, so give the fault's at= in bytes")
         offset = 0 if self.fault == "stall_before_headers" else _offset(written, self.fault_at)
         head, tail = [], []
         for frame, _ in written:

@@ -1,6 +1,5 @@
 """Transforms change the events that one subscriber gets. Pass them as `through=[...]`."""
 
-from llmevents import Stage
 from llmevents.transforms.redact import Redact
 from llmevents.transforms.redaction.events import Redactor
 from llmevents.transforms.sentences import Sentences
@@ -8,4 +7,4 @@ from llmevents.transforms.smooth import Smooth
 from llmevents.transforms.speech import Speech
 from llmevents.transforms.text import Transform
 
-__all__ = ["Redact", "Redactor", "Sentences", "Smooth", "Speech", "Stage", "Transform"]
+__all__ = ["Redact", "Redactor", "Sentences", "Smooth", "Speech", "Transform"]

@@ -434,7 +434,7 @@ async def mcp_for(driver, stack):
 
 
 def test_the_docs_page(llm_server, tmp_path):
-    """Each framework's block runs in the page's window, whose dialog is answered with Yes."""
+    """Each framework's block runs in the page's window, where the call is allowed."""
     first, *others = [
         code for _, code in BLOCK.findall((ROOT / "docs/agents.md").read_text("utf-8"))
     ]
@@ -446,7 +446,7 @@ def test_the_docs_page(llm_server, tmp_path):
         )
     )
     robot = """
-messagebox.askyesno = lambda *words: True
+bus.on_approval_start(lambda e: bus.decide(e.stream_id, e.index, True))
 leave = lambda e: e.type == "run_end" and (print(e.outcome), root.quit())
 bus.subscribe(leave, via=view.default_via)
 """
@@ -458,6 +458,22 @@ bus.subscribe(leave, via=view.default_via)
         done = run_python("-c", "\n".join([first, robot, *others[:4]]), env=env, cwd=tmp_path)
     assert done.stdout.count("ok\n") == 4, done.stderr
     assert sum("Deleted" in str(request.json) for request in llm_server.requests) == 4
+
+
+def test_the_docs_chat_gives_the_agent_its_history(world):
+    _, code = BLOCK.findall((ROOT / "docs/agents.md").read_text("utf-8"))[-1]
+    names = {"agent": world.agent(LangGraph(), Reply(READ), "Hello, Ada.", "Ada.")}
+    exec(code, names)
+    with names["chat"] as chat:
+        chat.send("I am Ada.").result()
+        assert chat.send("Who am I?").result().reply.text == "Ada."
+    sent = [message["content"] for message in world.server.requests[-1].json["messages"]]
+    assert [text for text in sent if text] == [
+        "I am Ada.",
+        "The text of a.",
+        "Hello, Ada.",
+        "Who am I?",
+    ]
 
 
 @each_framework

@@ -383,3 +383,8 @@ def test_regenerating_after_a_failed_attempt_still_replaces_the_answer(chat, llm
     talk.regenerate().result(WAIT)
     assert said(llm_server.requests[-1]) == ["Hi"]
     assert [turn.reply.text for turn in talk.transcript.turns] == ["Third."]
+
+
+def test_approve_with_no_tools_points_to_observe():
+    with pytest.raises(ConfigError, match=r"has no tools.*observe\("):
+        Chat(lambda run, history: None, approve={"delete"})

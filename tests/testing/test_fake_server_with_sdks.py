@@ -119,3 +119,10 @@ def test_one_hour_cache_writes(bedrock, llm_server):
             written = reply.usage.cache_creation
             assert written.ephemeral_1h_input_tokens == 10
             assert written.ephemeral_5m_input_tokens == 20
+
+
+def test_a_fault_at_content_needs_a_streamed_request(llm_server):
+    llm_server.add(Reply("Air scatters blue light.", fault=Fault.cut(at="scatters")))
+    sdk = openai.OpenAI(base_url=f"{llm_server.url}/v1", api_key="made-up")
+    with sdk, pytest.raises(openai.BadRequestError, match="the request is not streamed"):
+        sdk.responses.create(model="m", input="Hi")
