@@ -51,7 +51,10 @@ class Line:
         try:
             if record.shared:
                 return (self.pieces or Pieces()).whole_event(record)
-            return event_from_dict(record.event)
+            try:
+                return event_from_dict(record.event)
+            except RecursionError:
+                return event_from_dict(records.readable(record.event))
         except ValueError as error:
             raise BadLine(self, str(error)) from None
 

@@ -310,6 +310,12 @@ def _without_deep_values(line: bytes) -> bytes:
     return b"".join(pieces) + line[done:]
 
 
+def readable(event: dict[str, Any]) -> dict[str, Any]:
+    """The event without its deep values. From Python 3.12, C parses deeper than Python can walk."""
+    shallow: dict[str, Any] = msgspec.json.decode(_without_deep_values(msgspec.json.encode(event)))
+    return shallow
+
+
 def parse(line: bytes) -> Record | None:
     """The record on a line, if it holds one. Raises `AuditError` for an unknown version."""
     if line.startswith(SHORT):

@@ -10,7 +10,6 @@ import json
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
-from os.path import commonprefix
 from urllib.parse import unquote
 
 from llmevents.values.offsets import OffsetMap
@@ -172,7 +171,8 @@ def _longest_prefix(secrets: list[str], text: str) -> str:
     while place := bisect_right(secrets, text):
         if text.startswith(secrets[place - 1]):
             return secrets[place - 1]
-        text = commonprefix([text, secrets[place - 1]])  # noqa: RUF071  These are not paths.
+        pairs = enumerate(zip(text, secrets[place - 1], strict=False))
+        text = text[: next(index for index, (ours, its) in pairs if ours != its)]
     return ""
 
 
