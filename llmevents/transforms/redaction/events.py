@@ -142,7 +142,8 @@ class _Reply:
     def cut_off(self) -> list[ev.Event]:
         self._end_passage(is_cut=True)
         for call in self._calls.values():
-            self._add(call.end(self._cut_mark))
+            # The call may yet be logged whole, and its end would then contradict a mark here.
+            self._add(call.end(""))
         return self._copy.take()
 
     def _begin(self, event: BlockStart | ev.MessageEnd) -> None:
