@@ -124,14 +124,14 @@ class ToolScope(BlockScope):
     def _begin(self) -> BaseException | None:
         if self.publishing_thread == threading.get_ident():
             raise RuntimeError("a tool run cannot begin inside a handler of its own run's events")
-        with family_lock:
-            try:
+        try:
+            with family_lock:
                 self.check_run_is_open()
-            except RunCancelled:
-                self.cancel()
-                raise
-            self.above = self.run
-            self.run.adopt(self)
+                self.above = self.run
+                self.run.adopt(self)
+        except RunCancelled:
+            self.cancel()
+            raise
         fatal = self.sender.send(self._start_event)
         if self.tool is None:  # The run has ended this block in the meantime.
             self.check_run_is_open()

@@ -11,6 +11,7 @@ from acceptance import CHECKS
 from helpers import DROPPED_IN_FINALIZERS, PROVIDER_OF, body_for, raising_at, stride
 
 from llmevents import Bus, Message, Run, RunCancelled, StreamError, ToolCall
+from llmevents.runtime.blocks import family_lock
 from llmevents.testing import Fault, Reply, check_grammar
 
 pytestmark = DROPPED_IN_FINALIZERS
@@ -179,7 +180,7 @@ def test_ctrl_c_between_any_two_instructions(lines):
                 Reply("Never driven").stream()
                 tool.result("Done")
         check_grammar(events)
-        assert Run()._scope.above is None
+        assert Run()._scope.above is None and not family_lock._is_owned(), number
         if not raised:
             break
     assert number > 300
