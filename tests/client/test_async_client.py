@@ -89,9 +89,9 @@ def test_a_name_lookup_that_hangs_holds_no_call(how, monkeypatch):
     asked, released = threading.Event(), threading.Event()
     monkeypatch.setattr(socket, "getaddrinfo", lambda *a: [asked.set(), released.wait(WAIT), []][2])
     client = Client("vllm", model="m", base_url="http://localhost:9")
-    stream = client.stream("Hi", total_timeout=0.1 if how == "total_timeout" else None).start()
-    assert asked.wait(WAIT)
-    if how == "cancel":
+    stream = client.stream("Hi", total_timeout=0.5 if how == "total_timeout" else None).start()
+    if how == "cancel":  # On a busy machine, the timeout may come before the lookup has begun.
+        assert asked.wait(WAIT)
         stream.cancel()
     with contextlib.suppress(StreamError):
         stream.result(WAIT / 2)

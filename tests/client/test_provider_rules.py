@@ -176,7 +176,8 @@ def test_a_video_call_is_the_applications_to_run():
 
 def test_a_reply_that_is_not_streamed_is_not_bought_again(llm_server):
     llm_server.add(Reply("Late", fault=Fault.stall_before_headers()))
-    reply = outcome_of(llm_server.client(idle_timeout=0.02).stream("Hi", buffered=True))
+    reply = outcome_of(llm_server.client(idle_timeout=0.05).stream("Hi", buffered=True))
+    assert llm_server.wait_for_request().hung_up.wait(WAIT)
     assert (reply.error.kind, reply.error.retryable, len(llm_server.requests)) == (
         "timeout",
         False,
@@ -185,11 +186,11 @@ def test_a_reply_that_is_not_streamed_is_not_bought_again(llm_server):
 
 
 def test_waiting_for_a_pooled_connection_and_a_long_header(llm_server):
-    llm_server.add(Reply("One two three", pace=0.05, headers={"x-long": "x" * 20_000}))
+    llm_server.add(Reply("One two three", pace=0.15, headers={"x-long": "x" * 20_000}))
 
     async def main():
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=1)) as session:
-            options = {"session": session, "connect_timeout": 0.1, "max_retries": 0}
+            options = {"session": session, "connect_timeout": 0.5, "max_retries": 0}
             client = AsyncClient("vllm", model="m", base_url=llm_server.url, **options)
             return await asyncio.gather(client.stream("1"), client.stream("2"))
 

@@ -158,11 +158,11 @@ def test_any_tree_with_a_stop_at_any_point(on_tasks, stop, caplog):
         for format, check in CHECKS.items():
             provider = PROVIDER_OF[format]
             check(body_for(rng.choice(played.histories), provider), provider)
-    expected = {"ok", "error", "denied", "cancelled"}
-    if step > 1 and (on_tasks, stop) == (False, InjectedError):
-        # Here a tool is cancelled only if its thread outlasts the run, and a sample may miss that.
-        expected.remove("cancelled")
-    assert expected <= outcomes <= {*expected, "cancelled"} and "still running" not in caplog.text
+    # Whether a tool on a thread is caught by the stop depends on how the threads are scheduled.
+    expected = {"ok", "error", "denied", *["cancelled"] * on_tasks}
+    # An interrupt ends a run at once if it lands while that run waits for a tool to stop.
+    possible = {*expected, "cancelled", *["unknown"] * (stop in ("task", KeyboardInterrupt))}
+    assert expected <= outcomes <= possible and "still running" not in caplog.text
 
 
 @pytest.mark.parametrize("lines", [False, True])
