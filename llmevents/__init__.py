@@ -15,14 +15,12 @@ from llmevents.bus.subscription import Subscription
 from llmevents.client.async_client import AsyncClient
 from llmevents.client.client import Client
 from llmevents.client.wire import to_wire
-from llmevents.engine.fold import Fold
 from llmevents.engine.parser import Parser
 from llmevents.formats.wire_request import from_wire
 from llmevents.runtime.approval import PendingApproval
 from llmevents.runtime.feed import Feed, PushFeed
 from llmevents.runtime.run import Run, ToolRun, current_run, current_tool
 from llmevents.runtime.stream import Stream
-from llmevents.transcript.runs import OpenTree
 from llmevents.transcript.steps import Approval, CustomStep, ModelStep, Step, ToolStep, Turn, Update
 from llmevents.transcript.transcript import Transcript
 from llmevents.values import events
@@ -91,7 +89,7 @@ from llmevents.values.serialize import event_from_dict, message_from_dict, to_di
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from llmevents.chat import Chat
+    from llmevents.chat import Chat, PendingTurn
 
 __all__ = [
     "AdvisorUsage",
@@ -113,7 +111,6 @@ __all__ = [
     "EventReader",
     "Feed",
     "File",
-    "Fold",
     "FunctionTool",
     "Image",
     "JsonChange",
@@ -123,13 +120,13 @@ __all__ = [
     "MessageStart",
     "ModelStep",
     "Observation",
-    "OpenTree",
     "OutputError",
     "Parser",
     "Part",
     "PartAdded",
     "PartialJson",
     "PendingApproval",
+    "PendingTurn",
     "Pipeline",
     "Policy",
     "ProviderPart",
@@ -187,6 +184,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name != "Chat":
+    if name not in ("Chat", "PendingTurn"):
         raise AttributeError(f"module 'llmevents' has no attribute {name!r}")
-    return importlib.import_module("llmevents.chat").Chat  # It imports asyncio, which is slow.
+    return getattr(importlib.import_module("llmevents.chat"), name)  # It imports asyncio, slowly.

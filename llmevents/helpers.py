@@ -10,10 +10,12 @@ from llmevents.bus.where import Filter, Where, matcher_of, tag_text
 from llmevents.client.providers import provider_named
 from llmevents.delivery import runs_on_this_thread
 from llmevents.engine.assembler import generated_id
+from llmevents.engine.fold import Fold
 from llmevents.formats.encoding import given
 from llmevents.formats.registry import check_format
 from llmevents.runtime.source import SyncSource
 from llmevents.transcript.repair import TreeRepairer
+from llmevents.transcript.runs import OpenTree
 from llmevents.values import media
 from llmevents.values.errors import (
     ConfigTypeError,
@@ -51,10 +53,12 @@ __all__ = [
     "ConfigTypeError",
     "Failure",
     "Filter",
+    "Fold",
     "Json",
     "JsonFinder",
     "Masker",
     "OffsetMap",
+    "OpenTree",
     "SyncSource",
     "TreeRepairer",
     "Where",
@@ -66,6 +70,7 @@ __all__ = [
     "check_type",
     "describe",
     "dumps",
+    "encodable",
     "encode",
     "encoding_of",
     "fix_surrogates",
@@ -99,3 +104,8 @@ def settled_arguments(end: ToolCallEnd, parser: PartialJson) -> str | None:
     if end.complete and end.call.kind == "function" and (parser.value or {}) != end.call.arguments:
         return dumps(end.call.arguments)
     return None
+
+
+def encodable(text: str, encoding: str) -> str:
+    """Return `text` with a question mark for each character that `encoding` lacks."""
+    return text.encode(encoding, "replace").decode(encoding)

@@ -76,17 +76,24 @@ def _tail_of(path: Path, sealer: Sealer | None, torn: list[bytes]) -> Tail | Non
             if isinstance(record, ShortRecord):
                 short += 1
                 continue
-            if sealer and not sealer.is_sealed(line, record):
-                raise records.BadSealError(
-                    f"cannot continue {path}: it was written with another key, or one side has "
-                    "no key, or its last record was changed"
-                )
             first = opening = first_record(data) or record
+            if sealer and not sealer.is_sealed(line, record):
+                cause = _why_unsealed(record.shows_a_key or first.shows_a_key, sealer.has_key)
+                raise records.BadSealError(f"cannot continue {path}: {cause}")
             if first.v < 3 <= record.v:  # The log was given its id part of the way through.
                 start = data.rfind(b"\n", 0, data.rfind(b',"open":{"log":"')) + 1
                 opening = first_record(data, start) or first
             return Tail(record, record.n + short + 1, head, first, (opening.open or {}).get("log"))
     return None
+
+
+def _why_unsealed(log_has_key: bool, was_given_key: bool) -> str:
+    if log_has_key and not was_given_key:
+        return "it has a key, and none was given"
+    if was_given_key and not log_has_key:
+        return "a key was given, and it was written without one"
+    other_key = "it was written with another key, or " if log_has_key else ""
+    return f"{other_key}its last record was changed"
 
 
 class ChainEnd:

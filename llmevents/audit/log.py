@@ -25,7 +25,7 @@ from llmevents.audit.signing import CheckpointTimer
 from llmevents.audit.writer import Writer
 from llmevents.helpers import Where, check_count, check_seconds, is_async, unknown_name
 from llmevents.system.process import check_for_fork
-from llmevents.transforms import Redactor
+from llmevents.transforms import Redact
 
 Level = Literal["events", "blocks", "metadata"]
 
@@ -98,7 +98,7 @@ class AuditLog:
         self._interrupted: ev.Event | None = None
         self._redactor = None
         if redact is not None and redact not in ([], ()):
-            self._redactor = LogRedactor(Redactor(redact, cut_mark="[REDACTED]"))
+            self._redactor = LogRedactor(Redact(redact, cut_mark="[REDACTED]"))
         settings = {"level": level, "redacted": self._redactor is not None}
         self._writer = Writer(
             Path(path).resolve(),

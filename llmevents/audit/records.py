@@ -119,6 +119,11 @@ class Record(msgspec.Struct):
         """The number by which an erasure names it."""
         return self.n
 
+    @property
+    def shows_a_key(self) -> bool:
+        """Whether it says that its log has a key. Before version 3, only `open` records do."""
+        return self.mac is not None or (self.open or {}).get("chain") == chain_name(b"key")
+
 
 class ShortRecord(Record):
     """A short line. Until `Expander` has filled it in, only its `d` and its hash are known.
@@ -175,6 +180,7 @@ class Sealer:
         self._new_hmac: Callable[[], Any] | None = (
             hmac.new(key, digestmod="sha256").copy if key else None
         )
+        self.has_key = bool(key)
         self._ignores_macs = ignores_macs and not key
         self._salts: list[bytes] = []
 

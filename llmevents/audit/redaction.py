@@ -10,21 +10,21 @@ import attrs
 
 from llmevents import events as ev
 from llmevents.system.process import on_fork
-from llmevents.transforms import Redactor
+from llmevents.transforms import Redact
 
 _Key = tuple[str, int | None]  # A stream's id, or a run's id and the index of a tool run.
 
 
 @attrs.define
 class _Source:
-    redactor: Redactor
+    redactor: Redact
     events: list[ev.Event] = attrs.Factory(list)
 
 
 class LogRedactor:
     """It needs no lock, since each stream or run sends one event at a time."""
 
-    def __init__(self, original: Redactor) -> None:
+    def __init__(self, original: Redact) -> None:
         self._original = original
         self._sources: dict[_Key, _Source] = {}
         self._next_seq: dict[str, int] = {}
@@ -66,7 +66,7 @@ class LogRedactor:
         redactors = [self._new_redactor(list(each.events)) for each in sources]
         return self._numbered([event for each in redactors for event in each.cut_off()])
 
-    def _new_redactor(self, earlier: Iterable[ev.Event] = ()) -> Redactor:
+    def _new_redactor(self, earlier: Iterable[ev.Event] = ()) -> Redact:
         redactor = self._original.for_subscriber()
         for event in earlier:
             redactor.push(event)

@@ -1,6 +1,4 @@
-"""A conversation that a window can hold."""
+"""A conversation that a window can hold. Users import these two from `llmevents` itself."""
 
-from llmevents.chat.chat import Chat
-from llmevents.chat.pending import PendingTurn
-
-__all__ = ["Chat", "PendingTurn"]
+from llmevents.chat.chat import Chat as Chat
+from llmevents.chat.pending import PendingTurn as PendingTurn

@@ -13,7 +13,7 @@ from llmevents.cli.coding_turn import QUESTION, CodingTurn
 from llmevents.cli.common import Commands, add_provider_options, client_from
 
 if TYPE_CHECKING:
-    from llmevents.chat import Chat
+    from llmevents import Chat
 
 _PACE = 0.04  # The seconds between the frames of the recording.
 
@@ -73,8 +73,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _chat_for(args: argparse.Namespace, stack: contextlib.ExitStack) -> "Chat":
+    from llmevents import Chat
     from llmevents.agents import AcpAgent, McpServer
-    from llmevents.chat import Chat
     from llmevents.testing import FakeServer
 
     if args.agent:

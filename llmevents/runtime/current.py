@@ -7,7 +7,7 @@ and looks further up.
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from types import EllipsisType
 from typing import Any
 
@@ -48,11 +48,12 @@ def parent_for(given: GivenParent) -> BlockScope | None:
     return block.open_ancestor()
 
 
-@contextlib.contextmanager
-def choosing_parent(wanted: BlockScope | None) -> Iterator[BlockScope | None]:
-    """Yield `wanted` or its nearest open ancestor, which cannot close until the block is left."""
-    with family_lock if wanted else contextlib.nullcontext():
-        yield wanted and wanted.open_ancestor()
+def adoption_lock(wanted: BlockScope | None) -> contextlib.AbstractContextManager[object]:
+    """What to hold from choosing `wanted.open_ancestor()` until it has adopted its new child.
+
+    It is the lock itself, and no generator around it, so that Ctrl-C cannot leave it held.
+    """
+    return family_lock if wanted else contextlib.nullcontext()
 
 
 def inherited_metadata(parent: BlockScope | None, own: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from llmevents.delivery import Delivery
 from llmevents.engine.engine import Engine
 from llmevents.runtime.current import (
     GivenParent,
-    choosing_parent,
+    adoption_lock,
     inherited_metadata,
     parent_for,
 )
@@ -84,7 +84,8 @@ class Stream(Registrar):
         if request:
             opened.call_info.request = opened.call_info.masker.request(request)
             model = model or request.model or None
-        with choosing_parent(parent_for(parent)) as above:
+        with adoption_lock(wanted := parent_for(parent)):
+            above = wanted and wanted.open_ancestor()
             self._engine = Engine(
                 format,
                 policy,

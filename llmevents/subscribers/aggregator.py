@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
-from llmevents import Event, Fold, Message, MessageEnd
+from llmevents import Event, Message, MessageEnd
 from llmevents import events as ev
+from llmevents.helpers import Fold
 from llmevents.subscribers.live import MAX_STREAMS, LiveStreams, check_callback
 from llmevents.system.process import new_lock
 

@@ -10,6 +10,7 @@ import attrs
 
 from llmevents import Approval, ModelStep, ToolStep, Transcript, Turn, Update
 from llmevents import events as ev
+from llmevents.helpers import describe, encodable
 from llmevents.subscribers import wording
 from llmevents.system.process import new_lock
 
@@ -128,7 +129,8 @@ class ConsoleRenderer:
             case ev.PartAdded():
                 self._note(wording.part_label(event.part), _DIM)
             case ev.Retry():
-                self._note(wording.retry_notice(event), _YELLOW)
+                cause = describe(event.error)
+                self._note(f"Retrying in {event.delay:.1f} s after {cause}", _YELLOW)
 
     def _show_output(self, tool: ToolStep, event: ev.ToolRunProgress) -> None:
         """Each line is indented, so that a tool cannot forge one of ours."""
@@ -202,5 +204,5 @@ def _print(file: TextIO, text: str) -> None:
     try:
         file.write(text)
     except UnicodeEncodeError:
-        file.write(wording.encodable(text, file.encoding))
+        file.write(encodable(text, file.encoding))
     file.flush()

@@ -5,14 +5,11 @@ from decimal import Decimal
 from llmevents import (
     Approval,
     Citation,
-    ErrorInfo,
-    ErrorKind,
     File,
     Image,
     Message,
     ModelStep,
     ProviderPart,
-    Retry,
     RunEnd,
     Step,
     StopReason,
@@ -41,19 +38,16 @@ __all__ = [
     "closing_line",
     "decision_text",
     "dollars_text",
-    "encodable",
     "ending_mark",
     "has_said_stopped",
     "has_said_why",
     "is_silent",
+    "may_be_retried",
     "one_line",
     "part_label",
-    "plain_failure",
-    "plain_retry",
     "printable",
     "printed_ending",
     "result_text",
-    "retry_notice",
     "run_mark",
     "token_counts",
     "tool_state",
@@ -69,28 +63,6 @@ _MARKS = {
     StopReason.CANCELLED: "Stopped",
 }
 
-
-_AGAIN = "Try again"
-_FAILURES = {
-    ErrorKind.AUTH: ("the provider did not accept the key", "Check the key and its permissions"),
-    ErrorKind.BAD_REQUEST: ("the provider refused the request", "Check the model and its settings"),
-    ErrorKind.CONNECTION: ("the connection failed", "Check the network, and try again"),
-    ErrorKind.CONTEXT_OVERFLOW: (
-        "this is too long for the model",
-        "Shorten it, or begin a new chat",
-    ),
-    ErrorKind.INVALID_TOOL_CALL: ("the model wrote a tool call that cannot be read", _AGAIN),
-    ErrorKind.LIMIT: ("the answer is larger than this program allows", "Ask for less"),
-    ErrorKind.MALFORMED: ("the server's answer cannot be read", "Check the server's address"),
-    ErrorKind.OVERLOADED: ("the provider is overloaded", "Try again in a moment"),
-    ErrorKind.PROVIDER: ("the provider had a fault", _AGAIN),
-    ErrorKind.QUOTA: ("the account has run out of credit", "Check its billing"),
-    ErrorKind.RATE_LIMIT: ("too many requests were sent", "Wait a moment, and try again"),
-    ErrorKind.RUN: ("this program had a fault", "See its log"),
-    ErrorKind.SUBSCRIBER: ("the answer could not be recorded", "See this program's log"),
-    ErrorKind.TIMEOUT: ("the model took too long", _AGAIN),
-    ErrorKind.TRUNCATED: ("the answer broke off before its end", _AGAIN),
-}
 
 # This is the mark and the word for each state of a tool run.
 TOOL_STATES = {
@@ -205,25 +177,6 @@ def printed_ending(step: ModelStep, reply: Message) -> str:
     return closing_line(reply, (step.ended or 0) - (step.started or 0) if is_timed else None)
 
 
-def plain_failure(error: ErrorInfo) -> str:
-    """Return what happened and what to do, for someone who does not know the kinds of error."""
-    what, advice = _FAILURES.get(error.kind, _FAILURES[ErrorKind.PROVIDER])
-    status = f"HTTP {error.status}" if error.status else ""
-    details = ": ".join(filter(None, [status, one_line(error.detail)[:500]]))
-    return f"Failed: {what}. {advice}." + (f" ({details})" if details else "")
-
-
-def plain_retry(retry: Retry) -> str:
-    """As `retry_notice`, in the words of `plain_failure`."""
-    what = _FAILURES.get(retry.error.kind, _FAILURES[ErrorKind.PROVIDER])[0]
-    return f"Retrying in {retry.delay:.1f} s: {what}"
-
-
-def retry_notice(retry: Retry) -> str:
-    """Return a line with the delay and the cause of a retry."""
-    return f"Retrying in {retry.delay:.1f} s after {describe(retry.error)}"
-
-
 def citation_label(citation: Citation) -> str:
     """Return a source's title and address."""
     return one_line(" - ".join(filter(None, (citation.title, citation.url))) or "unnamed source")
@@ -257,8 +210,3 @@ def closing_line(message: Message, seconds: float | None) -> str:
         reason = mark if message.error else f"{mark} ({reason})"
     duration = None if seconds is None else f"{seconds:.1f} s"
     return " | ".join(filter(None, (reason, token_counts(message.usage), duration)))
-
-
-def encodable(text: str, encoding: str) -> str:
-    """Return `text` with a question mark for each character that `encoding` lacks."""
-    return text.encode(encoding, "replace").decode(encoding)

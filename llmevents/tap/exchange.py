@@ -8,7 +8,7 @@ import attrs
 from llmevents.bus.bus import open_channel
 from llmevents.client.tap_guard import is_published
 from llmevents.runtime.blocks import block_in_context
-from llmevents.runtime.current import choosing_parent, current_parent
+from llmevents.runtime.current import adoption_lock, current_parent
 from llmevents.system.process import check_for_fork
 from llmevents.tap.breaker import Breaker
 from llmevents.tap.recognise import ModelCall, may_be_model_call, recognise, tags_in
@@ -84,7 +84,8 @@ def _recorder_for(url: str, call: ModelCall, wanted: list[Listener]) -> Recorder
     # A task may have outlived its cancelled run, and is then nobody's child.
     if (block := block_in_context()) and block.is_in_cancelled_run:
         raise block.stop_signal()
-    with choosing_parent(current_parent()) as parent:
+    with adoption_lock(block := current_parent()):
+        parent = block and block.open_ancestor()
         # The run's own tap comes first, so that its copy of the call is the run's child.
         calls.sort(key=lambda pair: parent is None or pair[1].bus is not parent.bus)
         breaker = Breaker(parent)

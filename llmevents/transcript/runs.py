@@ -5,9 +5,9 @@ Each tool run is a start, any approval and progress, and an end. They may overla
 runs name a run as their parent, and end before it does.
 """
 
-from typing import Any
+from functools import partial
 
-from llmevents.engine.fold import Fold
+from llmevents.engine.fold import BaseFold, Fold
 from llmevents.values import events as ev
 from llmevents.values.errors import describe
 from llmevents.values.message import Message, Text, ToolCall, ToolResult
@@ -23,7 +23,7 @@ def error_result(call: ToolCall, text: str) -> ToolResult:
     return ToolResult(call.id, call.name, (Text(text),), is_error=True)
 
 
-class RunFold:
+class RunFold(BaseFold):
     """Keeps track of one run's events. It may begin in mid-run. Adding an event twice is harmless.
 
     Attributes:
@@ -83,12 +83,7 @@ class RunFold:
         if self.end or self.last is None:
             return []
         closing: list[ev.Event] = []
-
-        def emit(cls: type[ev.Event], *fields: Any) -> None:
-            assert self.last is not None
-            closing.append(cls(self.last.stream_id, self.last.seq + 1, self.last.time, *fields))
-            self.add(closing[-1])
-
+        emit = partial(self._add_next, closing)
         outcome = "error" if error else "cancelled"
         for index, call in list(self.open.items()):
             if self.approvals.get(index):
@@ -102,7 +97,7 @@ class RunFold:
 class OpenTree:
     """Keeps track of the streams and runs that are open, so that it can end them.
 
-    Use it if you repeat events from elsewhere, and their source may stop before their ends.
+    It is for code that repeats events from elsewhere, whose source may stop before their ends.
     """
 
     def __init__(self) -> None:

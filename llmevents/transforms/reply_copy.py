@@ -10,8 +10,9 @@ from typing import Any
 
 import attrs
 
-from llmevents import Fold, Part, StopReason, Text, Thinking, ToolCall
+from llmevents import Part, StopReason, Text, Thinking, ToolCall
 from llmevents import events as ev
+from llmevents.helpers import Fold
 
 BlockStart = ev.TextStart | ev.ThinkingStart | ev.ToolCallStart | ev.PartAdded
 ProseEnd = ev.TextEnd | ev.ThinkingEnd

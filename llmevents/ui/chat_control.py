@@ -13,7 +13,7 @@ from llmevents.ui.approvals import Decide
 from llmevents.ui.status import Status, waiting_calls
 
 if TYPE_CHECKING:
-    from llmevents.chat import Chat
+    from llmevents import Chat
 
 _CHANGES = ("run_start", "run_end", "message_end", "approval_start", "approval_end")
 _MAX_QUOTED = 160

@@ -32,6 +32,7 @@ from llmevents.subscribers import wording
 from llmevents.ui.approvals import Approvals, Decide
 from llmevents.ui.cards import Card
 from llmevents.ui.conversation import Conversation, argument_text
+from llmevents.ui.failures import plain_failure, plain_retry
 from llmevents.ui.pieces import Block, Draw, Page, Piece, in_steps
 from llmevents.ui.plain import PlainText
 from llmevents.ui.reply import Reply
@@ -288,7 +289,7 @@ class Layout:
             not isinstance(p, Text) or p.text.strip() for p in message.parts
         )
         if message.error and line and not (self._printed and wording.may_be_retried(step)):
-            line = wording.plain_failure(message.error)
+            line = plain_failure(message.error)
         elif is_blank and (step.provider != "acp" or (step.parent and len(step.parent.steps) == 1)):
             reply.conversation.add_line("note", "The reply is empty.")
         for prompt in reply.prompts if wording.is_silent(step) else ():
@@ -303,7 +304,7 @@ class Layout:
     def _take_back_failure(self, conversation: Conversation, step: ModelStep) -> None:
         if self._failure and self._failure[0] == step.failed_calls[-1].id and step.retries:
             self._failure[1].erase()
-            conversation.add_line("warning", wording.plain_retry(step.retries[-1]))
+            conversation.add_line("warning", plain_retry(step.retries[-1]))
 
     def _hold(self, tool: ToolStep, card: Card) -> None:
         self._cards[id(tool)] = tool, card

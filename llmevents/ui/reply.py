@@ -8,6 +8,7 @@ from llmevents.subscribers import wording
 from llmevents.ui.answer import Answer
 from llmevents.ui.cards import Card
 from llmevents.ui.conversation import Conversation, argument_text
+from llmevents.ui.failures import plain_retry
 from llmevents.ui.pieces import Kind, Page, Piece, in_steps
 from llmevents.ui.plain import PlainText
 
@@ -73,7 +74,7 @@ class Reply:
                 self.conversation.add_line("note", wording.part_label(event.part))
             case ev.Retry():
                 self._end_prose()
-                self.conversation.add_line("warning", wording.plain_retry(event))
+                self.conversation.add_line("warning", plain_retry(event))
                 self.wait()
 
     def end(self, message: Message, line: str | None) -> PlainText | None:

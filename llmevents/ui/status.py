@@ -9,7 +9,7 @@ from llmevents.helpers import add_usage
 from llmevents.subscribers import CallRecorder, wording
 
 if TYPE_CHECKING:
-    from llmevents.chat import Chat
+    from llmevents import Chat
 
 
 class Status:

@@ -9,9 +9,9 @@ import uuid
 from collections.abc import Iterable
 from time import time
 
-from llmevents import ErrorInfo, ErrorKind, OpenTree, StreamError
+from llmevents import ErrorInfo, ErrorKind, StreamError
 from llmevents import events as ev
-from llmevents.helpers import Failure
+from llmevents.helpers import Failure, OpenTree
 from llmevents.web.protocol import Protocol
 
 _log = logging.getLogger("llmevents.web")

@@ -32,6 +32,8 @@ class Pump:
         self.reader = EventReader(max_pending=MAX_BUFFERED)
         self.raised: BaseException | None = None
         self._bus = Bus()
+        # A stream or a run takes subscribers itself. Any other source's events go through a bus.
+        self._publisher = source if isinstance(source, Stream | Run) else self._bus
 
     @property
     def is_async_only(self) -> bool:
@@ -39,12 +41,12 @@ class Pump:
 
     def start_thread(self) -> None:
         """Start under WSGI."""
-        self._subscribe()
+        self._publisher.subscribe(self.reader)
         self._on_thread(self._work)
 
     def start_task(self) -> None:
         """Start under ASGI. The task is not the body's, so it can clean up if that is cancelled."""
-        self._subscribe()
+        self._publisher.subscribe(self.reader)
         if isinstance(self.source, AsyncIterable):
             self._in_task(self._awork())
         else:
@@ -52,9 +54,6 @@ class Pump:
 
     def end_unstarted(self) -> None:
         """End a source that has been cancelled, and will never be started."""
-
-    def _subscribe(self) -> None:
-        self._bus.subscribe(self.reader)
 
     def _work(self) -> None:
         for event in self.source:
@@ -107,9 +106,6 @@ class StreamPump(Pump):
         with self.source:  # This closes the stream's source, and sends no request.
             pass
 
-    def _subscribe(self) -> None:
-        self.source.subscribe(self.reader)
-
     def _work(self) -> None:
         self.source.run()
 
@@ -144,7 +140,7 @@ class RunPump(Pump):
         return False
 
     def start_task(self) -> None:
-        self._subscribe()
+        self._publisher.subscribe(self.reader)
         self._server_loop = asyncio.get_running_loop()
         if self._is_async:
             self._in_task(self._awork())
@@ -155,9 +151,6 @@ class RunPump(Pump):
         if not self.source.has_begun:
             with self.source:
                 self.source.cancel()
-
-    def _subscribe(self) -> None:
-        self.source.subscribe(self.reader)
 
     def _work(self) -> None:
         if self._is_async:

@@ -305,7 +305,7 @@ def test_mistakes_change_nothing(path):
     for where in ({}, None):
         with pytest.raises(ConfigError, match="every call"):
             erase(path, "k", where=where)
-    with pytest.raises(AuditError, match="another key"):
+    with pytest.raises(AuditError, match="none was given"):
         erase(path, where=ANN)
     with pytest.raises(FileNotFoundError):
         erase(new, where=ANN)

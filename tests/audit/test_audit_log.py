@@ -148,12 +148,14 @@ def test_keys(path, tmp_path):
     assert b"right" not in before and verify(path, b"right")
     assert "none was given" in verify(path).problem
     assert "key is wrong" in verify(path, "wrong").problem
-    for key in (None, "wrong"):
-        with pytest.raises(AuditError, match="another key"):
+    for key, cause in ((None, "a key, and none was given"), ("wrong", "another key")):
+        with pytest.raises(AuditError, match=cause):
             AuditLog(path, key=key)
     assert path.read_bytes() == before
     write(tmp_path / "plain", EVENTS)
     assert "without one" in verify(tmp_path / "plain", "right").problem
+    with pytest.raises(AuditError, match="written without one"):
+        AuditLog(tmp_path / "plain", key="right")
 
 
 VICTIM = """

@@ -264,4 +264,17 @@ def test_a_crash_or_a_close_loses_only_what_could_become_a_match(tmp_path):
         for event in events[: 2 + len("Pay 42 now, with sk-QZ")]:
             log.on_any(event)
         assert replayed(path)[-1].message.text == "Pay 42 now, with "
-    assert replayed(path)[-1].message.text == "Pay 42 now, with [REDACTED]"
+    assert replayed(path)[-1].message.text == "Pay 42 now, with "
+
+
+@pytest.mark.parametrize("secret", ["sk-QZ", "sk-ABCDEFGH"])
+def test_a_log_that_is_reopened_at_any_point_of_a_reply_replays_it_whole(secret, tmp_path):
+    text = f"Pay with {secret} now"
+    events = events_of(Reply(text, delta_size=2).stream())
+    for split in range(1, len(events)):
+        for part in (events[:split], events[split:]):
+            with AuditLog(path := tmp_path / f"{split}", redact=[r"sk-[A-Z]{8}"]) as log:
+                for event in part:
+                    log.on_any(event)
+        message = replayed(path)[-1].message
+        assert message.complete and message.text == text.replace("sk-ABCDEFGH", "[REDACTED]"), split

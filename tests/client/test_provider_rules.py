@@ -6,7 +6,7 @@ from decimal import Decimal
 
 import aiohttp
 import pytest
-from helpers import outcome_of
+from helpers import WAIT, outcome_of
 
 from llmevents import (
     AsyncClient,

@@ -13,7 +13,6 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from llmevents import (
     Bus,
     ConfigError,
-    OpenTree,
     Run,
     ToolCall,
     Transcript,
@@ -22,6 +21,7 @@ from llmevents import (
     current_tool,
 )
 from llmevents.agents import observe
+from llmevents.helpers import OpenTree
 from llmevents.subscribers import ConsoleRenderer
 from llmevents.subscribers.otel import OpenTelemetry
 from llmevents.testing import EventRecorder, GrammarError, check_grammar

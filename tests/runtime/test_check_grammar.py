@@ -3,7 +3,8 @@
 import attrs
 import pytest
 
-from llmevents import OpenTree, Run, ToolCall
+from llmevents import Run, ToolCall
+from llmevents.helpers import OpenTree
 from llmevents.testing import GrammarError, Reply, check_grammar
 from llmevents.values.outcome import ErrorInfo
 

@@ -1,4 +1,4 @@
-"""Redacts events, for the `Redact` transform and the audit log alike.
+"""`Redact`, which serves subscribers and the audit log alike.
 
 Text, thinking, tool arguments and a tool's output come in pieces, and each goes through a scanner,
 which holds back only what could still become a match. All other content comes whole.
@@ -17,7 +17,7 @@ import attrs
 from llmevents import Stage
 from llmevents import events as ev
 from llmevents.helpers import check_type
-from llmevents.transforms.redaction.matching import MARK, Matcher, Redact, matcher_for
+from llmevents.transforms.redaction.matching import MARK, Matcher, Patterns, matcher_for
 from llmevents.transforms.redaction.scanner import Scanner
 from llmevents.transforms.redaction.values import ValueRedactor
 from llmevents.transforms.reply_copy import BlockStart, ProseEnd, ReplyCopy, is_cut_off, passage_of
@@ -27,25 +27,26 @@ _ProseDelta = ev.TextDelta | ev.ThinkingDelta
 _BEGINS = BlockStart | ev.MessageEnd
 
 
-class Redactor(Stage):
-    """The stage behind `Redact` and the audit log's `redact=`, for a subscriber that drives it.
+class Redact(Stage):
+    """Replaces what matches in every content field, of requests, replies and tools alike.
 
-    An event that it adds has the `seq` of the one that caused it.
+    No character of a match is delivered, however the text is split. Text is held back only while it
+    could still become a match. An event that this adds has the `seq` of the one that caused it.
 
     Args:
-        redact: Regular expressions, or a function from text to text. A function is given each text
-            only when that has ended.
+        patterns: Regular expressions, as strings or compiled. Or a function from text to text,
+            which is given each text only when that has ended.
         replacement: What stands in place of a pattern's match.
         cut_mark: What stands for text that was cut off where it could have become a match.
     """
 
-    def __init__(self, redact: Redact, replacement: str = MARK, *, cut_mark: str = "") -> None:
+    def __init__(self, patterns: Patterns, replacement: str = MARK, *, cut_mark: str = "") -> None:
         check_type("replacement", replacement, str, "a string")
-        self._matcher, self._cut_mark = matcher_for(redact, replacement), cut_mark
+        self._matcher, self._cut_mark = matcher_for(patterns, replacement), cut_mark
         self._replies: dict[str, _Reply] = {}
         self._outputs: dict[tuple[str, int], _Pieces] = {}  # Each open tool run has one.
 
-    def for_subscriber(self) -> "Redactor":
+    def for_subscriber(self) -> "Redact":
         fresh = copy.copy(self)
         fresh._replies, fresh._outputs = {}, {}  # noqa: SLF001
         return fresh
@@ -140,15 +141,15 @@ class _Reply:
         return self._copy.take()
 
     def cut_off(self) -> list[ev.Event]:
-        self._end_passage(is_cut=True)
+        # The reply may yet be logged whole, and its end would then contradict a mark here.
+        self._end_passage(cut_mark="")
         for call in self._calls.values():
-            # The call may yet be logged whole, and its end would then contradict a mark here.
             self._add(call.end(""))
         return self._copy.take()
 
     def _begin(self, event: BlockStart | ev.MessageEnd) -> None:
         if passage_of(event) is None or passage_of(event) != passage_of(self._start):
-            self._end_passage(is_cut=is_cut_off(self._start, event))
+            self._end_passage(self._cut_mark if is_cut_off(self._start, event) else None)
         if isinstance(event, _ProseStart):
             context = self._context if isinstance(event, ev.TextStart) else ""
             self._prose = self._prose or self._matcher.scanner(context)
@@ -163,11 +164,11 @@ class _Reply:
                 self._prose.feed(missed)
             self._wait(end)
             if not end.complete:
-                self._end_passage(is_cut=True)
+                self._end_passage(self._cut_mark)
 
-    def _end_passage(self, *, is_cut: bool) -> None:
+    def _end_passage(self, cut_mark: str | None) -> None:
         if self._prose:
-            _end(self._prose, self._cut_mark if is_cut else None)
+            _end(self._prose, cut_mark)
             self._release()
             if isinstance(self._start, ev.TextStart):
                 self._context = self._prose.context

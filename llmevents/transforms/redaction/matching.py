@@ -10,8 +10,7 @@ from llmevents.transforms.redaction.patterns import compile_pattern
 from llmevents.transforms.redaction.scanner import PatternScanner, Scanner
 
 MARK = "[REDACTED]"
-Patterns = Iterable[str | re.Pattern[str]]
-Redact = Patterns | Callable[[str], str]
+Patterns = Iterable[str | re.Pattern[str]] | Callable[[str], str]
 
 
 @attrs.frozen
@@ -32,7 +31,7 @@ class Matcher:
         return scanner.take()
 
 
-def matcher_for(redact: Redact, mark: str) -> Matcher:
+def matcher_for(redact: Patterns, mark: str) -> Matcher:
     if callable(redact):
         return Matcher(lambda context: FunctionScanner(redact, mark), mark)
     is_one = isinstance(redact, str | bytes) or not isinstance(redact, Iterable)

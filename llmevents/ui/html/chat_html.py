@@ -2,10 +2,10 @@
 
 from collections import deque
 
-from llmevents import Event
-from llmevents.chat import Chat
+from llmevents import Chat, Event
 from llmevents.subscribers import wording
 from llmevents.system.process import new_lock
+from llmevents.ui.failures import plain_failure
 from llmevents.ui.html.markup import Row, page_html, rows_of
 from llmevents.ui.layout import DrawStep, Layout
 from llmevents.ui.pieces import Piece
@@ -62,7 +62,7 @@ class ChatHtml:
         for turn in self.chat.transcript.turns[-1:]:
             if reply := turn.reply:
                 mark = wording.ending_mark(reply) if reply.stop_reason else "Not finished"
-                mark = wording.plain_failure(reply.error) if reply.error else mark
+                mark = plain_failure(reply.error) if reply.error else mark
                 return f"{reply.text}\n\n[{mark}]" if mark else reply.text
         return ""
 

@@ -10,7 +10,7 @@ from llmevents.ui.qt.binding import QtCore, QtGui, QtWidgets
 from llmevents.ui.qt.view import StreamView
 
 if TYPE_CHECKING:
-    from llmevents.chat import Chat
+    from llmevents import Chat
 
 _Key, _Modifier = QtCore.Qt.Key, QtCore.Qt.KeyboardModifier
 _Step = QtWidgets.QAbstractSlider.SliderAction

@@ -16,8 +16,7 @@ from collections.abc import Iterator
 
 from llmevents import Event, ToolRunEnd
 from llmevents import events as ev
-from llmevents.helpers import needs, take_queued
-from llmevents.subscribers.wording import encodable
+from llmevents.helpers import encodable, needs, take_queued
 from llmevents.system.process import new_lock, on_fork
 from llmevents.ui.layout import DrawStep, History, Layout
 from llmevents.ui.pieces import Piece

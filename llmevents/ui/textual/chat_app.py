@@ -7,7 +7,7 @@ from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.widgets import Footer
 
-from llmevents.chat import Chat
+from llmevents import Chat
 from llmevents.ui.textual.chat_view import ChatView
 
 

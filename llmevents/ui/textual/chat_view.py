@@ -13,7 +13,7 @@ from llmevents.ui.layout import DrawStep
 from llmevents.ui.textual.view import StreamView
 
 if TYPE_CHECKING:
-    from llmevents.chat import Chat
+    from llmevents import Chat
 
 
 class _Composer(TextArea):

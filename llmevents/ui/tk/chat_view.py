@@ -11,7 +11,7 @@ from llmevents.ui.layout import DrawStep
 from llmevents.ui.tk.view import StreamView
 
 if TYPE_CHECKING:
-    from llmevents.chat import Chat
+    from llmevents import Chat
 
 
 class ChatView(ttk.Frame):
