@@ -11,11 +11,11 @@ SUITE := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 3 --dist loadfile
 demo: $(VENV)/.base
 	@$(BIN)/llmevents demo
 
-# This takes a fixed sample of each exhaustive sweep, and leaves out the browser tests.
+# This takes a fixed sample of each exhaustive sweep, and leaves out the slow and browser tests.
 test: $(VENV)/.dev
 	$(SUITE) $(PYTEST_ARGS)
 
-# This runs every case of each sweep, and the browser tests, whose programs .ci/programs installs.
+# This runs every case of each sweep, and every test but the live ones. It needs `.ci/programs`.
 test-full: $(VENV)/.dev
 	HYPOTHESIS_PROFILE=full $(SUITE) -m 'not live' $(PYTEST_ARGS)
 

@@ -87,6 +87,7 @@ def test_a_loss_fails_verification_and_blocks_no_maintenance(path, tmp_path, cap
     assert (verify(new).ok, verify(new).intact, verify(new).lost) == (False, True, 3)
 
 
+@pytest.mark.slow
 @DROPPED_IN_FINALIZERS
 @pytest.mark.parametrize("redact", [None, ["secret"]])
 @pytest.mark.parametrize("action", ["publish", "publish and exit", "close", "erase"])

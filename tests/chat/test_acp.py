@@ -83,6 +83,7 @@ def is_gone(pid):
     return not stat.exists() or ") Z" in stat.read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("manner", "state"), [("obey", "cancelled"), ("lie", "unknown"), ("ignore", "unknown")]
 )

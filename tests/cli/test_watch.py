@@ -58,6 +58,7 @@ def test_a_program_on_the_openai_sdk(llm_server, tmp_path):
     assert verify(tmp_path / "log.jsonl").ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "ending"),
     [

@@ -67,6 +67,7 @@ def logged():
     return [(turn.outcome, turn.metadata) for turn in turns("log")]
 
 
+@pytest.mark.slow
 @posix_only
 @pytest.mark.parametrize("server", SERVERS)
 def test_a_server_with_workers(server, llm_server):
@@ -110,6 +111,7 @@ if __name__ == "__main__":
     assert "6 calls" in done.stderr and len(llm_server.requests) == 6 and len(logged()) == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["directly", "from Python", "with its own environment", ".env"])
 def test_node(node, how, llm_server, monkeypatch, tmp_path):
     starter = "import os, subprocess, sys; subprocess.run(sys.argv[1:], env=%s)"

@@ -7,6 +7,7 @@ from helpers import DONE, ROOT, chunk, feed, fragment, reply_of, run_python
 from llmevents import Policy, to_dict
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="caps the address space")
 def test_hostile_bodies_meet_their_limit_within_a_gibibyte():
     done = run_python(ROOT / "tests/stress/limits.py")

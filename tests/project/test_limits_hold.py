@@ -126,6 +126,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @posix_only
 @pytest.mark.parametrize("name", CASES)
 def test_under_a_cap_on_memory_and_time(name, tmp_path):

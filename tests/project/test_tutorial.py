@@ -72,10 +72,12 @@ def test_the_handler():
     enter("python hello.py")
 
 
+@pytest.mark.slow
 def test_the_tool():
     enter("python assistant.py")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("action", ["stop", "window.destroy", "interrupt"])
 def test_the_window_and_its_audit_log(action, tmp_path):
     with virtual_display():

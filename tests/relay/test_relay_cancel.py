@@ -53,6 +53,7 @@ def test_it_kills_a_tools_subprocess_in_another_process(relay):
     assert int(worker.stdout.read()) != 0 and worker.wait(WAIT) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("early", [False, True], ids=["running", "before the start"])
 @pytest.mark.parametrize(
     ("id", "outcomes"),

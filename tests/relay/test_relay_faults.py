@@ -47,6 +47,7 @@ RedisConsumer(os.environ["REDIS_URL"], "g", bus=bus, timeout={SOON}).run()
 """
 
 
+@pytest.mark.slow
 def test_a_silent_producer_is_waited_for_and_a_dead_one_is_not(relay):
     producer = relay.spawn("-c", PRODUCER)
     relay.events_key()
@@ -281,6 +282,7 @@ def test_malformed_entries_are_reported_and_passed_over(relay, caplog):
     until(lambda: relay.pending() == 1)  # A later version's entry waits for a later release.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fatal", [["b", "text_delta"], ["b", "message_end"]], ids=" ".join)
 def test_a_consumer_is_killed_before_it_acknowledges(relay, tmp_path, fatal):
     path, publisher = tmp_path / "audit.jsonl", relay.publisher()

@@ -24,6 +24,7 @@ def publish_copies(relay, count, events, **options):
             send(publisher, renamed(events, f"s{number}"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("max_pending", [None, 400, 10_000], ids=["inline", "full", "queued"])
 def test_a_slow_subscriber_does_not_make_its_consumer_look_dead(max_pending, relay):
     publish_copies(relay, 10, words(count=46))

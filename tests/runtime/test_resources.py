@@ -77,6 +77,7 @@ def test_the_limit_counts_what_text_takes_once_joined(kind, wide_first, wide, wi
     assert "max_message_bytes" in error.detail
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="caps the address space")
 def test_memory_that_really_runs_out():
     program = """

@@ -226,6 +226,7 @@ def serving(command, llm_server, directory):
                     os.killpg(process.pid, signal.SIGKILL)  # Its workers too.
 
 
+@pytest.mark.slow
 @needs_posix
 @pytest.mark.parametrize("server", SERVERS)
 def test_sigterm_in_mid_call(server, llm_server, tmp_path):

@@ -4,6 +4,7 @@ import pytest
 from helpers import ROOT, run_python
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_short_soak():
     done = run_python(ROOT / "tests/stress/soak.py", 600)

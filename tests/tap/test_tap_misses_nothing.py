@@ -131,6 +131,7 @@ for library in (httpx, requests):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["--audit", "log"]])
 def test_the_program_is_the_first_to_import_each_library(llm_server, tmp_path, options):
     llm_server.add("Hello")

@@ -271,6 +271,7 @@ def test_rich_works_inside_a_status(bus, monkeypatch):
     assert all(words in console.file.getvalue() for words in ("One.", "Two.", "Still asking"))
 
 
+@pytest.mark.slow
 def test_the_tui_asks_for_mcp_tools_and_reopens_its_conversation(terminal, llm_server):
     llm_server.add(Reply(ToolCall("a", "count"), ToolCall("b", "pid")), "The end.")
     server = shlex.join([sys.executable, str(ROOT / "tests/chat/mcp_program.py"), "a"])
@@ -288,6 +289,7 @@ def test_the_tui_asks_for_mcp_tools_and_reopens_its_conversation(terminal, llm_s
     assert [step.state for step in Transcript.load("chat").turns[0].steps[1:3]] == ["ok", "denied"]
 
 
+@pytest.mark.slow
 def test_the_tui_drives_a_coding_agent(terminal):
     agent = shlex.join([sys.executable, str(ROOT / "tests/chat/acp_program.py")])
     terminal.run("-m", "llmevents", "tui", "--agent", agent)

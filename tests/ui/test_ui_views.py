@@ -80,6 +80,7 @@ del window
 """
 
 
+@pytest.mark.slow
 def test_closing_mid_stream_gives_no_traceback_and_no_hung_exit(toolkit, llm_server):
     llm_server.add(Reply("word " * 20_000, pace=0.001, fault=Fault.stall()))
     paths = [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")]
