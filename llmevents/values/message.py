@@ -36,7 +36,9 @@ class Citation:
 
 def _to_citations(citations: Iterable[Citation] | None) -> tuple[Citation, ...]:
     """A provider's own record of a citation becomes the `data` of one."""
-    return tuple(c if isinstance(c, Citation) else Citation(data=c) for c in citations or ())
+    if not citations:
+        return ()
+    return tuple(c if isinstance(c, Citation) else Citation(data=c) for c in citations)
 
 
 @attrs.frozen

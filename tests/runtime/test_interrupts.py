@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import random
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -14,6 +15,7 @@ from helpers import DROPPED_IN_FINALIZERS, WAIT, raising_at, stride
 
 from llmevents import Bus, Parser, Stream, StreamError, Thinking, ToolCall
 from llmevents.audit import AuditLog, read, verify
+from llmevents.client.http import opening
 from llmevents.delivery import ThreadDelivery
 from llmevents.testing import EventRecorder, Fault, Reply, check_grammar
 
@@ -90,6 +92,59 @@ def test_the_grammar_holds_wherever_it_lands(error, drive, lines):
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 def test_also_on_an_event_loop():
     assert everywhere(SystemExit, every_inline_kind, awaited, body=SHORT) == {"cancelled", "stop"}
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_ctrl_c_in_a_call_on_the_main_thread_spares_the_next_call(llm_server, monkeypatch):
+    monkeypatch.setattr(opening, "handles_signals", lambda: False)  # pytest-timeout has a handler.
+    llm_server.add(lambda request: Reply(request.json["messages"][0]["content"]))
+    client = llm_server.client(max_retries=0)
+    for number in itertools.count(0, stride(17)):
+        stream = client.stream("Interrupted")
+        stream.subscribe((heard := []).append)
+        interrupting = raising_at(number, KeyboardInterrupt)
+        with contextlib.suppress(KeyboardInterrupt), stream, interrupting as raised:
+            stream.run()
+        check_grammar(heard)
+        assert client.stream(f"After {number}").run().text == f"After {number}"
+        if not raised:
+            break
+    assert number > 300
+
+
+def test_ctrl_c_before_the_first_read_closes_the_connection(llm_server, monkeypatch):
+    monkeypatch.setattr(opening, "handles_signals", lambda: False)
+    monkeypatch.setattr("llmevents.client.http.transport.ResponseSource", ctrl_c)
+    llm_server.add(Reply("Hi", fault=Fault.stall()))
+    with pytest.raises(KeyboardInterrupt) as held:  # It keeps the response from being collected.
+        llm_server.client().stream("Hi").run()
+    assert llm_server.requests[0].hung_up.wait(WAIT) and held
+
+
+@pytest.mark.parametrize(
+    ("handler", "ending"),
+    [("signal.default_int_handler", "cancelled"), ("time_out", "error")],
+)
+def test_a_real_signal_before_the_headers_is_not_retried(handler, ending, llm_server):
+    llm_server.add(Reply("Hi", fault=Fault.stall_before_headers()))
+    program = f"""
+import signal, llmevents
+def time_out(*_):
+    raise ConnectionResetError
+signal.signal(signal.SIGINT, {handler})
+stream = llmevents.Client("vllm", model="m", base_url="{llm_server.url}").stream("Hi")
+stream.on_any(lambda event: print(event.type))
+try:
+    stream.run()
+finally:
+    print(stream.message.stop_reason)
+"""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+    with subprocess.Popen([sys.executable, "-c", program], **pipes) as process:
+        assert llm_server.wait_for_request().stalled.wait(WAIT)
+        process.send_signal(signal.SIGINT)
+        assert process.communicate(timeout=WAIT)[0].split()[-2:] == ["message_end", ending]
+    assert len(llm_server.requests) == 1
 
 
 def test_also_if_it_is_a_memory_error():

@@ -6,7 +6,8 @@ wait. `interrupt` shuts that socket down, so the send ends, and the server sees 
 
 Some waits cannot be ended in that way: a name lookup, a user's own session or auth, and any wait on
 Windows. Those happen on a helper thread, which the caller can stop waiting for. The main thread
-always uses one, since a signal handler's exception would be taken for the socket's own.
+also uses one if the program handles signals, since a handler's exception could be taken for the
+socket's own. Ctrl-C's cannot, as it is no `Exception`.
 
 The lock guards the socket and the outcome, which the sending thread and `interrupt` both touch.
 """
@@ -15,6 +16,7 @@ import contextlib
 import contextvars
 import math
 import os
+import signal
 import socket
 import threading
 from collections.abc import Callable
@@ -65,7 +67,7 @@ class Opening:
         `is_plain` says that `send` runs none of the user's code, so it may need no helper thread.
         """
         is_main = threading.current_thread() is threading.main_thread()
-        self.is_inline = is_plain and os.name == "posix" and not is_main
+        self.is_inline = is_plain and os.name == "posix" and not (is_main and handles_signals())
         if self.is_inline:
             return contextvars.copy_context().run(self._send, send)
         return self.on_a_thread(lambda: self._send(send))
@@ -161,6 +163,12 @@ class Opening:
             return send()
         finally:
             self.unwatch()
+
+
+def handles_signals() -> bool:
+    """Whether the program has a signal handler of its own."""
+    handlers = map(signal.getsignal, range(1, signal.NSIG))
+    return any(callable(each) and each is not signal.default_int_handler for each in handlers)
 
 
 def _inode(descriptor: int) -> int:

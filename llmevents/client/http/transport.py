@@ -123,12 +123,14 @@ class CallSource(Call, SyncSource):
         super().__init__(prepared)
         self.record: BinaryIO | None = None
         self._transport = transport
+        self._opening: Opening | None = None
         self._response: ResponseSource | None = None
 
     def open(self) -> Iterator[bytes]:
         self._response = response = None
         if not self.interrupted.wait(self._delay):
             opening = Opening(self._new_progress(), self.call_info.masker, self.deadline)
+            self._opening = opening
             with self.interrupted.calling(opening.interrupt):
                 response = opening.run(lambda: self._send(opening), self._transport.is_plain)
         if response is None:
@@ -144,8 +146,12 @@ class CallSource(Call, SyncSource):
     def close(self) -> None:
         super().close()
         response, self._response = self._response, None
+        opening, self._opening = self._opening, None
         if response:
             response.close()
+        elif opening:  # Ctrl-C may have come between the headers and the first read.
+            for each in opening.responses:
+                each.close()
 
     def _abandon_attempt(self) -> None:
         if self._response:  # A thread may still be reading it.
