@@ -16,10 +16,8 @@ from llmevents.formats.fields import Fields, load_body
 from llmevents.formats.registry import BROWSER_FORMATS, reader_for
 from llmevents.formats.turns import Turns
 from llmevents.values.hosts import Hosts
-from llmevents.values.jsonvalue import MAX_DEPTH, is_deeper, too_deep
+from llmevents.values.jsonvalue import too_deep
 from llmevents.values.request import Request
-
-_ENVELOPE = 10  # A request's own structure has at most this many levels round a value.
 
 
 def from_wire(
@@ -49,8 +47,6 @@ def from_wire(
     hosts, is_posted = Hosts("file_hosts", file_hosts), format in BROWSER_FORMATS
     try:
         data = load_body(body, untrusted.check_size if is_posted else None)
-        if is_deeper(data, MAX_DEPTH + _ENVELOPE):
-            raise RecursionError
         fields = getattr(reader, "Body", Fields)(data, "")
         if is_posted:
             untrusted.check_length(fields.peek("messages"))
