@@ -41,6 +41,7 @@ nav:
       - reference/observers.md
       - reference/network.md
       - reference/testing.md
+      - reference/browser-protocols.md
       - reference/json-format.md
       - reference/transcript-format.md
       - reference/audit-format.md

@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import sys
 
 import pytest
 from helpers import PROFILE, ROOT
@@ -12,6 +13,8 @@ from llmevents.client.providers import PROVIDERS
 from llmevents.values import keys
 
 os.environ["NO_GCE_CHECK"] = "true"  # google-auth reads it on import, and then asks no host.
+# `project/installs.py` has the examples run by a Python that lacks the tests' own packages.
+sys.executable = os.environ.get("EXAMPLE_PYTHON", sys.executable)
 collect_ignore = ["hosts"]  # `.ci/hosts` runs these, in an environment of their own.
 
 pytest.register_assert_rewrite("sdk_matrix")

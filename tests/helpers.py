@@ -21,6 +21,18 @@ from llmevents.runtime.stream import driver_of
 from llmevents.testing import Reply, check_grammar
 
 ROOT = Path(__file__).parent.parent
+# These keep packages from calling home or looking up cloud credentials, even on import.
+OFFLINE = {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_ACCESS_KEY_ID": "made-up",
+    "AWS_SECRET_ACCESS_KEY": "made-up",
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "NO_GCE_CHECK": "true",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "LANGSMITH_TRACING": "false",
+    "LANGCHAIN_TRACING_V2": "false",
+    "DO_NOT_TRACK": "1",
+}
 WAIT = 20  # Seconds after which a wait for an event has plainly failed.
 DONE = b"data: [DONE]\n\n"
 PROVIDER_OF = {

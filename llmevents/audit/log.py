@@ -51,6 +51,11 @@ class AuditLog:
     It is a critical subscriber unless you pass `critical=False`, so a call or a tool that cannot be
     logged is stopped.
 
+    With `redact`, deltas that were held back are written as one, so `seq` may differ from the
+    original. A text block that lay wholly inside a match is left out. If the log is subscribed in
+    the middle of a reply, it keeps only that reply's `message_end`, since a delta might be the rest
+    of a secret.
+
     Args:
         path: The file. It is created with mode 0600, or continued.
         level: `"events"` keeps everything. `"blocks"` leaves out a reply's deltas and raw frames.
@@ -161,6 +166,18 @@ class AuditLog:
         All writers go on logging meanwhile. What is under way is logged without its content from
         now on. If this is stopped part of the way, the next erasure finishes it.
 
+        It blocks, since it reads the log twice and copies each file that it changes. The log does
+        not rotate meanwhile. It also removes content that belongs to no call, such as a torn
+        line's. A call whose start is not in the log is matched by the tags on its end.
+
+        A redacted tag keeps a salted fingerprint. In a log that has no key, any reader can test a
+        guess against that. In one that has a key, only this method and the commands can match it.
+        Reports cannot tell redacted users apart.
+
+        Afterwards `read` yields an erased call's start, retries and end, and a run's events other
+        than tool output. They have no content, and their `metadata` is `{"erased": True}`. A new
+        turn with the same tags is logged as usual.
+
         Args:
             where: Tags that must all match, or a function of the tags, as on `Bus.subscribe`.
                 Here a value also matches a tag with the same text, so `"17"` matches `17`.
@@ -172,8 +189,9 @@ class AuditLog:
             The ids of the streams and runs that were erased. If there are none, it also warns.
 
         Raises:
-            AuditError: A line is damaged, or a file cannot be written. Or some of the chosen calls
-                are in records of version 1, and then all the others have been erased.
+            AuditError: A line is damaged, and then nothing has been erased. Or a file cannot be
+                written. Or some of the chosen calls are in records of version 1, and then all the
+                others have been erased.
         """
         selector = Selector(where)
         if not (ids := erase_with(self._writer, selector, by, reason)):

@@ -34,6 +34,10 @@ def replay(
     interrupted, whatever is open is closed first. The chain is not checked: `verify` does that.
     What was erased is left out.
 
+    A run that never finished ends as `error`, and its open tools as `unknown`. After a gap or a
+    missing start, the rest of a reply is taken from its `message_end`, and a run's missing starts
+    are made up. `seq` is numbered afresh.
+
     Args:
         path: The log.
         bus: Where to publish, from this thread.

@@ -30,6 +30,18 @@ class Subscriber:
     """An optional base class that gives completion and types. Override what you need.
 
     Any handler may be `async def`. `on_any` runs as well as the handler for the event's type.
+
+    Whether or not a subscriber has this base, these members are used if it has them:
+
+    - `default_via` and `default_critical` are the defaults for the arguments of `subscribe`.
+    - `confirm_event(event)` is called after each handler of a critical subscriber. One that hands
+      events to a thread of its own can wait there until they are safe.
+    - `pending_work()` returns a `concurrent.futures.Future`, or `None`. `await stream` waits for
+      it.
+    - `ignores_repeats = True` has a handler called again with an event that Ctrl-C interrupted.
+    - `note_loss(count)` is told of events that a relay has lost.
+    - `enter_block(run_id, index)` is called on entering the `with` block of a run or a tool run,
+      and what it returns is called on leaving.
     """
 
     def on_message_start(self, event: ev.MessageStart) -> object: ...

@@ -20,7 +20,15 @@ class AsyncClient(BaseClient):
     """As `Client`, on aiohttp. Its streams take no thread. Drive them with `await`.
 
     It may be made outside an event loop, and used in several. It takes `Client`'s arguments
-    other than `pool_size`, and these two differ.
+    other than `pool_size`, and differs in these ways.
+
+    - It reads the proxy and CA variables of `requests` when it is made. For a SOCKS proxy, pass a
+      `session=`.
+    - aiohttp keeps each idle connection for 15 seconds, and reuses one even if the server has sent
+      stray bytes after a body.
+    - aiohttp looks up names in the loop's default executor, unless `aiodns` is installed.
+    - In a body that has no length and is not chunked, aiohttp takes a reset for the end. The error
+      is then `truncated`.
 
     Args:
         auth: A `requests` auth or an `aiohttp.BasicAuth`. It is called on the event loop.

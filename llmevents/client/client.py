@@ -20,6 +20,14 @@ if TYPE_CHECKING:
 class Client(BaseClient):
     """Calls one provider, and publishes every reply on `bus`. Threads and forks may share it.
 
+    A call that is started or awaited takes one thread and one file descriptor, and a second thread
+    during a name lookup. It keeps a second thread until the headers arrive if it has `session=` or
+    `auth=`, is on Windows, or is on the main thread of a program that handles signals.
+
+    A connection is reused only if a final response has been read to its end. So the body is read
+    for up to 0.1 s after the end marker, but `message_end` does not wait for that. A stream that is
+    discarded without being driven gives a `RuntimeWarning`.
+
     Args:
         provider: A name from the provider table, such as `"anthropic"` or `"openai-compatible"`.
         model: The model for calls that name none.
@@ -93,7 +101,13 @@ class Client(BaseClient):
         """Cancel this client's unfinished streams, wait for their ends, and close its connections.
 
         When it returns, subscribers have had each stream's `message_end`, so an audit log can be
-        closed next. A handler may call it: its own stream then ends after the handler has returned.
+        closed next. A handler may call it: the streams on its thread then end after it has
+        returned.
+
+        If the calling thread drives a stream, on an event loop or in a `for` loop, this publishes
+        that stream's ending at once. The loop still receives it, and async handlers run afterwards.
+        If another thread is stuck in the body of such a `for` loop, this does so after half of
+        `timeout`.
 
         Args:
             timeout: The most seconds to wait, should a subscriber be stuck. That is logged.

@@ -32,6 +32,18 @@ def from_wire(
     The result's `messages` begin with the system prompt, and can be sent to any provider. What has
     no field of its own is kept in `extra_body`, in `provider_data` or in a `ProviderPart`.
 
+    - An option that `Client.stream` has goes to the field of that name, and any other to
+      `extra_body`. `system` stays `None`.
+    - Signatures, thinking, and tools that the provider ran are parts of a reply, which are sent on
+      only in the same format. A tool that Bedrock ran is an ordinary call and result.
+    - A block that has no class here, or data that is not base64, is a `ProviderPart`. Any other
+      field of a message, a part or a tool is in its `provider_data`, mostly under `"extra"`, which
+      is not sent on.
+    - A tool call with no id gets one, which its result has too. One whose arguments are not a JSON
+      object is not `complete`.
+    - A file's `id` is sent on unchanged, although it means nothing to another provider.
+    - Gemini and Bedrock say in the URL whether to stream, so their `buffered` is false.
+
     Args:
         body: A dict, or JSON text. The result shares nothing with it.
         format: A wire format, or `"ai-sdk"` or `"ag-ui"`. Those two are untrusted: they may hold no

@@ -90,6 +90,9 @@ class RedisConsumer:
     was not, as after a crash, is published again from its `message_start`. A run and all that
     is under it count as one stream.
 
+    If a subscriber spends more than three quarters of `timeout` on one event, the group may repeat
+    this consumer's streams.
+
     Args:
         url: As for `RedisPublisher`.
         group: Each group gets every stream. The consumers of one group share them, a whole

@@ -38,6 +38,10 @@ class RedisFollower(Feed):
 
     A follower of a run publishes everything under it too, and raises after a failed `run_end`.
 
+    If an id is used again, it takes the latest call. If it never finds its id, it publishes an
+    empty stream, even for a run. A child that outlives its run ends there with an error, except for
+    a follower of its own id.
+
     Args:
         url: As for `RedisPublisher`.
         stream_id: The stream or the run, which need not have begun.

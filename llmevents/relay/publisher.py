@@ -20,6 +20,11 @@ class RedisPublisher:
     Threads may share it, and a forked child gets a buffer and a connection of its own. Whoever can
     read that Redis can read every request and reply.
 
+    When its buffer is full, it first drops its copies of what Redis has. If an event still does not
+    fit, that stream is cut off, and the handler raises `RelayError` once. A further 1 MiB is
+    allowed for telling readers of cuts, beyond which a new stream leaves no trace. The calls of a
+    run that was cut reach consumers by themselves.
+
     Args:
         url: As for redis-py: `redis://`, `rediss://` or `unix://`.
         prefix: The beginning of every key. Followers and consumers need the same one.

@@ -126,6 +126,20 @@ class Run(_ContextManager, Registrar):
     The streams and runs that are made inside it are its children. Leaving the block, by any route,
     cancels those that are unfinished and waits for their ends, and then publishes `run_end`.
 
+    - A stream that was made in it and never driven ends as `cancelled`. What a tool reports after
+      it has been ended as `unknown` is dropped.
+    - If a critical subscriber raises on `run_start` or `tool_run_start`, the block does not run,
+      and the `with` statement raises that. On any other event, the run is stopped and ends as
+      `error`, and the call that published the event raises, whatever `catch=` says.
+    - A call that is made by an `async def` handler, or by one with `via=`, has no parent. A handler
+      may call `emit`, but cannot begin a tool run while it handles one of that run's own events.
+    - On an event loop, `progress` and `emit` never wait for a subscriber that has fallen behind.
+    - A generator shares its reader's context. So while one is paused inside a block, that block is
+      also the parent of its reader's calls. Pass `parent=run` inside it, and `parent=None` outside.
+    - Python can raise Ctrl-C's exception just as a block is being left, before any llmevents code
+      runs. That block then ends with its parent, or at exit.
+    - In a forked process, runs that were open before the fork publish nothing.
+
     Args:
         name: What the run is for, such as an agent's name.
         bus: Where to publish. By default, the parent's bus, or else a new one.

@@ -162,7 +162,13 @@ class Stream(Registrar):
         return self._driver.wait(timeout, self)
 
     def cancel(self) -> None:
-        """Stop the stream. Safe from any thread or handler, at any time; it never blocks."""
+        """Stop the stream. Safe from any thread or handler, at any time; it never blocks.
+
+        It takes effect after the events of the current frame. If `message_end` is ready but has not
+        been published, a cancelled ending replaces it. A client's stream is woken whether it is
+        connecting, waiting for headers, reading or waiting to retry. Where the system cannot wake a
+        read, as on Windows, that takes up to a quarter of a second.
+        """
         self._driver.cancel()
 
     def text_deltas(self) -> TextDeltas:

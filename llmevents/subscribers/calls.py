@@ -127,6 +127,18 @@ class Totals:
 class CallRecorder:
     """Makes a `CallRecord` of every call, streamed or not, however it ended, and keeps totals.
 
+    A list price is looked up by the names of the provider and the model that answered. On Bedrock
+    the requested id is tried first, since it tells a global price from a regional one. So use
+    `openai-compatible` for a server of your own, and a function if an Azure reply names only your
+    deployment. It leaves out discounts, regional surcharges, the rates for audio and images, and
+    fees for a provider's own tools. There is none if:
+
+    - The provider is unknown, `ollama`, `vllm`, `llama-cpp`, `openai-compatible` or `dashscope`,
+      and `priced_as` names no other.
+    - The model, its service tier, its `inference_geo` or an advisor has no listed price.
+    - The call lacks its input or output count, has more tokens in all than those two, or broke off
+      before its finish reason.
+
     Args:
         callback: Called with each record, on the thread that delivers its `message_end`.
         prices: Where a cost comes from if the provider states none. `True` means the list prices in

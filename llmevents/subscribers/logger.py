@@ -13,8 +13,9 @@ from llmevents.helpers import to_plain
 class EventLogger:
     """Logs each event as one line, with its fields in `extra` as `llm_<name>`.
 
-    The starts and ends of calls, runs and tool runs are `INFO`, and so are `custom` events. A retry
-    and a failed tool run are `WARNING`, a failed call or run is `ERROR`, and the rest are `DEBUG`.
+    The starts and ends of calls, runs and tool runs are `INFO`, and so are approvals and
+    `custom` events. A retry and a failed tool run are `WARNING`, a failed call or run is `ERROR`,
+    and the rest are `DEBUG`.
 
     Args:
         logger: A logger or its name.

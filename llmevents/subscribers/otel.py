@@ -152,6 +152,11 @@ class OpenTelemetry:
     Subscribe it inline, without `via=`, so that the outermost span's parent is the span that is
     current where the stream was run or started, or where the run was entered.
 
+    A run's or a tool's span is then current inside its `with` block too. Any other span's parent is
+    the run or tool run that its events name, however they arrive. `attributes` is called just after
+    a span starts, so a sampler does not see its result. `None` values and our own names are left
+    out, and if it raises, the span is recorded without them.
+
     Args:
         tracer_provider: By default, the global one.
         meter_provider: By default, the global one.

@@ -80,6 +80,10 @@ class Fault:
 class Reply:
     """What a model says, in whichever format is asked for.
 
+    Every format reports the input and output tokens of `usage`. All but Ollama's report cache
+    reads. Anthropic's, Bedrock's and OpenAI's report cache writes, and the first two also one-hour
+    writes. All but Bedrock's and Ollama's report reasoning.
+
     Args:
         content: Strings, `Text`, `Thinking` and `ToolCall`s, in order. A call's `raw_arguments`,
             if set, is sent in place of its `arguments`.

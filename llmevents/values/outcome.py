@@ -11,7 +11,13 @@ DOLLARS = Context(prec=60, traps=[])
 
 
 class StopReason(StrEnum):
-    """Why a reply ended, in the same words for every provider."""
+    """Why a reply ended, in the same words for every provider.
+
+    A normal ending is `tool_calls` if the reply has calls, and otherwise `stop`, whatever word the
+    provider used. A gateway's later `stop` does not replace an earlier `length`. If a gateway
+    passes the model's own word beside its `stop`, as in `native_finish_reason`, a failure, a limit
+    or a filter in that word decides.
+    """
 
     STOP = "stop"
     TOOL_CALLS = "tool_calls"
@@ -25,7 +31,12 @@ class StopReason(StrEnum):
 
 
 class ErrorKind(StrEnum):
-    """The category of a failure. Later releases may add kinds."""
+    """The category of a failure. Later releases may add kinds.
+
+    It depends on the error's code, its HTTP status and its wording. Spent credit is `quota` even
+    with a status of 429 or 500, and a request that is larger than a minute's allowance of tokens is
+    `context_overflow`, so neither is retried.
+    """
 
     AUTH = "auth"
     QUOTA = "quota"

@@ -3,18 +3,9 @@
 import asyncio
 import os
 
-# These keep the packages from calling home or looking up cloud credentials, even on import.
-os.environ |= {
-    "AWS_EC2_METADATA_DISABLED": "true",
-    "AWS_ACCESS_KEY_ID": "made-up",
-    "AWS_SECRET_ACCESS_KEY": "made-up",
-    "AWS_DEFAULT_REGION": "us-east-1",
-    "NO_GCE_CHECK": "true",
-    "OPENAI_AGENTS_DISABLE_TRACING": "1",
-    "LANGSMITH_TRACING": "false",
-    "LANGCHAIN_TRACING_V2": "false",
-    "DO_NOT_TRACK": "1",
-}
+from helpers import OFFLINE
+
+os.environ |= OFFLINE
 
 import agents
 import openai

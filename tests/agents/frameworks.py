@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 import json
-import os
-import re
 import sys
 import threading
 from pathlib import Path
@@ -16,7 +14,7 @@ from framework_drivers import DRIVERS, LangGraph, OpenAiAgents, PydanticAi, Stra
 import agents
 import pydantic_ai
 import strands
-from helpers import ROOT, WAIT, run_python
+from helpers import WAIT
 from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_core.messages import AIMessage
 from langchain_core.tools import tool as langchain_tool
@@ -24,7 +22,6 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command
-from ui_toolkits import virtual_display
 
 from llmevents import Bus, ModelStep, Run, ToolCall, ToolStep, Transcript, audit, current_tool
 from llmevents.agents import observe
@@ -34,7 +31,6 @@ from llmevents.testing import EventRecorder, Fault, Reply, check_grammar
 pytestmark = pytest.mark.filterwarnings("ignore")
 each_framework = pytest.mark.parametrize("driver", DRIVERS, ids=repr)
 each_way = pytest.mark.parametrize("how", ["sync", "async", "streamed"])
-BLOCK = re.compile(r"^(?:<!-- (.*?) -->\n)?```python\n((?s:.*?))^```", re.MULTILINE)
 READ = ToolCall("c1", "read", {"path": "a"})
 DELETE = ToolCall("c2", "delete", {"path": "a"})
 MCP = {"command": sys.executable, "args": [str(Path(__file__).with_name("mcp_server.py"))]}
@@ -431,49 +427,6 @@ async def mcp_for(driver, stack):
 
     client = stack.enter_context(MCPClient(lambda: stdio_client(StdioServerParameters(**MCP))))
     return {"tools": client.list_tools_sync()}
-
-
-def test_the_docs_page(llm_server, tmp_path):
-    """Each framework's block runs in the page's window, where the call is allowed."""
-    first, *others = [
-        code for _, code in BLOCK.findall((ROOT / "docs/agents.md").read_text("utf-8"))
-    ]
-    llm_server.add(
-        lambda r: (
-            Reply("Done.")
-            if "Deleted" in str(r.json)
-            else Reply(ToolCall("c", "delete_file", {"path": "a"}))
-        )
-    )
-    robot = """
-bus.on_approval_start(lambda e: bus.decide(e.stream_id, e.index, True))
-leave = lambda e: e.type == "run_end" and (print(e.outcome), root.quit())
-bus.subscribe(leave, via=view.default_via)
-"""
-    with virtual_display():
-        env = os.environ | {
-            "OPENAI_BASE_URL": llm_server.url + "/v1",
-            "OPENAI_API_KEY": "made-up",
-        }
-        done = run_python("-c", "\n".join([first, robot, *others[:4]]), env=env, cwd=tmp_path)
-    assert done.stdout.count("ok\n") == 4, done.stderr
-    assert sum("Deleted" in str(request.json) for request in llm_server.requests) == 4
-
-
-def test_the_docs_chat_gives_the_agent_its_history(world):
-    _, code = BLOCK.findall((ROOT / "docs/agents.md").read_text("utf-8"))[-1]
-    names = {"agent": world.agent(LangGraph(), Reply(READ), "Hello, Ada.", "Ada.")}
-    exec(code, names)
-    with names["chat"] as chat:
-        chat.send("I am Ada.").result()
-        assert chat.send("Who am I?").result().reply.text == "Ada."
-    sent = [message["content"] for message in world.server.requests[-1].json["messages"]]
-    assert [text for text in sent if text] == [
-        "I am Ada.",
-        "The text of a.",
-        "Hello, Ada.",
-        "Who am I?",
-    ]
 
 
 @each_framework

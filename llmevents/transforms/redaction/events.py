@@ -33,6 +33,22 @@ class Redact(Stage):
     No character of a match is delivered, however the text is split. Text is held back only while it
     could still become a match. An event that this adds has the `seq` of the one that caused it.
 
+    - The bytes of a `File` and the data of a `raw_frame` are replaced whole. `provider_data` keeps
+      only its flags, so redacted thinking cannot be sent back to the provider.
+    - An answer's text blocks are searched as one text, since Claude begins a block at each
+      citation. If a tool call or thinking comes in the middle of a match, the text before it has
+      been delivered by then, and the rest is replaced.
+    - Each text is searched as written, and again with its JSON escapes decoded, up to ten levels
+      deep. From a deeper escape on, the rest of the text is replaced.
+    - A JSON object or array stays JSON. A match is replaced in each key and value that it covers, a
+      number becomes a string, and keys that become equal get a suffix in `arguments`. Each key and
+      value is also searched by itself. If a pattern matches one value of an object by itself, the
+      other members that it runs on into are kept. If it matches a key or an item of an array, all
+      that it reaches is replaced.
+    - A function is given each key and value of a JSON text, the whole text, and the text with its
+      escapes decoded. If it changes two forms differently, all from the first difference to the
+      last is replaced.
+
     Args:
         patterns: Regular expressions, as strings or compiled. Or a function from text to text,
             which is given each text only when that has ended.
