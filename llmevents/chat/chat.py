@@ -40,6 +40,7 @@ from llmevents.chat.toolbox import Toolbox
 from llmevents.helpers import ConfigTypeError, check_count, check_type, plain_copy, unknown_name
 from llmevents.system.loop_thread import LoopThread
 from llmevents.system.process import new_lock
+from llmevents.system.worker import Worker
 
 _log = logging.getLogger("llmevents")
 _CLOSE_TIMEOUT = 10.0
@@ -104,6 +105,7 @@ class Chat:
         )
         self.id = self._tags["chat"]
         self._loop, self._lock = LoopThread("llmevents-chat"), new_lock()
+        self._worker = Worker("llmevents-turn")
         self._failed_again: str | None = None  # This regenerated turn got no answer.
         self._latest: PendingTurn | None = None
         self._running: Run | None = None  # It is the latest turn's, until its end is published.
@@ -216,6 +218,7 @@ class Chat:
         for agent in self._agents:
             agent.close()
         self._loop.close()
+        self._worker.close()
 
     def __enter__(self) -> Self:
         return self
@@ -317,7 +320,7 @@ class Chat:
                             client, run, history, self._toolbox, self._max_steps, self.options
                         )
                     else:
-                        await run_function(client, run, history)
+                        await run_function(client, run, history, self._worker)
                 except Exception as error:
                     failure = error
                     raise

@@ -28,7 +28,7 @@ from llmevents import (
 from llmevents.agents import AcpAgent
 from llmevents.chat.toolbox import Toolbox
 from llmevents.system.aio import first_of, threadsafe
-from llmevents.system.loop_thread import on_a_thread
+from llmevents.system.worker import Worker
 from llmevents.tap import Tap
 
 _T = TypeVar("_T")
@@ -100,7 +100,9 @@ def _without_files(message: Message, kept: tuple[str, ...]) -> Message:
     return attrs.evolve(message, parts=parts)
 
 
-async def run_function(function: TakeTurn, run: Run, history: list[Message]) -> None:
+async def run_function(
+    function: TakeTurn, run: Run, history: list[Message], worker: Worker
+) -> None:
     if isinstance(function, AcpAgent):  # It ends its own turn in bounded time.
         await function(run, history)
     elif inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
@@ -109,16 +111,18 @@ async def run_function(function: TakeTurn, run: Run, history: list[Message]) -> 
         with Tap(run.bus, within=run):
             await _unless_stopped(run, function(run, history))
     else:
-        await _unless_stopped(run, _on_a_thread(function, run, history))
+        await _unless_stopped(run, _on_a_thread(function, run, history, worker))
 
 
-async def _on_a_thread(function: TakeTurn, run: Run, history: list[Message]) -> None:
+async def _on_a_thread(
+    function: TakeTurn, run: Run, history: list[Message], worker: Worker
+) -> None:
     def work() -> Any:
         # If the thread outlives a Stop, so does its tap, which refuses its later calls.
         with Tap(run.bus, within=run):
             return function(run, history)
 
-    thread = on_a_thread("llmevents-turn", work)
+    thread = worker.run(work)
     try:
         result = await asyncio.shield(thread)
     except asyncio.CancelledError:

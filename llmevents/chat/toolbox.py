@@ -1,6 +1,7 @@
 """A chat's tools: which are offered to the model under which names, and how a call is answered."""
 
 import asyncio
+import contextlib
 import inspect
 import re
 from collections import Counter
@@ -13,7 +14,7 @@ import attrs
 from llmevents import ConfigError, FunctionTool, Message, Run, Tool, ToolCall
 from llmevents.agents import Approve, Job, McpServer, ToolRunner
 from llmevents.helpers import ConfigTypeError, unknown_name
-from llmevents.system.loop_thread import on_a_thread
+from llmevents.system.worker import Worker
 
 _MAX_NAME = 64
 
@@ -130,7 +131,8 @@ class Offer:
 
 async def _execute(function: Callable[[], Any], is_plain: bool) -> Any:
     try:
-        result = await on_a_thread("llmevents-tool", function) if is_plain else function()
+        with contextlib.closing(Worker("llmevents-tool")) as worker:
+            result = await worker.run(function) if is_plain else function()
         return await result if inspect.isawaitable(result) else result
     except (SystemExit, asyncio.CancelledError) as error:
         if (task := asyncio.current_task()) and task.cancelling():

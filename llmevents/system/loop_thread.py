@@ -5,7 +5,7 @@ import contextvars
 import os
 import threading
 import weakref
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -78,24 +78,6 @@ class _Running:
         self.stop()
         if self.thread is not threading.current_thread():
             self.thread.join(_CLOSE_TIMEOUT)
-
-
-def on_a_thread(name: str, function: Callable[[], _T]) -> asyncio.Future[_T]:
-    """As `asyncio.to_thread`, but on a daemon thread, since a tool that hangs must not hold up
-    exit."""
-    future: Future[_T] = Future()
-    future.set_running_or_notify_cancel()
-
-    def work() -> None:
-        try:
-            future.set_result(function())
-        except (StopIteration, SystemExit, KeyboardInterrupt) as error:  # A loop cannot take these.
-            future.set_exception(RuntimeError(repr(error)))
-        except BaseException as error:
-            future.set_exception(error)
-
-    start_thread(name, work)
-    return asyncio.wrap_future(future)
 
 
 def _close_all() -> None:

@@ -4,9 +4,11 @@ import asyncio
 import dataclasses
 import datetime
 import functools
+import gc
 import json
 import os
 import threading
+import time
 from typing import Annotated, Literal
 
 import openai
@@ -388,3 +390,35 @@ def test_regenerating_after_a_failed_attempt_still_replaces_the_answer(chat, llm
 def test_approve_with_no_tools_points_to_observe():
     with pytest.raises(ConfigError, match=r"has no tools.*observe\("):
         Chat(lambda run, history: None, approve={"delete"})
+
+
+def test_a_plain_function_keeps_its_thread_unless_it_is_stuck():
+    threads, entered, released = [], threading.Event(), threading.Event()
+
+    def take_turn(run, history):
+        threads.append(threading.current_thread())
+        if history[-1].text == "Hang":
+            entered.set()
+            released.wait(WAIT)
+
+    with Chat(take_turn) as chat:
+        chat.send("One").result(WAIT)
+        chat.send("Hang")
+        assert entered.wait(WAIT)
+        chat.stop()
+        assert chat.send("Three").result(WAIT).outcome == "ok"
+        released.set()
+    assert threads[0] is threads[1] is not threads[2]
+    for thread in threads:
+        thread.join(WAIT)
+        assert not thread.is_alive()
+
+
+def test_a_dropped_chat_leaves_no_thread():
+    threads = []
+    Chat(lambda run, history: threads.append(threading.current_thread())).send("Hi").result(WAIT)
+    deadline = time.monotonic() + WAIT
+    while threads[0].is_alive() and time.monotonic() < deadline:
+        gc.collect()
+        threads[0].join(0.05)
+    assert not threads[0].is_alive()

@@ -150,7 +150,7 @@ def test_the_commands_for_an_outsider(python_with, run, tmp_path):
         stream.run()
     [commands] = re.findall(r"```sh\n(llmevents audit keygen.*?)```", text_of("audit.md"), re.S)
     path = f"PATH={python_with(SIGNING).parent}:{os.environ['PATH']}"
-    assert "audit.jsonl: ok" in run("env", path, "sh", "-ec", commands)
+    assert "ok: 6 records" in run("env", path, "sh", "-ec", commands)
 
 
 def test_the_notebooks_cell(python_with, run, llm_server, tmp_path):
@@ -172,7 +172,9 @@ bus.subscribe(leave, via=view.default_via)
 """
 TWO_TURNS = """
 chat.bus.on_approval_start(lambda e: chat.bus.decide(e.stream_id, e.index, True))
-print(chat.send("I am Ada.").result().outcome, chat.send("Who am I?").result().outcome)
+for question in ("I am Ada.", "Who am I?"):
+    turn = chat.send(question).result()
+    print(turn.outcome, turn.detail)
 """
 
 
@@ -185,12 +187,13 @@ def test_a_frameworks_window_and_chat(line, python_with, run, llm_server):
     chats = [pydantic_ai_chat, *(f"{start}{body}\nchat = Chat(take_turn)" for body in bodies)]
     call, done = Reply(ToolCall("c", "delete_file", {"path": "a"})), Reply("It is gone.")
     llm_server.add(call, done, call, done)
-
-    program = "\n".join([window, ROBOT, agents[number], chats[number], TWO_TURNS])
     python = python_with(line)
+
     with virtual_display():
-        assert re.findall(r"\bok\b", run(python, "-c", program)) == ["ok"] * 3
-    assert "Deleted a." in str(llm_server.requests[1].json)
-    last = str(llm_server.requests[-1].json)
-    said = re.findall(r"Delete notes\.txt\.|I am Ada\.|It is gone\.|Who am I\?", last)
+        assert run(python, "-c", window + ROBOT + agents[number]).endswith("ok\n")
+        assert "Deleted a." in str(llm_server.requests[1].json)
+        without_window = f"{window}\nshow = id\n{agents[number]}"
+        printed = run(python, "-c", f"{without_window}\n{chats[number]}\n{TWO_TURNS}")
+    assert re.findall(r"\bok\b", printed) == ["ok", "ok"], printed
+    said = re.findall(r"I am Ada\.|It is gone\.|Who am I\?", str(llm_server.requests[-1].json))
     assert said == ["I am Ada.", "It is gone.", "Who am I?"]

@@ -4,13 +4,10 @@ import contextlib
 import functools
 import os
 
+from helpers import OFFLINE
+
 # These keep the packages from calling home or looking up cloud credentials, even on import.
-os.environ |= {
-    "AWS_EC2_METADATA_DISABLED": "true",
-    "AWS_ACCESS_KEY_ID": "made-up",
-    "AWS_SECRET_ACCESS_KEY": "made-up",
-    "AWS_DEFAULT_REGION": "us-east-1",
-    "NO_GCE_CHECK": "true",
+os.environ |= OFFLINE | {
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
     "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
     "LITELLM_LOCAL_AUTOROUTER_PRESETS": "True",
@@ -18,8 +15,6 @@ os.environ |= {
     "LITELLM_LOCAL_POLICY_TEMPLATES": "True",
     "LITELLM_TELEMETRY": "False",
     "LITELLM_MODE": "PRODUCTION",  # It would otherwise load a developer's .env file.
-    "LANGSMITH_TRACING": "false",
-    "LANGCHAIN_TRACING_V2": "false",
 }
 
 import httpx
