@@ -4,6 +4,8 @@ These are argument checks, JSON and text plumbing, and the like, which a user's 
 for itself. They are not public. Before you add one, ask whether users need it too.
 """
 
+import importlib.util
+
 from llmevents.bus.subscriber import is_async
 from llmevents.bus.subscription import take_queued
 from llmevents.bus.where import Filter, Where, matcher_of, tag_text
@@ -76,6 +78,7 @@ __all__ = [
     "fix_surrogates",
     "generated_id",
     "given",
+    "has_list_prices",
     "is_async",
     "is_whole",
     "json_text",
@@ -109,3 +112,7 @@ def settled_arguments(end: ToolCallEnd, parser: PartialJson) -> str | None:
 def encodable(text: str, encoding: str) -> str:
     """Return `text` with a question mark for each character that `encoding` lacks."""
     return text.encode(encoding, "replace").decode(encoding)
+
+
+def has_list_prices() -> bool:
+    return importlib.util.find_spec("genai_prices") is not None

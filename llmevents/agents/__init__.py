@@ -1,5 +1,4 @@
-"""Brings other people's agents and tools onto the bus: frameworks, MCP servers and coding
-agents."""
+"""Brings frameworks, MCP servers and coding agents onto the bus."""
 
 from llmevents.agents.acp.agent import AcpAgent
 from llmevents.agents.frameworks import observe

@@ -82,9 +82,8 @@ class _Capability(AbstractCapability[Any]):
         if (call := output_context.tool_call) is None or ctx.partial_output:
             raise_if_stopped()
             if call and current_run() and self._runner.needs_approval(_call_of(call)):
-                raise ModelRetry(
-                    "It needs approval first."
-                )  # A partial output is then passed over.
+                # A partial output is then passed over.
+                raise ModelRetry("It needs approval first.")
             return await handler(output)
         try:
             return await self._runner.arun(Job(_call_of(call), lambda: handler(output)))

@@ -141,9 +141,8 @@ class AuditLog:
             self._append(event, entries)
         except AuditError:
             raise
-        except (
-            BaseException
-        ) as error:  # What a signal handler raises must not cost the log an event.
+        except BaseException as error:
+            # What a signal handler raises must not cost the log an event.
             self._try_again(event, entries)
             if not isinstance(error, Exception):
                 self._interrupted = event

@@ -393,7 +393,7 @@ class _Chain:
             return "the record was changed, or one before it was removed, added or moved"
         if self.records:
             return "the record was changed"
-        if not self._key and (record.open or {}).get("chain") == records.chain_name(b"key"):
+        if not self._key and record.shows_a_key:
             return "the log was written with a key, and none was given"
         if self._key and Sealer(None).is_sealed(data, record):
             return "a key was given, but the log was written, or rewritten, without one"

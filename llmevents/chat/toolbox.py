@@ -137,9 +137,8 @@ async def _execute(function: Callable[[], Any], is_plain: bool) -> Any:
     except (SystemExit, asyncio.CancelledError) as error:
         if (task := asyncio.current_task()) and task.cancelling():
             raise
-        raise RuntimeError(
-            repr(error)
-        ) from error  # It is the tool's own, and must not end the chat.
+        # It is the tool's own, and must not end the chat.
+        raise RuntimeError(repr(error)) from error
 
 
 def _plain(name: str) -> str:

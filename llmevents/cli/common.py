@@ -29,6 +29,13 @@ def add_json_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one event a line, as JSON")
 
 
+def pairs_of(option: str, given: list[str]) -> list[tuple[str, str]]:
+    """Read the values of an option that takes KEY=VALUE."""
+    if bad := [pair for pair in given if pair.find("=") < 1]:
+        raise ConfigError(f"{option} takes KEY=VALUE, such as user=u-17, not {bad[0]!r}")
+    return [(key, value) for key, _, value in (pair.partition("=") for pair in given)]
+
+
 def key_from_environment() -> str | None:
     key = os.environ.get(KEY_VARIABLE)
     if key == "":  # A secret probably failed to load, which must not mean "no key".

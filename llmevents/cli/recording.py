@@ -2,17 +2,16 @@
 
 import argparse
 import contextlib
-import importlib.util
 import sys
 from collections.abc import Iterator
-from typing import Any
 
 import attrs
 
 from llmevents import Bus, ConfigError, Event
 from llmevents import events as ev
-from llmevents.cli.common import key_from_environment
+from llmevents.cli.common import key_from_environment, pairs_of
 from llmevents.cli.display import CallDisplay, summary
+from llmevents.helpers import has_list_prices
 from llmevents.subscribers import CallRecorder
 from llmevents.subscribers.wording import one_line
 
@@ -53,7 +52,7 @@ def recording(args: argparse.Namespace) -> Iterator[Recording]:
     for name in () if args.audit else _LOG_OPTIONS:
         if getattr(args, name):
             raise ConfigError(f"--{name.replace('_', '-')} goes with --audit")
-    tags, reported, open_ids = _tags_of(args.tag), set[type](), set[str]()
+    tags, reported, open_ids = dict(pairs_of("--tag", args.tag)), set[type](), set[str]()
 
     def report(error: Exception, event: Event | None = None, subscriber: object = None) -> None:
         """A full disk or a closed pipe fails at every event, so it is reported only once."""
@@ -74,7 +73,7 @@ def recording(args: argparse.Namespace) -> Iterator[Recording]:
         assert log
         log.on_any(event)
 
-    has_prices = importlib.util.find_spec("genai_prices") is not None
+    has_prices = has_list_prices()
     state, calls, log = Recording(Bus(on_error=report)), CallRecorder(prices=has_prices), None
     if args.audit:
         options = {"redact": args.redact, "daily": args.daily, "max_bytes": args.max_bytes}
@@ -100,9 +99,3 @@ def recording(args: argparse.Namespace) -> Iterator[Recording]:
     if log and log.lost:
         state.lost = log.lost
         say(f"events are missing from {args.audit}: {log.lost:,}")
-
-
-def _tags_of(pairs: list[str]) -> dict[str, Any]:
-    if bad := [pair for pair in pairs if pair.find("=") < 1]:
-        raise ConfigError(f"--tag takes KEY=VALUE, such as service=shop, not {bad[0]!r}")
-    return dict(pair.split("=", 1) for pair in pairs)

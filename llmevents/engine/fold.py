@@ -5,8 +5,6 @@ It is the only fold of one reply. `transcript/` builds turns out of it.
 
 import copy
 import io
-from abc import ABC, abstractmethod
-from functools import partial
 from typing import Any
 
 import attrs
@@ -18,22 +16,7 @@ from llmevents.values.outcome import ErrorInfo, Observation, StopReason
 from llmevents.values.request_events import as_message_end, as_message_start, as_request_end
 
 
-class BaseFold(ABC):
-    """What the folds of a stream and of a run have in common."""
-
-    last: ev.Event | None
-
-    @abstractmethod
-    def add(self, event: ev.Event) -> None: ...
-
-    def _add_next(self, made: list[ev.Event], cls: type[ev.Event], *fields: Any) -> None:
-        """Make an event that follows the latest one, add it, and append it to `made`."""
-        assert self.last is not None
-        made.append(cls(self.last.stream_id, self.last.seq + 1, self.last.time, *fields))
-        self.add(made[-1])
-
-
-class Fold(BaseFold):
+class Fold:
     """Adds up one stream's events. It may begin mid-stream. Not thread-safe.
 
     Attributes:
@@ -148,7 +131,12 @@ class Fold(BaseFold):
             closing.append(start)
         if self.end or self.last is None:
             return []
-        emit = partial(self._add_next, closing)
+
+        def emit(cls: type[ev.Event], *fields: Any) -> None:
+            assert self.last is not None
+            closing.append(cls(self.last.stream_id, self.last.seq + 1, self.last.time, *fields))
+            self.add(closing[-1])
+
         for block in sorted(self._open):
             match self.part(block):
                 case Text(text=""):  # Its first delta was lost, and no text block may be empty.

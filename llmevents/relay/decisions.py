@@ -1,5 +1,4 @@
-"""Approval from another process: `decide` leaves a key in Redis, and the publisher's thread finds
-it.
+"""Approval from another process: `decide` leaves a key in Redis, for the publisher to find.
 
 The key is named after the run's log, so it cannot answer a later use of the id. It is set only for
 an approval that the log shows as open, so no call is approved before anyone could have seen it.

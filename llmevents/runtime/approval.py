@@ -46,8 +46,7 @@ class Question:
 
 
 class PendingApproval:
-    """What `ToolRun.ask` returns. Call `wait()` or `await` it, to learn whether the tool may
-    run."""
+    """What `ToolRun.ask` returns. `wait()` or `await` says whether the tool may run."""
 
     def __init__(self, question: Question, conclude: Callable[[], bool]) -> None:
         self._question, self._conclude = question, conclude

@@ -157,8 +157,7 @@ def _cancels_left_by_groups(error: BaseException) -> int:
     if sys.version_info >= (3, 13) or not isinstance(error, BaseExceptionGroup):
         return 0
     context = error.__context__
-    if (
-        context and context in error.exceptions
-    ):  # This may be a group that is nested in the same task.
+    # This may be a group that is nested in the same task.
+    if context and context in error.exceptions:
         return _cancels_left_by_groups(context)
     return int(not isinstance(context, sys.modules["asyncio"].CancelledError))

@@ -11,7 +11,6 @@ call it at once. The events of one stream or run arrive one at a time, so its sp
 """
 
 import contextlib
-import importlib.util
 from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import Any
@@ -36,7 +35,7 @@ from llmevents import (
     Usage,
 )
 from llmevents import events as ev
-from llmevents.helpers import describe, dumps, fix_surrogates, needs
+from llmevents.helpers import describe, dumps, fix_surrogates, has_list_prices, needs
 from llmevents.subscribers.calls import CallRecord, CallRecorder
 from llmevents.subscribers.live import check_callback
 from llmevents.subscribers.prices import PricedAs
@@ -179,7 +178,7 @@ class OpenTelemetry:
         priced_as: PricedAs = None,
     ) -> None:
         if prices is None:
-            prices = importlib.util.find_spec("genai_prices") is not None
+            prices = has_list_prices()
         self._recorder = CallRecorder(prices=prices, priced_as=priced_as)
         check_callback(attributes, name="attributes")
         self._content = content

@@ -181,11 +181,8 @@ def _posted(
             return attrs.evolve(call, format=format, request=request)
         if any(all(_has(data, field) for field in fields.split()) for fields in field_sets):
             request = _read(data, format, model, text)
-            if format in (
-                "gemini",
-                "bedrock",
-                "bedrock-invoke",
-            ):  # Only the URL says if it streams.
+            # In these formats, only the URL says whether the call is streamed.
+            if format in ("gemini", "bedrock", "bedrock-invoke"):
                 request = attrs.evolve(request, buffered="stream" not in ending)
             return attrs.evolve(call, format=format, request=request, tags=tags_in(data))
     raw = text.encode(errors="replace") if isinstance(text, str) else text

@@ -89,14 +89,13 @@ def _last_text(messages: Sequence[Message]) -> str | None:
 
 
 def _was_refused(turn: Turn) -> bool:
-    """Whether the provider refused the turn's last request, which would then spoil all later
-    ones."""
+    """Whether the provider refused the turn's last request, as it would all later ones."""
     error = turn.reply.error if turn.reply else None
     return error is not None and error.kind in (ErrorKind.BAD_REQUEST, ErrorKind.CONTEXT_OVERFLOW)
 
 
 def _shortened(result: ToolResult) -> ToolResult:
-    text = "".join(part.text for part in result.content if isinstance(part, Text))
+    text = result.text
     if len(text) <= _KEPT_CHARACTERS and all(isinstance(part, Text) for part in result.content):
         return result
     note = "\n[The rest is left out, since the provider refused the request that held it.]"

@@ -5,9 +5,10 @@ Each tool run is a start, any approval and progress, and an end. They may overla
 runs name a run as their parent, and end before it does.
 """
 
-from functools import partial
+import itertools
+from typing import Any
 
-from llmevents.engine.fold import BaseFold, Fold
+from llmevents.engine.fold import Fold
 from llmevents.values import events as ev
 from llmevents.values.errors import describe
 from llmevents.values.message import Message, Text, ToolCall, ToolResult
@@ -23,7 +24,7 @@ def error_result(call: ToolCall, text: str) -> ToolResult:
     return ToolResult(call.id, call.name, (Text(text),), is_error=True)
 
 
-class RunFold(BaseFold):
+class RunFold:
     """Keeps track of one run's events. It may begin in mid-run. Adding an event twice is harmless.
 
     Attributes:
@@ -82,16 +83,32 @@ class RunFold(BaseFold):
         """Add and return the events that end the run. Without an `error` it ends as cancelled."""
         if self.end or self.last is None:
             return []
-        closing: list[ev.Event] = []
-        emit = partial(self._add_next, closing)
-        outcome = "error" if error else "cancelled"
-        for index, call in list(self.open.items()):
-            if self.approvals.get(index):
-                emit(ev.ApprovalEnd, index, "cancelled")
-            emit(ev.ToolRunEnd, index, "unknown", error_result(call, UNKNOWN))
-        metadata = self.start.metadata if self.start else {}
-        emit(ev.RunEnd, outcome, describe(error) if error else "", self.usage or Usage(), metadata)
+        closing = closing_events(
+            self.last,
+            self.open,
+            asking={index for index, is_waiting in self.approvals.items() if is_waiting},
+            outcome="error" if error else "cancelled",
+            detail=describe(error) if error else "",
+            usage=self.usage or Usage(),
+            metadata=self.start.metadata if self.start else {},
+        )
+        for event in closing:
+            self.add(event)
         return closing
+
+
+def closing_events(
+    last: ev.Event, calls: dict[int, ToolCall], *, asking: set[int], **end: Any
+) -> list[ev.Event]:
+    """The ends of a run's open approvals and tool runs, by index, and a `run_end` with `end`."""
+    id, seqs = last.stream_id, itertools.count(last.seq + 1)
+    events: list[ev.Event] = []
+    for index, call in calls.items():
+        if index in asking:
+            events.append(ev.ApprovalEnd(id, next(seqs), last.time, index, "cancelled"))
+        result = error_result(call, UNKNOWN)
+        events.append(ev.ToolRunEnd(id, next(seqs), last.time, index, "unknown", result))
+    return [*events, ev.RunEnd(id, next(seqs), last.time, **end)]
 
 
 class OpenTree:

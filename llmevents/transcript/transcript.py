@@ -15,7 +15,7 @@ from llmevents.transcript import storage
 from llmevents.transcript.fold import TurnFold
 from llmevents.transcript.history import events_of, messages_of
 from llmevents.transcript.repair import UNFINISHED, Repairer
-from llmevents.transcript.runs import UNKNOWN, error_result
+from llmevents.transcript.runs import closing_events
 from llmevents.transcript.steps import NEVER_ENDED, ModelStep, Turn, Update
 from llmevents.values import events as ev
 from llmevents.values.errors import ConfigError, ConfigTypeError, TranscriptError, check_count
@@ -263,15 +263,15 @@ class Transcript:
             state.fold.last = last
             closing = state.fold.copy().close(UNFINISHED, "unfinished")
         else:
-            seqs, turn = itertools.count(last.seq + 1), state.step
-            closing = []
-            for n, tool in state.tools.items():
-                if tool.state == "asking":
-                    closing.append(ev.ApprovalEnd(id, next(seqs), last.time, n, "cancelled"))
-                result = error_result(tool.call, UNKNOWN)
-                closing.append(ev.ToolRunEnd(id, next(seqs), last.time, n, "unknown", result))
-            end = id, next(seqs), last.time
-            closing.append(ev.RunEnd(*end, "error", NEVER_ENDED, turn.usage, turn.metadata))
+            closing = closing_events(
+                last,
+                {index: tool.call for index, tool in state.tools.items()},
+                asking={index for index, tool in state.tools.items() if tool.state == "asking"},
+                outcome="error",
+                detail=NEVER_ENDED,
+                usage=state.step.usage,
+                metadata=state.step.metadata,
+            )
         return updates + list(map(self.add, closing))
 
 

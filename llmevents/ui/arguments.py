@@ -48,8 +48,7 @@ class ArgumentLines:
         return settled
 
     def close(self, *, complete: bool, arguments: dict[str, Any] | None = None) -> None:
-        """With the final `arguments`, an edit or a list of tasks is shown again in its own
-        shape."""
+        """With the final `arguments`, an edit or a list of tasks is redrawn in its shape."""
         if arguments and (shaped := shaped_arguments(arguments)) and self._section.can_erase:
             self._section.erase()
             self._section.write_styled(shaped)

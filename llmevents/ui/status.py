@@ -1,11 +1,10 @@
 """The line under a chat: its model, and the tokens and the cost of its turns."""
 
-import importlib.util
 from decimal import Decimal
 from typing import TYPE_CHECKING
 
 from llmevents import ModelStep, ToolCall, ToolStep, Turn, Usage
-from llmevents.helpers import add_usage
+from llmevents.helpers import add_usage, has_list_prices
 from llmevents.subscribers import CallRecorder, wording
 
 if TYPE_CHECKING:
@@ -15,7 +14,7 @@ if TYPE_CHECKING:
 class Status:
     def __init__(self, chat: "Chat") -> None:
         self._chat = chat
-        self._recorder = CallRecorder(prices=importlib.util.find_spec("genai_prices") is not None)
+        self._recorder = CallRecorder(prices=has_list_prices())
         self._costs: dict[str, Decimal | None] = {}  # Each call is priced once, by its id.
 
     def text(self) -> str:

@@ -1,5 +1,4 @@
-"""A command's output as a terminal would show it: with its colours, and with `\\r` rewriting a
-line.
+"""A command's output as a terminal shows it: in colour, and with `\\r` rewriting a line.
 
 Every other escape sequence is left out. A style is kept in the text as one control character, a
 *mark*, which is repeated on each line so that the text can be cut anywhere. No input can hold a

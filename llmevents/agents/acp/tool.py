@@ -68,9 +68,8 @@ class AcpTool:
         if tool:
             try:
                 if settle:
-                    with contextlib.suppress(
-                        RuntimeError
-                    ):  # Its approval was open, or has settled it.
+                    # It cannot be settled if its approval is open, or has settled it.
+                    with contextlib.suppress(RuntimeError):
                         settle()
             finally:
                 tool.__exit__(None, None, None)

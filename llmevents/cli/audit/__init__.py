@@ -7,7 +7,13 @@ from pathlib import Path
 
 from llmevents import Bus, ConfigError
 from llmevents.cli.audit import maintenance, proofs
-from llmevents.cli.common import KEY_VARIABLE, Commands, add_json_option, key_from_environment
+from llmevents.cli.common import (
+    KEY_VARIABLE,
+    Commands,
+    add_json_option,
+    key_from_environment,
+    pairs_of,
+)
 
 _FORMATS = ("html", "csv", "jsonl")
 _TAKE_A_STREAM = ("show", "replay")
@@ -88,7 +94,7 @@ def run(args: argparse.Namespace) -> int:
     from llmevents.audit.discover import find_logs, names_logs
     from llmevents.audit.merged import Logs
     from llmevents.cli.audit import actions
-    from llmevents.cli.audit.filters import pairs_of, selection_of
+    from llmevents.cli.audit.filters import selection_of
     from llmevents.cli.audit.progress import ProgressBar
 
     more, stream = list(args.stream if args.action in _TAKE_A_STREAM else args.more), None
@@ -97,7 +103,7 @@ def run(args: argparse.Namespace) -> int:
     paths = find_logs([args.file, *map(Path, more)])
     selection = selection_of(args)
     with ProgressBar() as bar:
-        logs = Logs(paths, bar, bar.warn, selection.period, pairs_of(args.where))
+        logs = Logs(paths, bar, bar.warn, selection.period, pairs_of("--where", args.where))
         logs.check_chains(key_from_environment, KEY_VARIABLE)
         if stream is not None:
             logs.narrow_to(stream)

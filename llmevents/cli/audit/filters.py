@@ -6,24 +6,18 @@ from typing import TYPE_CHECKING, Any
 
 from llmevents import ConfigError
 from llmevents.bus.where import matcher_of
+from llmevents.cli.common import pairs_of
 
 if TYPE_CHECKING:
     from llmevents.audit.selection import Selection
 
 
-def where_of(pairs: list[str]) -> Callable[[dict[str, Any]], bool]:
+def where_of(pairs: list[tuple[str, str]]) -> Callable[[dict[str, Any]], bool]:
     """Every tag that the `--where` options name must have one of the values that they give it."""
     wanted: dict[str, list[Callable[[dict[str, Any]], object]]] = {}
-    for pair in pairs:
-        key, equals, value = pair.partition("=")
-        if not (key and equals):
-            raise ConfigError(f"--where takes KEY=VALUE, such as user=u-17, not {pair!r}")
+    for key, value in pairs:
         wanted.setdefault(key, []).append(matcher_of({key: value}))
     return lambda tags: all(any(fits(tags) for fits in each) for each in wanted.values())
-
-
-def pairs_of(options: list[str]) -> list[tuple[str, str]]:
-    return [(key, value) for key, _, value in (pair.partition("=") for pair in options)]
 
 
 def selection_of(args: argparse.Namespace) -> "Selection":
@@ -36,5 +30,5 @@ def selection_of(args: argparse.Namespace) -> "Selection":
     words = [f"--where {pair}" for pair in args.where]
     words += [f"--{name} {day}" for name in ("since", "until") if (day := getattr(args, name))]
     words += [f"--tool {name}" for name in args.tool] + ["--failed"] * args.failed
-    fits = choosing(where_of(args.where), period)
+    fits = choosing(where_of(pairs_of("--where", args.where)), period)
     return Selection(fits, frozenset(args.tool), args.failed, tuple(words), period)

@@ -8,9 +8,9 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from llmevents.cli.audit.filters import pairs_of, where_of
+from llmevents.cli.audit.filters import where_of
 from llmevents.cli.audit.progress import ProgressBar
-from llmevents.cli.common import KEY_VARIABLE, Commands, key_from_environment
+from llmevents.cli.common import KEY_VARIABLE, Commands, key_from_environment, pairs_of
 from llmevents.subscribers.wording import one_line
 
 
@@ -60,7 +60,8 @@ def register(actions: Commands) -> None:
 def _erase(args: argparse.Namespace) -> int:
     from llmevents.audit.erasure import Selector, erase
 
-    selector = Selector(where_of(args.where), pairs_of(args.where))
+    pairs = pairs_of("--where", args.where)
+    selector = Selector(where_of(pairs), pairs)
     counts = []
 
     def change(path: Path, key: str | None, bar: ProgressBar) -> str:

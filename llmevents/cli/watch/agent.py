@@ -1,5 +1,4 @@
-"""The part of `watch` that runs inside each Python process, and sends its events to the
-collector."""
+"""The part of `watch` that runs in each Python process, and sends events to the collector."""
 
 import contextlib
 import functools
@@ -71,8 +70,7 @@ class _Sender:
 
 
 class _OwnCalls:
-    """Sends what our own clients publish. If the program taps other calls, those are sent
-    already."""
+    """Sends what our own clients publish. Calls that the program taps are sent already."""
 
     def __init__(self, sender: _Sender) -> None:
         self._sender, self._tapped = sender, set[str]()

@@ -1,1 +1,3 @@
 """Google's Interactions API."""
+
+MEDIA = ("image", "audio", "video", "document")

@@ -14,6 +14,7 @@ import msgspec
 
 from llmevents.engine.assembler import Assembler
 from llmevents.formats.decoder import Decoder, Wire, count, string, tier_of, to_citation, total
+from llmevents.formats.gemini_interactions import MEDIA
 from llmevents.formats.pending import PendingParts
 from llmevents.values.jsonvalue import Json, dumps
 from llmevents.values.outcome import StopReason
@@ -24,7 +25,6 @@ _STATUSES = {
     "budget_exceeded": StopReason.LENGTH,
     "requires_continuation": StopReason.PAUSE,
 }
-_MEDIA = ("image", "audio", "video", "document")
 
 
 class _Event(Wire):
@@ -112,7 +112,7 @@ class InteractionsDecoder(Decoder[_Event]):
         elif kind == "arguments_delta":
             assembler.call(key, arguments=string(delta.get("arguments")))
         elif not kind.startswith("text_annotation"):
-            assembler.part(kind, delta, known=kind in _MEDIA)
+            assembler.part(kind, delta, known=kind in MEDIA)
         if kind.startswith("text"):
             for annotation in _objects(delta.get("annotations")):
                 assembler.cite_text(to_citation(annotation), key)

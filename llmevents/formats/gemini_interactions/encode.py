@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from llmevents.formats import files, schemas
 from llmevents.formats.encoding import arguments_of, effort_of, given, stop_sequences, system_texts
+from llmevents.formats.gemini_interactions import MEDIA
 from llmevents.formats.target import Target
 from llmevents.formats.thinking import thinking_for
 from llmevents.values.jsonvalue import Json
@@ -25,7 +26,6 @@ from llmevents.values.message import (
 from llmevents.values.request import Request, Tool
 
 CALL_ID = re.compile(r".+")
-_MEDIA = ("image", "audio", "video", "document")
 _MODES = {"auto": "auto", "none": "none", "required": "any"}
 
 
@@ -38,7 +38,7 @@ def hints(target: Target) -> set[str]:
 
 
 def takes(part: ProviderPart) -> bool:
-    return part.kind in _MEDIA
+    return part.kind in MEDIA
 
 
 def needs_user_first(target: Target) -> bool:
@@ -122,7 +122,7 @@ def _own_step(part: Part, target: Target) -> Json | None:
             result = [_content(each, target) for each in part.content]
             fields = given(name=part.name, is_error=part.is_error or None)
             return {"type": "function_result", "call_id": part.call_id, "result": result, **fields}
-        case ProviderPart() if part.kind not in _MEDIA:
+        case ProviderPart() if part.kind not in MEDIA:
             return {"type": part.kind, **part.data}
     return None
 
@@ -138,5 +138,5 @@ def _content(part: Part, target: Target) -> Json:
     family = "image" if isinstance(part, Image) else (part.media_type or "").partition("/")[0]
     address = part.url or getattr(part, "id", None)
     source = {"uri": address} if part.data is None else {"data": files.base64_of(part)}
-    kind = family if family in _MEDIA else "document"
+    kind = family if family in MEDIA else "document"
     return {"type": kind, **source, **given(mime_type=part.media_type)}

@@ -2,12 +2,12 @@
 
 from llmevents.formats import parts
 from llmevents.formats.fields import Fields
+from llmevents.formats.gemini_interactions import MEDIA
 from llmevents.formats.turns import Turns
 from llmevents.values.jsonvalue import Json, dumps
 from llmevents.values.message import Content, ProviderPart, Text, Thinking
 from llmevents.values.request import Tool
 
-_MEDIA = ("image", "audio", "video", "document")
 _MODES = {"auto": "auto", "none": "none", "any": "required"}
 
 
@@ -55,7 +55,7 @@ def _read_step(step: Fields, turns: Turns) -> None:
         content = step.content("result", _content) if is_content else [Text(dumps(value))]
         named = step.get("call_id", str), step.get("name", str)
         turns.add("tool", [turns.result(*named, content, is_error=bool(step.peek("is_error")))])
-    elif kind in ("text", *_MEDIA):
+    elif kind in ("text", *MEDIA):
         turns.add("user", [_content(step)], join=True)
     else:
         turns.add("assistant", [ProviderPart(step.need("type", str), step.whole)], join=True)

@@ -481,9 +481,8 @@ class ChatDecoder(Decoder[_Chunk]):
             cached = total(
                 *(count(usage, f"cache_{kind}_input_tokens") for kind in ("read", "creation"))
             )
-            audio = count(
-                usage, "prompt_tokens_details", "audio_tokens"
-            )  # Mistral counts it apart.
+            # Mistral counts audio apart from the prompt.
+            audio = count(usage, "prompt_tokens_details", "audio_tokens")
             if hidden > 0 and (hidden == reasoning or not (reasoning or cached or hidden == audio)):
                 completion, reasoning = completion + hidden, hidden
         self.assembler.usage(

@@ -1,4 +1,4 @@
-"""Redacts with a user's function from text to text, which only the audit log takes.
+"""Redacts with a user's function from text to text.
 
 The function says neither where it found a secret, nor what could become one. So the whole text is
 held until it ends. The function is then called on the written and the unescaped text, and the

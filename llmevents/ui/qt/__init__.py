@@ -1,9 +1,7 @@
 """A whole chat, a conversation view and a delivery for Qt."""
 
-from llmevents.ui.qt.view import (
-    QtDelivery,
-    StreamView,
-)  # This says what to install, so it is first.
+# This import says what to install, so it comes first.
+from llmevents.ui.qt.view import QtDelivery, StreamView
 
 # isort: split
 from llmevents.ui.qt.chat_view import ChatView

@@ -1,9 +1,7 @@
 """A whole chat, a conversation view and a delivery for Textual."""
 
-from llmevents.ui.textual.view import (
-    StreamView,
-    TextualDelivery,
-)  # This says what to install, so it is first.
+# This import says what to install, so it comes first.
+from llmevents.ui.textual.view import StreamView, TextualDelivery
 
 # isort: split
 from llmevents.ui.textual.chat_view import ChatView

@@ -1,9 +1,7 @@
 """A whole chat, a conversation view and a delivery for Tk."""
 
-from llmevents.ui.tk.view import (
-    StreamView,
-    TkDelivery,
-)  # This says what to install, so it is first.
+# This import says what to install, so it comes first.
+from llmevents.ui.tk.view import StreamView, TkDelivery
 
 # isort: split
 from llmevents.ui.tk.chat_view import ChatView

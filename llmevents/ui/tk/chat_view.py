@@ -100,9 +100,8 @@ class ChatView(ttk.Frame):
                 widget.bind(key, partial(self._act, action))
         for key in ("<Return>", "<KP_Enter>"):
             self.composer.bind(key, partial(self._act, control.send))
-        self.composer.bind(
-            "<Shift-Return>", lambda event: None
-        )  # The widget's own binding follows.
+        # The widget's own binding follows this one, and begins a new line.
+        self.composer.bind("<Shift-Return>", lambda event: None)
         self.composer.bind(
             "<Tab>",
             lambda event: (
