@@ -74,6 +74,17 @@ def _pythons_own_handler():
 
 
 @pytest.fixture(autouse=True)
+def _no_handler_of_pytest_timeout(monkeypatch):
+    """A client would take it for the program's own, and so never send from the main thread."""
+
+    def getsignal(number, real=signal.getsignal):
+        is_its = getattr(handler := real(number), "__module__", None) == "pytest_timeout"
+        return signal.SIG_DFL if is_its else handler
+
+    monkeypatch.setattr(signal, "getsignal", getsignal)
+
+
+@pytest.fixture(autouse=True)
 def _no_keys_of_other_tests():
     yield
     for key in list(keys._by_use):

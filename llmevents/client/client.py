@@ -22,7 +22,8 @@ class Client(BaseClient):
 
     A call that is started or awaited takes one thread and one file descriptor, and a second thread
     during a name lookup. It keeps a second thread until the headers arrive if it has `session=` or
-    `auth=`, is on Windows, or is on the main thread of a program that handles signals.
+    `auth=`, is on Windows, or is on the main thread of a program that handles signals, as one does
+    inside `asyncio.run`.
 
     A connection is reused only if a final response has been read to its end. So the body is read
     for up to 0.1 s after the end marker, but `message_end` does not wait for that. A stream that is

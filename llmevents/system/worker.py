@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import os
 import queue
 import threading
 import weakref
@@ -52,7 +53,9 @@ class Worker:
 
 
 def _serve(inbox: _Inbox) -> None:
-    while job := inbox.get():
+    process = os.getpid()
+    # If a function forks, nothing in the child would ever end the wait.
+    while os.getpid() == process and (job := inbox.get()):
         job()
         del job  # While this thread waits, it must not keep the worker's owner alive.
 

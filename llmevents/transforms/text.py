@@ -22,7 +22,8 @@ Output = str | Iterable[str]
 class Transform(Stage):
     """The base class for your own transform of the answer's text. Override `feed`.
 
-    Each text block gets a `copy.deepcopy` of the instance, so attributes can hold text back. If a
+    Each text block gets a `copy.deepcopy` of the instance, so attributes can hold text back. Define
+    `__deepcopy__` if it holds something that must not be copied. If a
     method raises, the block shows nothing more, and this subscriber is told that the reply failed.
 
     Attributes:

@@ -268,12 +268,15 @@ def test_a_crash_or_a_close_loses_only_what_could_become_a_match(tmp_path):
 
 
 @pytest.mark.parametrize("secret", ["sk-QZ", "sk-ABCDEFGH"])
-def test_a_log_that_is_reopened_at_any_point_of_a_reply_replays_it_whole(secret, tmp_path):
-    text = f"Pay with {secret} now"
+@pytest.mark.parametrize(
+    "redact", [[r"sk-[A-Z]{8}"], lambda text: re.sub(r"sk-[A-Z]{8}", "[REDACTED]", text)]
+)
+def test_a_log_that_is_reopened_at_any_point_of_a_reply_replays_it_whole(redact, secret, tmp_path):
+    text = f"Pay with {secret} or sk-A"
     events = events_of(Reply(text, delta_size=2).stream())
     for split in range(1, len(events)):
         for part in (events[:split], events[split:]):
-            with AuditLog(path := tmp_path / f"{split}", redact=[r"sk-[A-Z]{8}"]) as log:
+            with AuditLog(path := tmp_path / f"{split}", redact=redact) as log:
                 for event in part:
                     log.on_any(event)
         message = replayed(path)[-1].message

@@ -200,3 +200,14 @@ def test_an_untrusted_certificate_is_not_retried(authority):
         error = failure_of(client.stream("Hi")).error
     assert (error.kind, error.retryable, server.requests) == ("connection", False, [])
     assert "certificate verify failed" in error.detail
+
+
+@requests_only
+def test_cancel_does_not_wait_for_a_hook_that_reads_the_body(llm_server):
+    llm_server.add(Reply("Hi", fault=Fault.stall()))
+    is_reading = threading.Event()
+    with requests.Session() as session:
+        session.hooks["response"].append(lambda reply, **_: [is_reading.set(), reply.text][0])
+        stream = llm_server.client(session=session).stream("Hi").start()
+        assert is_reading.wait(WAIT) and cancelled(stream)
+        llm_server.resume()

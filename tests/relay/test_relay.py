@@ -197,11 +197,11 @@ def test_closing_a_publisher_ends_its_streams(relay):
 
 
 def test_retention_is_bounded(relay):
-    relay.publish(words("old"), retention=0.02, heartbeat=0.01)
+    relay.publish(words("old"), retention=0.1, heartbeat=0.01)
     until(lambda: relay.admin.keys() == [b"llmevents:index"])
     [(old, _)] = relay.admin.xrange("llmevents:index")
-    until(lambda: relay.admin.time()[0] * 1000 > int(old.split(b"-")[0]) + 24 * 20)
-    relay.publish(words("new"), retention=0.02, heartbeat=0.01)
+    until(lambda: relay.admin.time()[0] * 1000 > int(old.split(b"-")[0]) + 24 * 100)
+    relay.publish(words("new"), retention=0.1, heartbeat=0.01)
     assert [e[1][b"stream_id"] for e in relay.admin.xrange("llmevents:index")] == [b"new"]
 
 

@@ -3,7 +3,7 @@
 import contextlib
 
 import pytest
-from helpers import failure_of
+from helpers import WAIT, failure_of
 from relay_helpers import CALL, Heard, until, words
 
 from llmevents import Bus, Run
@@ -22,13 +22,14 @@ def bus(unstarted, monkeypatch):
         publisher.close(0)
 
 
-def test_a_call_waits_for_redis(unstarted, bus, llm_server):
+def test_a_call_waits_for_redis(unstarted, bus, llm_server, monkeypatch):
     llm_server.add("Hi")
     client = llm_server.client(bus=bus)
     assert "Redis has not taken" in failure_of(client.stream("Hi", stream_id="early")).error.detail
     assert not llm_server.requests
     unstarted.start()
     unstarted.wait_for_entries(2, "early")
+    monkeypatch.setattr("llmevents.relay.sender._CONFIRM_TIMEOUT", WAIT)
     stream, stored = client.stream("Hi", stream_id="s"), []
     stream.on_message_start(
         lambda event: stored.append(unstarted.admin.exists("llmevents:stream:s"))

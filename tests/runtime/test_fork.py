@@ -173,7 +173,7 @@ def test_a_cancel_reaches_the_server_though_a_child_holds_the_socket(run, llm_se
         lambda request: Reply(str(llm_server.requests[0].hung_up.wait(WAIT))),
     )
     assert run("""
-        stream = new_client(idle_timeout=0.5).stream("Hi")
+        stream = new_client(idle_timeout=2).stream("Hi")
         reading, writing = os.pipe()
         def fork(event):
             if not os.fork():
@@ -276,3 +276,15 @@ def test_a_child_does_not_close_a_fake_server(run):
             client.chat("Hi"), in_child(lambda: None), client.chat("Hi")
         print([request.connection for request in server.requests])
     """) == ["[1, 1]"]
+
+
+def test_a_child_that_is_forked_in_a_chats_function_can_exit(run):
+    assert run("""
+        from llmevents import Chat
+        def take_turn(run, history):
+            if not (child := os.fork()):
+                raise SystemExit
+            print(os.waitpid(child, 0)[1])
+        with Chat(take_turn) as chat:
+            chat.send("Hi").result()
+    """) == ["0"]

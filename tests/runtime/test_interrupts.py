@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import random
 import signal
@@ -11,11 +12,11 @@ import threading
 import time
 
 import pytest
+import requests
 from helpers import DROPPED_IN_FINALIZERS, WAIT, raising_at, stride
 
-from llmevents import Bus, Parser, Stream, StreamError, Thinking, ToolCall
+from llmevents import Bus, Client, Parser, Stream, StreamError, Thinking, ToolCall
 from llmevents.audit import AuditLog, read, verify
-from llmevents.client.http import opening
 from llmevents.delivery import ThreadDelivery
 from llmevents.testing import EventRecorder, Fault, Reply, check_grammar
 
@@ -95,11 +96,16 @@ def test_also_on_an_event_loop():
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
-def test_ctrl_c_in_a_call_on_the_main_thread_spares_the_next_call(llm_server, monkeypatch):
-    monkeypatch.setattr(opening, "handles_signals", lambda: False)  # pytest-timeout has a handler.
+@pytest.mark.parametrize("connection", ["kept", "new"])
+def test_ctrl_c_in_a_call_on_the_main_thread_spares_the_next_call(connection, llm_server):
     llm_server.add(lambda request: Reply(request.json["messages"][0]["content"]))
-    client = llm_server.client(max_retries=0)
-    for number in itertools.count(0, stride(17)):
+    url = llm_server.url.replace("127.0.0.1", "localhost")  # So that a name is looked up.
+    connect = functools.partial(Client, "vllm", model="m", base_url=url, total_timeout=WAIT)
+    client = connect()
+    for number in itertools.count(0, stride(37)):
+        if connection == "new":
+            client.close()
+            client = connect()
         stream = client.stream("Interrupted")
         stream.subscribe((heard := []).append)
         interrupting = raising_at(number, KeyboardInterrupt)
@@ -112,8 +118,25 @@ def test_ctrl_c_in_a_call_on_the_main_thread_spares_the_next_call(llm_server, mo
     assert number > 300
 
 
+@pytest.mark.parametrize("handles_signals", [False, True])
+def test_the_main_thread_sends_by_itself_unless_signals_are_handled(
+    handles_signals, llm_server, monkeypatch
+):
+    senders, request = [], requests.Session.request
+
+    def noting(*args, **options):
+        senders.append(threading.current_thread())
+        return request(*args, **options)
+
+    monkeypatch.setattr(requests.Session, "request", noting)
+    if handles_signals:
+        signal.signal(signal.SIGINT, lambda *_: None)
+    llm_server.add("Hi")
+    llm_server.client().stream("Hi").run()
+    assert (senders == [threading.main_thread()]) != handles_signals
+
+
 def test_ctrl_c_before_the_first_read_closes_the_connection(llm_server, monkeypatch):
-    monkeypatch.setattr(opening, "handles_signals", lambda: False)
     monkeypatch.setattr("llmevents.client.http.transport.ResponseSource", ctrl_c)
     llm_server.add(Reply("Hi", fault=Fault.stall()))
     with pytest.raises(KeyboardInterrupt) as held:  # It keeps the response from being collected.

@@ -44,7 +44,8 @@ def no_threads(monkeypatch):
 def test_without_a_thread_it_ends_with_an_error_that_says_so(
     driver, no_threads, llm_server, bus, event_recorder
 ):
-    stream = llm_server.client(bus=bus).stream("Hi", total_timeout=WAIT)
+    url = llm_server.url.replace("127.0.0.1", "localhost")  # Even `run` needs one for a lookup.
+    stream = Client("vllm", model="m", base_url=url, bus=bus).stream("Hi", total_timeout=WAIT)
     no_threads()
     with pytest.raises(StreamError, match="limit: no thread could be started"):
         DRIVERS[driver](stream)

@@ -406,3 +406,20 @@ def test_closing_text_deltas_disconnects(how, llm_server):
         texts.close()
     assert stream.message.stop_reason == "cancelled"
     assert not llm_server.requests if how == "unread" else llm_server.requests[0].hung_up.wait(WAIT)
+
+
+def test_a_function_does_not_deliver_the_beginning_of_a_secret_that_was_cut_off():
+    redact = Redact(lambda text: re.sub(r"sk-[A-Z]{8}", "[key]", text), cut_mark="[cut]")
+    stream = Reply("Use sk-ABCDEFGH or sk-ABCDEFG", stop_reason="length").stream()
+    stream.subscribe((heard := []).append, through=[redact])
+    stream.run()
+    assert heard[-1].message.text == "Use [key] or [cut]"
+
+
+def test_redact_refuses_what_would_let_a_secret_through():
+    async def later(text):
+        return text
+
+    for arguments in ({"patterns": later}, {"patterns": ["a"], "cut_mark": None}):
+        with pytest.raises(ConfigError):
+            Redact(**arguments)

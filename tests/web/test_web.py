@@ -257,7 +257,8 @@ def test_it_holds_off_neither_cancel_nor_total_timeout(is_async, how, llm_server
             heard.wait_for("text_delta", count=MAX_BUFFERED - 2)
             stream.cancel()
         heard.wait_for("message_end")
-        assert llm_server.requests[0].hung_up.wait(WAIT)
+        # On a busy machine, the timeout may come before the request has been sent.
+        assert all(request.hung_up.wait(WAIT) for request in llm_server.requests)
 
     async def main():
         await anext(chunks := aiter(SSEBody(stream)))

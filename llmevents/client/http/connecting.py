@@ -80,19 +80,21 @@ def _addresses(opening: Opening, host: str, port: int) -> list[Any]:
         finish()
 
     def finish() -> None:
-        del _lookups[host, port]
+        if _lookups.get((host, port)) is own:
+            _lookups.pop((host, port), None)
         own.done.set()
 
     with contextlib.suppress(ValueError):
         ipaddress.ip_address(host)
         return look_up()
-    lookup = _lookups.setdefault((host, port), own := _Lookup())
-    if lookup is own:
-        try:
+    own = _Lookup()
+    try:
+        if (lookup := _lookups.setdefault((host, port), own)) is own:
             start_thread("llmevents-lookup", work)
-        except Exception as error:
-            own.outcome = error
-            finish()
+    except BaseException:  # Even after Ctrl-C, other calls must not wait for it for ever.
+        own.outcome = ConnectionAbortedError("the name lookup could not be started")
+        finish()
+        raise
     opening.wait(lookup.done)
     if isinstance(lookup.outcome, Exception):
         raise lookup.outcome

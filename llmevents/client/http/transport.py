@@ -149,7 +149,7 @@ class CallSource(Call, SyncSource):
         opening, self._opening = self._opening, None
         if response:
             response.close()
-        elif opening:  # Ctrl-C may have come between the headers and the first read.
+        elif opening and opening.is_inline:  # Ctrl-C may have come just after the headers.
             for each in opening.responses:
                 each.close()
 

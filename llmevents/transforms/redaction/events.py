@@ -51,13 +51,15 @@ class Redact(Stage):
 
     Args:
         patterns: Regular expressions, as strings or compiled. Or a function from text to text,
-            which is given each text only when that has ended.
+            which is given each text only when that has ended. It cannot find a secret that another
+            block interrupts, and the last word of a text that is cut off counts as a match.
         replacement: What stands in place of a pattern's match.
         cut_mark: What stands for text that was cut off where it could have become a match.
     """
 
     def __init__(self, patterns: Patterns, replacement: str = MARK, *, cut_mark: str = "") -> None:
         check_type("replacement", replacement, str, "a string")
+        check_type("cut_mark", cut_mark, str, "a string")
         self._matcher, self._cut_mark = matcher_for(patterns, replacement), cut_mark
         self._replies: dict[str, _Reply] = {}
         self._outputs: dict[tuple[str, int], _Pieces] = {}  # Each open tool run has one.
@@ -157,8 +159,12 @@ class _Reply:
         return self._copy.take()
 
     def cut_off(self) -> list[ev.Event]:
-        # The reply may yet be logged whole, and its end would then contradict a mark here.
-        self._end_passage(cut_mark="")
+        # The reply may yet be logged whole. Its end would then contradict a mark here, or the end
+        # of a block that lacks some of its text.
+        if self._prose:
+            kept = self._prose.cut("")
+            self._waiting = deque(each for each in self._waiting if each[0] <= kept)
+            self._release()
         for call in self._calls.values():
             self._add(call.end(""))
         return self._copy.take()

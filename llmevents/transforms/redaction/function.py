@@ -24,8 +24,12 @@ class FunctionScanner(Scanner):
         super().__init__()
         self._function, self._mark = function, mark
 
-    def cut(self, mark: str) -> None:
+    def cut(self, mark: str) -> int:
+        """A function cannot say what might have become a secret, so the last word is replaced."""
         self.finish()
+        if word := sum(1 for _ in takewhile(lambda c: not c.isspace(), reversed(self._text))):
+            self._edit(self.size - word, self.size, mark)
+        return self.size - word
 
     def _scan(self, text: str, is_last: bool) -> None:
         if not (is_last and (old := self._text)):

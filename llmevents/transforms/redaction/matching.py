@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 
 import attrs
 
+from llmevents.helpers import ConfigTypeError, is_async
 from llmevents.transforms.redaction.function import FunctionScanner
 from llmevents.transforms.redaction.patterns import compile_pattern
 from llmevents.transforms.redaction.scanner import PatternScanner, Scanner
@@ -32,6 +33,8 @@ class Matcher:
 
 
 def matcher_for(redact: Patterns, mark: str) -> Matcher:
+    if callable(redact) and is_async(redact):
+        raise ConfigTypeError("a function that redacts is a plain one, and not async")
     if callable(redact):
         return Matcher(lambda context: FunctionScanner(redact, mark), mark)
     is_one = isinstance(redact, str | bytes) or not isinstance(redact, Iterable)

@@ -57,13 +57,14 @@ class Scanner(ABC):
         self._scan_rest(is_last=True)
         self.safe = self.size
 
-    def cut(self, mark: str) -> None:
-        """The text was cut off. What could be the beginning of a match is replaced by `mark`."""
+    def cut(self, mark: str) -> int:
+        """The text was cut off. Put `mark` for what could begin a match, and return its offset."""
         self._scan_rest(is_last=False)
-        if self.safe < self.size:
+        if (start := self.safe) < self.size:
             self._edits = [edit for edit in self._edits if edit[0] < self.safe]
             self._edits = sorted([*self._edits, (self.safe, self.size, mark)])
         self.safe = self.size
+        return start
 
     def take(self, end: int | None = None) -> str:
         """Return the redacted text that is ready, up to `end`. A mark is where its match begins."""
