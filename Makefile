@@ -38,7 +38,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy --strict
 
 docs: $(VENV)/.docs
-	$(BIN)/mkdocs build
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build
 
 # The last two need redis-server and a display.
 bench: $(VENV)/.dev
@@ -70,7 +70,7 @@ $(VENV)/.base: setup.cfg | $(BIN)/python
 	@touch $@
 
 $(VENV)/.docs: $(VENV)/.base
-	$(BIN)/python -m pip install -q 'mkdocs<2' mkdocs-material mkdocstrings-python
+	$(BIN)/python -m pip install -q 'mkdocs<2' mkdocs-material mkdocstrings-python ruff
 	@touch $@
 
 $(VENV)/.dev: setup.cfg | $(BIN)/python

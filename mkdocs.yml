@@ -24,6 +24,7 @@ plugins:
             inherited_members: true
             merge_init_into_class: true
             separate_signature: true
+            show_attribute_values: false
             show_bases: false
             show_if_no_docstring: true
             show_root_heading: true

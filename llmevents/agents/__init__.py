@@ -1,7 +1,7 @@
 """Brings frameworks, MCP servers and coding agents onto the bus."""
 
 from llmevents.agents.acp.agent import AcpAgent
-from llmevents.agents.frameworks import observe
+from llmevents.agents.frameworks import FrameworkAgent, observe
 from llmevents.agents.mcp import McpServer
 from llmevents.agents.program import AgentError
 from llmevents.agents.tools import Approve, DeniedError, Job, ToolRunner
@@ -11,6 +11,7 @@ __all__ = [
     "AgentError",
     "Approve",
     "DeniedError",
+    "FrameworkAgent",
     "Job",
     "McpServer",
     "ToolRunner",

@@ -18,7 +18,7 @@ from langgraph.prebuilt import ToolNode, ToolRuntime
 from langgraph.pregel import Pregel
 from langgraph.types import Command
 
-from llmevents import ConfigError, Stopped, ToolCall
+from llmevents import ConfigError, Message, Stopped, ToolCall, to_wire
 from llmevents.agents import tools
 from llmevents.agents.tools import DeniedError, Job, Report, ToolRunner
 
@@ -38,6 +38,13 @@ def observe(agent: Any, runner: ToolRunner) -> Any:
             node.tools_by_name[name] = _observed(tool, runner)
     names = {name for _, node in nodes for name in node.tools_by_name}
     return agent.with_config(callbacks=[_Callbacks(names, {step for step, _ in nodes})])
+
+
+async def take_turn(agent: Any, history: list[Message], options: dict[str, Any]) -> None:
+    async for _ in agent.astream(
+        to_wire(history, "openai-chat"), stream_mode="messages", **options
+    ):
+        pass
 
 
 def _tool_nodes(graph: Any) -> Iterator[tuple[str, ToolNode]]:

@@ -23,6 +23,7 @@ from agents import (
     FunctionTool,
     Handoff,
     LocalShellTool,
+    Runner,
     ShellTool,
 )
 from agents.lifecycle import AgentHooksBase
@@ -33,7 +34,7 @@ from agents.tool import (
     set_function_tool_failure_error_function,
 )
 
-from llmevents import ConfigError, ToolCall, ToolRun, current_run, current_tool
+from llmevents import ConfigError, Message, ToolCall, ToolRun, current_run, current_tool, to_wire
 from llmevents.agents import tools
 from llmevents.agents.tools import DeniedError, Job, Report, ToolRunner
 
@@ -66,6 +67,12 @@ def observe(agent: Any, runner: ToolRunner) -> Any:
         if target:
             observe(target, runner)
     return agent
+
+
+async def take_turn(agent: Any, history: list[Message], options: dict[str, Any]) -> None:
+    result = Runner.run_streamed(agent, to_wire(history, "openai")["input"], **options)
+    async for _ in result.stream_events():
+        pass
 
 
 def _target_of(handoff: Any) -> Any:

@@ -1,5 +1,6 @@
 """The adapter for pydantic-ai. A wrapper gives each of the agent's runs one more capability."""
 
+from collections.abc import AsyncIterable, Iterator
 from typing import Any
 
 from pydantic_ai import (
@@ -11,10 +12,21 @@ from pydantic_ai import (
     ToolReturn,
 )
 from pydantic_ai.agent import AbstractAgent, WrapperAgent
-from pydantic_ai.capabilities import AbstractCapability
-from pydantic_ai.messages import ModelResponse, RetryPromptPart, ToolCallPart
+from pydantic_ai.capabilities import AbstractCapability, ReinjectSystemPrompt
+from pydantic_ai.messages import (
+    BinaryContent,
+    DocumentUrl,
+    ImageUrl,
+    ModelRequest,
+    ModelResponse,
+    RetryPromptPart,
+    TextPart,
+    ToolCallPart,
+    ToolReturnPart,
+    UserPromptPart,
+)
 
-from llmevents import ToolCall, current_run
+from llmevents import ConfigError, File, Image, Message, Text, ToolCall, ToolResult, current_run
 from llmevents.agents.tools import (
     DeniedError,
     Job,
@@ -31,6 +43,52 @@ def observe(agent: AbstractAgent[Any, Any], runner: ToolRunner) -> AbstractAgent
     if isinstance(agent, _Observed):
         return _Observed(agent.wrapped, runner | agent.runner)
     return _Observed(agent, runner)
+
+
+async def take_turn(agent: Any, history: list[Message], options: dict[str, Any]) -> None:
+    async def read_all(context: object, events: AsyncIterable[object]) -> None:
+        """The agent streams only if something reads its events."""
+        async for _ in events:
+            pass
+
+    # An agent that is given a history leaves out its system prompt, unless it is told otherwise.
+    capabilities = [*options.get("capabilities", ()), ReinjectSystemPrompt()]
+    options = {"event_stream_handler": read_all} | options | {"capabilities": capabilities}
+    await agent.run(message_history=list(_messages_of(history)), **options)
+
+
+def _messages_of(history: list[Message]) -> Iterator[ModelRequest | ModelResponse]:
+    for message in history:
+        if message.role == "assistant":
+            calls = [
+                ToolCallPart(call.name, call.arguments, call.id) for call in message.tool_calls
+            ]
+            if parts := [*[TextPart(message.text)] * bool(message.text), *calls]:
+                yield ModelResponse(parts)
+        elif message.role == "user":
+            yield ModelRequest([UserPromptPart(list(map(_content_of, message.parts)))])
+        elif results := [part for part in message.parts if isinstance(part, ToolResult)]:
+            yield ModelRequest(list(map(_return_of, results)))
+
+
+def _return_of(result: ToolResult) -> ToolReturnPart:
+    content = list(map(_content_of, result.content))
+    outcome: Any = "failed" if result.is_error else "success"
+    value = content[0] if len(content) == 1 else content
+    return ToolReturnPart(result.name, value, result.call_id, outcome=outcome)
+
+
+def _content_of(part: object) -> Any:
+    match part:
+        case Text():
+            return part.text
+        case Image(data=bytes()) | File(data=bytes()):
+            return BinaryContent(part.data, media_type=part.media_type)
+        case Image(url=str()):
+            return ImageUrl(part.url, media_type=part.media_type)
+        case File(url=str()):
+            return DocumentUrl(part.url, media_type=part.media_type)
+    raise ConfigError("a pydantic-ai agent takes text, and images and files as bytes or by URL")
 
 
 class _Observed(WrapperAgent[Any, Any]):

@@ -1,6 +1,7 @@
 """The adapter for Strands. It adds a middleware and two hooks to the agent itself."""
 
 import asyncio
+import base64
 import contextlib
 import inspect
 import weakref
@@ -11,7 +12,7 @@ from strands import Agent
 from strands.hooks import AfterToolCallEvent, BeforeModelCallEvent
 from strands.middleware import ExecuteToolContext, ExecuteToolStage, ToolResultEvent
 
-from llmevents import Stopped, ToolCall
+from llmevents import Message, Stopped, ToolCall, to_wire
 from llmevents.agents import tools
 from llmevents.agents.tools import DeniedError, Job, Report, ToolRunner
 
@@ -26,6 +27,21 @@ def observe(agent: Agent, runner: ToolRunner) -> Agent:
         agent.hooks.add_callback(AfterToolCallEvent, _note_refusal)
     _runners[agent] = runner | _runners.get(agent, runner)
     return agent
+
+
+async def take_turn(agent: Agent, history: list[Message], options: dict[str, Any]) -> None:
+    agent.messages.clear()
+    await agent.invoke_async(_with_bytes(to_wire(history, "bedrock")["messages"]), **options)
+
+
+def _with_bytes(items: list[Any]) -> list[Any]:
+    """Strands takes Bedrock's messages, but with each file as bytes and not as base64."""
+    for item in items:
+        _with_bytes(item.get("toolResult", item).get("content", []))
+        for kind in item.keys() & {"image", "document", "audio", "video"}:
+            if "bytes" in (source := item[kind]["source"]):
+                source["bytes"] = base64.b64decode(source["bytes"])
+    return items
 
 
 async def _run_tool(context: ExecuteToolContext, next_fn: Any) -> AsyncGenerator[Any, None]:

@@ -42,7 +42,7 @@ class Job:
     Attributes:
         call: What the model asked for.
         execute: Runs the tool. For `ToolRunner.arun`, it returns an awaitable.
-        read: Says what a value that `execute` has returned stands for.
+        read: Turns what `execute` returned into `"ok"`, `"error"` or `"paused"`, and the content.
         pauses: The exceptions with which the framework suspends a tool, as for its own approval.
         returns: The exceptions that carry a tool's result.
         is_on_thread: Cancelling the await does not stop the tool.

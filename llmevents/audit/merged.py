@@ -24,7 +24,7 @@ from llmevents.audit.reader import BadLine, ignore_damage, refuse_pipe, scan_rec
 from llmevents.audit.records import AuditError, key_bytes
 from llmevents.audit.repeats import without_repeats
 from llmevents.audit.turn_reader import ALL_TIME
-from llmevents.audit.verification import PastErasure, count_if_intact, past_erasure, verify
+from llmevents.audit.verification import NO_KEY, PastErasure, count_if_intact, past_erasure, verify
 
 _MOST_NAMED = 10  # Further damaged lines are only counted, since a file may be all damage.
 
@@ -172,7 +172,7 @@ class Logs:
             lost = f", {report.lost:,} events were lost" if report.lost else ""
             detail = f"{report.records:,} records{lost}, head {report.head}"
             return Chain(path, "verified", detail, report.lost, report.erasures)
-        if not key and not report.records and "key" in str(report.problem):
+        if report.problem == NO_KEY:
             return Chain(path, "not checked", f"it has a key, and {key_name} is not set")
         place = f"{report.bad_file}, line {report.bad_line}: " if report.bad_line else ""
         return Chain(path, "broken", f"{place}{report.problem}")

@@ -50,6 +50,7 @@ from llmevents.audit.records import (
 )
 
 _RUN_TYPES = frozenset(cls.type for cls in get_args(ev.RunEvent))
+NO_KEY = "the log was written with a key, and none was given"
 _NO_ERASURE = "its content was removed, and no erasure accounts for that"
 _NOT_FOLLOWING = "it does not follow the record before: one was removed, added or moved"
 
@@ -394,7 +395,7 @@ class _Chain:
         if self.records:
             return "the record was changed"
         if not self._key and record.shows_a_key:
-            return "the log was written with a key, and none was given"
+            return NO_KEY
         if self._key and Sealer(None).is_sealed(data, record):
             return "a key was given, but the log was written, or rewritten, without one"
         return f"{'the key is wrong, or ' if self._key else ''}the record was changed"

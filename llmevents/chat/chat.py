@@ -54,8 +54,8 @@ class Chat:
     """A conversation whose turns run in the background. Any thread or event loop may call it.
 
     Args:
-        client: A `Client`, an `AsyncClient`, an `AcpAgent`, or a function `(run, history)` that
-            takes the turn in any other way.
+        client: A `Client`, an `AsyncClient`, a `FrameworkAgent`, an `AcpAgent`, or a function
+            `(run, history)` that takes the turn in any other way.
         tools: Typed functions, `McpServer`s, and the dicts of a provider's own tools.
         approve: The names of the tools that need approval, or a function of the `ToolCall`.
         path: The file to reopen, and to save each turn in as it goes.

@@ -61,7 +61,7 @@ class Toolbox:
                 if not known:
                     raise ConfigError(
                         f"approve= names {name!r:.80}, but the chat has no tools. "
-                        "For a framework's tools, use observe(agent, approve=...)"
+                        "For a framework's tools, use FrameworkAgent(agent, approve=...)"
                     )
                 raise unknown_name("tool in approve=", name, known)
 

@@ -130,7 +130,7 @@ class Run(_ContextManager, Registrar):
       it has been ended as `unknown` is dropped.
     - If a critical subscriber raises on `run_start` or `tool_run_start`, the block does not run,
       and the `with` statement raises that. On any other event, the run is stopped and ends as
-      `error`, and the call that published the event raises, whatever `catch=` says.
+      `error`, and the call that published the event raises, even in a tool run with `catch=`.
     - A call that is made by an `async def` handler, or by one with `via=`, has no parent. A handler
       may call `emit`, but cannot begin a tool run while it handles one of that run's own events.
     - On an event loop, `progress` and `emit` never wait for a subscriber that has fallen behind.

@@ -131,7 +131,7 @@ class CallRecorder:
     the requested id is tried first, since it tells a global price from a regional one. So use
     `openai-compatible` for a server of your own, and a function if an Azure reply names only your
     deployment. It leaves out discounts, regional surcharges, the rates for audio and images, and
-    fees for a provider's own tools. There is none if:
+    fees for a provider's own tools. A call has no list price if:
 
     - The provider is unknown, `ollama`, `vllm`, `llama-cpp`, `openai-compatible` or `dashscope`,
       and `priced_as` names no other.

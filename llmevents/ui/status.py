@@ -26,7 +26,11 @@ class Status:
         cost = known and wording.dollars_text(sum(known, Decimal(0))) + " or more" * (
             len(known) < len(costs)
         )
-        model = wording.one_line(getattr(self._chat.client, "model", None) or "")
+        # A function or a framework's agent has no model of its own, so its last reply's is shown.
+        answered = (turn.reply.model for turn in reversed(turns) if turn.reply)
+        model = wording.one_line(
+            getattr(self._chat.client, "model", None) or next(answered, "") or ""
+        )
         return " · ".join(filter(None, (model, wording.token_counts(usage), cost or "")))
 
     def _costs_of(self, turn: Turn) -> list[Decimal | None]:

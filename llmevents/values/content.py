@@ -24,15 +24,25 @@ Private = Literal["request", "metadata", "provider_data", "raw_frames", "errors"
 
 
 class Kind(enum.Enum):
-    """What sort of thing a field holds."""
+    """What sort of thing a field holds.
 
-    STRUCTURE = enum.auto()  # An id, a name, a count or a category. It is never content.
-    RECORD = enum.auto()  # A record that has fields of several kinds.
-    TAGS = enum.auto()  # The application's own `metadata`. It is there to be logged.
-    PERSON = enum.auto()  # Who acted. It is logged and erased as tags are, and no browser gets it.
-    CODE = enum.auto()  # It should be one word, but some servers put a sentence there.
+    Attributes:
+        STRUCTURE: An id, a name, a count or a category. It is never content.
+        RECORD: A record that has fields of several kinds.
+        TAGS: The application's own `metadata`. It is there to be logged.
+        PERSON: Who acted. It is logged and erased as tags are, and no browser gets it.
+        CODE: It should be one word, but some servers put a sentence there.
+        CONTENT: What a user, a model or a tool has said, or whatever may quote that.
+        OPAQUE: Content that is in pieces or encrypted, so it cannot be searched.
+    """
+
+    STRUCTURE = enum.auto()
+    RECORD = enum.auto()
+    TAGS = enum.auto()
+    PERSON = enum.auto()
+    CODE = enum.auto()
     CONTENT = enum.auto()
-    OPAQUE = enum.auto()  # Content that is in pieces or encrypted, so it cannot be searched.
+    OPAQUE = enum.auto()
 
 
 @attrs.frozen
@@ -166,13 +176,14 @@ def rules_of(cls: type) -> dict[str, Rule]:
     return {name: rule for name, rule in rules.items() if rule != _PLAIN}
 
 
-EMPTY = object()  # `rewrite` turns this into `None`, or an empty value of the field's type.
+EMPTY = object()  # See `rewrite`.
 
 
 def rewrite(record: _T, change: Callable[[Rule, Any], Any]) -> _T:
     """A copy of a record, with `change(rule, value)` in each field that `rules_of` names.
 
-    `change` may return `EMPTY`. It is not called for `None`.
+    `change` may return `EMPTY`, which stands for `None` or an empty value of the field's type. It
+    is not called for `None`.
     """
     cls: Any = type(record)
     changes = {}

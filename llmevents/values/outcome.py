@@ -35,7 +35,7 @@ class ErrorKind(StrEnum):
 
     It depends on the error's code, its HTTP status and its wording. Spent credit is `quota` even
     with a status of 429 or 500, and a request that is larger than a minute's allowance of tokens is
-    `context_overflow`, so neither is retried.
+    `context_overflow`, so neither is retried. `formats/failures.py` has the phrases.
     """
 
     AUTH = "auth"

@@ -1,6 +1,7 @@
 """`observe` with the real frameworks. `.ci/frameworks` runs this file, and `make test` does not."""
 
 import asyncio
+import base64
 import contextlib
 import json
 import sys
@@ -23,8 +24,19 @@ from langgraph.graph import MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command
 
-from llmevents import Bus, ModelStep, Run, ToolCall, ToolStep, Transcript, audit, current_tool
-from llmevents.agents import observe
+from llmevents import (
+    Bus,
+    Chat,
+    Image,
+    ModelStep,
+    Run,
+    ToolCall,
+    ToolStep,
+    Transcript,
+    audit,
+    current_tool,
+)
+from llmevents.agents import FrameworkAgent, observe
 from llmevents.tap import Tap
 from llmevents.testing import EventRecorder, Fault, Reply, check_grammar
 
@@ -494,3 +506,45 @@ def test_a_tools_timeout_in_the_agents_sdk_is_an_error(world):
     with world.turn():
         agents.Runner.run_sync(agent, "Go.")
     world.check("ok", "delete error")
+
+
+PNG = b"\x89PNG\r\n\x1a\n" + bytes(24)
+
+
+def chat_with(driver, world, *replies):
+    world.server.add(*replies)
+    prompt = {"instructions" if isinstance(driver, OpenAiAgents) else "system_prompt": "Be brief."}
+    agent = FrameworkAgent(driver.make(world.server.url, world.tools, **prompt), approve={"delete"})
+    return agent, Chat(agent, bus=world.bus)
+
+
+@each_framework
+def test_a_chat_gives_its_agent_the_whole_history(driver, world):
+    _, chat = chat_with(driver, world, Reply(READ, DELETE), "Hello, Ada.", "Ada.", "Still Ada.")
+    world.decide(False)
+    with chat:
+        first = chat.send("I am Ada.", Image(data=PNG)).result(WAIT)
+        assert chat.send("Who am I?").result(WAIT).reply.text == "Ada."
+        assert chat.regenerate().result(WAIT).reply.text == "Still Ada."
+    assert sorted(tool.state for tool in tools_of(first)) == ["denied", "ok"]
+    sent = json.dumps(world.server.requests[-1].json)
+    once = ["Be brief.", "I am Ada.", base64.b64encode(PNG).decode(), "The text of a.", "Keep it."]
+    assert [sent.count(text) for text in (*once, "Hello, Ada.", "Who am I?")] == [1] * 7
+    check_grammar(world.recorder.events)
+
+
+@each_framework
+def test_a_chats_agent_streams_and_stops_and_serves_the_next_chat(driver, world):
+    stalled = Reply("Once upon a time", fault=Fault.stall())
+    agent, chat = chat_with(driver, world, stalled, "After the stop.", "In the second chat.")
+    with chat:
+        turn = chat.send("Tell a story.")
+        world.recorder.wait_for("text_delta", timeout=WAIT)
+        chat.stop()
+        assert chat.send("Go on.").result(WAIT).reply.text == "After the stop."
+    assert (turn.result().outcome, turn.result().reply.text[:4]) == ("cancelled", "Once")
+    assert world.server.requests[0].hung_up.wait(WAIT)
+    with Chat(agent, bus=world.bus) as second:
+        assert second.send("Hello").result(WAIT).reply.text == "In the second chat."
+    assert len(world.server.requests) == 3 and "story" not in str(world.server.requests[-1].json)
+    check_grammar(world.recorder.events)

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import queue
+import re
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -101,8 +102,21 @@ def test_erasure_pruning_and_a_new_key(audit):
     assert "pruned since: 1" in (out := audit(words)) and "end: not vouched for" in out
     Path("notes").write_text(early + audit("checkpoint log --signing-key new.key"), "utf-8")
     assert "not signed" in audit(words, 1)
-    assert "end: vouched for by new" in audit(f"{words} --public-key new.pub")
+    assert re.search("end: vouched for by .* by new", audit(f"{words} --public-key new.pub"))
     assert "end: not vouched for" in audit("verify log")
+
+
+def test_signing_a_keyed_log_names_the_variable_for_its_key(capsys):
+    write("log", FIRST, key="secret")
+    assert main(["audit", "checkpoint", "log", "--signing-key", "old.key"]) == 1
+    assert "log has a key: set LLMEVENTS_AUDIT_KEY" in capsys.readouterr().err
+
+
+def test_totals_by_a_tag_count_erased_calls_as_such(audit):
+    write("log", FIRST + SECOND)
+    erase("log", where={"user": "a"})
+    rows = [row.split()[:2] for row in audit("stats log --by user").splitlines()]
+    assert ["(erased)", "1"] in rows and ["b", "1"] in rows
 
 
 def test_a_log_that_is_missing_from_a_folder(audit):

@@ -387,8 +387,8 @@ def test_regenerating_after_a_failed_attempt_still_replaces_the_answer(chat, llm
     assert [turn.reply.text for turn in talk.transcript.turns] == ["Third."]
 
 
-def test_approve_with_no_tools_points_to_observe():
-    with pytest.raises(ConfigError, match=r"has no tools.*observe\("):
+def test_approve_with_no_tools_points_to_a_frameworks_agent():
+    with pytest.raises(ConfigError, match=r"has no tools.*FrameworkAgent\("):
         Chat(lambda run, history: None, approve={"delete"})
 
 

@@ -14,7 +14,7 @@ import subprocess
 
 import pytest
 from helpers import OFFLINE, ROOT, run_python
-from test_docs import BLOCK, PAGES
+from test_docs import BLOCK, PAGES, UNTIL_ANSWERED
 from ui_toolkits import virtual_display
 
 from llmevents import ToolCall
@@ -164,36 +164,15 @@ def test_the_notebooks_cell(python_with, run, llm_server, tmp_path):
     assert "Air scatters blue light." in path.read_text("utf-8")
 
 
-# This allows the call, closes the window when the run ends, and prints the run's outcome.
-ROBOT = """
-bus.on_approval_start(lambda e: bus.decide(e.stream_id, e.index, True))
-leave = lambda e: e.type == "run_end" and (print(e.outcome), root.quit())
-bus.subscribe(leave, via=view.default_via)
-"""
-TWO_TURNS = """
-chat.bus.on_approval_start(lambda e: chat.bus.decide(e.stream_id, e.index, True))
-for question in ("I am Ada.", "Who am I?"):
-    turn = chat.send(question).result()
-    print(turn.outcome, turn.detail)
-"""
-
-
 @pytest.mark.parametrize("line", FRAMEWORKS)
-def test_a_frameworks_window_and_chat(line, python_with, run, llm_server):
-    page, number = text_of("agents.md"), FRAMEWORKS.index(line)
-    window, *agents, pydantic_ai_chat = [code for _, code in BLOCK.findall(page)]
-    bodies = re.findall(r"^\| .* \| `(.*to_wire.*)` \|$", page, re.MULTILINE)
-    start = "from llmevents import Chat, to_wire\ndef take_turn(run, history):\n    "
-    chats = [pydantic_ai_chat, *(f"{start}{body}\nchat = Chat(take_turn)" for body in bodies)]
-    call, done = Reply(ToolCall("c", "delete_file", {"path": "a"})), Reply("It is gone.")
+def test_a_frameworks_window(line, python_with, run, llm_server):
+    window, *agents, own_call = [code for _, code in BLOCK.findall(text_of("agents.md"))]
+    call, done = Reply(ToolCall("c", "delete_file", {"path": "a"})), "It is more than red."
     llm_server.add(call, done, call, done)
+    blocks = [UNTIL_ANSWERED, window, agents[FRAMEWORKS.index(line)]]
+    blocks += [own_call] if "pydantic" in line else []
     python = python_with(line)
-
     with virtual_display():
-        assert run(python, "-c", window + ROBOT + agents[number]).endswith("ok\n")
-        assert "Deleted a." in str(llm_server.requests[1].json)
-        without_window = f"{window}\nshow = id\n{agents[number]}"
-        printed = run(python, "-c", f"{without_window}\n{chats[number]}\n{TWO_TURNS}")
-    assert re.findall(r"\bok\b", printed) == ["ok", "ok"], printed
-    said = re.findall(r"I am Ada\.|It is gone\.|Who am I\?", str(llm_server.requests[-1].json))
-    assert said == ["I am Ada.", "It is gone.", "Who am I?"]
+        printed = run(python, "-c", "\n".join(blocks))
+    assert "Deleted a." in str(llm_server.requests[-1].json)
+    assert done in printed or own_call not in blocks

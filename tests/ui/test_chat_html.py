@@ -34,3 +34,9 @@ def test_a_copied_failure_is_in_plain_words(llm_server):
     with Chat(llm_server.client()) as chat:
         chat.send("Hi").result(WAIT)
         assert "key" in ChatHtml(chat).last_answer()
+
+
+def test_the_status_of_a_functions_chat_names_the_model_that_answered():
+    with Chat(lambda run, history: Reply("Hi", model="small-1").stream().run()) as chat:
+        chat.send("Hi").result(WAIT)
+        assert ChatHtml(chat).status().startswith("small-1 · ")

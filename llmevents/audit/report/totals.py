@@ -42,6 +42,8 @@ class Grouping:
             name = record.model or "-"
         elif self.by == "day":
             name = time_text(call.time).partition("T")[0]
+        elif call.content == "erased":
+            name = "(erased)"
         else:
             name = tag_text(call.metadata.get(self.by.removeprefix("tag:"), "-"))
         self.groups[name] = self.groups.get(name, Totals()).plus(record)

@@ -63,13 +63,19 @@ def _keygen(args: argparse.Namespace) -> int:
 
 
 def _checkpoint(args: argparse.Namespace) -> int:
-    from llmevents.audit import checkpoint
+    from llmevents.audit import AuditError, checkpoint
     from llmevents.audit.discover import find_logs
+    from llmevents.audit.verification import NO_KEY
 
     for path in find_logs(args.logs):
         with ProgressBar() as bar:
             key = key_from_environment()
-            note = checkpoint(path, args.signing_key, key, after=args.after, progress=bar)
+            try:
+                note = checkpoint(path, args.signing_key, key, after=args.after, progress=bar)
+            except AuditError as error:
+                if key or NO_KEY not in str(error):
+                    raise
+                raise AuditError(f"{path} has a key: set {KEY_VARIABLE} to it") from None
         sys.stdout.write(note)
     return 0
 
@@ -155,7 +161,9 @@ def _findings(report: "Report") -> Iterator[str]:
 
 def _vouching(report: "Report", notes: "list[Checkpoint]") -> str:
     latest = max(notes, key=lambda note: note.length, default=None)
-    source = f"{latest.signer} at {latest.time}" if latest else "the expected head"
+    source = (
+        f"the checkpoint of {latest.time} by {latest.signer}" if latest else "the expected head"
+    )
     if not report.unvouched:
         return f"end: vouched for by {source}"
     if report.unvouched < report.records:
