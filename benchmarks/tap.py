@@ -180,6 +180,7 @@ def main() -> None:
     url = ours.recv()
     chunks(url, deltas=1000, pace=0, rounds=60)
     chunks(url, deltas=200, pace=4, rounds=15)
+    other_requests("/orders")
     other_requests("/v1/orders")
     other_requests("/v1/messages")
     large_requests()

@@ -1,10 +1,11 @@
 """Tells a model call from any other request, and reads what it asks for."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import SplitResult, unquote, urlsplit
+from urllib.parse import unquote, urlsplit
 
 import attrs
 import msgspec
@@ -137,7 +138,8 @@ def recognise(
     path = unquote(parts.path).rstrip("/")
     in_path = _MODEL_IN_PATH.search(path)
     request = Request(model=in_path[1] if in_path else "", messages=())
-    bare = ModelCall("", _provider(parts, ""), server_of(url), request, Masker())
+    server = server_of(url)
+    bare = ModelCall("", _provider(server, ""), server, request, Masker())
     if method == "POST":
         call = _posted(
             bare, path, headers, body, is_known_host=is_known_host or bool(bare.provider)
@@ -152,7 +154,7 @@ def recognise(
         return None
     in_headers = header_secrets((name, _as_text(value)) for name, value in headers.items())
     masker = Masker([*in_headers, *url_secrets(url)])
-    provider = _provider(parts, call.format)
+    provider = _provider(server, call.format)
     return attrs.evolve(
         call, provider=provider, request=masker.request(call.request), masker=masker
     )
@@ -282,9 +284,10 @@ def _read(data: dict[str, Any], format: str, in_path: str | None, body: bytes | 
         return Request(model=model or "", messages=(), extra_body=data, buffered=not streams)
 
 
-def _provider(url: SplitResult, format: str) -> str | None:
-    host = url.hostname or ""
-    names = (host, url.netloc.lower())
+@functools.lru_cache(maxsize=256)  # Other APIs' requests come here too, and must stay cheap.
+def _provider(server: str, format: str) -> str | None:
+    host = urlsplit(f"//{server}").hostname or ""
+    names = (host, server.lower())
     by_pattern = (name for pattern, name in _HOSTS if any(re.search(pattern, n) for n in names))
     in_table = (
         n for n, row in PROVIDERS.items() if f"{row.base_url}/".startswith(f"https://{host}/")
