@@ -1,7 +1,8 @@
 """Brings frameworks, MCP servers and coding agents onto the bus."""
 
 from llmevents.agents.acp.agent import AcpAgent
-from llmevents.agents.frameworks import FrameworkAgent, observe
+from llmevents.agents.framework_agent import FrameworkAgent
+from llmevents.agents.frameworks import observe
 from llmevents.agents.mcp import McpServer
 from llmevents.agents.program import AgentError
 from llmevents.agents.tools import Approve, DeniedError, Job, ToolRunner

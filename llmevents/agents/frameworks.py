@@ -1,12 +1,11 @@
-"""`observe` and `FrameworkAgent`, which find an agent's adapter. Each imports its framework."""
+"""`observe`, which finds the adapter for an agent. Each adapter imports its framework."""
 
 import importlib
 from types import ModuleType
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
-from llmevents import ConfigError, Message, Run
+from llmevents import ConfigError
 from llmevents.agents.tools import Approve, ToolRunner
-from llmevents.system.loop_thread import LoopThread
 
 _A = TypeVar("_A")
 # This has the adapter for the agents of each top-level package.
@@ -21,8 +20,6 @@ _KNOWN = (
     "a pydantic-ai Agent, an OpenAI Agents SDK Agent, a compiled LangGraph graph or one of its "
     "tools, or a Strands Agent"
 )
-# Frameworks share an HTTP client between their agents, and its connections belong to one loop.
-_loop = LoopThread("llmevents-agents")
 
 
 def observe(agent: _A, *, approve: Approve = ()) -> _A:
@@ -40,32 +37,10 @@ def observe(agent: _A, *, approve: Approve = ()) -> _A:
         ConfigError: The agent is of no known kind.
     """
     runner = ToolRunner(approve)
-    return cast(_A, _adapter_for(agent).observe(agent, runner))
+    return cast(_A, adapter_for(agent).observe(agent, runner))
 
 
-class FrameworkAgent:
-    """A framework's agent, as the first argument of a `Chat`. It is observed, and it streams.
-
-    Each turn is given the chat's whole history, so the agent must keep none of its own, as it
-    would with a checkpointer or a session. All such turns run on one event loop, which they must
-    not block.
-
-    Args:
-        agent: As for `observe`. A LangGraph graph must take `messages`.
-        approve: As for `observe`.
-        options: For the framework's own method that runs the agent, such as `deps=` or `context=`.
-    """
-
-    def __init__(self, agent: Any, *, approve: Approve = (), **options: Any) -> None:
-        self._take_turn = _adapter_for(agent).take_turn
-        self._agent, self._options = observe(agent, approve=approve), options
-
-    async def __call__(self, run: Run, history: list[Message]) -> None:
-        """Take the turn whose prompt is the last of `history`."""
-        await _loop.run(self._take_turn(self._agent, history, self._options))
-
-
-def _adapter_for(agent: object) -> ModuleType:
+def adapter_for(agent: object) -> ModuleType:
     for package in dict.fromkeys(cls.__module__.partition(".")[0] for cls in type(agent).__mro__):
         if name := _ADAPTERS.get(package):
             adapter = importlib.import_module(f"llmevents.agents.{name}")

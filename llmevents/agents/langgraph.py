@@ -40,11 +40,24 @@ def observe(agent: Any, runner: ToolRunner) -> Any:
     return agent.with_config(callbacks=[_Callbacks(names, {step for step, _ in nodes})])
 
 
-async def take_turn(agent: Any, history: list[Message], options: dict[str, Any]) -> None:
-    async for _ in agent.astream(
-        to_wire(history, "openai-chat"), stream_mode="messages", **options
-    ):
-        pass
+def check(agent: Any, options: dict[str, Any]) -> None:
+    if getattr(agent, "checkpointer", None):
+        raise ConfigError(tools.HAS_A_HISTORY.format("checkpointer"))
+
+
+def convert(history: list[Message]) -> Any:
+    return to_wire(history, "openai-chat")["messages"]
+
+
+async def take_turn(agent: Any, messages: list[Any], options: dict[str, Any]) -> Any:
+    state: dict[str, Any] = {}
+    options = options | {"stream_mode": ["messages", "values"]}
+    async for mode, value in agent.astream({"messages": messages}, **options):
+        state = value if mode == "values" else state
+    if "__interrupt__" in state:
+        return None
+    # A later reply with the same id would replace one of these, and some servers repeat theirs.
+    return [message.model_copy(update={"id": None}) for message in state["messages"]]
 
 
 def _tool_nodes(graph: Any) -> Iterator[tuple[str, ToolNode]]:

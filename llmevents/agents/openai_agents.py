@@ -69,10 +69,20 @@ def observe(agent: Any, runner: ToolRunner) -> Any:
     return agent
 
 
-async def take_turn(agent: Any, history: list[Message], options: dict[str, Any]) -> None:
-    result = Runner.run_streamed(agent, to_wire(history, "openai")["input"], **options)
+def check(agent: Any, options: dict[str, Any]) -> None:
+    for name in options.keys() & {"session", "conversation_id", "previous_response_id"}:
+        raise ConfigError(tools.HAS_A_HISTORY.format(f"{name}="))
+
+
+def convert(history: list[Message]) -> Any:
+    return to_wire(history, "openai")["input"]
+
+
+async def take_turn(agent: Any, messages: list[Any], options: dict[str, Any]) -> Any:
+    result = Runner.run_streamed(agent, messages, **options)
     async for _ in result.stream_events():
         pass
+    return None if result.interruptions else result.to_input_list()
 
 
 def _target_of(handoff: Any) -> Any:

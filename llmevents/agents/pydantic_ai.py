@@ -6,6 +6,7 @@ from typing import Any
 from pydantic_ai import (
     ApprovalRequired,
     CallDeferred,
+    DeferredToolRequests,
     ModelRetry,
     RunContext,
     ToolFailed,
@@ -28,6 +29,7 @@ from pydantic_ai.messages import (
 
 from llmevents import ConfigError, File, Image, Message, Text, ToolCall, ToolResult, current_run
 from llmevents.agents.tools import (
+    HAS_A_HISTORY,
     DeniedError,
     Job,
     ToolRunner,
@@ -45,7 +47,12 @@ def observe(agent: AbstractAgent[Any, Any], runner: ToolRunner) -> AbstractAgent
     return _Observed(agent, runner)
 
 
-async def take_turn(agent: Any, history: list[Message], options: dict[str, Any]) -> None:
+def check(agent: Any, options: dict[str, Any]) -> None:
+    if "message_history" in options:
+        raise ConfigError(HAS_A_HISTORY.format("message_history="))
+
+
+async def take_turn(agent: Any, messages: list[Any], options: dict[str, Any]) -> Any:
     async def read_all(context: object, events: AsyncIterable[object]) -> None:
         """The agent streams only if something reads its events."""
         async for _ in events:
@@ -54,10 +61,11 @@ async def take_turn(agent: Any, history: list[Message], options: dict[str, Any])
     # An agent that is given a history leaves out its system prompt, unless it is told otherwise.
     capabilities = [*options.get("capabilities", ()), ReinjectSystemPrompt()]
     options = {"event_stream_handler": read_all} | options | {"capabilities": capabilities}
-    await agent.run(message_history=list(_messages_of(history)), **options)
+    result = await agent.run(message_history=messages, **options)
+    return None if isinstance(result.output, DeferredToolRequests) else result.all_messages()
 
 
-def _messages_of(history: list[Message]) -> Iterator[ModelRequest | ModelResponse]:
+def convert(history: list[Message]) -> Iterator[ModelRequest | ModelResponse]:
     for message in history:
         if message.role == "assistant":
             calls = [
@@ -73,9 +81,8 @@ def _messages_of(history: list[Message]) -> Iterator[ModelRequest | ModelRespons
 
 def _return_of(result: ToolResult) -> ToolReturnPart:
     content = list(map(_content_of, result.content))
-    outcome: Any = "failed" if result.is_error else "success"
     value = content[0] if len(content) == 1 else content
-    return ToolReturnPart(result.name, value, result.call_id, outcome=outcome)
+    return ToolReturnPart(result.name, value, result.call_id)
 
 
 def _content_of(part: object) -> Any:

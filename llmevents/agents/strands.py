@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import copy
 import inspect
 import weakref
 from collections.abc import AsyncGenerator
@@ -12,12 +13,13 @@ from strands import Agent
 from strands.hooks import AfterToolCallEvent, BeforeModelCallEvent
 from strands.middleware import ExecuteToolContext, ExecuteToolStage, ToolResultEvent
 
-from llmevents import Message, Stopped, ToolCall, to_wire
+from llmevents import ConfigError, Message, Stopped, ToolCall, to_wire
 from llmevents.agents import tools
 from llmevents.agents.tools import DeniedError, Job, Report, ToolRunner
 
 KINDS = Agent
 _runners: weakref.WeakKeyDictionary[Any, ToolRunner] = weakref.WeakKeyDictionary()
+_turn_locks: weakref.WeakKeyDictionary[Any, asyncio.Lock] = weakref.WeakKeyDictionary()
 
 
 def observe(agent: Agent, runner: ToolRunner) -> Agent:
@@ -29,9 +31,24 @@ def observe(agent: Agent, runner: ToolRunner) -> Agent:
     return agent
 
 
-async def take_turn(agent: Agent, history: list[Message], options: dict[str, Any]) -> None:
-    agent.messages.clear()
-    await agent.invoke_async(_with_bytes(to_wire(history, "bedrock")["messages"]), **options)
+def check(agent: Agent, options: dict[str, Any]) -> None:
+    if agent.messages:
+        raise ConfigError(tools.HAS_A_HISTORY.format("messages of its own"))
+
+
+def convert(history: list[Message]) -> Any:
+    return _with_bytes(to_wire(history, "bedrock")["messages"])
+
+
+async def take_turn(agent: Agent, messages: list[Any], options: dict[str, Any]) -> Any:
+    """An agent holds the messages of the turn that it is taking, so it takes one at a time."""
+    async with _turn_locks.setdefault(agent, asyncio.Lock()):
+        tools.raise_if_stopped()
+        try:
+            result = await agent.invoke_async(copy.deepcopy(messages), **options)
+            return None if result.stop_reason == "interrupt" else list(agent.messages)
+        finally:
+            agent.messages.clear()
 
 
 def _with_bytes(items: list[Any]) -> list[Any]:

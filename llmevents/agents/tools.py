@@ -24,6 +24,7 @@ Approve = Collection[str] | Callable[[ToolCall], bool]
 Report = tuple[Literal["ok", "error", "paused"], object]
 
 STOPPED = "The tool was stopped, and may not have finished."
+HAS_A_HISTORY = "a chat holds the history, so give it an agent with no {}"
 _PAUSED = "The tool has paused. It runs again if the agent is resumed."
 _STILL_AT_WORK = "The tool was told to stop, but was still at work. It may have finished."
 _NOBODY_TO_ASK = "The run has ended, so the call could not be approved."

@@ -34,13 +34,12 @@ from llmevents import (
     Turn,
 )
 from llmevents.agents import AcpAgent, Approve
-from llmevents.chat.loops import TakeTurn, run_function, run_loop
+from llmevents.chat.loops import FunctionRunner, TakeTurn, run_loop
 from llmevents.chat.pending import PendingTurn
 from llmevents.chat.toolbox import Toolbox
 from llmevents.helpers import ConfigTypeError, check_count, check_type, plain_copy, unknown_name
 from llmevents.system.loop_thread import LoopThread
 from llmevents.system.process import new_lock
-from llmevents.system.worker import Worker
 
 _log = logging.getLogger("llmevents")
 _CLOSE_TIMEOUT = 10.0
@@ -59,7 +58,7 @@ class Chat:
         tools: Typed functions, `McpServer`s, and the dicts of a provider's own tools.
         approve: The names of the tools that need approval, or a function of the `ToolCall`.
         path: The file to reopen, and to save each turn in as it goes.
-        max_steps: The most calls to the model in one turn.
+        max_steps: The most calls that a client makes in one turn. An agent has its own limit.
         bus: Where to publish. By default, the client's bus.
         metadata: Tags for every turn. The tag `chat` is the chat's `id`, unless you give one.
         options: For each call, as in `Client.stream`, such as `system=` or `thinking=`.
@@ -105,7 +104,7 @@ class Chat:
         )
         self.id = self._tags["chat"]
         self._loop, self._lock = LoopThread("llmevents-chat"), new_lock()
-        self._worker = Worker("llmevents-turn")
+        self._functions = FunctionRunner()
         self._failed_again: str | None = None  # This regenerated turn got no answer.
         self._latest: PendingTurn | None = None
         self._running: Run | None = None  # It is the latest turn's, until its end is published.
@@ -136,8 +135,8 @@ class Chat:
         if not isinstance(client, Client | AsyncClient):
             if not callable(client):
                 raise ConfigTypeError(
-                    "a chat needs a Client, an AcpAgent or a function (run, history), "
-                    f"not {client!r:.80}"
+                    "a chat needs a Client, a FrameworkAgent, an AcpAgent or a function "
+                    f"(run, history), not {client!r:.80}"
                 )
             if self.options or not self._toolbox.is_empty:
                 raise ConfigError(
@@ -218,7 +217,7 @@ class Chat:
         for agent in self._agents:
             agent.close()
         self._loop.close()
-        self._worker.close()
+        self._functions.close()
 
     def __enter__(self) -> Self:
         return self
@@ -320,7 +319,7 @@ class Chat:
                             client, run, history, self._toolbox, self._max_steps, self.options
                         )
                     else:
-                        await run_function(client, run, history, self._worker)
+                        await self._functions.take_turn(client, run, history)
                 except Exception as error:
                     failure = error
                     raise

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import inspect
+import weakref
+from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -34,6 +36,7 @@ from llmevents.tap import Tap
 _T = TypeVar("_T")
 TakeTurn = Callable[[Run, list[Message]], Any]
 _STOP_TIMEOUT = 1.0  # After a Stop, the user's function has this long to return.
+_MAX_STOPPED = 32  # Each tap costs every model call a little.
 _COMMON_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _NOT_RUN = (
     "The call was not run, since the arguments of a call in this reply are not a JSON object."
@@ -100,38 +103,54 @@ def _without_files(message: Message, kept: tuple[str, ...]) -> Message:
     return attrs.evolve(message, parts=parts)
 
 
-async def run_function(
-    function: TakeTurn, run: Run, history: list[Message], worker: Worker
-) -> None:
-    if isinstance(function, AcpAgent):  # It ends its own turn in bounded time.
-        await function(run, history)
-    elif inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
-        type(function).__call__
-    ):
-        with Tap(run.bus, within=run):
-            await _unless_stopped(run, function(run, history))
-    else:
-        await _unless_stopped(run, _on_a_thread(function, run, history, worker))
+class FunctionRunner:
+    """Takes one chat's turns with a function, under a tap."""
 
+    def __init__(self) -> None:
+        self._worker = Worker("llmevents-turn")
+        # A stopped turn's tools may go on with their work, and its tap refuses their later calls.
+        self._stopped: deque[Tap] = deque()
+        weakref.finalize(self, _uninstall, self._stopped, 0)
 
-async def _on_a_thread(
-    function: TakeTurn, run: Run, history: list[Message], worker: Worker
-) -> None:
-    def work() -> Any:
-        # If the thread outlives a Stop, so does its tap, which refuses its later calls.
-        with Tap(run.bus, within=run):
-            return function(run, history)
+    async def take_turn(self, function: TakeTurn, run: Run, history: list[Message]) -> None:
+        if isinstance(function, AcpAgent):  # It ends its own turn in bounded time.
+            await function(run, history)
+            return
+        is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        work = function(run, history) if is_async else self._on_a_thread(function, run, history)
+        tap = Tap(run.bus, within=run).install()
+        try:
+            await _unless_stopped(run, work)
+        finally:
+            if run.cancelled:
+                self._stopped.append(tap)
+                _uninstall(self._stopped, _MAX_STOPPED)
+            else:
+                tap.uninstall()
 
-    thread = worker.run(work)
-    try:
-        result = await asyncio.shield(thread)
-    except asyncio.CancelledError:
-        thread.add_done_callback(lambda done: done.exception())
-        await asyncio.wait([thread], timeout=_STOP_TIMEOUT)
-        raise
-    if inspect.isawaitable(result):  # It was a lambda round an async call.
-        with Tap(run.bus, within=run):
+    def close(self) -> None:
+        self._worker.close()
+        _uninstall(self._stopped, 0)
+
+    async def _on_a_thread(self, function: TakeTurn, run: Run, history: list[Message]) -> None:
+        def work() -> Any:
+            with Tap(run.bus, within=run):  # This thread may outlive even the chat.
+                return function(run, history)
+
+        thread = self._worker.run(work)
+        try:
+            result = await asyncio.shield(thread)
+        except asyncio.CancelledError:
+            thread.add_done_callback(lambda done: done.exception())
+            await asyncio.wait([thread], timeout=_STOP_TIMEOUT)
+            raise
+        if inspect.isawaitable(result):  # It was a lambda round an async call.
             await result
+
+
+def _uninstall(taps: deque[Tap], keep: int) -> None:
+    while len(taps) > keep:
+        taps.popleft().uninstall()
 
 
 async def _unless_stopped(run: Run, work: Awaitable[_T]) -> _T:

@@ -1,6 +1,7 @@
 """An event loop on a thread of its own. It imports asyncio, so import it late."""
 
 import asyncio
+import contextlib
 import contextvars
 import os
 import threading
@@ -63,7 +64,10 @@ class _Running:
         def work() -> None:
             try:
                 with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
-                    runner.run(done.wait())
+                    # One task's `SystemExit` leaves the loop, and must not end the others.
+                    while not done.is_set():
+                        with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                            runner.run(done.wait())
             finally:
                 _running.discard(self)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import concurrent.futures
 import contextlib
 import json
 import sys
@@ -13,6 +14,7 @@ from framework_drivers import DRIVERS, LangGraph, OpenAiAgents, PydanticAi, Stra
 
 # isort: split
 import agents
+import openai
 import pydantic_ai
 import strands
 from helpers import WAIT
@@ -27,9 +29,11 @@ from langgraph.types import Command
 from llmevents import (
     Bus,
     Chat,
+    ConfigError,
     Image,
     ModelStep,
     Run,
+    Stopped,
     ToolCall,
     ToolStep,
     Transcript,
@@ -548,3 +552,103 @@ def test_a_chats_agent_streams_and_stops_and_serves_the_next_chat(driver, world)
         assert second.send("Hello").result(WAIT).reply.text == "In the second chat."
     assert len(world.server.requests) == 3 and "story" not in str(world.server.requests[-1].json)
     check_grammar(world.recorder.events)
+
+
+@each_framework
+def test_after_a_stop_a_slow_tool_calls_no_model_and_the_chat_goes_on(driver, world):
+    began, released, outcome = threading.Event(), threading.Event(), concurrent.futures.Future()
+    sdk = openai.OpenAI(base_url=world.server.url + "/v1", api_key="made-up")
+
+    def read(path: str) -> str:
+        began.set()
+        released.wait(WAIT)
+        try:
+            outcome.set_result(sdk.chat.completions.create(model="m", messages=[{"role": "user"}]))
+        except BaseException as error:
+            outcome.set_result(error)
+        return "Late."
+
+    world.tools = [read]
+    _, chat = chat_with(driver, world, Reply(READ), "Next.")
+    with chat:
+        chat.send("Read it.")
+        assert began.wait(WAIT)
+        chat.stop()
+        after = chat.send("Go on.").result(WAIT)
+        released.set()
+        assert isinstance(outcome.result(WAIT), Stopped)
+    assert (after.outcome, tools_of(after), len(world.server.requests)) == ("ok", [], 2)
+
+
+@each_framework
+def test_a_tools_exit_ends_no_other_turn(driver, world):
+    def read(path: str) -> str:
+        sys.exit(2)
+
+    world.tools = [read]
+    _, other = chat_with(driver, world, Reply("Once upon a time", fault=Fault.stall()))
+    _, chat = chat_with(driver, world, Reply(READ), "Done.")
+    with other, chat:
+        story = other.send("Tell a story.")
+        world.recorder.wait_for("text_delta", timeout=WAIT)
+        turn = chat.send("Read it.").result(WAIT)
+        assert (turn.outcome, "SystemExit" in turn.detail) == ("error", True)
+        world.server.resume()
+        assert story.result(WAIT).outcome == "ok"
+
+
+@each_framework
+def test_two_chats_at_once_keep_their_own_histories(driver, world):
+    stalled = Reply("Hello, Ada.", fault=Fault.stall())
+    agent, first = chat_with(driver, world, stalled, "Hello, Bo.", "Ada.")
+    with first, Chat(agent) as second:
+        ada = first.send("I am Ada.")
+        world.recorder.wait_for("text_delta", timeout=WAIT)
+        bo = second.send("I am Bo.")
+        world.server.resume()
+        assert [turn.result(WAIT).outcome for turn in (ada, bo)] == ["ok", "ok"]
+        first.send("Who am I?").result(WAIT)
+    sent = str(world.server.requests[-1].json)
+    assert "Hello, Ada." in sent and "Bo." not in sent
+
+
+@each_framework
+def test_a_chat_reopens_with_its_history(driver, world, tmp_path):
+    agent, _ = chat_with(driver, world, Reply(READ), "Hello, Ada.", "Ada.")
+    for prompt in (["I am Ada.", Image(data=PNG)], ["Who am I?"]):
+        with Chat(agent, path=tmp_path / "chat.jsonl") as chat:
+            assert chat.send(*prompt).result(WAIT).outcome == "ok"
+    sent = json.dumps(world.server.requests[-1].json)
+    once = ["Be brief.", base64.b64encode(PNG).decode(), "The text of a.", "Hello, Ada."]
+    assert [sent.count(text) for text in once] == [1] * 4
+
+
+def test_later_turns_get_the_frameworks_own_messages_even_after_a_stop(world):
+    def read(path: str) -> str:
+        raise ValueError("a secret of the tool's")
+
+    world.tools = [read]
+    stalled = Reply("Once upon a time", fault=Fault.stall())
+    _, chat = chat_with(OpenAiAgents(), world, Reply(READ), "It failed.", stalled, "Done.")
+    with chat:
+        chat.send("Read it.").result(WAIT)
+        with chat.bus.subscribe(heard := EventRecorder()):
+            chat.send("Tell a story.")
+            heard.wait_for("text_delta", timeout=WAIT)
+        chat.stop()
+        chat.send("Go on.").result(WAIT)
+    told, _, last = (request.json["input"] for request in world.server.requests[1:])
+    assert last[: len(told)] == told and "Once" in str(last) and "secret" not in str(last)
+
+
+def test_what_a_chat_cannot_do_with_an_agent_is_named(world):
+    with pytest.raises(ConfigError, match="no checkpointer"):
+        FrameworkAgent(LangGraph().make(world.server.url, [], checkpointer=InMemorySaver()))
+    with pytest.raises(ConfigError, match="no session="):
+        FrameworkAgent(OpenAiAgents().make(world.server.url, []), session=object())
+    with Chat(FrameworkAgent(pydantic_ai.Agent("test"))) as chat:
+        assert "no call that the tap can read" in chat.send("Hi").result(WAIT).detail
+    world.tools = [agents.function_tool(world.tools[0], needs_approval=True)]
+    with chat_with(OpenAiAgents(), world, Reply(READ))[1] as chat:
+        turn = chat.send("Read it.").result(WAIT)
+    assert turn.outcome == "incomplete" and "use approve=" in turn.detail

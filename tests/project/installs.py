@@ -169,10 +169,13 @@ def test_a_frameworks_window(line, python_with, run, llm_server):
     window, *agents, own_call = [code for _, code in BLOCK.findall(text_of("agents.md"))]
     call, done = Reply(ToolCall("c", "delete_file", {"path": "a"})), "It is more than red."
     llm_server.add(call, done, call, done)
-    blocks = [UNTIL_ANSWERED, window, agents[FRAMEWORKS.index(line)]]
+    count_asks = "import llmevents\nask = llmevents.ToolRun.ask\n"
+    count_asks += "llmevents.ToolRun.ask = lambda tool: print('asked') or ask(tool)"
+    blocks = [UNTIL_ANSWERED, count_asks, window, agents[FRAMEWORKS.index(line)]]
     blocks += [own_call] if "pydantic" in line else []
     python = python_with(line)
     with virtual_display():
         printed = run(python, "-c", "\n".join(blocks))
-    assert "Deleted a." in str(llm_server.requests[-1].json)
-    assert done in printed or own_call not in blocks
+    turns = 1 + (own_call in blocks)
+    assert sum("Deleted a." in str(request.json) for request in llm_server.requests) == turns
+    assert printed.count("asked") == turns

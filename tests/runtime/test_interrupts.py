@@ -136,11 +136,12 @@ def test_the_main_thread_sends_by_itself_unless_signals_are_handled(
     assert (senders == [threading.main_thread()]) != handles_signals
 
 
-def test_ctrl_c_before_the_first_read_closes_the_connection(llm_server, monkeypatch):
+@pytest.mark.parametrize("options", [{}, {"auth": ("made", "up")}], ids=["inline", "on a thread"])
+def test_ctrl_c_before_the_first_read_closes_the_connection(options, llm_server, monkeypatch):
     monkeypatch.setattr("llmevents.client.http.transport.ResponseSource", ctrl_c)
     llm_server.add(Reply("Hi", fault=Fault.stall()))
     with pytest.raises(KeyboardInterrupt) as held:  # It keeps the response from being collected.
-        llm_server.client().stream("Hi").run()
+        llm_server.client(**options).stream("Hi").run()
     assert llm_server.requests[0].hung_up.wait(WAIT) and held
 
 

@@ -408,12 +408,22 @@ def test_closing_text_deltas_disconnects(how, llm_server):
     assert not llm_server.requests if how == "unread" else llm_server.requests[0].hung_up.wait(WAIT)
 
 
-def test_a_function_does_not_deliver_the_beginning_of_a_secret_that_was_cut_off():
+@pytest.mark.parametrize(
+    ("text", "delivered"),
+    [
+        ("Use sk-ABCDEFGH or sk-ABCDEFG", "Use [key] or [cut]"),
+        ("Use sk-ABCDEFGH", "Use [key]"),
+        (r'{"k": "sk-AAAAAAAA caf\u00e9 sk-CCCCCCC\u00e9', '{"k": "[key] café [cut]'),
+        ('{"a":1,"k":"sk-ABC', '{"a":1,"k":"[cut]'),
+        ("天空是蓝色的", "天空是蓝色的"),
+    ],
+)
+def test_a_function_does_not_deliver_the_beginning_of_a_secret_that_was_cut_off(text, delivered):
     redact = Redact(lambda text: re.sub(r"sk-[A-Z]{8}", "[key]", text), cut_mark="[cut]")
-    stream = Reply("Use sk-ABCDEFGH or sk-ABCDEFG", stop_reason="length").stream()
+    stream = Reply(text, stop_reason="length").stream()
     stream.subscribe((heard := []).append, through=[redact])
     stream.run()
-    assert heard[-1].message.text == "Use [key] or [cut]"
+    assert heard[-1].message.text == delivered
 
 
 def test_redact_refuses_what_would_let_a_secret_through():

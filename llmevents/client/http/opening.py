@@ -51,6 +51,7 @@ class Opening:
         self.progress = progress
         self.interrupted = Latch()
         self.is_inline = False  # The request is sent on the thread that called `run`.
+        self.is_over = False  # The sending has returned or raised, on whichever thread.
         self._masker = masker
         self._deadline = deadline or math.inf
         self._header_deadline = math.inf
@@ -162,6 +163,7 @@ class Opening:
         try:
             return send()
         finally:
+            self.is_over = True
             self.unwatch()
 
 

@@ -149,7 +149,8 @@ class CallSource(Call, SyncSource):
         opening, self._opening = self._opening, None
         if response:
             response.close()
-        elif opening and opening.is_inline:  # Ctrl-C may have come just after the headers.
+        elif opening and (opening.is_inline or opening.is_over):
+            # Ctrl-C came just after the headers. A helper thread that is still sending cleans up.
             for each in opening.responses:
                 each.close()
 

@@ -52,7 +52,7 @@ class Redact(Stage):
     Args:
         patterns: Regular expressions, as strings or compiled. Or a function from text to text,
             which is given each text only when that has ended. It cannot find a secret that another
-            block interrupts, and the last word of a text that is cut off counts as a match.
+            block interrupts. Of a text that is cut off, only the last word counts as a match.
         replacement: What stands in place of a pattern's match.
         cut_mark: What stands for text that was cut off where it could have become a match.
     """

@@ -18,24 +18,30 @@ from llmevents.transforms.redaction.scanner import Scanner
 _JSON_TOKEN = re.compile(r'"((?:[^"\\]++|\\.)*+)("?)|-?[0-9][0-9.eE+-]*', re.DOTALL)
 _JSON_START = re.compile(r'\s*(?:\{\s*"|\[\s*["{\[]|\[[-\d.,\s]+\]\s*\Z)')
 
+# Chinese, Japanese and compact JSON have no spaces, so a word ends at their characters too.
+_LAST_WORD = re.compile(r'[^\s"\[\]{},\u2e80-\U0010ffff]*\Z')
+_LONGEST_WORD = 256
+
 
 class FunctionScanner(Scanner):
     def __init__(self, function: Callable[[str], str], mark: str) -> None:
         super().__init__()
         self._function, self._mark = function, mark
+        self._cut_mark: str | None = None
 
     def cut(self, mark: str) -> int:
         """A function cannot say what might have become a secret, so the last word is replaced."""
+        self._cut_mark = mark
         self.finish()
-        if word := sum(1 for _ in takewhile(lambda c: not c.isspace(), reversed(self._text))):
-            self._edit(self.size - word, self.size, mark)
-        return self.size - word
+        return self.size - len(_last_word(self._text))
 
     def _scan(self, text: str, is_last: bool) -> None:
         if not (is_last and (old := self._text)):
             return
         # JSON is redacted value by value, so that it stays JSON, and then for matches across them.
         new = self._redact(_JSON_TOKEN.sub(self._token, old) if _JSON_START.match(old) else old)
+        if self._cut_mark is not None and _last_word(old) and (word := _last_word(new.rstrip())):
+            new = new.rstrip().removesuffix(word) + self._cut_mark
         if new != old:
             head = _common_start(old[:-1], new)  # An edit has to begin within the text.
             tail = _common_start(old[head:][::-1], new[head:][::-1])
@@ -85,6 +91,10 @@ class FunctionScanner(Scanner):
         head = _common_start(first, second)
         tail = _common_start(first[head:][::-1], second[head:][::-1])
         return first[:head] + self._mark + first[len(first) - tail :]
+
+
+def _last_word(text: str) -> str:
+    return next(_LAST_WORD.finditer(text[-_LONGEST_WORD:]))[0]
 
 
 def _common_start(first: str, second: str) -> int:
