@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+import attrs
 import filelock
 
 from llmevents import (
@@ -171,7 +172,8 @@ class Chat:
             )
         if all(isinstance(part, Text) and not part.text.strip() for part in prompt.parts):
             raise ConfigError("the message is empty")
-        return self._begin(prompt, replaces=False)
+        # An agent tells turns apart by their prompts, so no two turns may share one object.
+        return self._begin(attrs.evolve(prompt), replaces=False)
 
     def stop(self) -> None:
         """Stop the turn, if one is under way. It never blocks, and you can `send` again at once."""

@@ -31,6 +31,7 @@ from llmevents import (
     Chat,
     ConfigError,
     Image,
+    Message,
     ModelStep,
     Run,
     Stopped,
@@ -639,6 +640,17 @@ def test_later_turns_get_the_frameworks_own_messages_even_after_a_stop(world):
         chat.send("Go on.").result(WAIT)
     told, _, last = (request.json["input"] for request in world.server.requests[1:])
     assert last[: len(told)] == told and "Once" in str(last) and "secret" not in str(last)
+
+
+def test_chats_that_begin_with_one_message_object_keep_their_own_histories(world):
+    agent, first = chat_with(OpenAiAgents(), world, "For the first.", "For the second.", "Done.")
+    greeting = Message.user("Hello.")
+    with first, Chat(agent) as second:
+        first.send(greeting).result(WAIT)
+        second.send(greeting).result(WAIT)
+        first.send("Go on.").result(WAIT)
+    sent = str(world.server.requests[-1].json)
+    assert "For the first." in sent and "For the second." not in sent
 
 
 def test_what_a_chat_cannot_do_with_an_agent_is_named(world):
