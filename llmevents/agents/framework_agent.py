@@ -28,8 +28,15 @@ _loop = LoopThread("llmevents-agents")
 
 @attrs.define
 class _Turn:
-    """`own` is the framework's whole history after it, if it finished and is one of the latest."""
+    """A turn that the agent was given.
 
+    Attributes:
+        asked_before: How many of the user's messages came before its prompt. If fewer do now, a
+            turn has been dropped, which `own` still holds.
+        own: The framework's whole history after it, if it finished and is one of the latest.
+    """
+
+    asked_before: int
     own: list[Any] | None = None
 
 
@@ -64,7 +71,8 @@ class FrameworkAgent:
         await asyncio.shield(task)
 
     async def _take_turn(self, run: Run, history: list[Message]) -> None:
-        turn = self._turns[id(history[-1])] = _Turn()
+        asked_before = sum(message.role == "user" for message in history[:-1])
+        turn = self._turns[id(history[-1])] = _Turn(asked_before)
         weakref.finalize(history[-1], self._turns.pop, id(history[-1]), None)
         calls: list[MessageStart] = []
         run.on_message_start(calls.append)
@@ -86,7 +94,11 @@ class FrameworkAgent:
         said = [place for place, message in enumerate(history) if message.role == "user"]
         turns = [self._turns.get(id(history[place])) for place in said]
         # A user's message that began none of our turns may be part of the one before it.
-        usable = [n for n, turn in enumerate(turns[:-1]) if turn and turn.own and turns[n + 1]]
+        usable = [
+            n
+            for n, turn in enumerate(turns[:-1])
+            if turn and turn.own and turn.asked_before == n and turns[n + 1]
+        ]
         if not usable:
             return list(self._adapter.convert(history))
         *older, latest = (turns[n] for n in usable)

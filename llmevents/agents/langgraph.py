@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.messages import AIMessage, ToolMessage, convert_to_messages
 from langchain_core.runnables import RunnableSequence, RunnableWithFallbacks
 from langchain_core.runnables.base import RunnableBindingBase
 from langchain_core.tools import BaseTool
@@ -46,7 +46,7 @@ def check(agent: Any, options: dict[str, Any]) -> None:
 
 
 def convert(history: list[Message]) -> Any:
-    return to_wire(history, "openai-chat")["messages"]
+    return convert_to_messages(to_wire(history, "openai-chat")["messages"])
 
 
 async def take_turn(agent: Any, messages: list[Any], options: dict[str, Any]) -> Any:
@@ -57,7 +57,7 @@ async def take_turn(agent: Any, messages: list[Any], options: dict[str, Any]) ->
     if "__interrupt__" in state:
         return None
     # A later reply with the same id would replace one of these, and some servers repeat theirs.
-    return [message.model_copy(update={"id": None}) for message in state["messages"]]
+    return [each.model_copy(update={"id": None}) for each in convert_to_messages(state["messages"])]
 
 
 def _tool_nodes(graph: Any) -> Iterator[tuple[str, ToolNode]]:

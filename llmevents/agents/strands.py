@@ -5,6 +5,7 @@ import base64
 import contextlib
 import copy
 import inspect
+import threading
 import weakref
 from collections.abc import AsyncGenerator
 from typing import Any
@@ -13,7 +14,7 @@ from strands import Agent
 from strands.hooks import AfterToolCallEvent, BeforeModelCallEvent
 from strands.middleware import ExecuteToolContext, ExecuteToolStage, ToolResultEvent
 
-from llmevents import ConfigError, Message, Stopped, ToolCall, to_wire
+from llmevents import ConfigError, Message, Stopped, ToolCall, current_run, to_wire
 from llmevents.agents import tools
 from llmevents.agents.tools import DeniedError, Job, Report, ToolRunner
 
@@ -32,6 +33,8 @@ def observe(agent: Agent, runner: ToolRunner) -> Agent:
 
 
 def check(agent: Agent, options: dict[str, Any]) -> None:
+    if getattr(agent, "_session_manager", None):  # No public name shows a new, empty session.
+        raise ConfigError(tools.HAS_A_HISTORY.format("session_manager"))
     if agent.messages:
         raise ConfigError(tools.HAS_A_HISTORY.format("messages of its own"))
 
@@ -41,14 +44,22 @@ def convert(history: list[Message]) -> Any:
 
 
 async def take_turn(agent: Agent, messages: list[Any], options: dict[str, Any]) -> Any:
-    """An agent holds the messages of the turn that it is taking, so it takes one at a time."""
+    """An agent holds the state of the turn that it is taking, so it takes one at a time."""
+    stopped = threading.Event()  # No hook runs while the agent waits to retry a call.
+    if run := current_run():
+        run.on_cancel(stopped.set)
+    options = {"cancel_signal": stopped} | options
     async with _turn_locks.setdefault(agent, asyncio.Lock()):
         tools.raise_if_stopped()
+        before = agent.take_snapshot(
+            include=["interrupt_state", "conversation_manager_state", "model_state"]
+        )
         try:
             result = await agent.invoke_async(copy.deepcopy(messages), **options)
             return None if result.stop_reason == "interrupt" else list(agent.messages)
-        finally:
+        finally:  # The next turn may be another chat's.
             agent.messages.clear()
+            agent.load_snapshot(before)
 
 
 def _with_bytes(items: list[Any]) -> list[Any]:

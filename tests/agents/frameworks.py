@@ -5,9 +5,11 @@ import base64
 import concurrent.futures
 import contextlib
 import json
+import operator
 import sys
 import threading
 from pathlib import Path
+from typing import Annotated, TypedDict
 
 import pytest
 from framework_drivers import DRIVERS, LangGraph, OpenAiAgents, PydanticAi, Strands
@@ -21,10 +23,12 @@ from helpers import WAIT
 from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_core.messages import AIMessage
 from langchain_core.tools import tool as langchain_tool
+from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command
+from strands.session import FileSessionManager
 
 from llmevents import (
     Bus,
@@ -653,7 +657,65 @@ def test_chats_that_begin_with_one_message_object_keep_their_own_histories(world
     assert "For the first." in sent and "For the second." not in sent
 
 
-def test_what_a_chat_cannot_do_with_an_agent_is_named(world):
+@each_framework
+def test_a_turn_that_the_transcript_forgets_is_not_sent_again(driver, world):
+    _, chat = chat_with(driver, world, "Noted.", "Hello.", "Done.")
+    with chat:
+        first = chat.send("My PIN is 1234.").result(WAIT)
+        chat.send("I am Ada.").result(WAIT)
+        chat.transcript.forget(first)
+        chat.send("Go on.").result(WAIT)
+    sent = str(world.server.requests[-1].json)
+    assert "I am Ada." in sent and "PIN" not in sent
+
+
+def test_a_chats_graph_may_add_its_messages_as_plain_lists(world):
+    class State(TypedDict):
+        messages: Annotated[list, operator.add]
+
+    def answer(state):
+        return {"messages": [model.invoke([each.content for each in state["messages"]])]}
+
+    model = ChatOpenAI(model="m", base_url=world.server.url + "/v1", api_key="made-up")
+    graph = StateGraph(State).add_node(answer).set_entry_point("answer").compile()
+    world.server.add("One.", "Two.")
+    with Chat(FrameworkAgent(graph)) as chat:
+        assert [chat.send(text).result(WAIT).outcome for text in "ab"] == ["ok", "ok"]
+    assert "One." in str(world.server.requests[-1].json)
+
+
+def test_a_strands_agent_takes_the_next_turn_after_an_interrupt(world):
+    @strands.tool(context=True)
+    def read(path: str, tool_context: strands.ToolContext) -> str:
+        return tool_context.interrupt("may I?")
+
+    world.tools = [read]
+    with chat_with(Strands(), world, Reply(READ), "Next.")[1] as chat:
+        assert chat.send("Read it.").result(WAIT).outcome == "incomplete"
+        assert chat.send("Go on.").result(WAIT).reply.text == "Next."
+
+
+def test_stop_ends_a_strands_agents_wait_for_a_retry(world):
+    waiting = threading.Event()
+
+    class Patient(strands.ModelRetryStrategy):
+        def is_retryable(self, exception):
+            waiting.set()
+            return True
+
+    world.server.add(Reply.http_error(400), "Next.")
+    retries = Patient(initial_delay=3600, max_delay=3600)
+    with Chat(FrameworkAgent(Strands().make(world.server.url, [], retry_strategy=retries))) as chat:
+        chat.send("Hi")
+        assert waiting.wait(WAIT)
+        chat.stop()
+        assert chat.send("Go on.").result(WAIT).reply.text == "Next."
+
+
+def test_what_a_chat_cannot_do_with_an_agent_is_named(world, tmp_path):
+    session = FileSessionManager("new", storage_dir=str(tmp_path))
+    with pytest.raises(ConfigError, match="no session_manager"):
+        FrameworkAgent(Strands().make(world.server.url, [], session_manager=session))
     with pytest.raises(ConfigError, match="no checkpointer"):
         FrameworkAgent(LangGraph().make(world.server.url, [], checkpointer=InMemorySaver()))
     with pytest.raises(ConfigError, match="no session="):
