@@ -38,6 +38,7 @@ def chat_page(model_url):
 
 
 def ask(page, text):
+    expect(page.get_by_role("button", name="Send")).to_be_enabled()
     page.get_by_label("Message").fill(text)
     page.keyboard.press("Enter")
     expect(page.locator("main")).to_contain_text(f"You: {text}")
@@ -54,6 +55,7 @@ def test_a_conversation(llm_server):
     )
     with chat_page(llm_server.url) as (page, _):
         send, stop = (page.get_by_role("button", name=name) for name in ("Send", "Stop"))
+        expect(page.get_by_label("Message")).to_be_focused()  # Autofocus may come after the load.
         page.keyboard.type("One")
         page.keyboard.press("Shift+Enter")
         page.keyboard.type("<u>two</u>")
