@@ -110,10 +110,10 @@ def test_nothing_heavy_or_optional_is_loaded_before_its_use(code):
 def test_the_core_runs_without_what_only_posix_has(llm_server):
     llm_server.add("Hello")
     code = f"""
-import os, signal, socket, sys, requests, select
+import os, signal, socket, sys, requests, select, selectors
 sys.modules.update(dict.fromkeys(["fcntl", "termios", "pwd", "grp", "resource", "pty"]))
 del os.fork, os.fchmod, os.getuid, signal.SIGALRM, signal.pthread_kill, select.poll
-del socket.MSG_DONTWAIT
+del socket.MSG_DONTWAIT, selectors.PollSelector
 from llmevents.cli import main
 main(["chat", "Hi", "--provider", "vllm", "--model", "m", "--base-url", "{llm_server.url}"])
 """

@@ -54,7 +54,7 @@ def _connect(opening: Opening, sock: socket.socket, address: Any) -> None:
     with contextlib.suppress(BlockingIOError):
         sock.connect(address)
     # Shutting the socket down wakes this at once on Linux. Elsewhere it takes until the next look.
-    with selectors.PollSelector() as selector:
+    with selectors.DefaultSelector() as selector:
         selector.register(sock, selectors.EVENT_WRITE)
         while not (
             opening.interrupted.is_set
